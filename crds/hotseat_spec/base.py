@@ -1,0 +1,68 @@
+"""Base classes and value types. Python spells fields in snake_case, documents in camelCase."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Record(BaseModel):
+    """Written by one of our programs for another. Unknown fields are ignored, as the two may differ in version."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        frozen=True,
+    )
+
+
+class Settings(Record):
+    """Written by a person, so an unknown field is a mistake."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        # The API server reads null as absent, and a file must mean the same with no cluster.
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    def as_set(self) -> dict[str, Any]:
+        """Only the fields that the user set, as JSON."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Marks a field whose command-line flag has one more name than its own."""
+
+    name: str
+
+
+def _with_units(units: dict[str, float], whole: bool, examples: str) -> tuple[BeforeValidator, WithJsonSchema]:
+    pattern = rf"^([0-9]+(?:\.[0-9]+)?)({'|'.join(units)})?$"
+
+    def parse(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        match = re.match(pattern, value)
+        if match is None:
+            raise ValueError(f"{value!r} is not written like {examples}")
+        amount = float(match[1]) * units.get(match[2], 1)
+        return int(amount) if whole else amount
+
+    schema = {"x-kubernetes-int-or-string": True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
+    return BeforeValidator(parse), WithJsonSchema({**schema, "pattern": pattern})
+
+
+_SECONDS = _with_units({"ms": 0.001, "s": 1, "m": 60, "h": 3600}, False, "30, 30s or 5m")
+_BYTES = _with_units(
+    {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}, True, "512Mi or 2Gi"
+)
+
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False), _SECONDS[0], _SECONDS[1]]
+Bytes = Annotated[int, Field(gt=0), _BYTES[0], _BYTES[1]]

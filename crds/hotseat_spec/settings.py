@@ -1,0 +1,122 @@
+"""The spec of a ModelServer. A field's docstring is its help text and its `kubectl explain` entry."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from hotseat_spec.base import Bytes, Flag, Seconds, Settings
+
+
+class ModelSettings(Settings):
+    """The model to serve. Editing it switches the model in the running pods."""
+
+    source: str = Field(min_length=1)
+    """A Hugging Face model id, the path of a folder, or pvc://CLAIM/FOLDER."""
+    revision: str | None = Field(None, min_length=1)
+    """The branch, tag or commit of a hub model. Unset means its main branch."""
+    aliases: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Flag("--served-model-name")] = ()
+    """More names that requests may give as `model`."""
+    chat_template: str | None = Field(None, min_length=1)
+    """A Jinja chat template, or the path of a file that holds one, in place of the model's own."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type that weights are kept in. auto keeps a bfloat16 checkpoint as it is and uses float16 for others."""
+    max_model_len: int | None = Field(None, ge=2)
+    """The most tokens in a prompt and its answer together. Unset means the model's limit, or less if memory is short."""
+
+
+class EngineSettings(Settings):
+    """How the model runs. Editing it reloads the model in the running pods."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the model runs. auto takes a GPU if there is one."""
+    backend: Literal["auto", "cpu", "triton", "reference"] = "auto"
+    """The kernel back end. auto means cpu on a CPU and triton on a GPU; reference is plain PyTorch, and slow."""
+    max_num_seqs: int = Field(256, ge=1)
+    """The most requests that run at once. Others wait their turn."""
+    max_num_batched_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one step; longer prompts go in chunks. Unset means 512 on a CPU and 8192 on a GPU."""
+    kv_cache_memory_bytes: Bytes | None = None
+    """The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights leave on a GPU."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of the GPU's memory to use for weights, activations and KV cache together."""
+    cpu_threads: int | None = Field(None, ge=1, le=1024)
+    """Threads that run the model on a CPU. Unset means the physical cores, within the container's CPU limit."""
+
+
+class Check(Settings):
+    """A prompt that a new model must answer well before it gets traffic."""
+
+    prompt: str = Field(min_length=1)
+    """Text to complete greedily, with no chat template."""
+    expect: str
+    """A regular expression that must be found in the completion."""
+    max_tokens: int = Field(32, ge=1)
+    """The most tokens to generate."""
+
+    @field_validator("expect")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+        return pattern
+
+
+class RolloutSettings(Settings):
+    """How one model gives way to the next."""
+
+    strategy: Literal["Auto", "Overlap", "Replace"] = "Auto"
+    """Overlap loads the new model beside the old. Replace unloads the old one first, and holds requests meanwhile.
+    Auto overlaps if both fit in memory."""
+    checks: tuple[Check, ...] = ()
+    """Prompts that a new model must answer as expected. If it does not, the last good model serves."""
+    drain_timeout: Seconds = 120
+    """How long running requests get to finish when their model is unloaded, before they end with an error."""
+    hold_timeout: Seconds = 300
+    """How long a request may be held while a model is replaced, before it is answered with 503."""
+    max_held_requests: int = Field(1024, ge=0)
+    """The most requests that are held at once. Further ones are answered with 503."""
+    load_timeout: Seconds = 900
+    """How long loading, warm-up and checks may take before the model counts as failed. Downloading is not counted."""
+
+
+class ServerSettings(Settings):
+    """The HTTP server. Edits apply with no reload."""
+
+    disable_log_stats: bool = False
+    """Do not log a throughput line every 10 seconds under load."""
+
+
+class PodSettings(Settings):
+    """Additions to the pods, with the meaning that they have in a Pod. Editing them replaces the pods."""
+
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """Labels that a node must have."""
+    tolerations: tuple[dict[str, Any], ...] = ()
+    """Taints that the pods tolerate."""
+    affinity: dict[str, Any] = Field(default_factory=dict)
+    """Scheduling constraints."""
+    env: tuple[dict[str, Any], ...] = ()
+    """Environment variables of the server's container."""
+    volumes: tuple[dict[str, Any], ...] = ()
+    """More volumes."""
+    volume_mounts: tuple[dict[str, Any], ...] = ()
+    """Where those volumes appear in the server's container."""
+
+
+class ModelServerSpec(Settings):
+    """A model, and how to serve it. Only model.source is required."""
+
+    model: ModelSettings
+    engine: EngineSettings = EngineSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    server: ServerSettings = ServerSettings()
+    replicas: int = Field(1, ge=0)
+    """The number of pods."""
+    resources: dict[str, Any] = Field(default_factory=dict)
+    """The container's requests and limits. With no nvidia.com/gpu among them, the model runs on the CPU."""
+    image: str | None = Field(None, min_length=1)
+    """The server image, in place of the chart's."""
+    pod: PodSettings = PodSettings()
