@@ -1,0 +1,74 @@
+# mypy: disable-error-code="import-untyped"
+"""The residual sum and its norm, in one pass over each row."""
+
+import triton.language as tl
+from torch import Tensor
+
+from hotseat_kernels.triton.launch import ceil_div, kernel, padded, rows_per_program
+
+
+def add_norm(
+    residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+) -> Tensor:
+    tokens, width = residual.shape
+    out = residual.new_empty(tokens, width)
+    tile_columns = padded(width)
+    tile_rows = rows_per_program(tokens, tile_columns)
+    _add_norm[(ceil_div(tokens, tile_rows),)](
+        out,
+        residual,
+        x,
+        weight,
+        bias,
+        residual.stride(0),
+        0 if x is None else x.stride(0),
+        tokens,
+        eps,
+        CENTRE=centre,
+        WIDTH=width,
+        TILE_ROWS=tile_rows,
+        TILE_COLUMNS=tile_columns,
+        # A whole row stays in registers, so a wide one needs more threads.
+        num_warps=min(max(tile_columns // 512, 4), 16),
+        enable_fp_fusion=True,
+    )
+    return out
+
+
+@kernel("tokens")
+def _add_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual_stride: int,
+    x_stride: int,
+    tokens: int,
+    eps: float,
+    CENTRE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    column = tl.arange(0, TILE_COLUMNS)[None, :]
+    in_width = column < WIDTH
+    inside = (row < tokens) & in_width
+
+    residual_at = residual + row * residual_stride + column
+    total = tl.load(residual_at, inside, other=0.0)
+    if x is not None:
+        # Rounded before the norm, so that the result is the norm of what was stored.
+        addend = tl.load(x + row * x_stride + column, inside, other=0.0)
+        total = (total.to(tl.float32) + addend.to(tl.float32)).to(total.dtype)
+        tl.store(residual_at, total, inside)
+
+    result = total.to(tl.float32)
+    if CENTRE:
+        result = tl.where(in_width, result - tl.sum(result, 1)[:, None] / WIDTH, 0.0)
+    result *= tl.rsqrt(tl.sum(result * result, 1)[:, None] / WIDTH + eps)
+    result *= tl.load(weight + column, in_width, other=0.0).to(tl.float32)
+    if bias is not None:
+        result += tl.load(bias + column, in_width, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, result, inside)
