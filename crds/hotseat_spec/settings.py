@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, WithJsonSchema, field_validator
 
 from hotseat_spec.base import Bytes, Flag, Seconds, Settings
 
@@ -22,7 +22,7 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto keeps a bfloat16 checkpoint as it is and uses float16 for others."""
     max_model_len: int | None = Field(None, ge=2)
-    """The most tokens in a prompt and its answer together. Unset means the model's limit, or less if memory is short."""
+    """The most tokens in a prompt plus its answer. Unset means the model's limit, or less if memory is short."""
 
 
 class EngineSettings(Settings):
@@ -106,6 +106,17 @@ class PodSettings(Settings):
     """Where those volumes appear in the server's container."""
 
 
+# The amounts are left untyped, since int-or-string would refuse `cpu: 0.5`, which a Pod accepts.
+_AMOUNTS = {"type": "object", "additionalProperties": {"x-kubernetes-preserve-unknown-fields": True}}
+_RESOURCES_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "requests": {"description": "What the scheduler sets aside for the container.", **_AMOUNTS},
+        "limits": {"description": "The most that the container may use, and its GPUs.", **_AMOUNTS},
+    },
+}
+
+
 class ModelServerSpec(Settings):
     """A model, and how to serve it. Only model.source is required."""
 
@@ -115,7 +126,7 @@ class ModelServerSpec(Settings):
     server: ServerSettings = ServerSettings()
     replicas: int = Field(1, ge=0)
     """The number of pods."""
-    resources: dict[str, Any] = Field(default_factory=dict)
+    resources: Annotated[dict[str, Any], WithJsonSchema(_RESOURCES_SCHEMA)] = Field(default_factory=dict)
     """The container's requests and limits. With no nvidia.com/gpu among them, the model runs on the CPU."""
     image: str | None = Field(None, min_length=1)
     """The server image, in place of the chart's."""

@@ -1,0 +1,401 @@
+# Generated: python -m hotseat_spec.crd > crds/modelservers.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: modelservers.hotseat.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: hotseat.dev
+  scope: Namespaced
+  names:
+    kind: ModelServer
+    listKind: ModelServerList
+    plural: modelservers
+    singular: modelserver
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Model
+      type: string
+      jsonPath: .status.model
+    - name: Ready
+      type: string
+      jsonPath: .status.ready
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Serves a language model. Editing the model switches it inside the running pods.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A model, and how to serve it. Only model.source is required.
+            properties:
+              model:
+                description: The model to serve. Editing it switches the model in the running pods.
+                properties:
+                  source:
+                    description: A Hugging Face model id, the path of a folder, or pvc://CLAIM/FOLDER.
+                    minLength: 1
+                    type: string
+                  revision:
+                    description: The branch, tag or commit of a hub model. Unset means its main branch.
+                    minLength: 1
+                    type: string
+                  aliases:
+                    description: More names that requests may give as `model`.
+                    items:
+                      minLength: 1
+                      type: string
+                    type: array
+                  chatTemplate:
+                    description: A Jinja chat template, or the path of a file that holds one, in place of the model's
+                      own.
+                    minLength: 1
+                    type: string
+                  dtype:
+                    description: 'The type that weights are kept in. auto keeps a bfloat16 checkpoint as it is and uses
+                      float16 for others. Default: auto.'
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                  maxModelLen:
+                    description: The most tokens in a prompt plus its answer. Unset means the model's limit, or less if
+                      memory is short.
+                    minimum: 2
+                    type: integer
+                required:
+                - source
+                type: object
+              engine:
+                description: How the model runs. Editing it reloads the model in the running pods.
+                properties:
+                  device:
+                    description: 'Where the model runs. auto takes a GPU if there is one. Default: auto.'
+                    enum:
+                    - auto
+                    - cpu
+                    - cuda
+                    type: string
+                  backend:
+                    description: 'The kernel back end. auto means cpu on a CPU and triton on a GPU; reference is plain
+                      PyTorch, and slow. Default: auto.'
+                    enum:
+                    - auto
+                    - cpu
+                    - triton
+                    - reference
+                    type: string
+                  maxNumSeqs:
+                    description: 'The most requests that run at once. Others wait their turn. Default: 256.'
+                    minimum: 1
+                    type: integer
+                  maxNumBatchedTokens:
+                    description: The most tokens in one step; longer prompts go in chunks. Unset means 512 on a CPU and
+                      8192 on a GPU.
+                    minimum: 1
+                    type: integer
+                  kvCacheMemoryBytes:
+                    description: The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights
+                      leave on a GPU.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    x-kubernetes-int-or-string: true
+                  gpuMemoryUtilization:
+                    description: 'The share of the GPU''s memory to use for weights, activations and KV cache together.
+                      Default: 0.9.'
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                  cpuThreads:
+                    description: Threads that run the model on a CPU. Unset means the physical cores, within the container's
+                      CPU limit.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                type: object
+              rollout:
+                description: How one model gives way to the next.
+                properties:
+                  strategy:
+                    description: 'Overlap loads the new model beside the old. Replace unloads the old one first, and holds
+                      requests meanwhile. Auto overlaps if both fit in memory. Default: Auto.'
+                    enum:
+                    - Auto
+                    - Overlap
+                    - Replace
+                    type: string
+                  checks:
+                    description: Prompts that a new model must answer as expected. If it does not, the last good model
+                      serves.
+                    items:
+                      description: A prompt that a new model must answer well before it gets traffic.
+                      properties:
+                        prompt:
+                          description: Text to complete greedily, with no chat template.
+                          minLength: 1
+                          type: string
+                        expect:
+                          description: A regular expression that must be found in the completion.
+                          type: string
+                        maxTokens:
+                          description: 'The most tokens to generate. Default: 32.'
+                          minimum: 1
+                          type: integer
+                      required:
+                      - prompt
+                      - expect
+                      type: object
+                    type: array
+                  drainTimeout:
+                    description: 'How long running requests get to finish when their model is unloaded, before they end
+                      with an error. Default: 120.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                  holdTimeout:
+                    description: 'How long a request may be held while a model is replaced, before it is answered with
+                      503. Default: 300.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                  maxHeldRequests:
+                    description: 'The most requests that are held at once. Further ones are answered with 503. Default:
+                      1024.'
+                    minimum: 0
+                    type: integer
+                  loadTimeout:
+                    description: 'How long loading, warm-up and checks may take before the model counts as failed. Downloading
+                      is not counted. Default: 900.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              server:
+                description: The HTTP server. Edits apply with no reload.
+                properties:
+                  disableLogStats:
+                    description: 'Do not log a throughput line every 10 seconds under load. Default: false.'
+                    type: boolean
+                type: object
+              replicas:
+                description: 'The number of pods. Default: 1.'
+                minimum: 0
+                type: integer
+                default: 1
+              resources:
+                description: The container's requests and limits. With no nvidia.com/gpu among them, the model runs on
+                  the CPU.
+                properties:
+                  requests:
+                    description: What the scheduler sets aside for the container.
+                    type: object
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                  limits:
+                    description: The most that the container may use, and its GPUs.
+                    type: object
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                type: object
+              image:
+                description: The server image, in place of the chart's.
+                minLength: 1
+                type: string
+              pod:
+                description: Additions to the pods, with the meaning that they have in a Pod. Editing them replaces the
+                  pods.
+                properties:
+                  nodeSelector:
+                    description: Labels that a node must have.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  tolerations:
+                    description: Taints that the pods tolerate.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  affinity:
+                    description: Scheduling constraints.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  env:
+                    description: Environment variables of the server's container.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  volumes:
+                    description: More volumes.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  volumeMounts:
+                    description: Where those volumes appear in the server's container.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                type: object
+            required:
+            - model
+            type: object
+          status:
+            description: What the operator last saw.
+            properties:
+              observedGeneration:
+                description: The generation of the spec that this status speaks of; -1 until the operator has seen it.
+                type: integer
+              phase:
+                description: Switching changes the model in running pods, and Updating replaces the pods.
+                enum:
+                - Starting
+                - Switching
+                - Updating
+                - Ready
+                - Stalled
+                type: string
+              conditions:
+                description: 'Ready: the wanted revision serves on all replicas. Reconciling: it is on its way. Stalled:
+                  it needs help. Available: some model answers.'
+                items:
+                  description: One fact about the ModelServer.
+                  properties:
+                    type:
+                      description: Ready, Reconciling, Stalled or Available.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in one CamelCase word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that it speaks of.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              model:
+                description: The source of the model that answers, or of the wanted one while none does.
+                type: string
+              replicas:
+                description: The number of pods.
+                type: integer
+              readyReplicas:
+                description: The number of pods that take requests.
+                type: integer
+              updatedReplicas:
+                description: The number of pods that serve the wanted revision.
+                type: integer
+              ready:
+                description: Ready and wanted replicas, as in 2/3.
+                type: string
+              wanted:
+                description: The revision that the spec asks for. Responses carry its id as system_fingerprint.
+                properties:
+                  id:
+                    type: string
+                  source:
+                    type: string
+                  commit:
+                    description: The hub commit that the source resolved to.
+                    type: string
+                required:
+                - id
+                - source
+                type: object
+              lastGood:
+                description: The revision and pod template that all running replicas last passed, and return to after
+                  a failure.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              failure:
+                description: Why the wanted revision was given up. Any edit of the spec but `replicas` clears it.
+                properties:
+                  revision:
+                    description: None if the request to switch could not even be read.
+                    type: string
+                  attempt:
+                    type: integer
+                  reason:
+                    description: One CamelCase word, such as ModelNotFound, BadWeights or CheckFailed.
+                    type: string
+                  message:
+                    description: The cause, in a sentence for the user.
+                    type: string
+                  transient:
+                    description: The fault may pass, as an unreachable hub may, and the server keeps trying by itself.
+                    type: boolean
+                required:
+                - reason
+                - message
+                type: object
+              attempt:
+                description: Counts the edits of the spec, other than of `replicas`.
+                type: integer
+              specHash:
+                description: A hash of what the current attempt asks for, by which the next edit is noticed.
+                type: string
+            type: object
+            default:
+              observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+          message: 'the name is also a Service''s: at most 63 of a-z, 0-9 and ''-'', starting with a letter'

@@ -1,0 +1,123 @@
+"""Makes the CustomResourceDefinition from the types: `python -m hotseat_spec.crd > crds/modelservers.yaml`."""
+
+import json
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from hotseat_spec import GROUP, KIND, PLURAL, VERSION
+from hotseat_spec.base import Settings
+from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.status import ModelServerStatus
+
+Schema = dict[str, Any]
+
+
+def definition() -> dict[str, Any]:
+    spec, status = _schema_of(ModelServerSpec), _schema_of(ModelServerStatus)
+    # The API server writes defaults into the object, where they would count as set by the user and so be
+    # part of a revision's hash. Hence there are only two: autoscalers need the first, and without the
+    # second a new resource would read as healthy.
+    spec["properties"]["replicas"]["default"] = ModelServerSpec.model_fields["replicas"].default
+    status["default"] = {"observedGeneration": ModelServerStatus().observed_generation}
+    schema = {
+        "description": "Serves a language model. Editing the model switches it inside the running pods.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": spec,
+            "status": status,
+        },
+        "x-kubernetes-validations": [
+            {
+                "rule": "self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')",
+                "message": "the name is also a Service's: at most 63 of a-z, 0-9 and '-', starting with a letter",
+            }
+        ],
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            {"name": "Model", "type": "string", "jsonPath": ".status.model"},
+            {"name": "Ready", "type": "string", "jsonPath": ".status.ready"},
+            {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
+            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+            {
+                "name": "Message",
+                "type": "string",
+                "jsonPath": '.status.conditions[?(@.type=="Ready")].message',
+                "priority": 1,
+            },
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Deleting the CRD would delete every ModelServer, so `helm uninstall` must leave it.
+        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": KIND, "listKind": f"{KIND}List", "plural": PLURAL, "singular": KIND.lower()},
+            "versions": [version],
+        },
+    }
+
+
+def render() -> str:
+    header = "# Generated: python -m hotseat_spec.crd > crds/modelservers.yaml\n"
+    # The trip through JSON undoes shared objects, which YAML would write as anchors.
+    return header + yaml.safe_dump(json.loads(json.dumps(definition())), sort_keys=False, width=116)
+
+
+def _schema_of(model: type[BaseModel]) -> Schema:
+    schema = model.model_json_schema()
+    return _structural(schema, schema.pop("$defs", {}), issubclass(model, Settings))
+
+
+def _structural(schema: Schema, definitions: dict[str, Schema], written_by_user: bool) -> Schema:
+    """Rewrites JSON Schema as the subset of OpenAPI 3.0 that a CRD allows."""
+    schema = dict(schema)
+    if {"type": "null"} in schema.get("anyOf", ()):
+        (value,) = (choice for choice in schema.pop("anyOf") if choice != {"type": "null"})
+        schema = value | schema
+    if reference := schema.pop("$ref", None):
+        schema = definitions[reference.rpartition("/")[2]] | schema
+    schema.pop("title", None)
+
+    default = schema.pop("default", None)
+    if description := " ".join(schema.pop("description", "").split()):
+        if written_by_user and isinstance(default, str | int | float):
+            description += f" Default: {default if isinstance(default, str) else json.dumps(default)}."
+        schema = {"description": description} | schema
+
+    for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
+        if exclusive in schema:
+            schema[bound], schema[exclusive] = schema[exclusive], True
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+
+    others = schema.pop("additionalProperties", False)
+    if others is True:
+        schema["x-kubernetes-preserve-unknown-fields"] = True
+    elif others:
+        schema["additionalProperties"] = _structural(others, definitions, written_by_user)
+    if "items" in schema:
+        schema["items"] = _structural(schema["items"], definitions, written_by_user)
+    if "properties" in schema:
+        schema["properties"] = {
+            name: _structural(field, definitions, written_by_user) for name, field in schema["properties"].items()
+        }
+    return schema
+
+
+if __name__ == "__main__":
+    print(render(), end="")

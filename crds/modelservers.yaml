@@ -1,0 +1,1 @@
+../charts/hotseat/files/modelservers.yaml

@@ -1,0 +1,20 @@
+# Two replicas with one GPU each. Change the source and apply again: they switch in turn, on the GPUs that they hold.
+apiVersion: hotseat.dev/v1alpha1
+kind: ModelServer
+metadata:
+  name: gpu
+spec:
+  model:
+    source: HuggingFaceTB/SmolLM2-360M-Instruct
+  replicas: 2
+  resources:
+    limits:
+      nvidia.com/gpu: 1
+      memory: 8Gi
+  rollout:
+    checks:
+      - prompt: The capital of France is
+        expect: Paris
+  pod:
+    tolerations:
+      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
