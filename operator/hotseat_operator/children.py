@@ -1,0 +1,97 @@
+"""The objects that a ModelServer owns, and whether the cluster's copies match them."""
+
+from dataclasses import dataclass
+
+from kubernetes.utils.quantity import parse_quantity
+
+from hotseat_operator import templates
+from hotseat_operator.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, TEMPLATE_LABEL, Object, digest
+from hotseat_spec import API_VERSION, KIND
+from hotseat_spec.assignment import Assignment
+from hotseat_spec.status import Template
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The identity of a ModelServer."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    def owns(self, child: Object) -> bool:
+        return any(reference["uid"] == self.uid for reference in child["metadata"].get("ownerReferences", ()))
+
+    def namesake_owns(self, child: Object) -> bool:
+        """True for what a deleted ModelServer of the same name has left to the garbage collector."""
+        return any(
+            (reference["apiVersion"], reference["kind"], reference["name"]) == (API_VERSION, KIND, self.name)
+            for reference in child["metadata"].get("ownerReferences", ())
+        )
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {SERVER_LABEL: self.name, OWNER_LABEL: self.uid}
+
+
+def config_map_name(owner: Owner, template_id: str) -> str:
+    return f"{owner.name}-{template_id}"
+
+
+def config_map(owner: Owner, template: Template, assignment: Assignment) -> Object:
+    """What a new pod of this template starts with."""
+    data = {templates.ASSIGNMENT_FILE: assignment.to_json()}
+    return _child(owner, "v1", "ConfigMap", config_map_name(owner, template.id), {"data": data})
+
+
+def service(owner: Owner) -> Object:
+    spec = {"selector": {SERVER_LABEL: owner.name}, "ports": [{"name": "http", "port": 80, "targetPort": "http"}]}
+    return _child(owner, "v1", "Service", owner.name, {"spec": spec})
+
+
+def deployment(owner: Owner, template: Template, replicas: int) -> Object:
+    spec = {
+        "replicas": replicas,
+        "selector": {"matchLabels": owner.labels},
+        # A surge pod would wait for ever for the GPU that the old pod holds.
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "revisionHistoryLimit": 1,
+        "template": {
+            "metadata": {"labels": owner.labels | {TEMPLATE_LABEL: template.id}},
+            "spec": templates.pod_spec(template, config_map_name(owner, template.id)),
+        },
+    }
+    return _child(owner, "apps/v1", "Deployment", owner.name, {"spec": spec})
+
+
+def _child(owner: Owner, api_version: str, kind: str, name: str, content: Object) -> Object:
+    reference = {"apiVersion": API_VERSION, "kind": KIND, "name": owner.name, "uid": owner.uid, "controller": True}
+    metadata = {
+        "namespace": owner.namespace,
+        "name": name,
+        "labels": owner.labels | {"app.kubernetes.io/managed-by": "hotseat"},
+        # A field that we no longer want cannot be told from one that others added, but it changes this hash.
+        "annotations": {APPLIED_ANNOTATION: digest(content)},
+        "ownerReferences": [reference],
+    }
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata} | content
+
+
+def covers(live: object, wanted: object) -> bool:
+    """Whether `live` has all that `wanted` says, given that the API server adds, omits and respells values."""
+    if isinstance(wanted, dict):
+        fields = {} if live is None else live
+        return isinstance(fields, dict) and all(covers(fields.get(key), value) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        items = live if isinstance(live, list) else []
+        return all(any(covers(item, value) for item in items) for value in wanted)
+    if live is None:
+        return not wanted
+    return live == wanted or _same_quantity(live, wanted)
+
+
+def _same_quantity(live: object, wanted: object) -> bool:
+    try:
+        return bool(parse_quantity(str(live)) == parse_quantity(str(wanted)))  # type: ignore[no-untyped-call]
+    except (ValueError, ArithmeticError):
+        return False

@@ -1,0 +1,48 @@
+"""All that the plan may know of one ModelServer, as plain data."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from hotseat_operator.children import Owner
+from hotseat_operator.names import TEMPLATE_LABEL, Object
+from hotseat_operator.pods import Note, Pod
+
+
+@dataclass(frozen=True)
+class Observed:
+    owner: Owner
+    generation: int
+    now: datetime
+    default_image: str
+    children: tuple[Object, ...] = ()
+    """Its ConfigMaps, and the Deployment and Service of its name, whoever owns them."""
+    pods: tuple[Pod, ...] = ()
+    missing_claim: str | None = None
+    """The claim that the spec's source names, if there is no such claim."""
+    refusal: str | None = None
+    """What the API server said against an object that the plan wants to apply."""
+
+    @property
+    def replicas(self) -> list[Pod]:
+        """The pods that are not on their way out, in a fixed order."""
+        return sorted((pod for pod in self.pods if not pod.terminating), key=lambda pod: pod.name)
+
+    def child(self, kind: str, name: str) -> Object | None:
+        return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
+
+    def pods_refused(self, template_id: str) -> Note | None:
+        """Why pods of this template cannot even be created, as when they exceed a quota."""
+        deployment = self.child("Deployment", self.owner.name)
+        if not deployment or template_of(deployment) != template_id:
+            return None
+        status = deployment.get("status", {})
+        if status.get("observedGeneration") != deployment["metadata"].get("generation"):
+            return None
+        for condition in status.get("conditions", ()):
+            if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
+                return Note("PodsRefused", f"Pods cannot be created: {condition.get('message')}")
+        return None
+
+
+def template_of(deployment: Object) -> str:
+    return str(deployment["spec"]["template"]["metadata"]["labels"].get(TEMPLATE_LABEL, ""))

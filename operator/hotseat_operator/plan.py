@@ -1,0 +1,137 @@
+"""Decides what to do about one ModelServer. It does no I/O and reads no clock, so it can be tested as a table."""
+
+import re
+from dataclasses import dataclass, field
+
+from hotseat_operator import children, report, templates
+from hotseat_operator.names import Object
+from hotseat_operator.observed import Observed, template_of
+from hotseat_operator.pods import Note
+from hotseat_operator.rollout import Rollout, advance, next_to_assign
+from hotseat_spec.assignment import Assignment
+from hotseat_spec.manifest import SpecError, parse_spec
+from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.status import ModelServerStatus, Phase
+
+# Changes to Kubernetes objects wake the operator by themselves. What a server says at /status does not.
+SWITCHING_POLL_SECONDS = 0.25
+WAITING_POLL_SECONDS = 3.0
+SETTLED_POLL_SECONDS = 30.0
+IDLE_POLL_SECONDS = 600.0
+
+# A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
+_MAX_SETTINGS_BYTES = 100 * 1024
+_CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Carried out in this order. The status comes first, since a pod forgets its failure once it is reassigned."""
+
+    status: ModelServerStatus
+    events: tuple[report.Event, ...] = ()
+    apply: tuple[Object, ...] = ()
+    """An object that exists already has its UID set."""
+    assign: dict[str, Assignment] = field(default_factory=dict)
+    """By pod name."""
+    delete: tuple[Object, ...] = ()
+    again_in: float = WAITING_POLL_SECONDS
+
+
+def read_spec(fields: object) -> ModelServerSpec | SpecError:
+    """The spec, or what is wrong with it that the CRD's schema cannot catch."""
+    try:
+        spec = parse_spec(fields)
+    except SpecError as error:
+        return error
+    claim = templates.claim_of(spec)
+    if claim is not None and not re.fullmatch(_CLAIM_NAME, claim):
+        return SpecError(f"spec.model.source: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER")
+    size = len(spec.model_dump_json(exclude_unset=True, include={"model", "engine", "rollout", "server"}).encode())
+    if size > _MAX_SETTINGS_BYTES:
+        return SpecError(
+            f"spec.model and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
+            f"{_MAX_SETTINGS_BYTES // 1024}; give a long chatTemplate as the path of a mounted file"
+        )
+    return spec
+
+
+def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> Plan:
+    if isinstance(spec, SpecError):
+        return _stand_still(status, observed, "Stalled", Note("InvalidSpec", str(spec)))
+    for child in observed.children:
+        if not observed.owner.owns(child):
+            what = f"{child['kind']} {child['metadata']['name']}"
+            if observed.owner.namesake_owns(child):
+                return _stand_still(status, observed, "Starting", Note("Waiting", f"The old {what} is being deleted."))
+            taken = f"{what} exists and does not belong to this ModelServer. Delete it, or choose another name."
+            return _stand_still(status, observed, "Stalled", Note("NameTaken", taken))
+    if observed.refusal:
+        return _stand_still(status, observed, "Stalled", Note("Refused", observed.refusal))
+
+    rollout = advance(spec, status, observed)
+    phase, note = report.describe(rollout, observed)
+    new_status = report.status_of(status, observed, phase, note, rollout)
+    assignment = rollout.assignment(observed.owner.name, rollout.target)
+    # Pods of other templates are the Deployment's to replace, and keep their model until then.
+    pods = [pod for pod in observed.replicas if pod.template == rollout.target.template.id]
+    return Plan(
+        status=new_status,
+        events=report.events(status, new_status),
+        apply=_outdated(_wanted_children(rollout, observed), observed),
+        assign={pod.name: assignment for pod in next_to_assign(assignment, pods)},
+        delete=_unused_config_maps(rollout, observed),
+        again_in=_poll_interval(phase, rollout, observed),
+    )
+
+
+def _stand_still(status: ModelServerStatus, observed: Observed, phase: Phase, note: Note) -> Plan:
+    """Says what is wrong, and leaves whatever runs alone."""
+    new_status = report.status_of(status, observed, phase, note)
+    again_in = SETTLED_POLL_SECONDS if note.reason in ("InvalidSpec", "Refused") else WAITING_POLL_SECONDS
+    return Plan(status=new_status, events=report.events(status, new_status), again_in=again_in)
+
+
+def _wanted_children(rollout: Rollout, observed: Observed) -> list[Object]:
+    owner, target, good = observed.owner, rollout.target, rollout.good
+    # New pods of the last good template start on the last good revision, whatever is being tried.
+    starts = {target.template.id: target} | ({good.template.id: good} if good else {})
+    return [
+        *(children.config_map(owner, each.template, rollout.assignment(owner.name, each)) for each in starts.values()),
+        children.service(owner),
+        children.deployment(owner, target.template, rollout.spec.replicas),
+    ]
+
+
+def _outdated(wanted: list[Object], observed: Observed) -> tuple[Object, ...]:
+    outdated = []
+    for child in wanted:
+        live = observed.child(child["kind"], child["metadata"]["name"])
+        if live is None:
+            outdated.append(child)
+        elif not children.covers(live, child):
+            outdated.append(child | {"metadata": child["metadata"] | {"uid": live["metadata"]["uid"]}})
+    return tuple(outdated)
+
+
+def _unused_config_maps(rollout: Rollout, observed: Observed) -> tuple[Object, ...]:
+    in_use = {pod.template for pod in observed.pods}
+    in_use |= {release.template.id for release in (rollout.target, rollout.good) if release}
+    in_use |= {template_of(child) for child in observed.children if child["kind"] == "Deployment"}
+    names = {children.config_map_name(observed.owner, template) for template in in_use}
+    return tuple(c for c in observed.children if c["kind"] == "ConfigMap" and c["metadata"]["name"] not in names)
+
+
+def _poll_interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
+    if phase == "Ready":
+        return SETTLED_POLL_SECONDS if observed.pods else IDLE_POLL_SECONDS
+    revision = rollout.target.revision.id
+    for pod in observed.replicas:
+        if pod.server is None or pod.template != rollout.target.template.id:
+            continue
+        behind = pod.serving != revision or pod.server.attempt != rollout.attempt
+        # A download can take an hour, and a stall can last for ever.
+        slow = phase == "Stalled" or (pod.server.progress is not None and pod.server.progress.step == "Downloading")
+        if behind and not slow:
+            return SWITCHING_POLL_SECONDS
+    return WAITING_POLL_SECONDS

@@ -1,0 +1,61 @@
+"""Runs a job for each key that asks for one: never two at once for a key, and with back-off after a failure."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
+
+logger = logging.getLogger(__name__)
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class WorkQueue(Generic[Key]):
+    def __init__(
+        self, job: Callable[[Key], Awaitable[float | None]], first_backoff: float = 0.5, max_backoff: float = 60
+    ) -> None:
+        """`job` returns the seconds until it wants to run again for that key, or None."""
+        self._job = job
+        self._first_backoff = first_backoff
+        self._max_backoff = max_backoff
+        self._runnable: asyncio.Queue[Key] = asyncio.Queue()
+        self._asked: set[Key] = set()
+        self._running: set[Key] = set()
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._backoffs: dict[Key, float] = {}
+
+    def add(self, key: Key) -> None:
+        """Asks for a run that starts after this call. Requests that wait together are one."""
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if key not in self._asked and key not in self._running:
+            self._runnable.put_nowait(key)
+        self._asked.add(key)
+
+    async def run(self, workers: int) -> None:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(workers):
+                group.create_task(self._work())
+
+    async def _work(self) -> None:
+        while True:
+            key = await self._runnable.get()
+            self._asked.remove(key)
+            self._running.add(key)
+            delay = await self._attempt(key)
+            self._running.remove(key)
+            if key in self._asked:
+                self._runnable.put_nowait(key)
+            elif delay is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+
+    async def _attempt(self, key: Key) -> float | None:
+        try:
+            delay = await self._job(key)
+        except Exception:
+            backoff = self._backoffs.get(key, self._first_backoff)
+            self._backoffs[key] = min(2 * backoff, self._max_backoff)
+            logger.exception("%s failed; trying again in %g s", key, backoff)
+            return backoff
+        self._backoffs.pop(key, None)
+        return delay
