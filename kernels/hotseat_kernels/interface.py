@@ -58,6 +58,10 @@ class Kernels(ABC):
         # Where queries are float32, float16 is the more exact of the two 16-bit types to keep keys in.
         self.cache_dtype = torch.float16 if device.type == "cpu" and dtype != torch.float32 else dtype
 
+    def describe(self) -> str:
+        """The name, and whatever else the log should say of this back end."""
+        return self.name
+
     @abstractmethod
     def pack(self, weight: Tensor) -> Matrix:
         """Copy a [out_features, in_features] CPU tensor of any float type to the device, rounded to `dtype`."""

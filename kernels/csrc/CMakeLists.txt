@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.18)
+project(hotseat_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# routines.cpp is compiled once per instruction set, and the module picks one when it is loaded.
+function(add_routines name)
+  add_library(${name} OBJECT routines.cpp)
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${name} PRIVATE ROUTINES=${name}_routines)
+  # The compiler must not fuse a multiply and an add in one tile shape and not in another.
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+nanobind_add_module(_native NOMINSIZE module.cpp pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+add_routines(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_routines(avx2 -mavx2 -mfma -mf16c)
+  target_compile_definitions(_native PRIVATE WITH_AVX2)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION hotseat_kernels/cpu)

@@ -1,0 +1,110 @@
+// Paged attention. The query heads that share a KV head go through the cache together, in one tile.
+#pragma once
+
+#include "tile.h"
+
+namespace hotseat {
+namespace {
+
+template <class T>
+void write_slot(const Cache& cache, const float* keys, const float* values, Size slot) {
+  Size size = cache.head_size, offset = slot % kPanel;
+  for (Size head = 0; head < cache.kv_heads; head++) {
+    Size page = slot / kPanel * cache.kv_heads + head;
+    T* key = static_cast<T*>(cache.keys) + page * size * kPanel + offset;
+    T* value = static_cast<T*>(cache.values) + page * kPanel * cache.value_size + offset * kPanel;
+    for (Size i = 0; i < size; i++) put(key + i * kPanel, keys[head * size + i]);
+    for (Size first = 0; first < cache.value_size; first += kPanel, value += kPanel * kPanel) {
+      for (Size i = 0; i < kPanel; i++) put(value + i, first + i < size ? values[head * size + first + i] : 0.f);
+    }
+  }
+}
+
+void write_kv(const Cache& cache, const float* keys, const float* values, Size slot) {
+  (cache.type == Type::float32 ? write_slot<float> : write_slot<Half>)(cache, keys, values, slot);
+}
+
+// Turns the first `visible` scores into weights that are not yet normalised, and returns their sum.
+// The rest of `padded` become zeros, which add nothing to any sum: a row cannot tell which tile it is in.
+float soften(float* scores, Size visible, Size padded, float scale) {
+  Size whole = visible / kLanes * kLanes;
+  Ints tail = first_lanes(visible - whole);
+  Vec peaks = splat(scores[0]);
+  for (Size i = 0; i < visible; i += kLanes) {
+    Vec next = i < whole ? load(scores + i) : choose(tail, load(scores + i), peaks);
+    peaks = choose(next > peaks, next, peaks);
+  }
+  float peak = peaks[0];
+  for (Size i = 1; i < kLanes; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+
+  Vec total = {};
+  Size i = 0;
+  for (; i < visible; i += kLanes) {
+    Vec weights = exp((load(scores + i) - peak) * scale);
+    // Weights this small change no sum, but their products would be subnormal, which is slow on some CPUs.
+    weights = choose(weights < 1e-20f, Vec{}, weights);
+    if (i >= whole) weights = choose(tail, weights, Vec{});
+    store(scores + i, weights);
+    total += weights;
+  }
+  for (; i < padded; i += kLanes) store(scores + i, Vec{});
+  return sum(total);
+}
+
+template <int R, class T>
+void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
+  const Cache& cache = op.cache;
+  const Size size = cache.head_size;
+  const Size length = at.first_position + (at.first_row + R - 1) / op.group + 1;
+  const Size blocks = ceil_div(length, kPanel);
+  auto page = [&](Size block) { return Size(at.blocks[min(block, blocks - 1)]) * cache.kv_heads + at.kv_head; };
+
+  const float* queries[R];
+  float *scores[R], *out[R];
+  Size visible[R];
+  for (int r = 0; r < R; r++) {
+    Size token = (at.first_row + r) / op.group, head = at.kv_head * op.group + (at.first_row + r) % op.group;
+    queries[r] = op.queries.data + (at.first_token + token) * op.queries.stride + head * size;
+    out[r] = op.out.data + (at.first_token + token) * op.out.stride + head * size;
+    scores[r] = scratch + r * blocks * kPanel;
+    visible[r] = at.first_position + token + 1;
+  }
+
+  // Blocks lie anywhere, so the hardware cannot guess the next one.
+  const T* keys = static_cast<const T*>(cache.keys);
+  for (Size block = 0; block < blocks; block++) {
+    Lookahead ahead = {keys + page(block + 2) * size * kPanel, kTwoSteps<T>};
+    Tile<R, 1> tile;
+    tile.add(queries, 0, keys + page(block) * size * kPanel, 0, size, ahead);
+    tile.write(scores, block * kPanel, kPanel);
+  }
+
+  float totals[R];
+  for (int r = 0; r < R; r++) totals[r] = soften(scores[r], visible[r], blocks * kPanel, op.scale);
+
+  const T* values = static_cast<const T*>(cache.values);
+  const Size page_size = kPanel * cache.value_size;
+  for_panels<R>(0, cache.value_size / kPanel, [&](auto panels, Size panel) {
+    const T* first = values + panel * kPanel * kPanel;
+    Tile<R, decltype(panels)::value> tile;
+    for (Size block = 0; block < blocks; block++) {
+      Size tokens = min(kPanel, length - block * kPanel);
+      Lookahead ahead = {first + page(block + 4) * page_size, kTwoSteps<T>};
+      tile.add(scores, block * kPanel, first + page(block) * page_size, kPanel * kPanel, tokens, ahead);
+    }
+    tile.write(out, panel * kPanel, size - panel * kPanel);
+  });
+  for (int r = 0; r < R; r++) {
+    for (Size i = 0; i < size; i++) out[r][i] /= totals[r];
+  }
+}
+
+void attend(const Attention& op, const AttentionTile& at, float* scratch) {
+  with_rows(at.rows, [&](auto r) {
+    constexpr int R = decltype(r)::value;
+    (op.cache.type == Type::float32 ? attend_rows<R, float> : attend_rows<R, Half>)(op, at, scratch);
+  });
+}
+
+}  // namespace
+}  // namespace hotseat

@@ -1,0 +1,185 @@
+// The Python module: cuts each operation into tasks for the pool, and checks every index that it is given.
+//
+// Tensors arrive as plain addresses, which the Python side vouches for. That costs a fraction of a DLPack
+// exchange, and the module links no libtorch. The GIL stays held, and so keeps the pool to one caller.
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "pool.h"
+#include "routines.h"
+
+namespace nb = nanobind;
+
+namespace hotseat {
+namespace {
+
+using Address = uintptr_t;
+
+float* floats(Address address) { return reinterpret_cast<float*>(address); }
+const int32_t* ints(Address address) { return reinterpret_cast<const int32_t*>(address); }
+Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
+
+void check_indices(const int32_t* indices, Size count, Size limit, const char* what) {
+  for (Size i = 0; i < count; i++) {
+    if (indices[i] >= 0 && indices[i] < limit) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is not in the range 0 to " +
+                            std::to_string(limit - 1));
+  }
+}
+
+const Routines& best_routines() {
+#ifdef WITH_AVX2
+  // Every CPU with both of these has F16C too.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2_routines;
+#endif
+  return portable_routines;
+}
+
+class Cpu {
+ public:
+  Cpu(int threads, bool portable)
+      : routines_(portable ? portable_routines : best_routines()), pool_(std::max(threads, 1)), scores_(pool_.size()) {}
+
+  const char* instruction_set() const { return &routines_ == &portable_routines ? "portable" : "avx2"; }
+
+  void pack(const Matrix& packed, Address source) {
+    pool_.run(ceil_div(packed.out, kPanel), [&](Size panel, int) { routines_.pack(packed, floats(source), panel); });
+  }
+
+  void embed(const Matrix& weight, Address ids, Size rows, Address out) {
+    check_indices(ints(ids), rows, weight.out, "embedding row");
+    for_rows(rows, weight.in, [&](Size row) { routines_.embed(weight, ints(ids)[row], floats(out) + row * weight.in); });
+  }
+
+  void linear(const Matrix& weight, Address x, Size stride, Size rows, Address bias, Address out) {
+    if (rows == 0) return;
+    Linear op = {{floats(x), stride}, {floats(out), weight.out}, weight, floats(bias)};
+    // A band of rows stays in the second-level cache while the panels pass by.
+    Size band_tiles = std::max<Size>(kBandBytes / (kTileRows * weight.in * sizeof(float)), 4);
+    Size tiles = ceil_div(rows, kTileRows), bands = ceil_div(tiles, band_tiles);
+    Size band = ceil_div(tiles, bands) * kTileRows;
+    Size panels = ceil_div(weight.out, kPanel), group = rows == 1 ? 4 : 2, groups = ceil_div(panels, group);
+    pool_.run(ceil_div(rows, band) * groups, [&](Size task, int) {
+      Size row = task / groups * band, panel = task % groups * group;
+      routines_.linear(op, row, std::min(row + band, rows), panel, std::min(panel + group, panels));
+    });
+  }
+
+  void add_norm(Address residual, Size residual_stride, Address x, Size x_stride, Size rows, Size width,
+                Address weight, Address bias, float eps, bool centre, Address out) {
+    Norm op = {floats(weight), floats(bias), width, eps, centre};
+    for_rows(rows, width, [&](Size row) {
+      const float* added = x ? floats(x) + row * x_stride : nullptr;
+      routines_.add_norm(op, floats(residual) + row * residual_stride, added, floats(out) + row * width);
+    });
+  }
+
+  void activate(Address x, Size stride, Size rows, Size width, Activation kind, bool gated, Address out) {
+    for_rows(rows, width, [&](Size row) {
+      const float* gate = floats(x) + row * stride;
+      routines_.activate(kind, gate, gated ? gate + width : nullptr, floats(out) + row * width, width);
+    });
+  }
+
+  void rope(Address x, Size stride, Size rows, Size heads, Size head_size, Address positions, Address table,
+            Size table_rows) {
+    check_indices(ints(positions), rows, table_rows, "position");
+    for_rows(rows, heads * head_size, [&](Size row) {
+      routines_.rope(floats(x) + row * stride, heads, head_size, floats(table) + ints(positions)[row] * head_size);
+    });
+  }
+
+  void write_kv(const Cache& cache, Address keys, Size key_stride, Address values, Size value_stride, Size rows,
+                Address slots) {
+    check_indices(ints(slots), rows, cache.blocks * kPanel, "cache slot");
+    // Tokens of one block share cache lines, so a thread takes a block's worth at a time.
+    pool_.run(ceil_div(rows, kPanel), [&](Size task, int) {
+      for (Size row = task * kPanel; row < std::min((task + 1) * kPanel, rows); row++) {
+        routines_.write_kv(cache, floats(keys) + row * key_stride, floats(values) + row * value_stride, ints(slots)[row]);
+      }
+    });
+  }
+
+  void attention(const Cache& cache, Address queries, Size stride, Size rows, Size heads, Size sequences,
+                 Address query_starts, Address context_lens, Address block_tables, Size table_width, float scale,
+                 Address out) {
+    Attention op = {{floats(queries), stride}, {floats(out), heads * cache.head_size}, cache, heads / cache.kv_heads, scale};
+    check_indices(ints(query_starts), sequences + 1, rows + 1, "query row");
+    tiles_.clear();
+    Size most_blocks = 0;
+    for (Size i = 0; i < sequences; i++) {
+      Size first = ints(query_starts)[i], tokens = ints(query_starts)[i + 1] - first, length = ints(context_lens)[i];
+      Size blocks = ceil_div(length, kPanel);
+      if (tokens < 1 || tokens > length || blocks > table_width) {
+        throw std::out_of_range("a sequence's rows, context and block table do not agree");
+      }
+      const int32_t* table = ints(block_tables) + i * table_width;
+      check_indices(table, blocks, cache.blocks, "block");
+      most_blocks = std::max(most_blocks, blocks);
+      for (Size head = 0; head < cache.kv_heads; head++) {
+        for (Size row = 0; row < tokens * op.group; row += kTileRows) {
+          tiles_.push_back({table, first, length - tokens, head, row, std::min(kTileRows, tokens * op.group - row)});
+        }
+      }
+    }
+    for (auto& scores : scores_) scores.resize(std::max<size_t>(scores.size(), kTileRows * most_blocks * kPanel));
+    pool_.run(tiles_.size(), [&](Size task, int thread) { routines_.attend(op, tiles_[task], scores_[thread].data()); });
+  }
+
+ private:
+  static constexpr Size kBandBytes = 256 << 10;
+  // Fewer elements than this are done sooner than another thread could be told of them.
+  static constexpr Size kTaskElements = 4096;
+
+  template <class Body>
+  void for_rows(Size rows, Size width, const Body& body) {
+    Size each = ceil_div(kTaskElements, std::max<Size>(width, 1));
+    pool_.run(ceil_div(rows, each), [&](Size task, int) {
+      for (Size row = task * each; row < std::min((task + 1) * each, rows); row++) body(row);
+    });
+  }
+
+  const Routines& routines_;
+  Pool pool_;
+  std::vector<AttentionTile> tiles_;
+  std::vector<std::vector<float>> scores_;  // one for each thread
+};
+
+}  // namespace
+}  // namespace hotseat
+
+NB_MODULE(_native, m) {
+  using namespace hotseat;
+  m.attr("PANEL") = kPanel;
+  nb::enum_<Type>(m, "Type")
+      .value("float32", Type::float32)
+      .value("float16", Type::float16)
+      .value("bfloat16", Type::bfloat16);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address data, Type type, Size out, Size in) {
+    new (self) Matrix{floats(data), type, out, in};
+  });
+  nb::class_<Cache>(m, "Cache").def(
+      "__init__", [](Cache* self, Address keys, Address values, Type type, Size blocks, Size kv_heads, Size head_size) {
+        Size value_size = ceil_div(head_size, kPanel) * kPanel;
+        new (self) Cache{floats(keys), floats(values), type, blocks, kv_heads, head_size, value_size};
+      });
+  nb::class_<Cpu>(m, "Cpu")
+      .def(nb::init<int, bool>())
+      .def_prop_ro("instruction_set", &Cpu::instruction_set)
+      .def("pack", &Cpu::pack)
+      .def("embed", &Cpu::embed)
+      .def("linear", &Cpu::linear)
+      .def("add_norm", &Cpu::add_norm)
+      .def("activate", &Cpu::activate)
+      .def("rope", &Cpu::rope)
+      .def("write_kv", &Cpu::write_kv)
+      .def("attention", &Cpu::attention);
+}

@@ -1,0 +1,13 @@
+// Compiled once per instruction set. Everything in the headers below has internal linkage and uses no
+// standard template, or the linker could give the portable path a copy that was compiled for AVX2.
+#include "routines.h"
+
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+namespace hotseat {
+
+const Routines ROUTINES = {pack, embed, linear, add_norm, activate, rope, write_kv, attend};
+
+}  // namespace hotseat

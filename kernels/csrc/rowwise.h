@@ -1,0 +1,69 @@
+// The operations that work on one token at a time: norms, activations and RoPE.
+#pragma once
+
+#include "simd.h"
+
+namespace hotseat {
+namespace {
+
+// Calls body(start, lanes) over a row; `lanes` is a constant except in the tail.
+template <class Body>
+INLINE void for_lanes(Size width, Body body) {
+  Size i = 0;
+  for (; i + kLanes <= width; i += kLanes) body(i, kLanes);
+  if (i < width) body(i, width - i);
+}
+
+__attribute__((flatten)) void add_norm(const Norm& op, float* residual, const float* x, float* out) {
+  Vec total = {};
+  for_lanes(op.width, [&](Size i, Size lanes) {
+    Vec row = load(residual + i, lanes);
+    if (x) store(residual + i, row += load(x + i, lanes), lanes);
+    total += row;
+  });
+  float mean = op.centre ? sum(total) / op.width : 0.f;
+
+  Vec squares = {};
+  for_lanes(op.width, [&](Size i, Size lanes) {
+    Vec row = choose(first_lanes(lanes), load(residual + i, lanes) - mean, Vec{});
+    squares = fma(row, row, squares);
+  });
+  float scale = 1.f / __builtin_sqrtf(sum(squares) / op.width + op.eps);
+
+  for_lanes(op.width, [&](Size i, Size lanes) {
+    Vec row = (load(residual + i, lanes) - mean) * scale * load(op.weight + i, lanes);
+    store(out + i, op.bias ? row + load(op.bias + i, lanes) : row, lanes);
+  });
+}
+
+INLINE Vec activation(Activation kind, Vec x) {
+  if (kind == Activation::gelu) {
+    for (Size i = 0; i < kLanes; i++) x[i] *= 0.5f * (1.f + __builtin_erff(x[i] * 0.707106781f));
+    return x;
+  }
+  // The tanh form of GELU is x * sigmoid(y) too, as (1 + tanh(y / 2)) / 2 is sigmoid(y).
+  Vec y = kind == Activation::silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+  return x / (1.f + exp(-y));
+}
+
+__attribute__((flatten)) void activate(Activation kind, const float* gate, const float* up, float* out, Size width) {
+  for_lanes(width, [&](Size i, Size lanes) {
+    Vec result = activation(kind, load(gate + i, lanes));
+    store(out + i, up ? result * load(up + i, lanes) : result, lanes);
+  });
+}
+
+__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles) {
+  Size half = head_size / 2;
+  for (; heads > 0; heads--, x += head_size) {
+    for_lanes(half, [&](Size i, Size lanes) {
+      Vec cos = load(angles + i, lanes), sin = load(angles + half + i, lanes);
+      Vec first = load(x + i, lanes), second = load(x + half + i, lanes);
+      store(x + i, first * cos - second * sin, lanes);
+      store(x + half + i, second * cos + first * sin, lanes);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace hotseat

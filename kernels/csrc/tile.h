@@ -1,0 +1,103 @@
+// The one inner loop, shared by the matmul and by both halves of attention: R rows times P panels, in registers.
+// Every output is a single running sum over the depth, whatever R and P are.
+#pragma once
+
+#include "simd.h"
+
+namespace hotseat {
+namespace {
+
+// Memory to ask for while computing: from `next` on, `step` bytes further for every two steps of depth.
+struct Lookahead {
+  const void* next;
+  Size step;
+};
+
+template <class T>
+constexpr Size kTwoSteps = 2 * kPanel * sizeof(T);
+
+template <int R, int P>
+struct Tile {
+  Vec sums[R][2 * P];
+
+  INLINE Tile() {
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = Vec{};
+    }
+  }
+
+  // Adds rows[r][offset + k] * panels[p * panel_stride + k * kPanel + column] for k below `depth`.
+  template <class T>
+  INLINE void add(const float* const* rows, Size offset, const T* panels, Size panel_stride, Size depth,
+                  Lookahead ahead) {
+    const char* next = static_cast<const char*>(ahead.next);
+    Size k = 0;
+    for (; k + 2 <= depth; k += 2, next += ahead.step) {
+      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(next + p * panel_stride * sizeof(T), 0, 2);
+      step(rows, offset + k, panels + k * kPanel, panel_stride);
+      step(rows, offset + k + 1, panels + (k + 1) * kPanel, panel_stride);
+    }
+    if (k < depth) step(rows, offset + k, panels + k * kPanel, panel_stride);
+  }
+
+  template <class T>
+  INLINE void step(const float* const* rows, Size k, const T* panels, Size panel_stride) {
+    UNROLL for (int p = 0; p < P; p++) {
+      Vec low, high;
+      load_step(panels + p * panel_stride, low, high);
+      UNROLL for (int r = 0; r < R; r++) {
+        Vec x = splat(rows[r][k]);
+        sums[r][2 * p] = fma(x, low, sums[r][2 * p]);
+        sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
+      }
+    }
+  }
+
+  // Stores the first `width` columns of each row at rows[r] + offset.
+  INLINE void write(float* const* rows, Size offset, Size width) const {
+    if (width >= P * kPanel) {
+      UNROLL for (int r = 0; r < R; r++) {
+        UNROLL for (int v = 0; v < 2 * P; v++) store(rows[r] + offset + v * kLanes, sums[r][v]);
+      }
+      return;
+    }
+    float whole[R][P * kPanel];
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int v = 0; v < 2 * P; v++) store(whole[r] + v * kLanes, sums[r][v]);
+    }
+    for (int r = 0; r < R; r++) std::memcpy(rows[r] + offset, whole[r], width * sizeof(float));
+  }
+};
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls `body` with the number of rows as a compile-time constant.
+template <class Body>
+INLINE void with_rows(Size rows, Body body) {
+  static_assert(kTileRows == 6);
+  switch (rows) {
+    case 1: return body(Count<1>());
+    case 2: return body(Count<2>());
+    case 3: return body(Count<3>());
+    case 4: return body(Count<4>());
+    case 5: return body(Count<5>());
+    case 6: return body(Count<6>());
+  }
+}
+
+// Calls body(Count<P>, panel) over a range of panels. With few rows, taking several panels at once
+// gives enough independent sums to hide the latency of a multiply-add.
+template <int R, class Body>
+INLINE void for_panels(Size panel, Size end, Body body) {
+  constexpr int P = R == 1 ? 4 : R == 2 ? 2 : 1;
+  for (; panel + P <= end; panel += P) body(Count<P>(), panel);
+  if constexpr (P > 1) {
+    for (; panel < end; panel++) body(Count<1>(), panel);
+  }
+}
+
+}  // namespace
+}  // namespace hotseat

@@ -1,0 +1,160 @@
+"""Passes tensors to the C++ module by address, after checking that they are what it will take them for."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels.cpu import _native
+from hotseat_kernels.cpu.arena import Arena
+from hotseat_kernels.interface import Activation, Kernels, KVCache, Matrix, Sequences
+
+assert _native.PANEL == BLOCK_SIZE
+
+
+@dataclass(frozen=True, slots=True)
+class _Packed(Matrix):
+    native: _native.Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class _Cache(KVCache):
+    native: _native.Cache
+    kv_heads: int
+    head_size: int
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+
+    def __init__(self, dtype: torch.dtype, threads: int, portable: bool = False) -> None:
+        """`portable` forces the code for CPUs that have no AVX2."""
+        super().__init__(torch.device("cpu"), dtype)
+        self._cpu = _native.Cpu(threads, portable)
+        self._threads = threads
+        self._arena = Arena()
+
+    def describe(self) -> str:
+        return f"{self.name} ({self._cpu.instruction_set}, {self._threads} threads)"
+
+    def pack(self, weight: Tensor) -> Matrix:
+        source = weight.to(self.device, self.dtype).contiguous()
+        out_features, in_features = source.shape
+        data = self._arena.empty((_panels(out_features), in_features, BLOCK_SIZE), self.dtype)
+        native = _native.Matrix(data.data_ptr(), _type(self.dtype), out_features, in_features)
+        self._cpu.pack(native, source.data_ptr())
+        return _Packed(data, out_features, in_features, native)
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        assert isinstance(weight, _Packed)
+        rows = x.shape[0]
+        address, stride = _rows(x, rows, weight.in_features)
+        out = x.new_empty(rows, weight.out_features)
+        self._cpu.linear(weight.native, address, stride, rows, _floats(bias, weight.out_features), out.data_ptr())
+        return out
+
+    def embed(self, ids: Tensor, weight: Matrix) -> Tensor:
+        assert isinstance(weight, _Packed)
+        rows = ids.shape[0]
+        out = ids.new_empty(rows, weight.in_features, dtype=torch.float32)
+        self._cpu.embed(weight.native, _ints(ids, rows), rows, out.data_ptr())
+        return out
+
+    def add_norm(
+        self, residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+    ) -> Tensor:
+        rows, width = residual.shape
+        out = residual.new_empty(rows, width)
+        self._cpu.add_norm(
+            *_rows(residual, rows, width),
+            *((0, 0) if x is None else _rows(x, rows, width)),
+            *(rows, width, _floats(weight, width), _floats(bias, width), eps, centre, out.data_ptr()),
+        )
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        rows, columns = x.shape
+        width = columns // 2 if gated else columns
+        out = x.new_empty(rows, width)
+        self._cpu.activate(*_rows(x, rows, columns), rows, width, _native.Activation[activation], gated, out.data_ptr())
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
+        rows, heads, head_size = x.shape
+        table_rows = table.shape[0]
+        self._cpu.rope(
+            *_heads(x, rows, heads, head_size),
+            *(rows, heads, head_size, _ints(positions, rows), _floats(table, table_rows * head_size), table_rows),
+        )
+
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        keys = torch.empty(num_blocks, kv_heads, head_size, BLOCK_SIZE, dtype=self.cache_dtype)
+        values = torch.empty(num_blocks, kv_heads, _panels(head_size), BLOCK_SIZE, BLOCK_SIZE, dtype=self.cache_dtype)
+        native = _native.Cache(keys.data_ptr(), values.data_ptr(), _type(keys.dtype), num_blocks, kv_heads, head_size)
+        return _Cache(keys, values, native, kv_heads, head_size)
+
+    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        assert isinstance(cache, _Cache)
+        rows = keys.shape[0]
+        self._cpu.write_kv(
+            cache.native,
+            *_heads(keys, rows, cache.kv_heads, cache.head_size),
+            *_heads(values, rows, cache.kv_heads, cache.head_size),
+            *(rows, _ints(slots, rows)),
+        )
+
+    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, scale: float) -> Tensor:
+        assert isinstance(cache, _Cache)
+        rows, heads, _ = queries.shape
+        if heads % cache.kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} KV heads evenly")
+        count, width = sequences.block_tables.shape
+        out = queries.new_empty(rows, heads, cache.head_size)
+        self._cpu.attention(
+            cache.native,
+            *_heads(queries, rows, heads, cache.head_size),
+            *(rows, heads, count, _ints(sequences.query_starts, count + 1), _ints(sequences.context_lens, count)),
+            *(_ints(sequences.block_tables, count * width), width, scale, out.data_ptr()),
+        )
+        return out
+
+
+def _panels(width: int) -> int:
+    return -(-width // BLOCK_SIZE)
+
+
+def _type(dtype: torch.dtype) -> _native.Type:
+    return _native.Type[str(dtype).removeprefix("torch.")]
+
+
+def _rows(x: Tensor, rows: int, width: int) -> tuple[int, int]:
+    strides = x.stride()
+    if x.dtype is not torch.float32 or x.shape != (rows, width) or (strides[1] != 1 and width > 1):
+        raise _mismatch(x, f"{rows} contiguous float32 rows of {width}")
+    return x.data_ptr(), strides[0]
+
+
+def _heads(x: Tensor, rows: int, heads: int, size: int) -> tuple[int, int]:
+    row, head, element = x.stride()
+    if x.dtype is not torch.float32 or x.shape != (rows, heads, size) or element != 1 or (head != size and heads > 1):
+        raise _mismatch(x, f"{rows} contiguous float32 rows of {heads} heads of {size}")
+    return x.data_ptr(), row
+
+
+def _floats(x: Tensor | None, count: int) -> int:
+    if x is None:
+        return 0
+    if x.dtype is not torch.float32 or x.numel() != count or not x.is_contiguous():
+        raise _mismatch(x, f"{count} contiguous float32 values")
+    return x.data_ptr()
+
+
+def _ints(x: Tensor, count: int) -> int:
+    if x.dtype is not torch.int32 or x.numel() != count or not x.is_contiguous():
+        raise _mismatch(x, f"{count} contiguous int32 values")
+    return x.data_ptr()
+
+
+def _mismatch(x: Tensor, expected: str) -> ValueError:
+    return ValueError(f"expected {expected}, got {x.dtype} with shape {tuple(x.shape)} and strides {x.stride()}")
