@@ -1,0 +1,70 @@
+"""Who uses which block of the KV cache, and which blocks can be found again by their content."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full block by all the tokens up to its end. A collision would leak another user's prompt, so SHA-256."""
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """A block is in use, or free. A free block keeps its content, and can be found, until its room is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users = [0] * size
+        # A stack, so that memory which was touched before is used again ahead of memory that never was.
+        self._blank = list(reversed(range(size)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # longest unused first
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks that hold the longest known start of a sequence."""
+        found = []
+        for name in hashes:
+            if name not in self._by_hash:
+                break
+            found.append(self._by_hash[name])
+        return found
+
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """The `shared` blocks followed by `count` new ones. With too few free, None, and nothing changes."""
+        if count + sum(block in self._evictable for block in shared) > self.num_free:
+            return None
+        for block in shared:
+            self._evictable.pop(block, None)
+        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        for block in blocks:
+            self._users[block] += 1
+        return blocks
+
+    def publish(self, block: int, name: bytes) -> None:
+        """Lets `find` return a block that is full, unless another has the same content."""
+        if name not in self._by_hash:
+            self._by_hash[name] = block
+            self._hash_of[block] = name
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # The end of a sequence is evicted first: without its start, nobody could find it.
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block] > 0:
+                continue
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._by_hash[self._hash_of.pop(block)]
+        return block

@@ -1,0 +1,51 @@
+"""The two kinds of error that are the user's to fix. Their messages are shown as they are."""
+
+from typing import Literal
+
+Reason = Literal[
+    "ModelNotFound",
+    "AccessDenied",
+    "HubUnreachable",
+    "DiskFull",
+    "BadConfig",
+    "UnsupportedModel",
+    "BadTokenizer",
+    "BadWeights",
+    "DeviceUnavailable",
+    "OutOfMemory",
+    "CheckFailed",
+    "Timeout",
+    "Killed",
+    "EngineFailed",
+]
+
+
+class ModelError(Exception):
+    """A model cannot be served."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+    @property
+    def transient(self) -> bool:
+        """Whether the same attempt may work later."""
+        return self.reason == "HubUnreachable"
+
+
+class RequestError(ValueError):
+    """One request cannot be run."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to go inside one of our sentences."""
+    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if abs(size) >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -1,0 +1,110 @@
+"""Everything that can be done, and can go wrong, before a model is loaded. It takes no GPU memory."""
+
+import logging
+from pathlib import Path
+
+import jinja2
+import msgspec
+from transformers import AutoTokenizer
+
+from hotseat_engine import hub
+from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.families import read_config, read_json
+from hotseat_engine.plan import Dtype, Machine, Plan, make_plan
+from hotseat_engine.prepared import OnProgress, Prepared, no_progress
+from hotseat_engine.sources import check_folder, local_folder
+from hotseat_engine.tokenizer import TokenizerData, render_chat
+from hotseat_spec.settings import EngineSettings, ModelSettings
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(
+    model: ModelSettings, engine: EngineSettings, machine: Machine, on_progress: OnProgress = no_progress
+) -> Prepared:
+    """Fetches the files and checks the config, the weights' headers, the tokenizer and the fit. Raises ModelError."""
+
+    def plan_for(folder: Path) -> Plan:
+        # The two 16-bit types are the same size, so the fit is known before the weights say which it is.
+        dtype: Dtype = "float16" if model.dtype == "auto" else model.dtype
+        return make_plan(read_config(folder), dtype, model.max_model_len, engine, machine)
+
+    commit = None
+    folder = local_folder(model.source)
+    if folder is None:
+        folder = hub.download(model.source, model.revision, on_progress, check=plan_for)
+        commit = folder.name
+    check_folder(folder)
+    config, plan = read_config(folder), plan_for(folder)
+    checkpoint = Checkpoint(folder, config)
+    if model.dtype == "bfloat16" and not machine.has_bfloat16:
+        raise ModelError("DeviceUnavailable", "This GPU has no bfloat16. Set model.dtype to float16.")
+    if model.dtype == "auto" and checkpoint.is_bfloat16 and machine.has_bfloat16:
+        plan = msgspec.structs.replace(plan, dtype="bfloat16")
+    if model.max_model_len is None and plan.max_model_len < config.max_positions:
+        limits = (plan.max_model_len, config.max_positions)
+        logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
+    tokenizer, eos = _read_tokenizer(folder, model.chat_template)
+    return Prepared(
+        folder=str(folder),
+        commit=commit,
+        file_sizes={str(file): file.stat().st_size for file in checkpoint.files},
+        config=config,
+        tokenizer=tokenizer,
+        eos_tokens=_eos_tokens(folder) | eos,
+        plan=plan,
+    )
+
+
+def _read_tokenizer(folder: Path, chat_template: str | None) -> tuple[TokenizerData, frozenset[int]]:
+    # With none of these, transformers makes up a tokenizer that has no words.
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ModelError("BadTokenizer", f"{folder} has no tokenizer.json, tokenizer.model or vocab.json.")
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        backend = loaded.backend_tokenizer
+    except Exception as error:  # tokenizers raises bare exceptions
+        raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
+    # A tokenizer saved after training may still cut or pad every text.
+    backend.no_truncation()
+    backend.no_padding()
+    own = loaded.chat_template.get("default") if isinstance(loaded.chat_template, dict) else loaded.chat_template
+    data = TokenizerData(
+        backend.to_str(),
+        _read_template(chat_template) if chat_template else own,
+        {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
+    )
+    if data.chat_template is not None:
+        _check_template(data)
+    return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
+
+
+def _read_template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        problem = f"model.chatTemplate is no Jinja template, and no file that can be read: {one_line(error)}."
+        raise ModelError("BadTokenizer", problem) from None
+
+
+def _check_template(data: TokenizerData) -> None:
+    try:
+        render_chat(data, [{"role": "user", "content": "Hello"}])
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelError("BadTokenizer", f"The chat template is not valid: line {error.lineno}: {error}.") from None
+    except Exception:  # it may want other messages than these, such as a system prompt
+        return
+
+
+def _eos_tokens(folder: Path) -> frozenset[int]:
+    """generation_config.json overrides config.json, as it does in transformers."""
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if path.exists() and (eos := read_json(path).get("eos_token_id")) is not None:
+            tokens = eos if isinstance(eos, list) else [eos]
+            if not all(isinstance(token, int) for token in tokens):
+                raise ModelError("BadConfig", f"eos_token_id in {path} must be a token id or a list of them.")
+            return frozenset(tokens)
+    return frozenset()

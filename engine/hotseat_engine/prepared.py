@@ -1,0 +1,40 @@
+"""A model that has been fetched, checked and sized, and that only remains to be loaded."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from hotseat_engine.models.config import DecoderConfig
+from hotseat_engine.plan import Plan
+from hotseat_engine.request import SamplingParams, check_prompt
+from hotseat_engine.tokenizer import TokenizerData
+
+OnProgress = Callable[[str, int, int], None]
+"""Called, from any thread, with the step (Downloading or Loading), its bytes so far and its bytes in all."""
+
+
+def no_progress(step: str, done: int, total: int) -> None:
+    """For callers that show none."""
+
+
+class Prepared(Struct, frozen=True, kw_only=True):
+    folder: str
+    commit: str | None
+    """Set for a hub model."""
+    file_sizes: dict[str, int]
+    """The files that loading reads."""
+    config: DecoderConfig
+    tokenizer: TokenizerData
+    eos_tokens: frozenset[int]
+    plan: Plan
+
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
+        """Raises RequestError unless this model can run the request."""
+        check_prompt(prompt, params.max_tokens, self.config.vocab_size, self.plan.max_model_len)
+
+    def files_intact(self) -> bool:
+        try:
+            return all(Path(path).stat().st_size == size for path, size in self.file_sizes.items())
+        except OSError:
+            return False

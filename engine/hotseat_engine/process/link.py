@@ -1,0 +1,75 @@
+"""The caller's end of one worker."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from typing import Self
+
+import msgspec
+
+from hotseat_engine.errors import ModelError
+from hotseat_engine.process import messages
+
+logger = logging.getLogger(__name__)
+
+# A killed process can take this long to give back a GPU's memory. One that takes longer is stuck in a driver.
+_EXIT_TIMEOUT = 60
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Link:
+    def __init__(self, channel: _Streams, lifeline: _Streams) -> None:
+        self._reader, self._writer = channel
+        self._lifeline = lifeline[1]
+        self._exit_code = asyncio.create_task(self._watch(lifeline[0]))
+        self._decoder = msgspec.msgpack.Decoder(messages.FromWorker)
+
+    @classmethod
+    async def open(cls, channel: socket.socket, lifeline: socket.socket) -> Self:
+        return cls(await asyncio.open_unix_connection(sock=channel), await asyncio.open_unix_connection(sock=lifeline))
+
+    def send(self, message: messages.ToWorker) -> None:
+        """Never waits. If the worker is gone, `receive` says so."""
+        if not self._writer.is_closing():
+            self._writer.write(messages.frame(message))
+
+    async def receive(self) -> messages.FromWorker:
+        """The next message that is no log line. Raises ModelError if the worker failed or died."""
+        while True:
+            try:
+                (length,) = messages.LENGTH.unpack(await self._reader.readexactly(messages.LENGTH.size))
+                message: messages.FromWorker = self._decoder.decode(await self._reader.readexactly(length))
+            except (asyncio.IncompleteReadError, ConnectionError):
+                raise _death(await self.end()) from None
+            if isinstance(message, messages.Failed):
+                raise ModelError(message.reason, message.text)
+            if not isinstance(message, messages.Log):
+                return message
+            logger.log(message.level, "%s", message.text)
+
+    async def end(self) -> int | None:
+        """Kills the worker, and waits until its memory is free. Returns its exit code, if that is known."""
+        self._writer.transport.abort()
+        if not self._lifeline.is_closing():
+            with contextlib.suppress(OSError):
+                self._lifeline.write_eof()
+        done, _ = await asyncio.wait([self._exit_code], timeout=_EXIT_TIMEOUT)
+        return self._exit_code.result() if done else None
+
+    async def _watch(self, lifeline: asyncio.StreamReader) -> int | None:
+        try:
+            return int(await lifeline.read())
+        except (ValueError, ConnectionError):  # the standby went first
+            return None
+        finally:
+            self._lifeline.close()
+
+
+def _death(code: int | None) -> ModelError:
+    if code == -signal.SIGKILL:
+        return ModelError("Killed", "The engine's process was killed, most likely because memory ran out.")
+    how = "" if code is None else f" ({signal.strsignal(-code)})" if code < 0 else f" with exit code {code}"
+    return ModelError("EngineFailed", f"The engine's process ended unexpectedly{how}. The server's log may say why.")

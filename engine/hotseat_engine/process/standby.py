@@ -1,0 +1,84 @@
+"""A process that has done the slow imports and forks workers. It has no threads and no CUDA context, so it may.
+
+Each message on the control socket carries two sockets: the worker's channel, and its lifeline. When the caller stops
+writing to the lifeline, the worker is killed. Once the worker is gone, its exit code is written there.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from transformers import CONFIG_MAPPING
+
+from hotseat_engine.models.families import FAMILIES
+from hotseat_engine.process import worker
+
+
+def main(control: socket.socket) -> None:
+    _import_what_workers_need()
+    # Else each worker's first collection would copy every page that it shares with us.
+    gc.freeze()
+    exits, on_signal = socket.socketpair()
+    on_signal.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(on_signal.fileno())
+    lifelines: dict[int, socket.socket] = {}
+    killed: set[int] = set()
+    while True:
+        watched = {lifeline: pid for pid, lifeline in lifelines.items() if pid not in killed}
+        readable = select.select([control, exits, *watched], [], [])[0]
+        for lifeline in watched.keys() & readable:
+            os.kill(watched[lifeline], signal.SIGKILL)
+            killed.add(watched[lifeline])
+        if exits in readable:
+            exits.recv(4096)
+            while lifelines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                killed.discard(ended[0])
+                with lifelines.pop(ended[0]) as lifeline, contextlib.suppress(OSError):
+                    lifeline.sendall(b"%d" % os.waitstatus_to_exitcode(ended[1]))
+        if control in readable:
+            descriptors = socket.recv_fds(control, 1, 2)[1]
+            if not descriptors:
+                break
+            channel, lifeline = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+            if (pid := os.fork()) == 0:
+                # The worker keeps its own lifeline open, so the caller sees it end even if we go first.
+                _become_worker(channel, [control, exits, on_signal, *lifelines.values()])
+            channel.close()
+            lifelines[pid] = lifeline
+    for pid in lifelines:
+        os.kill(pid, signal.SIGKILL)
+
+
+def _import_what_workers_need() -> None:
+    """`transformers` imports these only when they are first used, which would be during every switch."""
+    import transformers.models.gpt2.tokenization_gpt2
+    import transformers.models.llama.tokenization_llama  # noqa: F401
+
+    for family in FAMILIES:
+        CONFIG_MAPPING[family]()
+
+
+def _become_worker(channel: socket.socket, inherited: list[socket.socket]) -> NoReturn:
+    code = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for each in inherited:
+            each.close()
+        worker.run(channel)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))

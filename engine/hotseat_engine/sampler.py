@@ -1,0 +1,107 @@
+"""Picks the next token from each row of logits.
+
+A row's randomness is one number, hashed from its seed and its position. So there is no generator state, and a pick
+depends neither on the rest of the batch nor on preemption.
+"""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.request import Sample, SamplingParams
+
+_GREEDY_BELOW = 1e-5
+# Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
+_FIRST_CANDIDATES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    params: SamplingParams
+    seed: int
+    position: int
+
+    @property
+    def uniform(self) -> float:
+        digest = hashlib.blake2b(f"{self.seed}:{self.position}".encode(), digest_size=8).digest()
+        return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
+    """One sample for each float32 row, or None where the row holds NaN or has no finite best."""
+    groups: defaultdict[Callable[[Tensor, Sequence[Draw]], Tensor], list[int]] = defaultdict(list)
+    for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
+        if math.isfinite(peak):
+            groups[_method(draw.params, logits.shape[1])].append(row)
+
+    samples: list[Sample | None] = [None] * len(draws)
+    for method, rows in groups.items():
+        tokens = method(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
+        for row, token in zip(rows, tokens.flatten().tolist(), strict=True):
+            count = draws[row].params.logprobs
+            samples[row] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
+    return samples
+
+
+def _method(params: SamplingParams, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], Tensor]:
+    if params.temperature < _GREEDY_BELOW:
+        return _greedy
+    if 0 < params.top_k < vocab_size:
+        return _top_k
+    return _top_p if params.top_p < 1 else _unfiltered
+
+
+def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    return logits.argmax(-1)
+
+
+def _unfiltered(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    mass = _running_mass(logits, draws)
+    return _pick(mass, mass[:, -1:], draws)
+
+
+def _top_k(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    best, tokens = logits.topk(max(draw.params.top_k for draw in draws))
+    mass = _running_mass(best, draws)
+    total = mass.gather(1, _column([draw.params.top_k - 1 for draw in draws], logits, torch.int64))
+    return tokens.gather(1, _pick(mass, total * _column([draw.params.top_p for draw in draws], logits), draws))
+
+
+def _top_p(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    wanted = _running_mass(logits, draws)[:, -1:] * _column([draw.params.top_p for draw in draws], logits)
+    width = _FIRST_CANDIDATES
+    while True:
+        best, tokens = logits.topk(min(width, logits.shape[1]))
+        mass = _running_mass(best, draws)
+        if width >= logits.shape[1] or bool((mass[:, -1:] >= wanted).all()):
+            return tokens.gather(1, _pick(mass, wanted, draws))
+        width *= 16
+
+
+def _running_mass(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Running sums of the probabilities after temperature, scaled so that the best token has 1."""
+    temperatures = _column([draw.params.temperature for draw in draws], logits, torch.float32)
+    return (logits - logits.amax(-1, keepdim=True)).div_(temperatures).exp_().cumsum(-1, dtype=torch.float64)
+
+
+def _pick(mass: Tensor, wanted: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Draws a column from the fewest leading ones that hold the wanted mass."""
+    last = torch.searchsorted(mass, wanted.contiguous()).clamp_(max=mass.shape[1] - 1)
+    target = mass.gather(1, last) * _column([draw.uniform for draw in draws], mass)
+    return torch.searchsorted(mass, target, right=True).minimum(last)
+
+
+def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=beside.device).unsqueeze(1)
+
+
+def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
+    # JSON has no minus infinity.
+    logprobs = logits.log_softmax(-1).clamp_(min=-9999.0)
+    values, tokens = logprobs.topk(min(count, len(logprobs)))
+    return Sample(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))

@@ -1,0 +1,40 @@
+"""Turns model.source into a folder on this machine."""
+
+import re
+from pathlib import Path
+
+from hotseat_engine.errors import ModelError
+from hotseat_spec.assignment import CLAIMS_FOLDER, split_claim
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def local_folder(source: str) -> Path | None:
+    """The folder that a source names, which need not exist, or None for a hub id."""
+    if claim := split_claim(source):
+        return Path(CLAIMS_FOLDER, *claim)
+    if "://" in source:
+        raise ModelError("ModelNotFound", f"The source {source} is not a hub id, a folder or pvc://CLAIM/FOLDER.")
+    if _HUB_ID.fullmatch(source) and not Path(source).exists():
+        return None
+    return Path(source).expanduser().absolute()
+
+
+def model_name(source: str) -> str:
+    """What clients call the model: its hub id, or its folder's name."""
+    folder = local_folder(source)
+    if folder is None:
+        return source
+    return (folder.resolve() if folder.name == ".." else folder).name or source
+
+
+def check_folder(folder: Path) -> None:
+    try:
+        if not folder.exists():
+            raise ModelError("ModelNotFound", f"The model folder {folder} does not exist.")
+        if not folder.is_dir():
+            raise ModelError("ModelNotFound", f"{folder} is a file. Give the folder that holds config.json.")
+        if not (folder / "config.json").exists():
+            raise ModelError("ModelNotFound", f"The folder {folder} holds no model: it has no config.json.")
+    except PermissionError:
+        raise ModelError("AccessDenied", f"The server's user may not read the model folder {folder}.") from None
