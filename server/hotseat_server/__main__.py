@@ -1,0 +1,3 @@
+from hotseat_server.cli import main
+
+main()

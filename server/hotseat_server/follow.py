@@ -1,0 +1,117 @@
+"""The ways to give a supervisor its assignments: flags, a manifest that is edited, or the operator's file.
+
+Files are polled. Unlike notifications, that sees a save by rename, a swapped symlink, a bind mount and a network
+file system alike, and ten stat calls a second cost nothing.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from hotseat_engine.errors import one_line
+from hotseat_server.switching.supervisor import Supervisor
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.manifest import SpecError, parse_manifest, parse_spec
+from hotseat_spec.settings import ModelServerSpec
+
+Follow = Callable[[Supervisor], Coroutine[Any, Any, None]]
+"""Gives the supervisor its assignments. If it returns, the server has failed."""
+Overrides = Mapping[str, Mapping[str, Any]]
+"""The settings that flags gave, by section of the spec."""
+
+_POLL_SECONDS = 0.1
+# An editor may take several writes to save, and half a manifest can be a valid one.
+_SETTLE_POLLS = 3
+
+
+def one_model(source: str, overrides: Overrides) -> Follow:
+    """Raises SpecError at once. With no way to ask for another, a model that fails ends the server."""
+    assignment = _assignment_of(parse_spec(_overridden({"model": {"source": source}}, overrides)))
+
+    async def follow(supervisor: Supervisor) -> None:
+        supervisor.assign(assignment)
+        await supervisor.tried.wait()
+        if supervisor.status().ready:
+            await asyncio.Future()
+
+    return follow
+
+
+def manifest(path: Path, overrides: Overrides) -> Follow:
+    """Raises SpecError at once. Each later save is a new attempt, so saving again retries a model that failed."""
+    _read_manifest(path, overrides, 0)
+
+    async def follow(supervisor: Supervisor) -> None:
+        async for number in _changes(path, _SETTLE_POLLS):
+            try:
+                supervisor.assign(_read_manifest(path, overrides, number))
+            except SpecError as error:
+                supervisor.reject(f"{error} Nothing changes until it is saved again.")
+
+    return follow
+
+
+def assignments(path: Path, initial: Path | None) -> Follow:
+    """`initial` counts only if `path` is empty at the start, when a new pod has not been told anything yet."""
+
+    async def follow(supervisor: Supervisor) -> None:
+        async for number in _changes(path, 0):
+            content = _read(path) or (_read(initial) if number == 0 and initial else b"")
+            try:
+                if content:
+                    supervisor.assign(Assignment.model_validate_json(content))
+            except ValidationError as error:
+                supervisor.reject(f"The server cannot read its assignment, and may be too old: {one_line(error)}.")
+
+    return follow
+
+
+def _overridden(fields: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    return fields | {section: fields.get(section, {}) | dict(values) for section, values in overrides.items()}
+
+
+def _assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
+    return Assignment(name=name, wanted=Revision.of(spec), attempt=attempt, rollout=spec.rollout, server=spec.server)
+
+
+def _read_manifest(path: Path, overrides: Overrides, attempt: int) -> Assignment:
+    try:
+        name, spec = parse_manifest(path.read_bytes())
+        return _assignment_of(parse_spec(_overridden(spec.as_set(), overrides)), name, attempt)
+    except OSError as error:
+        raise SpecError(f"{path} cannot be read: {error.strerror}.") from None
+    except SpecError as error:
+        raise SpecError(f"{path} is not a usable manifest: {str(error).rstrip('.')}.") from None
+
+
+async def _changes(path: Path, settle_polls: int) -> AsyncIterator[int]:
+    """Yields 0 at once, and the next number each time that the file has changed and come to rest."""
+    reported = latest = _signature(path)
+    numbers, quiet_polls = itertools.count(), 0
+    yield next(numbers)
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now = _signature(path)
+        latest, quiet_polls = now, quiet_polls + 1 if now == latest else 0
+        if latest != reported and quiet_polls >= settle_polls:
+            reported = latest
+            yield next(numbers)
+
+
+def _signature(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes().strip()
+    except OSError:
+        return b""

@@ -1,0 +1,1 @@
+"""The OpenAI API: `requests` reads what clients send, `shapes` writes what they expect, and `routes` joins the two."""

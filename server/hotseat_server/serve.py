@@ -1,0 +1,98 @@
+"""Puts the parts of a server together, runs them, and takes them down in order."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI
+
+from hotseat_engine.process.launcher import Launcher
+from hotseat_server.app import make_app, status_routes
+from hotseat_server.console import ProgressDisplay, log_throughput
+from hotseat_server.follow import Follow
+from hotseat_server.metrics import Metrics
+from hotseat_server.openai.routes import openai_routes
+from hotseat_server.switching.gate import Gate
+from hotseat_server.switching.loader import Loader
+from hotseat_server.switching.note import AttemptNote
+from hotseat_server.switching.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+# Longer than the 60 s of most proxies, so that they close an idle connection before we do.
+_KEEP_ALIVE_SECONDS = 75
+# For the error events of requests that were cut off to reach their clients.
+_FAREWELL_SECONDS = 2
+
+
+class _Listener(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        settings = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        super().__init__(uvicorn.Config(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **settings))  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are `serve`'s to handle."""
+        yield
+
+
+async def serve(
+    launcher: Launcher,
+    follow: Follow,
+    api_socket: socket.socket,
+    status_socket: socket.socket | None,
+    state: Path | None,
+) -> bool:
+    """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
+    gate = Gate()
+    metrics = Metrics(gate)
+    loader = Loader(launcher, metrics, ProgressDisplay())
+    supervisor = Supervisor(loader, gate, AttemptNote(state), metrics)
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    def stats_enabled() -> bool:
+        return supervisor.assignment is not None and not supervisor.assignment.server.disable_log_stats
+
+    api = _Listener(make_app([openai_routes(gate, metrics), status_routes(supervisor.status, metrics)]))
+    probes = _Listener(make_app([status_routes(supervisor.status, metrics)]))
+    listeners = [asyncio.create_task(api.serve([api_socket]))]
+    if status_socket is not None:
+        listeners.append(asyncio.create_task(probes.serve([status_socket])))
+    _log_urls(api_socket)
+    supervising = asyncio.create_task(supervisor.run())
+    helpers = [asyncio.create_task(job) for job in (follow(supervisor), log_throughput(metrics.totals, stats_enabled))]
+    told_to_stop = asyncio.create_task(signals.get())
+    ended, _ = await asyncio.wait(
+        [told_to_stop, supervising, *helpers, *listeners], return_when=asyncio.FIRST_COMPLETED
+    )
+
+    supervisor.stop()
+    for helper in helpers:
+        helper.cancel()
+    api.should_exit = True
+    if running := metrics.totals().running:
+        logger.info("Stopping once %d running requests finish. Another signal cuts them off.", running)
+    told_again = asyncio.create_task(signals.get())
+    await asyncio.wait(
+        [listeners[0], told_again], timeout=gate.limits.drain_timeout, return_when=asyncio.FIRST_COMPLETED
+    )
+    await loader.close("The server shut down before the request finished.")
+    probes.should_exit = True
+    await asyncio.wait([supervising, *listeners], timeout=_FAREWELL_SECONDS)
+    for task in ended:
+        task.result()
+    return told_to_stop in ended
+
+
+def _log_urls(listening: socket.socket) -> None:
+    host, port = listening.getsockname()[:2]
+    base = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    logger.info("OpenAI API: %s/v1", base)
+    logger.info("Status: %s/status, metrics: %s/metrics", base, base)

@@ -1,0 +1,55 @@
+"""A revision that is loaded: all that a request needs, from its name to its last token."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+
+from hotseat_engine.process.client import EngineClient
+from hotseat_engine.tokenizer import Tokenizer
+from hotseat_server.errors import ApiError
+from hotseat_spec.assignment import Revision
+
+
+class Users:
+    """Counts the requests that are bound to an engine."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._none = asyncio.Event()
+        self._none.set()
+
+    def enter(self) -> None:
+        self._count += 1
+        self._none.clear()
+
+    def leave(self) -> None:
+        self._count -= 1
+        if self._count == 0:
+            self._none.set()
+
+    async def wait_until_gone(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._none.wait(), seconds)
+
+
+@dataclass(frozen=True)
+class Served:
+    """Two revisions that differ only in their names share the engine and its users."""
+
+    revision: Revision
+    """With the commit that was loaded."""
+    engine: EngineClient
+    tokenizer: Tokenizer
+    users: Users = field(default_factory=Users)
+    names: tuple[str, ...] = ()
+    former_names: tuple[str, ...] = ()
+    """The previous revision's, which keep answering so that a switch fails no client."""
+
+    def name_for(self, requested: str | None) -> str:
+        """The name to answer under. Raises a 404 for a model that is not this one."""
+        if requested in self.names:
+            return str(requested)
+        if not requested or requested in self.former_names:
+            return self.names[0]
+        message = f"The model {requested!r} is not served here. Valid names: {', '.join(self.names)}."
+        raise ApiError(404, message, "model", "model_not_found")

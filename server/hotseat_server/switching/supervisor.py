@@ -1,0 +1,310 @@
+"""Moves from the revision that serves to the one that is assigned, and back if that fails.
+
+It is level-triggered: any news wakes one loop, which compares what is with what is wanted.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from hotseat_engine.errors import ModelError, one_line, size_text
+from hotseat_engine.plan import Plan
+from hotseat_engine.prepared import Prepared
+from hotseat_engine.sources import model_name
+from hotseat_server.metrics import Metrics
+from hotseat_server.switching.checks import run_checks
+from hotseat_server.switching.gate import STILL_LOADING, Gate
+from hotseat_server.switching.loader import Loader
+from hotseat_server.switching.note import Attempt, AttemptNote
+from hotseat_server.switching.served import Served
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.server_status import Failure, Phase, RevisionStatus, ServerStatus
+
+logger = logging.getLogger(__name__)
+
+Strategy = Literal["Overlap", "Replace"]
+
+_FIRST_RETRY_SECONDS = 1.0
+_LONGEST_RETRY_SECONDS = 60.0
+
+
+class Supervisor:
+    def __init__(self, loader: Loader, gate: Gate, note: AttemptNote, metrics: Metrics) -> None:
+        self.assignment: Assignment | None = None
+        self.tried = asyncio.Event()
+        """Set once the first assignment serves or has failed."""
+        self._loader, self._gate, self._note, self._metrics = loader, gate, note, metrics
+        self._interrupted = note.read()
+        # The last revision that served. Its engine is gone while the gate is not open.
+        self._good: Served | None = None
+        self._failure: Failure | None = None
+        self._unreadable: Failure | None = None
+        self._strategy: Strategy | None = None
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._news = asyncio.Event()
+        self._work: asyncio.Task[None] | None = None
+        self._may_cancel = False
+        self._stopping = False
+
+    def assign(self, assignment: Assignment) -> None:
+        before, self.assignment, self._unreadable = self.assignment, assignment, None
+        self._gate.limits = assignment.rollout
+        if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
+            self._retry_seconds = _FIRST_RETRY_SECONDS
+        if before and (before.wanted.id, before.rollout) != (assignment.wanted.id, assignment.rollout):
+            self._cancel_switch()
+        self._news.set()
+
+    def reject(self, message: str) -> None:
+        """Reports an assignment that could not be read. The one before it stays in force."""
+        logger.error("%s", message)
+        self._unreadable = Failure(reason="InvalidSpec", message=message)
+
+    def status(self) -> ServerStatus:
+        served, assignment = self._gate.served, self.assignment
+        at_rest: Phase = "Serving" if served else "Failed" if self._failure else "Starting"
+        return ServerStatus(
+            phase="Stopping" if self._stopping else self._loader.phase or at_rest,
+            ready=self._gate.accepting and not self._stopping,
+            attempt=assignment.attempt if assignment else 0,
+            wanted=assignment and _status_of(assignment.wanted),
+            serving=served and _status_of(served.revision),
+            strategy=self._strategy,
+            progress=self._loader.progress,
+            device=served and served.engine.prepared.plan.device,
+            backend=served and served.engine.backend,
+            error=self._unreadable or (assignment and self._failure_of(assignment)),
+        )
+
+    async def run(self) -> None:
+        """Runs until `stop`."""
+        while not self._stopping:
+            retry = self._failure is not None and (self._failure.transient or self._gate.served is None)
+            try:
+                await asyncio.wait_for(self._news.wait(), self._retry_seconds if retry else None)
+            except TimeoutError:
+                self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._news.clear()
+            if self.assignment is not None and not self._stopping:
+                self._work = asyncio.create_task(self._reconcile(self.assignment))
+                await asyncio.wait([self._work])
+                if not self._work.cancelled():
+                    self._work.result()
+                    self.tried.set()
+
+    def stop(self) -> None:
+        """Gives up any switch, at any step. Running requests go on, and held ones are refused."""
+        self._stopping = True
+        self._news.set()
+        if self._work is not None:
+            self._work.cancel()
+        if self._gate.served is None:
+            self._gate.refuse("The server is shutting down.")
+
+    async def _reconcile(self, assignment: Assignment) -> None:
+        try:
+            spare = self._recall_interrupted(assignment) or assignment.fallback
+            if self._good is not None or self._failure_of(assignment):
+                await self._restore(assignment, spare)
+            failure = self._failure_of(assignment)
+            if self._good is not None and _same_model(self._good.revision, assignment.wanted, aliases=True):
+                if self._gate.served is not None:
+                    self._serve(self._good, assignment)
+            elif failure is None or failure.transient:
+                try:
+                    await self._switch(assignment)
+                except Exception as error:
+                    self._fail(assignment, _as_model_error(error))
+                    await self._restore(assignment, spare)
+        finally:
+            self._loader.phase = None
+            self._note.clear()
+
+    async def _switch(self, assignment: Assignment) -> None:
+        wanted, rollout, old, started = assignment.wanted, assignment.rollout, self._gate.served, time.monotonic()
+        known_good = assignment.fallback is not None and assignment.fallback.id == wanted.id
+        checks = () if known_good else rollout.checks
+        logger.info("%s %s", "Switching to" if old else "Starting", _describe(wanted))
+
+        if old is None:
+            self._gate.refuse(STILL_LOADING)
+
+        async def load(prepared: Prepared) -> Served:
+            if not known_good:
+                self._note.write(Attempt(revision=wanted.id, fallback=self._good and self._good.revision))
+            return await self._loader.load(wanted, prepared, checks, rollout.load_timeout)
+
+        new = None
+        with self._cancellable():
+            if old is not None and _same_model(old.revision, wanted, aliases=False):
+                await run_checks(old, checks)
+                new = replace(old, revision=wanted.model_copy(update={"commit": old.revision.commit}))
+            else:
+                prepared = await self._loader.prepare(wanted)
+                if old is not None:
+                    self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, prepared.plan)
+                if old is None or self._strategy == "Overlap":
+                    new = await load(prepared)
+                else:
+                    await self._ensure_way_back(old)
+        if new is None:
+            assert old is not None
+            self._gate.hold()
+            await self._loader.unload(old, rollout.drain_timeout)
+            new, old = await load(prepared), None
+        names = self._serve(new, assignment).names
+        self._note.clear()
+        self._metrics.count_switch("succeeded")
+        logger.info("Serving %s after %.1f s, as: %s", _describe(wanted), time.monotonic() - started, ", ".join(names))
+        if old is not None and old.engine is not new.engine:
+            await self._loader.unload(old, rollout.drain_timeout)
+
+    async def _ensure_way_back(self, old: Served) -> None:
+        if old.engine.prepared.files_intact():
+            return
+        try:
+            await self._loader.prepare(old.revision)
+        except ModelError as error:
+            problem = "The serving model is not unloaded, because it could not come back if the new one failed."
+            raise ModelError(error.reason, f"{problem} Restore its files, or restart the server. {error}") from None
+
+    async def _restore(self, assignment: Assignment, spare: Revision | None) -> None:
+        """If no model serves, loads the last good one, with no checks."""
+        if self._gate.served is not None:
+            return
+        good = self._good
+        if good is not None:
+            await self._loader.unload(good, 0)
+        candidates = {each.id: each for each in (good.revision if good else None, spare) if each is not None}
+        if good is None:
+            # It has just failed, or will be tried in its turn.
+            candidates.pop(assignment.wanted.id, None)
+        for revision in candidates.values():
+            try:
+                if good is not None and revision is good.revision and good.engine.prepared.files_intact():
+                    prepared = good.engine.prepared
+                else:
+                    prepared = await self._loader.prepare(revision)
+                self._serve(
+                    await self._loader.load(revision, prepared, (), assignment.rollout.load_timeout), assignment
+                )
+                logger.warning("Serving the last good revision, %s", _describe(revision))
+                return
+            except Exception as error:
+                problem = _as_model_error(error)
+                if revision.id == assignment.wanted.id:
+                    self._fail(assignment, problem, transient=True)
+                else:
+                    logger.error("The last good revision, %s, failed too: %s", _describe(revision), problem)
+        failure = self._failure_of(assignment)
+        self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
+
+    def _serve(self, served: Served, assignment: Assignment) -> Served:
+        model, good = served.revision.model, self._good
+        names = tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
+        unchanged = good is not None and (good.revision.id, good.names) == (served.revision.id, names)
+        former = () if good is None else good.former_names if unchanged else good.names
+        self._good = replace(served, names=names, former_names=former)
+        if served.revision.id == assignment.wanted.id:
+            self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
+        self._metrics.model_name = assignment.name or self._metrics.model_name or names[0]
+        self._gate.open(self._good)
+        served.engine.on_death = self._on_death
+        self._on_death()
+        return self._good
+
+    def _on_death(self) -> None:
+        """Holds requests if the serving engine is gone. One that was being drained is no loss."""
+        served = self._gate.served
+        if served is None or served.engine.gone is None or self._stopping:
+            return
+        logger.error("%s Starting another.", served.engine.gone)
+        self._gate.hold()
+        self._cancel_switch()
+        self._news.set()
+
+    def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
+        logger.error("%s cannot be served. %s", _describe(assignment.wanted), error)
+        self._metrics.count_switch("failed")
+        self._failure = Failure(
+            revision=assignment.wanted.id,
+            attempt=assignment.attempt,
+            reason=error.reason,
+            message=str(error),
+            transient=transient or error.transient,
+        )
+
+    def _failure_of(self, assignment: Assignment) -> Failure | None:
+        failure = self._failure
+        return (
+            failure
+            if failure and (failure.revision, failure.attempt) == (assignment.wanted.id, assignment.attempt)
+            else None
+        )
+
+    def _recall_interrupted(self, assignment: Assignment) -> Revision | None:
+        """Fails the wanted revision if our last run was killed while loading it. Returns what served then."""
+        attempt, self._interrupted = self._interrupted, None
+        if attempt is None or attempt.revision != assignment.wanted.id:
+            return None
+        fallback = attempt.fallback or assignment.fallback
+        error = ModelError(
+            "Killed", "The server was killed while it loaded this model, most likely because memory ran out."
+        )
+        # With nothing else to serve, another try costs nothing.
+        self._fail(assignment, error, transient=fallback is None or fallback.id == attempt.revision)
+        return fallback
+
+    @contextlib.contextmanager
+    def _cancellable(self) -> Iterator[None]:
+        """For the steps that leave the old engine serving."""
+        self._may_cancel = True
+        try:
+            yield
+        finally:
+            self._may_cancel = False
+
+    def _cancel_switch(self) -> None:
+        if self._may_cancel and self._work is not None:
+            self._may_cancel = False
+            self._work.cancel()
+
+
+def _choose(asked: str, old: Plan, new: Plan) -> Strategy:
+    if asked == "Replace" or (asked == "Auto" and not new.fits_beside(old)):
+        return "Replace"
+    if not new.fits_beside(old):
+        sizes = " and ".join(size_text(plan.gpu_bytes or plan.host_bytes) for plan in (old, new))
+        message = f"The old and the new engine need {sizes}, and do not fit in memory together."
+        raise ModelError("OutOfMemory", f"{message} Set rollout.strategy to Auto or Replace.")
+    return "Overlap"
+
+
+def _same_model(loaded: Revision, wanted: Revision, aliases: bool) -> bool:
+    """Whether `loaded` is `wanted`, or would be but for its aliases."""
+    if wanted.commit and loaded.commit and wanted.commit != loaded.commit:
+        return False
+    if aliases:
+        return loaded.id == wanted.id
+    unnamed = [(each.model.model_dump(exclude={"aliases"}), each.engine.model_dump()) for each in (loaded, wanted)]
+    return unnamed[0] == unnamed[1]
+
+
+def _as_model_error(error: Exception) -> ModelError:
+    """A fault of our own must end in the last good revision too."""
+    if isinstance(error, ModelError):
+        return error
+    logger.error("The switch failed unexpectedly", exc_info=error)
+    return ModelError("EngineFailed", f"The switch failed unexpectedly: {one_line(error)}.")
+
+
+def _describe(revision: Revision) -> str:
+    return f"{revision.model.source} (revision {revision.id})"
+
+
+def _status_of(revision: Revision) -> RevisionStatus:
+    return RevisionStatus(id=revision.id, source=revision.model.source, commit=revision.commit)
