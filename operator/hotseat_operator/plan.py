@@ -10,6 +10,7 @@ from hotseat_operator.pods import Note
 from hotseat_operator.rollout import Rollout, advance, next_to_assign
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_spec
+from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ModelServerSpec
 from hotseat_spec.status import ModelServerStatus, Phase
 
@@ -58,6 +59,8 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
 
 def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> Plan:
     if isinstance(spec, SpecError):
+        # Without the hash, even going back to the spec before this one counts as an edit.
+        status = status.model_copy(update={"spec_hash": None})
         return _stand_still(status, observed, "Stalled", Note("InvalidSpec", str(spec)))
     for child in observed.children:
         if not observed.owner.owns(child):
@@ -125,13 +128,20 @@ def _unused_config_maps(rollout: Rollout, observed: Observed) -> tuple[Object, .
 def _poll_interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
     if phase == "Ready":
         return SETTLED_POLL_SECONDS if observed.pods else IDLE_POLL_SECONDS
-    revision = rollout.target.revision.id
-    for pod in observed.replicas:
-        if pod.server is None or pod.template != rollout.target.template.id:
-            continue
-        behind = pod.serving != revision or pod.server.attempt != rollout.attempt
-        # A download can take an hour, and a stall can last for ever.
-        slow = phase == "Stalled" or (pod.server.progress is not None and pod.server.progress.step == "Downloading")
-        if behind and not slow:
-            return SWITCHING_POLL_SECONDS
+    target = rollout.target
+    behind = [
+        pod.server
+        for pod in observed.replicas
+        if pod.template == target.template.id
+        and (pod.server is None or (pod.serving, pod.server.attempt) != (target.revision.id, rollout.attempt))
+    ]
+    if rollout.failure and not behind:
+        return SETTLED_POLL_SECONDS
+    # A download can take an hour, and a stall can last for ever.
+    if phase != "Stalled" and any(server and not _is_downloading(server) for server in behind):
+        return SWITCHING_POLL_SECONDS
     return WAITING_POLL_SECONDS
+
+
+def _is_downloading(server: ServerStatus) -> bool:
+    return server.progress is not None and server.progress.step == "Downloading"

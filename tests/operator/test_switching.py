@@ -226,3 +226,23 @@ def test_transition_time_moves_only_with_the_status():
     assert world.status.condition("Available").last_transition_time == "2026-01-01T00:00:00Z"
     assert world.status.condition("Ready").last_transition_time == "2026-01-01T01:00:00Z"
     assert {condition.observed_generation for condition in world.status.conditions} == {2}
+
+
+def test_pods_are_polled_often_only_while_they_switch():
+    world = World.serving("a")
+    settled = world.step().again_in
+    switching = world.edit("org/new").again_in
+    world.fail("a", transient=True)
+    retrying = world.step().again_in
+    world.fail("a")
+    world.step()
+    assert switching < 0.5 < retrying < settled == world.step().again_in
+
+
+def test_detour_through_an_invalid_spec_counts_as_an_edit():
+    world = World.serving("a")
+    world.edit("org/new")
+    world.fail("a")
+    world.step()
+    world.edit("pvc://")
+    assert moves(world.edit("org/new")) == {"a": "org/new"}
