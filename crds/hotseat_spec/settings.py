@@ -20,7 +20,7 @@ class ModelSettings(Settings):
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template, or the path of a file that holds one, in place of the model's own."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type that weights are kept in. auto keeps a bfloat16 checkpoint as it is and uses float16 for others."""
+    """The type that weights are kept in. auto means the checkpoint's own, but float16 for float32 on a GPU."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt plus its answer. Unset means the model's limit, or less if memory is short."""
 

@@ -5,11 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from hotseat_engine.errors import ModelError, size_text
-from hotseat_engine.models.config import DecoderConfig
+from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_spec.settings import EngineSettings
-
-Dtype = Literal["bfloat16", "float16", "float32"]
 
 # The HTTP process and the standby, which an engine shares torch with.
 _SERVER_BYTES = 500 << 20
@@ -54,6 +52,15 @@ class Plan(Struct, frozen=True, kw_only=True):
         return _SERVER_BYTES + self.host_bytes + other.host_bytes <= self.machine.memory_bytes
 
 
+def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine) -> Dtype:
+    if asked == "bfloat16" and not machine.has_bfloat16:
+        raise ModelError("DeviceUnavailable", "This GPU has no bfloat16. Set model.dtype to float16.")
+    if asked != "auto":
+        return asked
+    # A CPU computes in float32 anyway, so rounding the weights is the user's choice. Tensor cores need 16 bits.
+    return stored if machine.gpu_bytes is None or (stored == "bfloat16" and machine.has_bfloat16) else "float16"
+
+
 def make_plan(
     config: DecoderConfig, dtype: Dtype, max_model_len: int | None, settings: EngineSettings, machine: Machine
 ) -> Plan:
@@ -93,7 +100,8 @@ def make_plan(
         raise ModelError(
             "OutOfMemory",
             f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}, more than the "
-            f"{size_text(max(limit, 0))} of {where}. Give it more memory, or choose a smaller model, context or cache.",
+            f"{size_text(max(limit, 0))} of {where}. "
+            "Give it more memory, or choose a smaller model, dtype, context or cache.",
         )
 
     return Plan(

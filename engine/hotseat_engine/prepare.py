@@ -4,14 +4,14 @@ import logging
 from pathlib import Path
 
 import jinja2
-import msgspec
 from transformers import AutoTokenizer
 
 from hotseat_engine import hub
 from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.models.families import read_config, read_json
-from hotseat_engine.plan import Dtype, Machine, Plan, make_plan
+from hotseat_engine.plan import Machine, Plan, choose_dtype, make_plan
 from hotseat_engine.prepared import OnProgress, Prepared, no_progress
 from hotseat_engine.sources import check_folder, local_folder
 from hotseat_engine.tokenizer import TokenizerData, render_chat
@@ -25,23 +25,21 @@ def prepare(
 ) -> Prepared:
     """Fetches the files and checks the config, the weights' headers, the tokenizer and the fit. Raises ModelError."""
 
-    def plan_for(folder: Path) -> Plan:
-        # The two 16-bit types are the same size, so the fit is known before the weights say which it is.
-        dtype: Dtype = "float16" if model.dtype == "auto" else model.dtype
-        return make_plan(read_config(folder), dtype, model.max_model_len, engine, machine)
+    def plan_for(config: DecoderConfig, stored: Dtype) -> Plan:
+        return make_plan(config, choose_dtype(model.dtype, stored, machine), model.max_model_len, engine, machine)
 
     commit = None
     folder = local_folder(model.source)
     if folder is None:
-        folder = hub.download(model.source, model.revision, on_progress, check=plan_for)
+        # What does not fit even in 16 bits is not worth downloading.
+        folder = hub.download(
+            model.source, model.revision, on_progress, lambda at: plan_for(read_config(at), "float16")
+        )
         commit = folder.name
     check_folder(folder)
-    config, plan = read_config(folder), plan_for(folder)
+    config = read_config(folder)
     checkpoint = Checkpoint(folder, config)
-    if model.dtype == "bfloat16" and not machine.has_bfloat16:
-        raise ModelError("DeviceUnavailable", "This GPU has no bfloat16. Set model.dtype to float16.")
-    if model.dtype == "auto" and checkpoint.is_bfloat16 and machine.has_bfloat16:
-        plan = msgspec.structs.replace(plan, dtype="bfloat16")
+    plan = plan_for(config, checkpoint.dtype)
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
         logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)

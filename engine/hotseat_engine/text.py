@@ -16,11 +16,7 @@ class TextStream:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
-        context = list(prompt[-_CONTEXT_TOKENS:])
-        # After a broken character the decoder would take the context itself for new text.
-        if tokenizer.decode(context).endswith("\ufffd"):
-            context = []
-        self._decoder = DecodeStream(ids=context, skip_special_tokens=True)
+        self._decoder = self._decoder_after(prompt)
         self._undecoded: list[int] = []
         self._withheld = ""
 
@@ -29,7 +25,7 @@ class TextStream:
         try:
             text = self._decoder.step(self._tokenizer, token)
         except Exception:  # raised bare, when an invalid byte changes how the bytes before it are read
-            self._decoder = DecodeStream(skip_special_tokens=True)
+            self._decoder = self._decoder_after(self._undecoded)
             text = self._tokenizer.decode(self._undecoded)
         if text is None:
             return ""
@@ -41,6 +37,12 @@ class TextStream:
         if self.stopped:
             return ""
         return self._up_to_stop(self._tokenizer.decode(self._undecoded)) + self._withheld
+
+    def _decoder_after(self, tokens: Sequence[int]) -> DecodeStream:
+        context = list(tokens[-_CONTEXT_TOKENS:])
+        # After a broken character the decoder would take the context itself for new text.
+        is_whole = not self._tokenizer.decode(context).endswith("\ufffd")
+        return DecodeStream(ids=context if is_whole else [], skip_special_tokens=True)
 
     def _up_to_stop(self, new_text: str) -> str:
         text, self._withheld = self._withheld + new_text, ""

@@ -75,8 +75,8 @@ spec:
                     minLength: 1
                     type: string
                   dtype:
-                    description: 'The type that weights are kept in. auto keeps a bfloat16 checkpoint as it is and uses
-                      float16 for others. Default: auto.'
+                    description: 'The type that weights are kept in. auto means the checkpoint''s own, but float16 for
+                      float32 on a GPU. Default: auto.'
                     enum:
                     - auto
                     - bfloat16

@@ -1,5 +1,6 @@
 """Reads a folder of safetensors files, sharded or not, as the weights that the decoder asks for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +9,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hotseat_engine.errors import ModelError, one_line
-from hotseat_engine.models.config import DecoderConfig
+from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.models.families import FAMILIES, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_DTYPES: Mapping[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Checkpoint:
             raise ModelError("BadWeights", f"The weights have {extra}, but config.json says {config.layers} layers.")
 
     @property
-    def is_bfloat16(self) -> bool:
-        return self._parts["0.qkv.weight"][0].dtype == "BF16"
+    def dtype(self) -> Dtype:
+        return _DTYPES[self._parts["0.qkv.weight"][0].dtype]
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts
@@ -82,7 +84,7 @@ class Checkpoint:
             if stored_name not in self._stored:
                 raise ModelError("BadWeights", f"The weights lack the tensor {stored_name}.")
             parts.append(self._stored[stored_name])
-            if parts[-1].dtype not in ("F32", "F16", "BF16"):
+            if parts[-1].dtype not in _DTYPES:
                 raise ModelError(
                     "UnsupportedModel", f"The tensor {stored_name} is {parts[-1].dtype}, not a 16- or 32-bit float."
                 )

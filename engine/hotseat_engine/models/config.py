@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+Dtype = Literal["bfloat16", "float16", "float32"]
+
 
 class Rope(Struct, frozen=True):
     theta: float

@@ -33,7 +33,7 @@ class _Channel(logging.Handler):
         self._connection = connection
         self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
         self._sending = threading.Lock()
-        self._last_progress = 0.0
+        self._last_progress, self._total = 0.0, 0
 
     def has_message(self) -> bool:
         return bool(select.select([self._connection], [], [], 0)[0])
@@ -54,8 +54,8 @@ class _Channel(logging.Handler):
         self.send(messages.Log(record.levelno, self.format(record)))
 
     def progress(self, step: str, done: int, total: int) -> None:
-        if done == total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL:
-            self._last_progress = time.monotonic()
+        if done == total or total != self._total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL:
+            self._last_progress, self._total = time.monotonic(), total
             self.send(messages.Progress(step, done, total))
 
     def _read(self, size: int) -> bytes:

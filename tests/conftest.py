@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+# Triton reads this when it is imported. NVIDIA's driver makes the device file, so there is no need to import torch.
+if not os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama. Copy it before damaging it."""
+    from tests.support.models import write_tiny
+
+    return write_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def other_tiny(tmp_path_factory):
+    from tests.support.models import write_tiny
+
+    return write_tiny(tmp_path_factory.mktemp("models") / "other", seed=1)

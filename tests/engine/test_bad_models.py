@@ -1,0 +1,119 @@
+"""Each way that a model can be unusable gives its cause, and all but bad numbers do so before loading."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hotseat_engine import LLM, ModelError
+from hotseat_engine.machine import find_machine
+from hotseat_engine.prepare import prepare
+from hotseat_engine.sources import model_name
+from hotseat_spec.settings import EngineSettings, ModelSettings
+from tests.support.models import write_tiny
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def refusal(source, **model):
+    with pytest.raises(ModelError) as raised:
+        prepare(ModelSettings(source=str(source), **model), EngineSettings(), find_machine("cpu"))
+    return f"{raised.value.reason}: {raised.value}"
+
+
+def change_weights(folder, change):
+    weights = {name: weight.clone() for name, weight in load_file(folder / WEIGHTS).items()}
+    change(weights)
+    save_file(weights, folder / WEIGHTS)
+
+
+def test_sources_that_hold_no_model(folder):
+    assert refusal(folder / "nope") == f"ModelNotFound: The model folder {folder}/nope does not exist."
+    assert "it has no config.json" in refusal(folder.parent)
+    assert "is a file" in refusal(folder / WEIGHTS)
+    assert "/mnt/claims/weights/llama does not exist" in refusal("pvc://weights/llama")
+    assert "is not a hub id, a folder or pvc://" in refusal("ftp://weights/llama")
+
+
+def test_a_model_is_named_after_its_folder_or_hub_id(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    assert {model_name(source) for source in (f"{folder}/", ".", "../model", "pvc://claim/a/model/")} == {"model"}
+    assert model_name("org/name") == "org/name"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        *((WEIGHTS, slice(size), "BadWeights: The weights file .* is truncated or corrupt") for size in (0, 100, -1)),
+        (WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (WEIGHTS, None, "has no model.safetensors"),
+        ("config.json", slice(50), "BadConfig: .*config.json cannot be read"),
+        ("config.json", b"[]", "must hold a JSON object"),
+        ("generation_config.json", b'{"eos_token_id": "x"}', "eos_token_id in .* must be"),
+        ("tokenizer.json", slice(50), "BadTokenizer: The tokenizer in .* cannot be loaded"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("chat_template.jinja", b"{% for %}", "The chat template is not valid: line 1"),
+    ],
+)
+def test_damaged_files(folder, name, content, expected):
+    whole = (folder / name).read_bytes()
+    (folder / name).unlink()
+    if content is not None:
+        (folder / name).write_bytes(whole[content] if isinstance(content, slice) else content)
+    assert re.search(expected, refusal(folder))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"model_type": "bert"}, "UnsupportedModel: The model's type is 'bert', and Hotseat runs llama and gpt2."),
+        ({"hidden_act": "relu"}, "the activation relu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic RoPE scaling"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "the head of LlamaForSequenceClassification"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"num_key_value_heads": 4}, "that no model can have"),
+        ({"num_hidden_layers": 3}, "lack the tensor layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 1}, "but config.json says 1 layers"),
+        ({"intermediate_size": 80}, "do not fit config.json, which needs [160, 48]"),
+    ],
+)
+def test_configs_that_we_cannot_follow(folder, fields, expected):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    assert expected in refusal(folder)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(write_tiny(tmp_path, shard_size="20KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    assert refusal(tmp_path) == f"BadWeights: The weights file {shard} cannot be read: No such file or directory."
+
+
+def test_settings_that_the_model_cannot_meet(folder):
+    assert refusal(folder, max_model_len=257) == "BadConfig: maxModelLen is 257, but the model's limit is 256."
+    assert "no Jinja template, and no file that can be read" in refusal(folder, chat_template="nope.jinja")
+
+
+def test_weights_that_are_not_floats_or_not_numbers(folder):
+    change_weights(folder, lambda weights: weights["model.layers.1.mlp.up_proj.weight"][3].fill_(torch.nan))
+    with pytest.raises(ModelError, match="output is not a number"):
+        LLM(folder)
+    change_weights(folder, lambda weights: weights.update({"lm_head.weight": weights["lm_head.weight"].char()}))
+    assert "lm_head.weight is I8" in refusal(folder)
+
+
+def test_a_gpu_that_was_promised_and_is_not_there_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert find_machine("auto").gpu_bytes is find_machine("cpu", require_gpu=True).gpu_bytes is None
+    for device, require_gpu in (("cuda", False), ("auto", True)):
+        with pytest.raises(ModelError, match=r"set engine\.device to cpu"):
+            find_machine(device, require_gpu)

@@ -1,0 +1,84 @@
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from hotseat_engine import RequestError, SamplingParams
+from hotseat_engine.sampler import Draw, sample
+
+
+def by_the_formula(logits, temperature=1.0, top_k=0, top_p=1.0):
+    ranked = sorted(enumerate(logits), key=lambda pair: -pair[1])[: top_k if top_k > 0 else None]
+    weights = [(token, math.exp(logit / temperature)) for token, logit in ranked]
+    total, kept = sum(weight for _, weight in weights), {}
+    for token, weight in weights:
+        if not kept or sum(kept.values()) < top_p * total:
+            kept[token] = weight
+    return {token: weight / sum(kept.values()) for token, weight in kept.items()}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.4},
+        {"top_k": 5},
+        {"top_k": 10**6},
+        {"top_p": 0.5},
+        {"top_p": 0.0},
+        {"top_p": 0.9, "temperature": 5.0},  # more tokens than top-p looks at first
+        {"top_k": 20, "top_p": 0.7, "temperature": 0.8},
+    ],
+    ids=str,
+)
+def test_tokens_follow_the_formula(settings):
+    logits, count = torch.randn(300, generator=torch.Generator().manual_seed(0)) * 2, 8000
+    expected, params = by_the_formula(logits.tolist(), **settings), SamplingParams(**settings)
+    drawn = Counter(
+        each.token for each in sample(logits.repeat(count, 1), [Draw(params, 7, at) for at in range(count)])
+    )
+    assert drawn.keys() <= expected.keys()
+    for token, share in expected.items():
+        assert abs(drawn[token] - count * share) <= 4.5 * math.sqrt(count * share * (1 - share)) + 2
+
+
+def test_a_pick_does_not_depend_on_the_rest_of_the_batch():
+    rng = random.Random(0)
+    logits = torch.randn(60, 3000, generator=torch.Generator().manual_seed(1)) * 3
+    choices = {"temperature": [0, 0.7, 3], "top_k": [0, 3, 500], "top_p": [1, 0.9], "logprobs": [None, 2]}
+    draws = [Draw(SamplingParams(**{k: rng.choice(v) for k, v in choices.items()}), row, 5) for row in range(60)]
+    assert sample(logits, draws) == [sample(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+
+
+def test_logprobs_are_the_models_own_and_finite():
+    logits = torch.tensor([[math.log(0.25), math.log(0.75), -math.inf]])
+    (picked,) = sample(logits, [Draw(SamplingParams(temperature=0.1, top_k=1, logprobs=20), 0, 0)])
+    assert (picked.token, picked.logprob) == (1, pytest.approx(math.log(0.75)))
+    assert picked.top_logprobs == [(1, picked.logprob), (0, pytest.approx(math.log(0.25))), (2, -9999)]
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-300, 1, 1e300])
+def test_a_row_of_nan_spoils_no_other(temperature):
+    logits = torch.tensor([[0.0, torch.nan], [0.0, 1.0], [torch.inf, 0.0]])
+    picks = sample(logits, [Draw(SamplingParams(temperature=temperature, top_p=0.1), 0, 0)] * 3)
+    assert [pick is None for pick in picks] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *(("temperature", value) for value in (-1, math.nan, math.inf)),
+        *(("top_p", value) for value in (1.1, math.nan)),
+        *(("stop", value) for value in ("text", [""], ["a"] * 1000)),
+        *(("max_tokens", value) for value in (0, 1.5, 2**70)),
+        ("top_k", 2**70),
+        ("seed", 2**64),
+        ("logprobs", 21),
+    ],
+)
+def test_a_bad_parameter_is_named(field, value):
+    with pytest.raises(RequestError, match=f"^{field} must be") as raised:
+        SamplingParams(**{field: value})
+    assert raised.value.param == field

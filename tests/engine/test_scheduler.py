@@ -1,0 +1,120 @@
+"""The scheduler against a pretend cache, whose slots hold the whole prefix that their token ends."""
+
+import random
+
+import pytest
+
+from hotseat_engine.blocks import BlockPool
+from hotseat_engine.scheduler import Scheduler, Sequence
+from hotseat_kernels import BLOCK_SIZE
+
+
+def added(scheduler, *prompts):
+    sequences = [Sequence(index, list(prompt)) for index, prompt in enumerate(prompts)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def spans(chunks):
+    return [(chunk.sequence_id, chunk.start, len(chunk.tokens)) for chunk in chunks]
+
+
+def test_a_long_prompt_is_chunked_and_running_streams_go_first():
+    scheduler = Scheduler(num_blocks=20, max_sequences=8, token_budget=40)
+    short, _ = added(scheduler, range(10), range(100, 200))
+    steps = []
+    for _ in range(3):
+        steps.append(spans(scheduler.schedule()))
+        short.tokens.append(0)
+    assert steps == [[(0, 0, 10), (1, 0, 30)], [(0, 10, 1), (1, 30, 39)], [(0, 11, 1), (1, 69, 31)]]
+
+
+@pytest.mark.parametrize("budget", [1000, 20])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    scheduler = Scheduler(num_blocks=20, max_sequences=8, token_budget=budget)
+    sequences = added(scheduler, *([*range(64), own, own] for own in range(100, 104)))
+    computed = 0
+    while chunks := scheduler.schedule():
+        for chunk in chunks:
+            computed += len(chunk.tokens)
+            if chunk.is_last:
+                scheduler.remove(sequences[chunk.sequence_id])
+    assert computed == 64 + 4 * 2
+    assert [sequence.num_cached for sequence in sequences] == [0, 64, 64, 64]
+
+
+def test_a_block_is_reused_only_after_the_same_start_and_never_for_the_last_token():
+    scheduler = Scheduler(num_blocks=20, max_sequences=8, token_budget=1000)
+    a, b = [1] * BLOCK_SIZE, [2] * BLOCK_SIZE
+    sequences = added(scheduler, a + b, [*b, *b, 0], a + b)
+    scheduler.schedule()
+    assert [sequence.num_cached for sequence in sequences] == [0, 0, BLOCK_SIZE]
+
+
+def test_the_youngest_is_preempted_and_comes_back_first():
+    scheduler = Scheduler(num_blocks=2, max_sequences=8, token_budget=100)
+    old, young, _ = added(scheduler, [1] * 16, [2] * 16, [3])
+    scheduler.schedule()
+    old.tokens.append(0)
+    young.tokens.append(0)
+    assert spans(scheduler.schedule()) == [(0, 16, 1)]
+    assert scheduler.stats(0).preemptions == 1
+    scheduler.remove(old)
+    assert spans(scheduler.schedule()) == [(1, 0, 17)]
+
+
+def test_eviction_takes_the_longest_unused_and_the_ends_of_sequences_first():
+    pool = BlockPool(3)
+    first, second = pool.take(2), pool.take(1)
+    for block, name in zip(first + second, [b"start", b"end", b"other"], strict=True):
+        pool.publish(block, name)
+    pool.release(first)
+    pool.release(second)
+    assert pool.take(1) == first[1:]
+    assert pool.find([b"start", b"end"]) == first[:1]
+    assert pool.take(2, shared=second) is None
+    assert pool.num_free == 2
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_always_reads_its_own_tokens_and_leaks_nothing(seed):
+    rng = random.Random(seed)
+    blocks, most, budget = rng.randint(8, 16), rng.randint(1, 8), rng.choice([1, 7, 32, 200])
+    scheduler = Scheduler(blocks, most, budget)
+    stems = [[rng.randrange(3) for _ in range(80)] for _ in range(3)]
+    cache, live, arrivals = {}, {}, list(range(30))
+
+    def slot(chunk, position):
+        return chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+    for _ in range(20_000):
+        while arrivals and rng.random() < 0.3:
+            prompt = rng.choice(stems)[: rng.randint(1, 80)]
+            sequence = Sequence(arrivals.pop(), prompt)
+            live[sequence.id] = sequence, len(prompt) + rng.randint(1, 48)
+            scheduler.add(sequence)
+        if live and rng.random() < 0.01:
+            scheduler.remove(live.pop(rng.choice(list(live)))[0])
+        chunks = scheduler.schedule()
+        assert bool(chunks) == bool(live)
+        assert len(chunks) <= most
+        assert sum(len(chunk.tokens) for chunk in chunks) <= budget
+        if rng.random() < 0.002:
+            scheduler.restart()
+            continue
+        for chunk in chunks:
+            for position in range(chunk.start, chunk.start + len(chunk.tokens)):
+                cache[slot(chunk, position)] = live[chunk.sequence_id][0].tokens[: position + 1]
+        for chunk in chunks:
+            sequence, length = live[chunk.sequence_id]
+            end = chunk.start + len(chunk.tokens)
+            assert all(cache[slot(chunk, at)] == sequence.tokens[: at + 1] for at in range(end))
+            if chunk.is_last:
+                sequence.tokens.append(rng.randrange(3))
+                if len(sequence.tokens) == length:
+                    scheduler.remove(live.pop(sequence.id)[0])
+        if not live and not arrivals:
+            break
+    assert not live
+    assert scheduler.pool.num_free == blocks
