@@ -24,13 +24,15 @@ Overrides = Mapping[str, Mapping[str, Any]]
 """The settings that flags gave, by section of the spec."""
 
 _POLL_SECONDS = 0.1
-# An editor may take several writes to save, and half a manifest can be a valid one.
-_SETTLE_POLLS = 3
+# An editor may take several writes to save, and half a manifest can be a valid one: cut within its name,
+# SmolLM2-135M-Instruct is another model. So a file must rest before it is read, and longer if it ends within a line.
+_REST_POLLS = 3
+_MID_LINE_REST_POLLS = 20
 
 
 def one_model(source: str, overrides: Overrides) -> Follow:
     """Raises SpecError at once. With no way to ask for another, a model that fails ends the server."""
-    assignment = _assignment_of(parse_spec(_overridden({"model": {"source": source}}, overrides)))
+    assignment = assignment_of(parse_spec(_overridden({"model": {"source": source}}, overrides)))
 
     async def follow(supervisor: Supervisor) -> None:
         supervisor.assign(assignment)
@@ -46,7 +48,9 @@ def manifest(path: Path, overrides: Overrides) -> Follow:
     _read_manifest(path, overrides, 0)
 
     async def follow(supervisor: Supervisor) -> None:
-        async for number in _changes(path, _SETTLE_POLLS):
+        async for number in _changes(
+            path, lambda: _REST_POLLS if _read(path).endswith(b"\n") else _MID_LINE_REST_POLLS
+        ):
             try:
                 supervisor.assign(_read_manifest(path, overrides, number))
             except SpecError as error:
@@ -59,7 +63,7 @@ def assignments(path: Path, initial: Path | None) -> Follow:
     """`initial` counts only if `path` is empty at the start, when a new pod has not been told anything yet."""
 
     async def follow(supervisor: Supervisor) -> None:
-        async for number in _changes(path, 0):
+        async for number in _changes(path, lambda: 0):
             content = _read(path) or (_read(initial) if number == 0 and initial else b"")
             try:
                 if content:
@@ -74,21 +78,21 @@ def _overridden(fields: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     return fields | {section: fields.get(section, {}) | dict(values) for section, values in overrides.items()}
 
 
-def _assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
+def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
     return Assignment(name=name, wanted=Revision.of(spec), attempt=attempt, rollout=spec.rollout, server=spec.server)
 
 
 def _read_manifest(path: Path, overrides: Overrides, attempt: int) -> Assignment:
     try:
         name, spec = parse_manifest(path.read_bytes())
-        return _assignment_of(parse_spec(_overridden(spec.as_set(), overrides)), name, attempt)
+        return assignment_of(parse_spec(_overridden(spec.as_set(), overrides)), name, attempt)
     except OSError as error:
         raise SpecError(f"{path} cannot be read: {error.strerror}.") from None
     except SpecError as error:
         raise SpecError(f"{path} is not a usable manifest: {str(error).rstrip('.')}.") from None
 
 
-async def _changes(path: Path, settle_polls: int) -> AsyncIterator[int]:
+async def _changes(path: Path, rest_polls: Callable[[], int]) -> AsyncIterator[int]:
     """Yields 0 at once, and the next number each time that the file has changed and come to rest."""
     reported = latest = _signature(path)
     numbers, quiet_polls = itertools.count(), 0
@@ -97,7 +101,7 @@ async def _changes(path: Path, settle_polls: int) -> AsyncIterator[int]:
         await asyncio.sleep(_POLL_SECONDS)
         now = _signature(path)
         latest, quiet_polls = now, quiet_polls + 1 if now == latest else 0
-        if latest != reported and quiet_polls >= settle_polls:
+        if latest != reported and quiet_polls >= rest_polls():
             reported = latest
             yield next(numbers)
 
@@ -112,6 +116,6 @@ def _signature(path: Path) -> tuple[int, ...] | None:
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes().strip()
+        return path.read_bytes()
     except OSError:
         return b""

@@ -65,7 +65,8 @@ async def serve(
     listeners = [asyncio.create_task(api.serve([api_socket]))]
     if status_socket is not None:
         listeners.append(asyncio.create_task(probes.serve([status_socket])))
-    _log_urls(api_socket)
+    logger.info("OpenAI API: %s/v1", _url(api_socket))
+    logger.info("Probes: %s/health, /ready, /status and /metrics", _url(status_socket or api_socket))
     supervising = asyncio.create_task(supervisor.run())
     helpers = [asyncio.create_task(job) for job in (follow(supervisor), log_throughput(metrics.totals, stats_enabled))]
     told_to_stop = asyncio.create_task(signals.get())
@@ -91,8 +92,6 @@ async def serve(
     return told_to_stop in ended
 
 
-def _log_urls(listening: socket.socket) -> None:
+def _url(listening: socket.socket) -> str:
     host, port = listening.getsockname()[:2]
-    base = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    logger.info("OpenAI API: %s/v1", base)
-    logger.info("Status: %s/status, metrics: %s/metrics", base, base)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,6 +1,7 @@
 """Sends an answer while it is being made, and stops making it when the client hangs up."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -52,7 +53,8 @@ class Reply(Response):
             return await Response(msgspec.json.encode(first), media_type="application/json")(scope, receive, send)
 
         async def send_event(body: Json) -> None:
-            event = b"data: %b\n\n" % msgspec.json.encode(body)
+            # In ASCII, since some clients also split lines at characters such as U+2028.
+            event = f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
             await send({"type": "http.response.body", "body": event, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})

@@ -23,6 +23,7 @@ from hotseat_server.switching.note import Attempt, AttemptNote
 from hotseat_server.switching.served import Served
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Failure, Phase, RevisionStatus, ServerStatus
+from hotseat_spec.settings import RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -183,15 +184,15 @@ class Supervisor:
         if good is None:
             # It has just failed, or will be tried in its turn.
             candidates.pop(assignment.wanted.id, None)
+        # The edit that failed may be the one that made the deadline too short.
+        seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         for revision in candidates.values():
             try:
                 if good is not None and revision is good.revision and good.engine.prepared.files_intact():
                     prepared = good.engine.prepared
                 else:
                     prepared = await self._loader.prepare(revision)
-                self._serve(
-                    await self._loader.load(revision, prepared, (), assignment.rollout.load_timeout), assignment
-                )
+                self._serve(await self._loader.load(revision, prepared, (), seconds), assignment)
                 logger.warning("Serving the last good revision, %s", _describe(revision))
                 return
             except Exception as error:

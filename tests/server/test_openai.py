@@ -1,0 +1,194 @@
+"""The API, through the official client, on a real model."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.models import SMOL, real
+from tests.support.server import Server, wait_for
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    real(SMOL)
+    with Server(
+        tmp_path_factory.mktemp("api"), SMOL, "--served-model-name", "smol", "--max-model-len", "4096"
+    ) as server:
+        server.settled()
+        yield server
+
+
+def chat(server, **fields):
+    return server.openai.chat.completions.create(**{"model": "smol", "messages": QUESTION, "temperature": 0} | fields)
+
+
+def complete(server, **fields):
+    return server.openai.completions.create(**{"model": "smol", "prompt": "1, 2, 3,", "temperature": 0} | fields)
+
+
+def test_status_and_log_name_the_revision_and_the_back_end(server):
+    status = server.status()
+    assert status["serving"] == {"id": status["wanted"]["id"], "source": SMOL, "commit": real(SMOL).name}
+    assert (status["phase"], status["error"]) == ("Serving", None)
+    assert status["backend"] == {"cpu": "cpu", "cuda": "triton"}[status["device"]]
+    assert f"kernel back end {status['backend']}" in server.log
+    assert "Loading: 257 MiB of 257 MiB" in server.log
+    assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
+
+
+def test_models_are_listed_and_an_unknown_name_is_a_404_that_lists_them(server):
+    assert [(model.id, model.max_model_len) for model in server.openai.models.list()] == [("smol", 4096), (SMOL, 4096)]
+    assert chat(server, model=SMOL, max_tokens=1).model == SMOL
+    with pytest.raises(openai.NotFoundError, match=f"Valid names: smol, {SMOL}") as raised:
+        chat(server, model="gpt-4", stream=True)
+    assert raised.value.code == "model_not_found"
+
+
+def test_chat_streamed_or_not(server):
+    whole = chat(server)
+    (choice,) = whole.choices
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
+    assert "Paris" in choice.message.content
+    assert whole.system_fingerprint == server.status()["serving"]["id"]
+
+    *chunks, last = chat(server, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_chat_takes_text_parts_and_max_completion_tokens(server):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    answer = chat(server, messages=parts, max_completion_tokens=3)
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("The capital of", "length")
+
+
+def test_chat_logprobs(server):
+    choice = chat(server, max_tokens=4, logprobs=True, top_logprobs=3).choices[0]
+    entries = choice.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
+    for entry in entries:
+        best, second, third = entry.top_logprobs
+        assert (entry.token, entry.logprob) == (best.token, best.logprob)
+        assert 0 >= best.logprob >= second.logprob >= third.logprob
+    chunks = chat(server, max_tokens=4, logprobs=True, top_logprobs=3, stream=True)
+    assert [chunk.choices[0].logprobs.content[0].token for chunk in chunks] == [entry.token for entry in entries]
+
+
+def test_completion_logprobs_and_default_length(server):
+    answer = complete(server, logprobs=2)
+    text, logprobs = answer.choices[0].text, answer.choices[0].logprobs
+    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (16, "length")
+    assert "".join(logprobs.tokens) == text
+    assert all(text.startswith(token, at) for token, at in zip(logprobs.tokens, logprobs.text_offset, strict=True))
+    assert logprobs.token_logprobs == [max(top.values()) for top in logprobs.top_logprobs]
+
+
+def test_a_stop_string_that_spans_tokens(server):
+    (choice,) = complete(server, stop=["", "5, 6"]).choices
+    assert (choice.text, choice.finish_reason) == (" 4, ", "stop")
+    assert "".join(chunk.choices[0].text for chunk in complete(server, stop="5, 6", stream=True)) == " 4, "
+
+
+def test_prompts_as_token_ids_and_as_lists(server):
+    ids = [504, 3575, 282, 4649, 314]
+    by_text = complete(server, prompt=["1, 2, 3,", "The capital of France is"], max_tokens=2)
+    assert [(choice.index, choice.text.strip(" ,.")) for choice in by_text.choices] == [(0, "4"), (1, "Paris")]
+    by_ids = complete(server, prompt=ids, max_tokens=2)
+    assert (by_ids.choices[0].text, by_ids.usage.prompt_tokens) == (by_text.choices[1].text, len(ids))
+    assert complete(server, prompt=[ids, ids], max_tokens=2).usage.total_tokens == 14
+
+
+def test_ignore_eos_runs_to_the_limit(server):
+    answer = chat(server, max_tokens=20, extra_body={"ignore_eos": True})
+    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (20, "length")
+    assert chat(server, max_tokens=20).usage.completion_tokens < 20
+
+
+def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(server):
+    def story(seed):
+        return complete(server, prompt="Once", temperature=1, top_p=0.9, seed=seed).choices[0].text
+
+    with ThreadPoolExecutor(6) as threads:
+        stories = list(threads.map(story, range(6)))
+    assert len(set(stories)) == 6
+    assert story(3) == stories[3]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param", "words"),
+    [
+        ("completions", {"prompt": None}, "prompt", "prompt is required"),
+        ("completions", {"prompt": []}, "prompt", "The prompt is empty"),
+        ("completions", {"prompt": ["a", 1]}, "prompt", "must be a string or a list of token ids"),
+        ("completions", {"prompt": [2**70]}, "prompt", "is not among this model's 0 to 49151"),
+        ("completions", {"prompt": [1] * 5000}, "prompt", "context holds 4096 tokens"),
+        ("completions", {"max_tokens": 5000, "stream": True}, "max_tokens", "context holds 4096 tokens"),
+        ("completions", {"max_tokens": 0}, "max_tokens", "must be a whole number from 1"),
+        ("completions", {"temperature": "hot"}, "temperature", "valid number"),
+        ("completions", {"top_p": 2}, "top_p", "between 0 and 1"),
+        ("completions", {"seed": 2**80}, "seed", "64-bit"),
+        ("completions", {"stop": 5}, "stop", "string"),
+        ("completions", {"n": 2}, "n", "not supported"),
+        ("chat/completions", {"messages": []}, "messages", "at least 1"),
+        ("chat/completions", {"messages": [{"role": "robot"}]}, "messages[0].role", "'system'"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content",
+            "only parts of type text",
+        ),
+        ("chat/completions", {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_the_field(server, route, fields, param, words):
+    response = server.http.post(f"/v1/{route}", json={"prompt": "a", "messages": QUESTION} | fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", rb'{"prompt": "\ud800"}'])
+def test_a_body_that_is_no_json_object_is_a_400(server, body):
+    response = server.http.post("/v1/completions", content=body)
+    assert response.status_code == 400
+    assert "must be a JSON object" in response.json()["error"]["message"]
+
+
+def test_nulls_and_unknown_fields_are_ignored(server):
+    assert server.complete(stop=None, seed=None, n=1, tools=None, top_k=-1, mood="good").status_code == 200
+    assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found: GET /v1/nothing"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_hangs_up_frees_its_blocks(server, stream):
+    body = json.dumps({"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": stream})
+    before = server.metric("vllm:generation_tokens_total")
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as connection:
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") > 0)
+    wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == server.metric("vllm:num_requests_running") == 0)
+    assert server.metric("vllm:generation_tokens_total") - before < 4000
+
+
+def test_metrics_count_a_request_and_throughput_is_logged(server):
+    names = [
+        "prompt_tokens_total",
+        "generation_tokens_total",
+        "request_success_total",
+        "e2e_request_latency_seconds_count",
+    ]
+    before = [server.metric(f"vllm:{name}", model_name="smol") for name in names]
+    complete(server, prompt=[1, 2, 3], max_tokens=5, extra_body={"ignore_eos": True})
+    assert [server.metric(f"vllm:{name}") - was for name, was in zip(names, before, strict=True)] == [3, 5, 1, 1]
+    server.wait_for_log(r"Throughput: [\d.]+ prompt tokens/s .* output tokens/s; \d+ running")
+    assert "Traceback" not in server.log
