@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv, which takes Python 3.11 or later and a C++17 compiler.
+PYTHON ?= python3
+VENV := .venv
+INSTALLED := $(VENV)/installed
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: run test e2e lint generate install
+
+# Serve examples/chat.yaml on this machine. ARGS adds flags, as in `make run ARGS='--port 8080'`.
+run: $(INSTALLED)
+	exec $(VENV)/bin/hotseat serve -f examples/chat.yaml $(ARGS)
+
+test: $(INSTALLED)
+	$(VENV)/bin/pytest $(ARGS)
+
+# Build the images, install the chart and test on a real cluster. tools/e2e says which one.
+e2e: $(INSTALLED)
+	tools/e2e $(ARGS)
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Rewrite what is made from the settings. `make test` fails if either file is out of date.
+generate: $(INSTALLED)
+	$(VENV)/bin/python -m hotseat_spec.crd > crds/modelservers.yaml
+	$(VENV)/bin/python tools/reference.py > docs/reference.md
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
