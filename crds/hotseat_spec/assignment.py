@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import PurePosixPath
-from typing import Self
+from typing import Literal, Self
 
 from hotseat_spec.base import Record
 from hotseat_spec.settings import EngineSettings, ModelServerSpec, ModelSettings, RolloutSettings, ServerSettings
@@ -27,14 +27,17 @@ class Revision(Record):
     """A hash of the fields that the user set, so a new default in a later release reloads nothing."""
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
+    nonce: str | None = None
     commit: str | None = None
-    """The hub commit to load, once some server has resolved model.revision. It is no part of the hash."""
+    """The hub commit or the S3 folder's fingerprint to load, once some server has resolved the source. It is no
+    part of the hash."""
 
     @classmethod
     def of(cls, spec: ModelServerSpec) -> Self:
-        sections = {"model": spec.model.as_set(), "engine": spec.engine.as_set()}
+        nonce = {"nonce": spec.rollout.nonce} if spec.rollout.nonce else {}
+        sections = {"model": spec.model.as_set(), "engine": spec.engine.as_set(), **nonce}
         text = json.dumps({name: fields for name, fields in sections.items() if fields}, sort_keys=True)
-        return cls(id=hashlib.sha256(text.encode()).hexdigest()[:12], model=spec.model, engine=spec.engine)
+        return cls(id=hashlib.sha256(text.encode()).hexdigest()[:12], model=spec.model, engine=spec.engine, **nonce)
 
 
 class Assignment(Record):
@@ -49,6 +52,11 @@ class Assignment(Record):
     """A server tries a failed revision again when this changes, and repeats it in its status."""
     rollout: RolloutSettings = RolloutSettings()
     server: ServerSettings = ServerSettings()
+    cache_size: int | None = None
+    """In bytes."""
+    mode: Literal["hold", "leave"] = "hold"
+    """What to do when the model must stop serving for a while. hold: stay ready, and hold requests. leave: go unready,
+    serve until traffic stops, and hold only stragglers."""
 
     def to_json(self) -> str:
         """Leaves out what nobody set, so that a server of an older version can read it."""

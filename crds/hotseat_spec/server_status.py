@@ -4,7 +4,7 @@ from typing import Literal
 
 from hotseat_spec.base import Record
 
-Phase = Literal["Starting", "Preparing", "Draining", "Loading", "Checking", "Serving", "Failed", "Stopping"]
+Phase = Literal["Starting", "Preparing", "Leaving", "Draining", "Loading", "Checking", "Serving", "Failed", "Stopping"]
 
 
 class RevisionStatus(Record):

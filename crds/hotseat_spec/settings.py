@@ -12,7 +12,7 @@ class ModelSettings(Settings):
     """The model to serve. Editing it switches the model in the running pods."""
 
     source: str = Field(min_length=1)
-    """A Hugging Face model id, the path of a folder, or pvc://CLAIM/FOLDER."""
+    """A Hugging Face model id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
     revision: str | None = Field(None, min_length=1)
     """The branch, tag or commit of a hub model. Unset means its main branch."""
     aliases: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Flag("--served-model-name")] = ()
@@ -80,6 +80,8 @@ class RolloutSettings(Settings):
     """The most requests that are held at once. Further ones are answered with 503."""
     load_timeout: Seconds = 900
     """How long loading, warm-up and checks may take before the model counts as failed. Downloading is not counted."""
+    nonce: str | None = Field(None, min_length=1)
+    """Any text. Changing it makes a new revision of the same model, so the source is resolved and read again."""
 
 
 class ServerSettings(Settings):
@@ -87,6 +89,34 @@ class ServerSettings(Settings):
 
     disable_log_stats: bool = False
     """Do not log a throughput line every 10 seconds under load."""
+    max_connection_age: Seconds = 120
+    """A connection older than this is closed after its next response, so that new replicas get their share."""
+
+
+class CacheSettings(Settings):
+    """Where downloaded models are kept."""
+
+    size: Bytes | None = None
+    """The most room that they may take, such as 200Gi; unused ones go first. Unset means 100Gi."""
+    claim_name: str | None = Field(None, min_length=1)
+    """A PersistentVolumeClaim to keep them on, which pods may share. Unset means an emptyDir. Editing it replaces
+    the pods."""
+
+
+class AuthSettings(Settings):
+    """Who may call the API."""
+
+    secret_name: str | None = Field(None, min_length=1)
+    """A Secret whose values are the API keys, one to a line. Changes to the Secret apply with no restart, but
+    naming another replaces the pods. Unset means that no key is needed."""
+
+
+class CredentialsSettings(Settings):
+    """How the pods prove themselves to a model's source. Editing it replaces the pods."""
+
+    secret_name: str | None = Field(None, min_length=1)
+    """A Secret whose entries become environment variables: HF_TOKEN for the hub, or AWS_ACCESS_KEY_ID and
+    AWS_SECRET_ACCESS_KEY for S3."""
 
 
 class PodSettings(Settings):
@@ -124,6 +154,9 @@ class ModelServerSpec(Settings):
     engine: EngineSettings = EngineSettings()
     rollout: RolloutSettings = RolloutSettings()
     server: ServerSettings = ServerSettings()
+    cache: CacheSettings = CacheSettings()
+    auth: AuthSettings = AuthSettings()
+    credentials: CredentialsSettings = CredentialsSettings()
     replicas: int = Field(1, ge=0)
     """The number of pods."""
     resources: Annotated[dict[str, Any], WithJsonSchema(_RESOURCES_SCHEMA)] = Field(default_factory=dict)
