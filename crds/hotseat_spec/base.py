@@ -43,6 +43,11 @@ class Flag:
     name: str
 
 
+@dataclass(frozen=True)
+class NoFlag:
+    """Marks a field that only the operator reads. It has no command-line flag, and no server is sent it."""
+
+
 def _with_units(units: dict[str, float], whole: bool, examples: str) -> tuple[BeforeValidator, WithJsonSchema]:
     pattern = rf"^([0-9]+(?:\.[0-9]+)?)({'|'.join(units)})?$"
 

@@ -1,11 +1,11 @@
 """The spec of a ModelServer. A field's docstring is its help text and its `kubectl explain` entry."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, WithJsonSchema, field_validator
 
-from hotseat_spec.base import Bytes, Flag, Seconds, Settings
+from hotseat_spec.base import Bytes, Flag, NoFlag, Seconds, Settings
 
 
 class ModelSettings(Settings):
@@ -64,6 +64,15 @@ class Check(Settings):
         return pattern
 
 
+_PERCENTAGE = "^([1-9][0-9]?|100)%$"
+_COUNT_OR_PERCENTAGE = {
+    "x-kubernetes-int-or-string": True,
+    "anyOf": [{"type": "integer"}, {"type": "string"}],
+    "minimum": 1,
+    "pattern": _PERCENTAGE,
+}
+
+
 class RolloutSettings(Settings):
     """How one model gives way to the next."""
 
@@ -82,6 +91,30 @@ class RolloutSettings(Settings):
     """How long loading, warm-up and checks may take before the model counts as failed. Downloading is not counted."""
     nonce: str | None = Field(None, min_length=1)
     """Any text. Changing it makes a new revision of the same model, so the source is resolved and read again."""
+    max_unavailable: Annotated[int | str, WithJsonSchema(_COUNT_OR_PERCENTAGE), NoFlag()] = 1
+    """How many replicas may be switching or down at once, as a number or a percentage such as 25%. The first
+    replica always switches alone."""
+    partition: Annotated[int | None, NoFlag()] = Field(None, ge=0)
+    """Stop once this many replicas serve the new model, until it is raised or unset."""
+    paused: Annotated[bool, NoFlag()] = False
+    """Start no further switch and replace no further pod. A failure is still rolled back."""
+    switch_timeout: Annotated[Seconds, NoFlag()] = 3600
+    """How long one pod's whole switch may take, download included, before the model counts as failed. It does not
+    apply to a pod that is retrying a passing fault."""
+
+    @field_validator("max_unavailable")
+    @classmethod
+    def _lets_one_switch(cls, value: int | str) -> int | str:
+        if not (value >= 1 if isinstance(value, int) else re.match(_PERCENTAGE, value)):
+            raise ValueError(f"{value!r} is neither a number from 1 up nor a percentage such as 25%")
+        return value
+
+    def for_server(self) -> Self:
+        """Without the operator's fields. A server of an older version would refuse them."""
+        fields = type(self).model_fields
+        ours = {name for name, field in fields.items() if NoFlag() in field.metadata}
+        # The nonce travels in the revision.
+        return self.model_validate(self.model_dump(exclude_unset=True, exclude=ours | {"nonce"}))
 
 
 class ServerSettings(Settings):
@@ -134,6 +167,20 @@ class PodSettings(Settings):
     """More volumes."""
     volume_mounts: tuple[dict[str, Any], ...] = ()
     """Where those volumes appear in the server's container."""
+    image_pull_secrets: tuple[dict[str, Any], ...] = ()
+    """Secrets for pulling the image, each as {name: NAME}."""
+    runtime_class_name: str | None = Field(None, min_length=1)
+    """The container runtime's class, such as nvidia."""
+    priority_class_name: str | None = Field(None, min_length=1)
+    """The pods' PriorityClass."""
+    service_account_name: str | None = Field(None, min_length=1)
+    """The pods' service account, as for a cloud's workload identity. Its API token is not mounted."""
+    labels: dict[str, str] = Field(default_factory=dict)
+    """More labels for the pods."""
+    annotations: dict[str, str] = Field(default_factory=dict)
+    """More annotations for the pods."""
+    security_context: dict[str, Any] = Field(default_factory=dict)
+    """Fields of the pods' security context, such as runAsUser or fsGroup, on top of the restricted defaults."""
 
 
 # The amounts are left untyped, since int-or-string would refuse `cpu: 0.5`, which a Pod accepts.
