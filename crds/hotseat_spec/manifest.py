@@ -26,7 +26,7 @@ def parse_manifest(content: bytes) -> tuple[str, ModelServerSpec]:
     """The name and spec of the one ModelServer in a YAML or JSON file. Objects of other kinds are passed over."""
     try:
         documents = [document for document in yaml.load_all(content, _Loader) if isinstance(document, dict)]
-    except yaml.YAMLError as error:
+    except Exception as error:  # PyYAML lets others through, such as ValueError for the date 2025-02-30
         raise SpecError(f"not valid YAML: {' '.join(str(error).split())}") from None
     found = [document for document in documents if document.get("kind") == KIND]
     if len(found) != 1:

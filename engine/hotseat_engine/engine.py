@@ -118,10 +118,12 @@ class Engine:
     def _warm_up(self) -> None:
         """Runs a prompt and a decode step, which compiles GPU kernels and shows weights that are not numbers."""
         plan = self._prepared.plan
-        length = min(BLOCK_SIZE, plan.max_model_len)
+        # Triton has one attention kernel for up to a block of queries, and another for more.
+        length = min(2 * BLOCK_SIZE, plan.max_model_len)
+        blocks = list(range(-(-length // BLOCK_SIZE)))
         tokens = [index % self._prepared.config.vocab_size for index in range(length)]
         for start, end in ((0, length - 1), (length - 1, length)):
-            if not self._runner.run([Chunk(0, start, tokens[start:end], [0], True)]).isfinite().all():
+            if not self._runner.run([Chunk(0, start, tokens[start:end], blocks, True)]).isfinite().all():
                 raise ModelError(
                     "BadWeights",
                     f"The model's output is not a number. Its weights are corrupt, or overflow {plan.dtype}.",

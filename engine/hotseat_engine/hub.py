@@ -6,10 +6,11 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from tqdm import tqdm
@@ -43,19 +44,33 @@ def download(repo: str, revision: str | None, on_progress: OnProgress, check: Ca
 
 
 def _download(repo: str, revision: str | None, on_progress: OnProgress, check: Callable[[Path], object]) -> Path:
-    files = {file.rfilename for file in HfApi().model_info(repo, revision=revision, timeout=15).siblings or ()}
+    info = HfApi().model_info(repo, revision=revision, timeout=15)
+    files = {file.rfilename for file in info.siblings or ()}
     if "config.json" not in files:
         raise ModelError("UnsupportedModel", f"{repo} has no config.json, so it is no transformers checkpoint.")
-    # Asking by branch leaves a note of its commit in the cache, which a start with no network needs.
-    folder = Path(
-        hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_counter(lambda count: None))
-    ).parent
+    folder = _config_at(repo, info.sha).parent
+    _remove_abandoned_parts(folder.parents[1])
     _fetch(repo, folder, [name for name in _SMALL_FILES if name in files], on_progress)
     check(folder)
     if SINGLE_FILE not in files and INDEX_FILE not in files:
         raise ModelError("BadWeights", f"{repo} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors weights load.")
     _fetch(repo, folder, [SINGLE_FILE] if SINGLE_FILE in files else shard_names(folder / INDEX_FILE), on_progress)
+    # Asking by branch points the cache's note of it at this commit, for a start with no network. So it comes last.
+    if revision != info.sha:
+        _config_at(repo, revision)
     return folder
+
+
+def _config_at(repo: str, revision: str | None) -> Path:
+    return Path(hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_counter(lambda count: None)))
+
+
+def _remove_abandoned_parts(repo_folder: Path) -> None:
+    """A download that was killed leaves BLOB.RANDOM.incomplete, which nothing resumes. A live one holds a lock."""
+    for part in repo_folder.glob("blobs/*.*.incomplete"):
+        lock = repo_folder.parent / ".locks" / repo_folder.name / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):
+            part.unlink()
 
 
 def _fetch(repo: str, folder: Path, names: Sequence[str], on_progress: OnProgress) -> None:
@@ -92,6 +107,13 @@ def _counter(advance: Callable[[int], None]) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))
+
+        # Without these two, a Xet download makes a second bar for the same bytes.
+        def update_transfer(self, n: float | None = 1) -> None:
+            pass
+
+        def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
+            pass
 
     return Counter
 

@@ -45,7 +45,7 @@ class LLM:
         self._engine = Engine(self._prepared)
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[Delta]] = {}
-        self.tokenizer = Tokenizer(self._prepared.tokenizer)
+        self.tokenizer = Tokenizer(self._prepared.tokenizer, self._prepared.plan.max_model_len)
 
     @property
     def backend(self) -> str:

@@ -12,7 +12,7 @@ from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.models.families import read_config, read_json
 from hotseat_engine.plan import Machine, Plan, choose_dtype, make_plan
-from hotseat_engine.prepared import OnProgress, Prepared, no_progress
+from hotseat_engine.prepared import OnProgress, Prepared, no_progress, stamp
 from hotseat_engine.sources import check_folder, local_folder
 from hotseat_engine.tokenizer import TokenizerData, render_chat
 from hotseat_spec.settings import EngineSettings, ModelSettings
@@ -37,8 +37,8 @@ def prepare(
         )
         commit = folder.name
     check_folder(folder)
-    config = read_config(folder)
-    checkpoint = Checkpoint(folder, config)
+    checkpoint = Checkpoint(folder, read_config(folder))
+    config = checkpoint.config
     plan = plan_for(config, checkpoint.dtype)
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
@@ -47,7 +47,7 @@ def prepare(
     return Prepared(
         folder=str(folder),
         commit=commit,
-        file_sizes={str(file): file.stat().st_size for file in checkpoint.files},
+        file_stamps={str(file): stamp(file) for file in checkpoint.files},
         config=config,
         tokenizer=tokenizer,
         eos_tokens=_eos_tokens(folder) | eos,

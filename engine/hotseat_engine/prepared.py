@@ -18,11 +18,17 @@ def no_progress(step: str, done: int, total: int) -> None:
     """For callers that show none."""
 
 
+def stamp(file: Path) -> tuple[int, int]:
+    """Changes when the file is written. Retrained weights have the size of the old ones."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 class Prepared(Struct, frozen=True, kw_only=True):
     folder: str
     commit: str | None
     """Set for a hub model."""
-    file_sizes: dict[str, int]
+    file_stamps: dict[str, tuple[int, int]]
     """The files that loading reads."""
     config: DecoderConfig
     tokenizer: TokenizerData
@@ -35,6 +41,6 @@ class Prepared(Struct, frozen=True, kw_only=True):
 
     def files_intact(self) -> bool:
         try:
-            return all(Path(path).stat().st_size == size for path, size in self.file_sizes.items())
+            return all(stamp(Path(path)) == then for path, then in self.file_stamps.items())
         except OSError:
             return False

@@ -39,10 +39,10 @@ class TextStream:
         return self._up_to_stop(self._tokenizer.decode(self._undecoded)) + self._withheld
 
     def _decoder_after(self, tokens: Sequence[int]) -> DecodeStream:
-        context = list(tokens[-_CONTEXT_TOKENS:])
-        # After a broken character the decoder would take the context itself for new text.
-        is_whole = not self._tokenizer.decode(context).endswith("\ufffd")
-        return DecodeStream(ids=context if is_whole else [], skip_special_tokens=True)
+        # After a broken character the decoder would take the context itself for new text. The cut may be what broke it.
+        contexts = (list(tokens[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
+        whole = (context for context in contexts if not self._tokenizer.decode(context).endswith("\ufffd"))
+        return DecodeStream(ids=next(whole, []), skip_special_tokens=True)
 
     def _up_to_stop(self, new_text: str) -> str:
         text, self._withheld = self._withheld + new_text, ""

@@ -24,18 +24,28 @@ class TokenizerData(Struct, frozen=True):
 
 
 class Tokenizer:
-    def __init__(self, data: TokenizerData) -> None:
+    def __init__(self, data: TokenizerData, context: int) -> None:
+        """`context` is the most tokens that the model takes."""
         self._data = data
+        self._context = context
         self._tokenizer = tokenizers.Tokenizer.from_str(data.definition)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Lets other threads run meanwhile."""
+        """Lets other threads run meanwhile. Raises RequestError for a text that is far too long."""
         # A text that spells out its BOS must not get a second one.
         bos = self._data.special_tokens.get("bos_token")
         if add_special_tokens and bos and text.startswith(bos):
             return self.encode(text, add_special_tokens=False)
-        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return tokens
+        # Tokenizing takes hundreds of bytes for each character, so a huge text is first tried by its start.
+        size = 8 * self._context
+        while True:
+            (encoding,) = self._tokenizer.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)
+            if size >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > 2 * self._context:
+                problem = f"This model's context holds {self._context} tokens, but the prompt has over {len(encoding)}."
+                raise RequestError(problem, "prompt", "context_length_exceeded")
+            size *= 2
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The conversation, up to where the assistant's answer starts."""

@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from hotseat_engine.errors import one_line
 from hotseat_server.switching.supervisor import Supervisor
 from hotseat_spec.assignment import Assignment, Revision
@@ -53,7 +51,7 @@ def manifest(path: Path, overrides: Overrides) -> Follow:
         ):
             try:
                 supervisor.assign(_read_manifest(path, overrides, number))
-            except SpecError as error:
+            except Exception as error:  # whatever is in the file, it must not end the server
                 supervisor.reject(f"{error} Nothing changes until it is saved again.")
 
     return follow
@@ -68,7 +66,7 @@ def assignments(path: Path, initial: Path | None) -> Follow:
             try:
                 if content:
                     supervisor.assign(Assignment.model_validate_json(content))
-            except ValidationError as error:
+            except Exception as error:
                 supervisor.reject(f"The server cannot read its assignment, and may be too old: {one_line(error)}.")
 
     return follow

@@ -44,6 +44,7 @@ class Metrics(Collector):
         self._switches = Counter(
             "hotseat_switches", "Attempts to serve a revision, the first included.", ("result",), registry=registry
         )
+        self._deaths = Counter("hotseat_engine_deaths", "Times that the serving engine died.", registry=registry)
         for result in ("succeeded", "failed"):
             self._switches.labels(result)
 
@@ -74,6 +75,9 @@ class Metrics(Collector):
 
     def count_switch(self, result: str) -> None:
         self._switches.labels(result).inc()
+
+    def count_death(self) -> None:
+        self._deaths.inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -71,6 +71,12 @@ def test_weights_saved_with_no_prefix_as_the_first_gpt2_was(tmp_path):
     check_tiny(tmp_path)
 
 
+def test_a_head_of_its_own_counts_though_the_config_says_tied(tmp_path):
+    path = write_tiny(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    check_tiny(tmp_path)
+
+
 STORY = (
     "The lighthouse keeper climbed the stairs each evening, counting the steps as his father had done. From the top "
     "he could see the fishing boats come home, and beyond them the grey line where the weather was made. One night "

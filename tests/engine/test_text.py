@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders
 
+from hotseat_engine import RequestError
 from hotseat_engine.text import TextStream
 from hotseat_engine.tokenizer import Tokenizer, TokenizerData
 from tests.support.models import byte_tokenizer
@@ -51,6 +52,8 @@ def test_broken_characters_come_out_as_a_plain_decode_gives_them():
 
 def test_sentencepiece_keeps_the_first_space_and_survives_invalid_bytes():
     assert "".join(streamed(sentencepiece(), [0, 1], [2, 3])) == " world!"
+    for end in ("😀\n", "龘龘"):
+        assert "".join(streamed(sentencepiece(), [0, 1, *(4 + byte for byte in end.encode())], [2])) == " world"
     text = "".join(streamed(sentencepiece(), [0, 1], [4 + byte for byte in b"\xc3\xa9\xff"] + [3, 2]))
     assert text == "é\ufffd! world"
 
@@ -63,10 +66,19 @@ def test_sentencepiece_keeps_the_first_space_and_survives_invalid_bytes():
     ],
 )
 def test_token_bytes_join_up_to_the_text(make, tokens, expected):
-    tokenizer = Tokenizer(TokenizerData(make().to_str(), None, {}))
+    tokenizer = Tokenizer(TokenizerData(make().to_str(), None, {}), 100)
     assert b"".join(map(tokenizer.token_bytes, tokens)) == expected
 
 
+def test_a_huge_text_is_refused_from_its_start_but_a_long_one_of_few_tokens_is_not():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["x" * 30])
+    limited = Tokenizer(TokenizerData(tokenizer.to_str(), None, {}), 100)
+    assert limited.encode("x" * 3000) == [257] * 100
+    with pytest.raises(RequestError, match="has over 800"):
+        limited.encode("y" * 10**7)
+
+
 def test_bos_is_added_once():
-    tokenizer = Tokenizer(TokenizerData(sentencepiece().to_str(), "{{ bos_token }}!", {"bos_token": "<s>"}))
+    tokenizer = Tokenizer(TokenizerData(sentencepiece().to_str(), "{{ bos_token }}!", {"bos_token": "<s>"}), 100)
     assert tokenizer.encode("!") == tokenizer.encode("<s>!") == tokenizer.encode_chat([{"role": "user"}]) == [0, 3]

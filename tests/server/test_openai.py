@@ -162,6 +162,12 @@ def test_a_body_that_is_no_json_object_is_a_400(server, body):
     assert "must be a JSON object" in response.json()["error"]["message"]
 
 
+def test_a_request_that_is_too_large_is_refused(server):
+    assert server.complete(prompt="a" * 2**23).status_code == 413
+    assert server.complete(prompt="ab cd " * 10**6).json()["error"]["code"] == "context_length_exceeded"
+    assert "may have 1024 prompts" in server.complete(prompt=["a"] * 1025).text
+
+
 def test_nulls_and_unknown_fields_are_ignored(server):
     assert server.complete(stop=None, seed=None, n=1, tools=None, top_k=-1, mood="good").status_code == 200
     assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found: GET /v1/nothing"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -67,7 +68,7 @@ def started(tmp_path_factory, tiny, other_tiny):
 @pytest.fixture
 def rig(started):
     yield started
-    started.hub.refusal = None
+    started.hub.refusal, started.hub.commit = None, COMMIT
     started.hub.claimed_sizes.clear()
     started.hub.flowing.set()
     shutil.rmtree(started.path.parent / "cache", ignore_errors=True)
@@ -186,6 +187,44 @@ def test_when_the_engine_dies_its_requests_get_an_error_and_another_starts(rig):
     assert rig.answered_by() == rig.fingerprint
 
 
+def test_a_new_engine_that_dies_is_restarted_while_the_old_one_drains(rig, other_tiny):
+    (old,) = rig.server.workers()
+    with rig.stuck_request() as stream:
+        rig.ask(other_tiny, rollout={"strategy": "Overlap", "holdTimeout": 30})
+        status = rig.server.wait_until(lambda status: status["phase"] == "Draining")
+        deaths = rig.server.metric("hotseat_engine_deaths_total")
+        next(worker for worker in rig.server.workers() if worker != old).kill()
+        wait_for(lambda: rig.server.metric("hotseat_engine_deaths_total") == deaths + 1)
+        assert rig.answered_by() == status["serving"]["id"]
+    stream.close()
+
+
+def test_a_load_that_gets_the_serving_engine_killed_is_not_tried_again(rig, other_tiny):
+    (old,) = rig.server.workers()
+    slow = [{"prompt": str(number), "expect": "", "maxTokens": 250} for number in range(300)]
+    attempt = rig.ask(other_tiny, rollout={"strategy": "Overlap", "checks": slow})
+    rig.server.wait_until(lambda status: status["phase"] == "Checking")
+    old.kill()
+    status = rig.server.settled(attempt)
+    assert (status["error"]["reason"], status["serving"]["id"]) == ("Killed", rig.fingerprint)
+
+
+def test_checks_that_come_after_their_model_are_still_run(rig, other_tiny):
+    """As when a manifest was left cut off before them."""
+    assert rig.switch(other_tiny)["error"] is None
+    rig.ask(other_tiny, rollout={"checks": NEVER})
+    assert rig.server.wait_until(lambda status: status["error"])["error"]["reason"] == "CheckFailed"
+
+
+def test_weights_that_were_overwritten_must_pass_the_checks_again(rig, tiny, other_tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "retrained")
+    check = {"prompt": "Hello", "expect": f"^{re.escape(rig.server.complete().json()['choices'][0]['text'])}$"}
+    assert rig.switch(folder, rollout={"checks": [check | {"maxTokens": 4}]})["error"] is None
+    shutil.copyfile(other_tiny / "model.safetensors", folder / "model.safetensors")
+    rig.server.workers()[0].kill()
+    assert rig.server.wait_until(lambda status: status["phase"] == "Failed")["error"]["reason"] == "CheckFailed"
+
+
 def test_an_engine_that_cannot_restart_is_reported_and_retried(rig, tmp_path):
     rig.good.rename(tmp_path / "moved")
     try:
@@ -206,7 +245,12 @@ def test_a_download_shows_progress_and_a_newer_edit_cancels_it(rig, tiny):
     status = rig.server.wait_until(lambda status: (status["progress"] or {}).get("totalBytes") == size)
     assert (status["phase"], status["progress"]["step"]) == ("Preparing", "Downloading")
     assert rig.answered_by() == rig.fingerprint
+    wait_for(lambda: list(rig.path.parent.glob("cache/*/blobs/*.incomplete")))
     assert rig.switch(tiny)["serving"]["source"] == str(tiny)
+
+    rig.hub.flowing.set()
+    assert rig.switch("org/tiny")["error"] is None
+    assert not list(rig.path.parent.glob("cache/*/blobs/*.incomplete"))
 
 
 def test_an_unreachable_hub_is_retried_and_a_cached_model_needs_none(rig):
@@ -216,7 +260,10 @@ def test_an_unreachable_hub_is_retried_and_a_cached_model_needs_none(rig):
     rig.hub.refusal = None
     assert rig.server.wait_until(lambda status: not status["error"])["serving"]["commit"] == COMMIT
 
+    # The branch moves on, and its download fails halfway.
     rig.switch(rig.good)
+    rig.hub.commit, rig.hub.claimed_sizes["model.safetensors"] = "f" * 40, 2**60
+    assert rig.switch("org/tiny")["error"]["reason"] == "DiskFull"
     rig.hub.refusal = 503, "Down"
     assert rig.switch("org/tiny")["serving"]["commit"] == COMMIT
     assert "the copy of org/tiny that was downloaded before is used" in rig.server.log

@@ -46,6 +46,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(content):
         ("source:", "sorce:", "spec.model.sorce is not a known field (did you mean source?)"),
         ("expect:", "expects:", "spec.rollout.checks[0].expects is not a known field (did you mean expect?)"),
         ("expect: Paris", "expect: (Paris", "'(Paris' is not a regular expression"),
+        ("expect: Paris", "expect: a{99999999999}", "is not a regular expression"),
+        ("expect: Paris", "expect: 2025-02-30", "not valid YAML: day"),
         ("  rollout:", "rollout:", "unknown top-level field rollout"),
         ("  rollout:", "  model: {}\n  rollout:", "model is given twice"),
         ("    checks:", "    holdTimeout: soon\n    checks:", "'soon' is not written like 30, 30s or 5m"),

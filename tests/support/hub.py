@@ -11,6 +11,7 @@ COMMIT = "c0ffee" + "0" * 34
 class FaultyHub:
     def __init__(self, folder):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.commit = COMMIT
         self.claimed_sizes = {}
         self.refusal = None
         """The status and X-Error-Code to answer everything with."""
@@ -43,12 +44,12 @@ class FaultyHub:
 
     def _answer(self, request):
         path = request.path.partition("?")[0]
-        name, body, status, headers = path.rpartition("/")[2], b"", 200, {"X-Repo-Commit": COMMIT}
+        name, body, status, headers = path.rpartition("/")[2], b"", 200, {"X-Repo-Commit": self.commit}
         if self.refusal:
             status, headers = self.refusal[0], {"X-Error-Code": self.refusal[1]}
         elif path.startswith("/api/models/org/tiny"):
             siblings = [{"rfilename": name} for name in self.files]
-            body = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": "org/tiny", "sha": self.commit, "siblings": siblings}).encode()
         elif path.startswith("/org/tiny/resolve/") and name in self.files:
             body = self.files[name]
             headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'

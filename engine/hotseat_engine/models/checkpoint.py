@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -49,6 +50,10 @@ class Checkpoint:
         self._stored = {
             tensor.name.removeprefix(self._family.prefix): tensor for file in self.files for tensor in _header(file)
         }
+        # A head of its own counts even if the config says that it is tied, as in transformers. Fine-tunes have them.
+        if self._stored_names("head.weight")[0] in self._stored:
+            config = msgspec.structs.replace(config, tied_head=False)
+        self.config = config
         self._parts = {name: self._find(name, shape) for name, shape in config.weight_shapes().items()}
         # Serving only the first layers would give fluent nonsense.
         if (extra := self._stored_names(f"{config.layers}.mlp_norm.weight")[0]) in self._stored:

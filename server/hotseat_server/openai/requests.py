@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validat
 from hotseat_engine.request import MAX_LOGPROBS, SamplingParams
 from hotseat_server.errors import ApiError
 
+_MAX_PROMPTS = 1024
+
 # Fields that would change the answer and that we do not have, with the values that ask for nothing.
 # To ignore one would be to give a wrong answer silently.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
@@ -96,7 +98,11 @@ class CompletionRequest(GenerationRequest):
 
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
-        return list(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+        if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int):
+            return [prompt]
+        if len(prompt) > _MAX_PROMPTS:
+            raise ApiError(400, f"A request may have {_MAX_PROMPTS} prompts, and this one has {len(prompt)}.", "prompt")
+        return prompt
 
     def params(self, room: int) -> SamplingParams:
         """`room` is what the prompt leaves of the context. Only the default gives way to it."""

@@ -9,6 +9,7 @@ from contextlib import aclosing
 from fastapi import APIRouter, Request, Response
 
 from hotseat_engine.request import Delta, SamplingParams
+from hotseat_server.body import read_body
 from hotseat_server.generation import generate
 from hotseat_server.metrics import Metrics
 from hotseat_server.openai.reply import Reply
@@ -33,7 +34,7 @@ def openai_routes(gate: Gate, metrics: Metrics) -> APIRouter:
 
     @router.post("/completions")
     async def completions(request: Request) -> Response:
-        body = CompletionRequest.parse(await request.body())
+        body = CompletionRequest.parse(await read_body(request))
 
         def tokenize(served: Served) -> Prompts:
             prompts = [served.tokenizer.encode(each) if isinstance(each, str) else each for each in body.prompts()]
@@ -44,7 +45,7 @@ def openai_routes(gate: Gate, metrics: Metrics) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body = ChatRequest.parse(await request.body())
+        body = ChatRequest.parse(await read_body(request))
         params = body.params()
 
         def tokenize(served: Served) -> Prompts:

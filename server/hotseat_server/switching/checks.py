@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hotseat_engine.errors import ModelError, RequestError
 from hotseat_engine.process.client import EngineGone
@@ -10,8 +11,8 @@ from hotseat_server.switching.served import Served
 from hotseat_spec.settings import Check
 
 
-async def run_checks(served: Served, checks: Sequence[Check]) -> None:
-    """Raises ModelError for the first check that fails."""
+async def run_checks(served: Served, checks: Sequence[Check]) -> Served:
+    """The same revision, known to have passed them. Raises ModelError for the first that fails."""
     answers = [""] * len(checks)
     try:
         prompts = [
@@ -31,6 +32,7 @@ async def run_checks(served: Served, checks: Sequence[Check]) -> None:
                 f"The model failed a check: it continued {_short(check.prompt)} with {_short(answer)}, "
                 f"which does not match {_short(check.expect)}.",
             )
+    return replace(served, checks=tuple(checks))
 
 
 def _short(text: str) -> str:

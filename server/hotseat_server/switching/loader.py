@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from hotseat_engine.errors import ModelError
 from hotseat_engine.prepared import Prepared
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.process.launcher import Launcher
-from hotseat_engine.tokenizer import Tokenizer, TokenizerData
+from hotseat_engine.tokenizer import Tokenizer
 from hotseat_server.metrics import Metrics
 from hotseat_server.switching.checks import run_checks
 from hotseat_server.switching.served import Served
@@ -28,6 +29,7 @@ class Loader:
         self._metrics = metrics
         self._show = show
         self._engines: set[EngineClient] = set()
+        self._retiring: set[asyncio.Task[None]] = set()
 
     async def prepare(self, revision: Revision) -> Prepared:
         self.phase = "Preparing"
@@ -41,7 +43,7 @@ class Loader:
         """A revision that has passed the checks within the time. Else nothing stays loaded, and this raises."""
         self.phase = "Loading"
         engine = None
-        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, prepared.tokenizer))
+        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, prepared))
         try:
             async with asyncio.timeout(seconds):
                 try:
@@ -52,8 +54,7 @@ class Loader:
                 self._metrics.watch(engine)
                 served = Served(revision.model_copy(update={"commit": prepared.commit}), engine, await tokenizer)
                 self.phase = "Checking"
-                await run_checks(served, checks)
-                return served
+                return await run_checks(served, checks)
         except BaseException as error:
             tokenizer.cancel()
             if engine is not None:
@@ -63,15 +64,40 @@ class Loader:
                 raise ModelError("Timeout", message) from None
             raise
 
-    async def unload(self, served: Served, drain_seconds: float) -> None:
-        """Lets running requests finish, and ends the engine. If this is cancelled, they run on."""
-        self.phase = "Draining"
-        if served.engine.gone is None:
-            await served.users.wait_until_gone(drain_seconds)
-        why = (
-            f"The model was switched, and the request did not finish within the {drain_seconds:g} s that it was given."
-        )
-        await self._stop(served.engine, why)
+    async def reload(self, revision: Revision, before: Served | None, seconds: float) -> Served:
+        """Loads a revision that was good. Its checks are not run again, unless its files have changed since."""
+        if before is not None and before.engine.prepared.files_intact():
+            return replace(await self.load(revision, before.engine.prepared, (), seconds), checks=before.checks)
+        if before is not None:
+            logger.warning("The files of %s have changed since it was loaded.", revision.model.source)
+        return await self.load(revision, await self.prepare(revision), before.checks if before else (), seconds)
+
+    def retire(self, served: Served, drain_seconds: float) -> None:
+        """In the background, lets running requests finish and then ends the engine."""
+
+        async def drain() -> None:
+            if served.engine.gone is None:
+                await served.users.wait_until_gone(drain_seconds)
+            late = f"the request did not finish within the {drain_seconds:g} s that it was given"
+            await self._stop(served.engine, f"The model was switched, and {late}.")
+
+        task = asyncio.create_task(drain())
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._retiring)
+
+    async def wait_for_drains(self) -> None:
+        """If this is cancelled, they go on."""
+        if self._retiring:
+            self.phase = "Draining"
+            await asyncio.wait(self._retiring)
+
+    async def discard(self, served: Served) -> None:
+        """Waits until the memory of an engine that has died is free."""
+        await self._stop(served.engine, "The engine was restarted.")
 
     async def close(self, why: str) -> None:
         """Ends every process, and with them the requests that still run."""
@@ -91,7 +117,7 @@ class Loader:
         self._show(progress)
 
 
-def _warm_tokenizer(data: TokenizerData) -> Tokenizer:
-    tokenizer = Tokenizer(data)
+def _warm_tokenizer(prepared: Prepared) -> Tokenizer:
+    tokenizer = Tokenizer(prepared.tokenizer, prepared.plan.max_model_len)
     tokenizer.warm_up()
     return tokenizer

@@ -8,6 +8,7 @@ from hotseat_engine.process.client import EngineClient
 from hotseat_engine.tokenizer import Tokenizer
 from hotseat_server.errors import ApiError
 from hotseat_spec.assignment import Revision
+from hotseat_spec.settings import Check
 
 
 class Users:
@@ -40,6 +41,8 @@ class Served:
     """With the commit that was loaded."""
     engine: EngineClient
     tokenizer: Tokenizer
+    checks: tuple[Check, ...] = ()
+    """Those that it has passed."""
     users: Users = field(default_factory=Users)
     names: tuple[str, ...] = ()
     former_names: tuple[str, ...] = ()

@@ -23,7 +23,7 @@ from hotseat_server.switching.note import Attempt, AttemptNote
 from hotseat_server.switching.served import Served
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Failure, Phase, RevisionStatus, ServerStatus
-from hotseat_spec.settings import RolloutSettings
+from hotseat_spec.settings import Check, RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +68,8 @@ class Supervisor:
     def status(self) -> ServerStatus:
         served, assignment = self._gate.served, self.assignment
         at_rest: Phase = "Serving" if served else "Failed" if self._failure else "Starting"
+        if served and self._loader.is_draining:
+            at_rest = "Draining"
         return ServerStatus(
             phase="Stopping" if self._stopping else self._loader.phase or at_rest,
             ready=self._gate.accepting and not self._stopping,
@@ -114,7 +116,7 @@ class Supervisor:
             failure = self._failure_of(assignment)
             if self._good is not None and _same_model(self._good.revision, assignment.wanted, aliases=True):
                 if self._gate.served is not None:
-                    self._serve(self._good, assignment)
+                    await self._keep(self._gate.served, assignment)
             elif failure is None or failure.transient:
                 try:
                     await self._switch(assignment)
@@ -125,27 +127,38 @@ class Supervisor:
             self._loader.phase = None
             self._note.clear()
 
+    async def _keep(self, served: Served, assignment: Assignment) -> None:
+        """The wanted revision serves. If it fails checks that came after it, all that can be done is to say so."""
+        self._serve(served, assignment)
+        checks = _checks_of(assignment)
+        if not set(checks) <= set(served.checks):
+            try:
+                with self._cancellable():
+                    self._serve(await run_checks(served, checks), assignment)
+            except ModelError as error:
+                self._fail(assignment, error)
+
     async def _switch(self, assignment: Assignment) -> None:
         wanted, rollout, old, started = assignment.wanted, assignment.rollout, self._gate.served, time.monotonic()
-        known_good = assignment.fallback is not None and assignment.fallback.id == wanted.id
-        checks = () if known_good else rollout.checks
+        checks = _checks_of(assignment)
         logger.info("%s %s", "Switching to" if old else "Starting", _describe(wanted))
 
         if old is None:
             self._gate.refuse(STILL_LOADING)
 
         async def load(prepared: Prepared) -> Served:
-            if not known_good:
+            if not _is_known_good(assignment):
                 self._note.write(Attempt(revision=wanted.id, fallback=self._good and self._good.revision))
             return await self._loader.load(wanted, prepared, checks, rollout.load_timeout)
 
         new = None
         with self._cancellable():
             if old is not None and _same_model(old.revision, wanted, aliases=False):
-                await run_checks(old, checks)
-                new = replace(old, revision=wanted.model_copy(update={"commit": old.revision.commit}))
+                renamed = replace(old, revision=wanted.model_copy(update={"commit": old.revision.commit}))
+                new = await run_checks(renamed, checks)
             else:
                 prepared = await self._loader.prepare(wanted)
+                await self._loader.wait_for_drains()
                 if old is not None:
                     self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, prepared.plan)
                 if old is None or self._strategy == "Overlap":
@@ -155,14 +168,15 @@ class Supervisor:
         if new is None:
             assert old is not None
             self._gate.hold()
-            await self._loader.unload(old, rollout.drain_timeout)
+            self._loader.retire(old, rollout.drain_timeout)
+            await self._loader.wait_for_drains()
             new, old = await load(prepared), None
         names = self._serve(new, assignment).names
         self._note.clear()
         self._metrics.count_switch("succeeded")
         logger.info("Serving %s after %.1f s, as: %s", _describe(wanted), time.monotonic() - started, ", ".join(names))
         if old is not None and old.engine is not new.engine:
-            await self._loader.unload(old, rollout.drain_timeout)
+            self._loader.retire(old, rollout.drain_timeout)
 
     async def _ensure_way_back(self, old: Served) -> None:
         if old.engine.prepared.files_intact():
@@ -174,12 +188,12 @@ class Supervisor:
             raise ModelError(error.reason, f"{problem} Restore its files, or restart the server. {error}") from None
 
     async def _restore(self, assignment: Assignment, spare: Revision | None) -> None:
-        """If no model serves, loads the last good one, with no checks."""
+        """If no model serves, loads the last good one."""
         if self._gate.served is not None:
             return
         good = self._good
         if good is not None:
-            await self._loader.unload(good, 0)
+            await self._loader.discard(good)
         candidates = {each.id: each for each in (good.revision if good else None, spare) if each is not None}
         if good is None:
             # It has just failed, or will be tried in its turn.
@@ -188,11 +202,8 @@ class Supervisor:
         seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         for revision in candidates.values():
             try:
-                if good is not None and revision is good.revision and good.engine.prepared.files_intact():
-                    prepared = good.engine.prepared
-                else:
-                    prepared = await self._loader.prepare(revision)
-                self._serve(await self._loader.load(revision, prepared, (), seconds), assignment)
+                known = good if good is not None and revision is good.revision else None
+                self._serve(await self._loader.reload(revision, known, seconds), assignment)
                 logger.warning("Serving the last good revision, %s", _describe(revision))
                 return
             except Exception as error:
@@ -224,12 +235,17 @@ class Supervisor:
         if served is None or served.engine.gone is None or self._stopping:
             return
         logger.error("%s Starting another.", served.engine.gone)
+        self._metrics.count_death()
         self._gate.hold()
+        # If the two did not fit after all, trying again would only get it killed again.
+        if self._may_cancel and self._loader.phase in ("Loading", "Checking") and self.assignment is not None:
+            problem = f"The serving model died while this one was loaded beside it. {served.engine.gone}"
+            self._fail(self.assignment, ModelError("Killed", problem))
         self._cancel_switch()
         self._news.set()
 
     def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
-        logger.error("%s cannot be served. %s", _describe(assignment.wanted), error)
+        logger.error("%s failed. %s", _describe(assignment.wanted), error)
         self._metrics.count_switch("failed")
         self._failure = Failure(
             revision=assignment.wanted.id,
@@ -240,12 +256,8 @@ class Supervisor:
         )
 
     def _failure_of(self, assignment: Assignment) -> Failure | None:
-        failure = self._failure
-        return (
-            failure
-            if failure and (failure.revision, failure.attempt) == (assignment.wanted.id, assignment.attempt)
-            else None
-        )
+        failure, current = self._failure, (assignment.wanted.id, assignment.attempt)
+        return failure if failure and (failure.revision, failure.attempt) == current else None
 
     def _recall_interrupted(self, assignment: Assignment) -> Revision | None:
         """Fails the wanted revision if our last run was killed while loading it. Returns what served then."""
@@ -273,6 +285,14 @@ class Supervisor:
         if self._may_cancel and self._work is not None:
             self._may_cancel = False
             self._work.cancel()
+
+
+def _is_known_good(assignment: Assignment) -> bool:
+    return assignment.fallback is not None and assignment.fallback.id == assignment.wanted.id
+
+
+def _checks_of(assignment: Assignment) -> tuple[Check, ...]:
+    return () if _is_known_good(assignment) else assignment.rollout.checks
 
 
 def _choose(asked: str, old: Plan, new: Plan) -> Strategy:
