@@ -155,4 +155,5 @@ def _plain_errors(repo: str, revision: str | None) -> Iterator[None]:
             raise ModelError(
                 "AccessDenied", f"The cache {cache} is not writable. Set HF_HOME to a folder that is."
             ) from None
-        raise ModelError("HubUnreachable", f"The hub cannot be reached to fetch {repo}: {one_line(error)}.") from None
+        cause = f"it answers {error.response.status_code}" if isinstance(error, HfHubHTTPError) else one_line(error)
+        raise ModelError("HubUnreachable", f"The hub cannot be reached to fetch {repo}: {cause}.") from None

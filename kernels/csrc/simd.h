@@ -63,12 +63,15 @@ INLINE float sum(Vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]
 #ifdef __AVX2__
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// Left to choose, GCC also uses the form that overwrites a factor, then runs out of registers and spills the sums.
+INLINE void accumulate(Vec& sum, Vec a, Vec b) { asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); }
 INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void put(Half* to, float x) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
 #else
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE void accumulate(Vec& sum, Vec a, Vec b) { sum += a * b; }
 
 INLINE Vec load(const Half* from) {
   using Shorts = uint16_t __attribute__((vector_size(16)));

@@ -47,8 +47,8 @@ struct Tile {
       load_step(panels + p * panel_stride, low, high);
       UNROLL for (int r = 0; r < R; r++) {
         Vec x = splat(rows[r][k]);
-        sums[r][2 * p] = fma(x, low, sums[r][2 * p]);
-        sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
+        accumulate(sums[r][2 * p], x, low);
+        accumulate(sums[r][2 * p + 1], x, high);
       }
     }
   }

@@ -91,13 +91,15 @@ class Decoder:
         for layer, cache in zip(self._layers, caches, strict=True):
             x = kernels.add_norm(residual, x, *layer.attention_norm, *norm_kind)
             x = self._attend(kernels.linear(x, *layer.qkv), batch, cache)
+            if layer is self._layers[-1]:
+                # The cache has all that later steps need of the other tokens.
+                residual, x = residual.index_select(0, batch.output_rows), x.index_select(0, batch.output_rows)
             x = kernels.linear(x, *layer.out)
             x = kernels.add_norm(residual, x, *layer.mlp_norm, *norm_kind)
             x = kernels.activate(kernels.linear(x, *layer.up), config.activation, config.gated)
             x = kernels.linear(x, *layer.down)
-        assert x is not None
         x = kernels.add_norm(residual, x, *self._final_norm, *norm_kind)
-        return kernels.linear(x.index_select(0, batch.output_rows), self._head).float()
+        return kernels.linear(x, self._head).float()
 
     def _attend(self, qkv: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         config, kernels = self.config, self.kernels
