@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from hotseat_server.cli import make_parser
-from hotseat_server.flags import SECTIONS, flag_names
+from hotseat_server.flags import SECTIONS, flag_names, has_flag
 from hotseat_spec.base import Settings
 from hotseat_spec.settings import Check, ModelServerSpec
 
@@ -24,14 +24,14 @@ def is_section(field: FieldInfo) -> bool:
     return isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
 
 
-def row(name: str, field: FieldInfo, has_flag: bool) -> str:
+def row(name: str, field: FieldInfo, in_server: bool) -> str:
     text = " ".join((field.description or "").split())
     if get_origin(field.annotation) is Literal:
         text += " One of " + ", ".join(f"`{value}`" for value in get_args(field.annotation)) + "."
     default = "required" if field.is_required() else ""
     if isinstance(field.default, int | float | str):
         default = f"`{field.default}`".replace("False", "false")
-    flags = ", ".join(f"`{flag}`" for flag in flag_names(name, field)) if has_flag and not field.is_required() else ""
+    flags = ", ".join(f"`{flag}`" for flag in flag_names(name, field)) if in_server and has_flag(field) else ""
     return f"| `{field.alias}` | {flags} | {default} | {text} |"
 
 

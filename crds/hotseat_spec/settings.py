@@ -99,8 +99,8 @@ class RolloutSettings(Settings):
     paused: Annotated[bool, NoFlag()] = False
     """Start no further switch and replace no further pod. A failure is still rolled back."""
     switch_timeout: Annotated[Seconds, NoFlag()] = 3600
-    """How long one pod's whole switch may take, download included, before the model counts as failed. It does not
-    apply to a pod that is retrying a passing fault."""
+    """How long one pod's whole switch may take, download included, before the model counts as failed. It starts
+    afresh with each retry after a passing fault."""
 
     @field_validator("max_unavailable")
     @classmethod
@@ -122,6 +122,8 @@ class ServerSettings(Settings):
 
     disable_log_stats: bool = False
     """Do not log a throughput line every 10 seconds under load."""
+    timeout_keep_alive: Seconds = 75
+    """How long an idle connection is kept. Let it be longer than a proxy's in front, which is often 60 s."""
     max_connection_age: Seconds = 120
     """A connection older than this is closed after its next response, so that new replicas get their share."""
 

@@ -6,6 +6,7 @@ Reason = Literal[
     "ModelNotFound",
     "AccessDenied",
     "HubUnreachable",
+    "StorageUnreachable",
     "DiskFull",
     "BadConfig",
     "UnsupportedModel",
@@ -30,7 +31,7 @@ class ModelError(Exception):
     @property
     def transient(self) -> bool:
         """Whether the same attempt may work later."""
-        return self.reason == "HubUnreachable"
+        return self.reason in ("HubUnreachable", "StorageUnreachable")
 
 
 class RequestError(ValueError):

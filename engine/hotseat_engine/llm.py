@@ -12,6 +12,7 @@ from hotseat_engine.errors import ModelError, RequestError
 from hotseat_engine.machine import find_machine
 from hotseat_engine.prepare import prepare
 from hotseat_engine.request import Delta, FinishReason, Request, Sample, SamplingParams, Stats
+from hotseat_engine.sources.cache import WeightCache
 from hotseat_engine.tokenizer import Tokenizer
 from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
@@ -41,8 +42,10 @@ class LLM:
         """Loads a hub model or a folder. `settings` are the fields of spec.model and spec.engine, in snake_case."""
         of_model = {name: settings.pop(name) for name in list(settings) if name in ModelSettings.model_fields}
         spec = parse_spec({"model": {**of_model, "source": os.fspath(model)}, "engine": settings})
-        self._prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device))
+        cache = WeightCache()
+        self._prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
         self._engine = Engine(self._prepared)
+        cache.hold_only(())
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[Delta]] = {}
         self.tokenizer = Tokenizer(self._prepared.tokenizer, self._prepared.plan.max_model_len)

@@ -6,14 +6,15 @@ from pathlib import Path
 import jinja2
 from transformers import AutoTokenizer
 
-from hotseat_engine import hub
 from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.models.families import read_config, read_json
 from hotseat_engine.plan import Machine, Plan, choose_dtype, make_plan
 from hotseat_engine.prepared import OnProgress, Prepared, no_progress, stamp
-from hotseat_engine.sources import check_folder, local_folder
+from hotseat_engine.sources import hub
+from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.sources.locate import check_folder, is_s3, local_folder
 from hotseat_engine.tokenizer import TokenizerData, render_chat
 from hotseat_spec.settings import EngineSettings, ModelSettings
 
@@ -21,21 +22,34 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(
-    model: ModelSettings, engine: EngineSettings, machine: Machine, on_progress: OnProgress = no_progress
+    model: ModelSettings,
+    engine: EngineSettings,
+    machine: Machine,
+    on_progress: OnProgress = no_progress,
+    cache: WeightCache | None = None,
+    commit: str | None = None,
 ) -> Prepared:
-    """Fetches the files and checks the config, the weights' headers, the tokenizer and the fit. Raises ModelError."""
+    """Fetches the files and checks the config, the weights' headers, the tokenizer and the fit. Raises ModelError.
+
+    `commit` is what an earlier call for the same source resolved it to.
+    """
 
     def plan_for(config: DecoderConfig, stored: Dtype) -> Plan:
         return make_plan(config, choose_dtype(model.dtype, stored, machine), model.max_model_len, engine, machine)
 
-    commit = None
-    folder = local_folder(model.source)
-    if folder is None:
+    def check(folder: Path) -> None:
         # What does not fit even in 16 bits is not worth downloading.
-        folder = hub.download(
-            model.source, model.revision, on_progress, lambda at: plan_for(read_config(at), "float16")
-        )
-        commit = folder.name
+        plan_for(read_config(folder), "float16")
+
+    cache = cache or WeightCache()
+    if folder := local_folder(model.source):
+        commit = None
+    elif is_s3(model.source):
+        from hotseat_engine.sources import s3  # boto3 takes a while to import
+
+        folder, commit = s3.fetch(model.source, commit, cache, check, on_progress)
+    else:
+        folder, commit = hub.fetch(model.source, commit or model.revision, cache, check, on_progress)
     check_folder(folder)
     checkpoint = Checkpoint(folder, read_config(folder))
     config = checkpoint.config

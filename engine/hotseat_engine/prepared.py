@@ -27,7 +27,7 @@ def stamp(file: Path) -> tuple[int, int]:
 class Prepared(Struct, frozen=True, kw_only=True):
     folder: str
     commit: str | None
-    """Set for a hub model."""
+    """Set for a model that was downloaded."""
     file_stamps: dict[str, tuple[int, int]]
     """The files that loading reads."""
     config: DecoderConfig

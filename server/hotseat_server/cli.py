@@ -47,6 +47,19 @@ def make_parser() -> argparse.ArgumentParser:
         help="Where to note a load, so that one which gets the server killed is not repeated. "
         "With -f the default is under ~/.local/state/hotseat.",
     )
+    serve.add_argument(
+        "--cache-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="Keep downloads here, within cache.size. Without it, hub models go to the Hugging Face cache, which is "
+        "not bounded, and S3 models to ~/.cache/hotseat.",
+    )
+    serve.add_argument(
+        "--api-keys-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="Require an API key. Each line of each file in the folder is one, and changes apply within a second.",
+    )
     serve.add_argument("--require-gpu", action="store_true", help="Fail if the device is auto and no GPU is usable.")
     serve.add_argument(
         "--memory-limit", type=flags.checked(Bytes), metavar="SIZE", help="Plan for no more host memory than this."
@@ -74,7 +87,9 @@ def _serve(arguments: argparse.Namespace) -> bool:
     if arguments.status_port is not None:
         status_socket = _listen(arguments.host, arguments.status_port, "--status-port")
     # First of all, so that the standby's imports run beside our own.
-    launcher = Launcher(arguments.require_gpu, arguments.memory_limit)
+    launcher = Launcher(
+        arguments.require_gpu, arguments.memory_limit, arguments.cache_dir and arguments.cache_dir.absolute()
+    )
     try:
         import uvloop
 
@@ -83,7 +98,7 @@ def _serve(arguments: argparse.Namespace) -> bool:
 
         overrides, state = flags.given_settings(arguments), arguments.state_dir
         if arguments.file:
-            source = follow.manifest(arguments.file, overrides)
+            source = follow.manifest(arguments.file, overrides, has_keys=arguments.api_keys_dir is not None)
             state = state or _default_state(arguments.file, api_socket)
         elif arguments.assignment:
             if overrides:
@@ -92,7 +107,7 @@ def _serve(arguments: argparse.Namespace) -> bool:
         else:
             source = follow.one_model(arguments.model, overrides)
         console.set_up_logging()
-        return uvloop.run(serve(launcher, source, api_socket, status_socket, state))
+        return uvloop.run(serve(launcher, source, api_socket, status_socket, state, arguments.api_keys_dir))
     finally:
         launcher.close()
 

@@ -19,7 +19,7 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Retry-After": "5"} if self.status == 503 else {}
+        return {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}.get(self.status, {})
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from hotseat_spec.base import Flag, Settings
+from hotseat_spec.base import Flag, NoFlag, Settings
 from hotseat_spec.settings import EngineSettings, ModelSettings, RolloutSettings, ServerSettings
 
 SECTIONS: Mapping[str, type[Settings]] = {
@@ -19,6 +19,10 @@ SECTIONS: Mapping[str, type[Settings]] = {
 }
 
 
+def has_flag(field: FieldInfo) -> bool:
+    return not field.is_required() and NoFlag() not in field.metadata
+
+
 def flag_names(name: str, field: FieldInfo) -> list[str]:
     return [*(mark.name for mark in field.metadata if isinstance(mark, Flag)), f"--{name.replace('_', '-')}"]
 
@@ -27,7 +31,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     for section, settings in SECTIONS.items():
         group = parser.add_argument_group(f"spec.{section}")
         for name, field in settings.model_fields.items():
-            if not field.is_required():
+            if has_flag(field):
                 options = _reading(field)
                 options.update(dest=f"{section}.{field.alias}", default=argparse.SUPPRESS, help=_help(field))
                 group.add_argument(*flag_names(name, field), **options)

@@ -41,16 +41,16 @@ def one_model(source: str, overrides: Overrides) -> Follow:
     return follow
 
 
-def manifest(path: Path, overrides: Overrides) -> Follow:
+def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
     """Raises SpecError at once. Each later save is a new attempt, so saving again retries a model that failed."""
-    _read_manifest(path, overrides, 0)
+    _read_manifest(path, overrides, has_keys, 0)
 
     async def follow(supervisor: Supervisor) -> None:
         async for number in _changes(
             path, lambda: _REST_POLLS if _read(path).endswith(b"\n") else _MID_LINE_REST_POLLS
         ):
             try:
-                supervisor.assign(_read_manifest(path, overrides, number))
+                supervisor.assign(_read_manifest(path, overrides, has_keys, number))
             except Exception as error:  # whatever is in the file, it must not end the server
                 supervisor.reject(f"{error} Nothing changes until it is saved again.")
 
@@ -77,12 +77,21 @@ def _overridden(fields: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
 
 
 def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
-    return Assignment(name=name, wanted=Revision.of(spec), attempt=attempt, rollout=spec.rollout, server=spec.server)
+    return Assignment(
+        name=name,
+        wanted=Revision.of(spec),
+        attempt=attempt,
+        rollout=spec.rollout.for_server(),
+        server=spec.server,
+        cache_size=spec.cache.size,
+    )
 
 
-def _read_manifest(path: Path, overrides: Overrides, attempt: int) -> Assignment:
+def _read_manifest(path: Path, overrides: Overrides, has_keys: bool, attempt: int) -> Assignment:
     try:
         name, spec = parse_manifest(path.read_bytes())
+        if spec.auth.secret_name and not has_keys:
+            raise SpecError("auth.secretName asks for API keys, and with no cluster they must come from --api-keys-dir")
         return assignment_of(parse_spec(_overridden(spec.as_set(), overrides)), name, attempt)
     except OSError as error:
         raise SpecError(f"{path} cannot be read: {error.strerror}.") from None

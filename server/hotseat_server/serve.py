@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from hotseat_engine.process.launcher import Launcher
+from hotseat_server.access import ApiKeys, RequireKey
 from hotseat_server.app import make_app, status_routes
+from hotseat_server.connections import Recycle
 from hotseat_server.console import ProgressDisplay, log_throughput
 from hotseat_server.follow import Follow
 from hotseat_server.metrics import Metrics
@@ -21,19 +24,27 @@ from hotseat_server.switching.gate import Gate
 from hotseat_server.switching.loader import Loader
 from hotseat_server.switching.note import AttemptNote
 from hotseat_server.switching.supervisor import Supervisor
+from hotseat_spec.server_status import ServerStatus
+from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-# Longer than the 60 s of most proxies, so that they close an idle connection before we do.
-_KEEP_ALIVE_SECONDS = 75
 # For the error events of requests that were cut off to reach their clients.
 _FAREWELL_SECONDS = 2
 
 
 class _Listener(uvicorn.Server):
-    def __init__(self, app: FastAPI) -> None:
-        settings = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-        super().__init__(uvicorn.Config(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **settings))  # type: ignore[arg-type]
+    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings]) -> None:
+        # Proxy headers would hide which connection a request came on.
+        super().__init__(
+            uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False)
+        )
+        self._settings = settings
+
+    async def on_tick(self, counter: int) -> bool:
+        # Each new connection reads this.
+        self.config.timeout_keep_alive = math.ceil(self._settings().timeout_keep_alive)
+        return await super().on_tick(counter)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -47,6 +58,7 @@ async def serve(
     api_socket: socket.socket,
     status_socket: socket.socket | None,
     state: Path | None,
+    keys_folder: Path | None,
 ) -> bool:
     """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
     gate = Gate()
@@ -57,18 +69,27 @@ async def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
-    def stats_enabled() -> bool:
-        return supervisor.assignment is not None and not supervisor.assignment.server.disable_log_stats
+    keys = ApiKeys(keys_folder) if keys_folder else None
 
-    api = _Listener(make_app([openai_routes(gate, metrics), status_routes(supervisor.status, metrics)]))
-    probes = _Listener(make_app([status_routes(supervisor.status, metrics)]))
+    def settings() -> ServerSettings:
+        return supervisor.assignment.server if supervisor.assignment else ServerSettings()
+
+    def status() -> ServerStatus:
+        now = supervisor.status()
+        return now.model_copy(update={"ready": False, "error": keys.failure}) if keys and keys.failure else now
+
+    app: ASGIApp = make_app([openai_routes(gate, metrics), status_routes(status, metrics)])
+    app = RequireKey(app, keys) if keys else app
+    api = _Listener(Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age), settings)
+    probes = _Listener(make_app([status_routes(status, metrics)]), settings)
     listeners = [asyncio.create_task(api.serve([api_socket]))]
     if status_socket is not None:
         listeners.append(asyncio.create_task(probes.serve([status_socket])))
     logger.info("OpenAI API: %s/v1", _url(api_socket))
     logger.info("Probes: %s/health, /ready, /status and /metrics", _url(status_socket or api_socket))
     supervising = asyncio.create_task(supervisor.run())
-    helpers = [asyncio.create_task(job) for job in (follow(supervisor), log_throughput(metrics.totals, stats_enabled))]
+    jobs = [follow(supervisor), log_throughput(metrics.totals, lambda: not settings().disable_log_stats)]
+    helpers = [asyncio.create_task(job) for job in (*jobs, *([keys.follow()] if keys else []))]
     told_to_stop = asyncio.create_task(signals.get())
     ended, _ = await asyncio.wait(
         [told_to_stop, supervising, *helpers, *listeners], return_when=asyncio.FIRST_COMPLETED

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from hotseat_engine import LLM, ModelError
 from hotseat_engine.machine import find_machine
 from hotseat_engine.prepare import prepare
-from hotseat_engine.sources import model_name
+from hotseat_engine.sources.locate import model_name
 from hotseat_spec.settings import EngineSettings, ModelSettings
 from tests.support.models import write_tiny
 
@@ -40,12 +40,14 @@ def test_sources_that_hold_no_model(folder):
     assert "it has no config.json" in refusal(folder.parent)
     assert "is a file" in refusal(folder / WEIGHTS)
     assert "/mnt/claims/weights/llama does not exist" in refusal("pvc://weights/llama")
-    assert "is not a hub id, a folder or pvc://" in refusal("ftp://weights/llama")
+    assert "is not a hub id, a folder, pvc://" in refusal("ftp://weights/llama")
 
 
 def test_a_model_is_named_after_its_folder_or_hub_id(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    assert {model_name(source) for source in (f"{folder}/", ".", "../model", "pvc://claim/a/model/")} == {"model"}
+    assert {
+        model_name(source) for source in (f"{folder}/", ".", "../model", "pvc://claim/a/model/", "s3://bucket/a/model/")
+    } == {"model"}
     assert model_name("org/name") == "org/name"
 
 

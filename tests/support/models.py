@@ -9,8 +9,10 @@ import tokenizers
 import torch
 import transformers
 
-from hotseat_engine import ModelError, hub
+from hotseat_engine import ModelError
 from hotseat_engine.prepared import no_progress
+from hotseat_engine.sources import hub
+from hotseat_engine.sources.cache import WeightCache
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIGGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -33,7 +35,7 @@ LLAMA = {
 def real(repo):
     """The model's folder. Away from CI, a machine with no network skips the tests that need it."""
     try:
-        return hub.download(repo, None, no_progress, check=lambda folder: None)
+        return hub.fetch(repo, None, WeightCache(), lambda folder: None, no_progress)[0]
     except ModelError as error:
         if os.environ.get("CI") or not error.transient:
             raise

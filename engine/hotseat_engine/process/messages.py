@@ -1,7 +1,6 @@
 """What a worker and its caller say to each other: msgpack, each message after its length."""
 
 import struct
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -18,10 +17,12 @@ class Message(Struct, tag=True, frozen=True, array_like=True):
 
 
 class Prepare(Message, frozen=True):
-    """A worker's first message. It answers with IsPrepared or Failed, and exits."""
+    """A worker's first message. It answers with IsPrepared or Failed, and holds the files until it is ended."""
 
-    model: dict[str, Any]
-    engine: dict[str, Any]
+    revision: str
+    """As JSON."""
+    cache_folder: str | None
+    cache_size: int | None
     require_gpu: bool
     memory_limit: int | None
 

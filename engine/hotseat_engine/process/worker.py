@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 import time
+from pathlib import Path
 
 import msgspec
 import torch
@@ -14,7 +15,8 @@ from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.machine import find_machine
 from hotseat_engine.prepare import prepare
 from hotseat_engine.process import messages
-from hotseat_spec.settings import EngineSettings, ModelSettings
+from hotseat_engine.sources.cache import WeightCache
+from hotseat_spec.assignment import Revision
 
 logger = logging.getLogger(__name__)
 
@@ -91,9 +93,13 @@ def run(connection: socket.socket) -> None:
 
 def _do(job: messages.ToWorker, channel: _Channel) -> None:
     if isinstance(job, messages.Prepare):
-        model, settings = ModelSettings.model_validate(job.model), EngineSettings.model_validate(job.engine)
-        machine = find_machine(settings.device, job.require_gpu, job.memory_limit)
-        channel.send(messages.IsPrepared(prepare(model, settings, machine, channel.progress)))
+        revision = Revision.model_validate_json(job.revision)
+        machine = find_machine(revision.engine.device, job.require_gpu, job.memory_limit)
+        cache = WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size)
+        prepared = prepare(revision.model, revision.engine, machine, channel.progress, cache, revision.commit)
+        channel.send(messages.IsPrepared(prepared))
+        # The caller hangs up once it holds the files itself.
+        channel.receive()
         return
     assert isinstance(job, messages.Load)
     torch.set_num_threads(1)

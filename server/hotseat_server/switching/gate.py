@@ -1,6 +1,7 @@
 """Binds each request to the revision that serves, or holds it while one is being replaced."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -18,6 +19,8 @@ class Gate:
         self.limits = RolloutSettings()
         self.served: Served | None = None
         """Where new requests go. None unless the gate is open."""
+        self.last_arrival = 0.0
+        """Of a request, by time.monotonic."""
         self._latest: Served | None = None
         self._refusal: str | None = STILL_LOADING
         # In order of arrival. A future gets None if the gate turns to refusing.
@@ -51,6 +54,7 @@ class Gate:
     @asynccontextmanager
     async def bind(self) -> AsyncIterator[Served]:
         """The revision to answer with. It stays loaded until the block ends or the drain timeout passes."""
+        self.last_arrival = time.monotonic()
         if served := self.served:
             served.users.enter()
         else:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from hotseat_engine.errors import ModelError
@@ -28,14 +28,19 @@ class Loader:
         self._launcher = launcher
         self._metrics = metrics
         self._show = show
+        self._cache_size: int | None = None
         self._engines: set[EngineClient] = set()
         self._retiring: set[asyncio.Task[None]] = set()
 
+    def keep_files(self, revisions: Iterable[Revision | None], cache_size: int | None) -> None:
+        """Says what the weight cache must keep, besides what is prepared from now on, and how large it may grow."""
+        self._launcher.keep_only(filter(None, revisions))
+        self._cache_size = cache_size
+
     async def prepare(self, revision: Revision) -> Prepared:
         self.phase = "Preparing"
-        model = revision.model.model_copy(update={"revision": revision.commit}) if revision.commit else revision.model
         try:
-            return await self._launcher.prepare(model, revision.engine, self._on_progress)
+            return await self._launcher.prepare(revision, self._cache_size, self._on_progress)
         finally:
             self._set_progress(None)
 

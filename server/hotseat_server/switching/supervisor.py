@@ -14,7 +14,7 @@ from typing import Literal
 from hotseat_engine.errors import ModelError, one_line, size_text
 from hotseat_engine.plan import Plan
 from hotseat_engine.prepared import Prepared
-from hotseat_engine.sources import model_name
+from hotseat_engine.sources.locate import model_name
 from hotseat_server.metrics import Metrics
 from hotseat_server.switching.checks import run_checks
 from hotseat_server.switching.gate import STILL_LOADING, Gate
@@ -31,6 +31,10 @@ Strategy = Literal["Overlap", "Replace"]
 
 _FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60.0
+# Leaving the Service takes two failed probes and kube-proxy's update. Then it is over when requests stop coming.
+_LEAST_LEAVE_SECONDS = 3.5
+_QUIET_SECONDS = 1.0
+_MOST_LEAVE_SECONDS = 15.0
 
 
 class Supervisor:
@@ -49,7 +53,13 @@ class Supervisor:
         self._news = asyncio.Event()
         self._work: asyncio.Task[None] | None = None
         self._may_cancel = False
+        self._replacing = False
         self._stopping = False
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether clients had better go to another replica."""
+        return self._stopping or (self._replacing and self.assignment is not None and self.assignment.mode == "leave")
 
     def assign(self, assignment: Assignment) -> None:
         before, self.assignment, self._unreadable = self.assignment, assignment, None
@@ -72,7 +82,7 @@ class Supervisor:
             at_rest = "Draining"
         return ServerStatus(
             phase="Stopping" if self._stopping else self._loader.phase or at_rest,
-            ready=self._gate.accepting and not self._stopping,
+            ready=self._gate.accepting and not self.is_leaving,
             attempt=assignment.attempt if assignment else 0,
             wanted=assignment and _status_of(assignment.wanted),
             serving=served and _status_of(served.revision),
@@ -109,8 +119,13 @@ class Supervisor:
             self._gate.refuse("The server is shutting down.")
 
     async def _reconcile(self, assignment: Assignment) -> None:
+        spare = self._recall_interrupted(assignment) or assignment.fallback
+
+        def keep_files() -> None:
+            self._loader.keep_files([self._good.revision if self._good else None, spare], assignment.cache_size)
+
         try:
-            spare = self._recall_interrupted(assignment) or assignment.fallback
+            keep_files()
             if self._good is not None or self._failure_of(assignment):
                 await self._restore(assignment, spare)
             failure = self._failure_of(assignment)
@@ -124,7 +139,8 @@ class Supervisor:
                     self._fail(assignment, _as_model_error(error))
                     await self._restore(assignment, spare)
         finally:
-            self._loader.phase = None
+            keep_files()
+            self._loader.phase, self._replacing = None, False
             self._note.clear()
 
     async def _keep(self, served: Served, assignment: Assignment) -> None:
@@ -165,6 +181,7 @@ class Supervisor:
                     new = await load(prepared)
                 else:
                     await self._ensure_way_back(old)
+                    await self._leave()
         if new is None:
             assert old is not None
             self._gate.hold()
@@ -177,6 +194,15 @@ class Supervisor:
         logger.info("Serving %s after %.1f s, as: %s", _describe(wanted), time.monotonic() - started, ", ".join(names))
         if old is not None and old.engine is not new.engine:
             self._loader.retire(old, rollout.drain_timeout)
+
+    async def _leave(self) -> None:
+        """If others can serve, waits until they get the traffic, so that only stragglers have to be held."""
+        self._replacing, started = True, time.monotonic()
+        while self.is_leaving and (elapsed := time.monotonic() - started) < _MOST_LEAVE_SECONDS:
+            if elapsed >= _LEAST_LEAVE_SECONDS and time.monotonic() - self._gate.last_arrival >= _QUIET_SECONDS:
+                return
+            self._loader.phase = "Leaving"
+            await asyncio.sleep(0.05)
 
     async def _ensure_way_back(self, old: Served) -> None:
         if old.engine.prepared.files_intact():
@@ -224,6 +250,7 @@ class Supervisor:
         if served.revision.id == assignment.wanted.id:
             self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
         self._metrics.model_name = assignment.name or self._metrics.model_name or names[0]
+        self._replacing = False
         self._gate.open(self._good)
         served.engine.on_death = self._on_death
         self._on_death()
@@ -311,7 +338,9 @@ def _same_model(loaded: Revision, wanted: Revision, aliases: bool) -> bool:
         return False
     if aliases:
         return loaded.id == wanted.id
-    unnamed = [(each.model.model_dump(exclude={"aliases"}), each.engine.model_dump()) for each in (loaded, wanted)]
+    unnamed = [
+        (each.model.model_dump(exclude={"aliases"}), each.engine.model_dump(), each.nonce) for each in (loaded, wanted)
+    ]
     return unnamed[0] == unnamed[1]
 
 

@@ -1,4 +1,4 @@
-"""Turns model.source into a folder on this machine."""
+"""Tells the kinds of source apart. It imports little, since the HTTP process names models with it."""
 
 import re
 from pathlib import Path
@@ -9,12 +9,19 @@ from hotseat_spec.assignment import CLAIMS_FOLDER, split_claim
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
+def is_s3(source: str) -> bool:
+    return source.startswith("s3://")
+
+
 def local_folder(source: str) -> Path | None:
-    """The folder that a source names, which need not exist, or None for a hub id."""
+    """The folder that a source names, which need not exist, or None for one that must be downloaded."""
     if claim := split_claim(source):
         return Path(CLAIMS_FOLDER, *claim)
+    if is_s3(source):
+        return None
     if "://" in source:
-        raise ModelError("ModelNotFound", f"The source {source} is not a hub id, a folder or pvc://CLAIM/FOLDER.")
+        kinds = "a hub id, a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER"
+        raise ModelError("ModelNotFound", f"The source {source} is not {kinds}.")
     if _HUB_ID.fullmatch(source) and not Path(source).exists():
         return None
     return Path(source).expanduser().absolute()
@@ -24,7 +31,7 @@ def model_name(source: str) -> str:
     """What clients call the model: its hub id, or its folder's name."""
     folder = local_folder(source)
     if folder is None:
-        return source
+        return source.rstrip("/").rpartition("/")[2] if is_s3(source) else source
     return (folder.resolve() if folder.name == ".." else folder).name or source
 
 

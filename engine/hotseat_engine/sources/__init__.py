@@ -1,0 +1,4 @@
+"""Turns model.source into a folder on this machine.
+
+`locate` tells the kinds of source apart. `hub` and `s3` download, by the rules in `download`, into the `cache`.
+"""

@@ -1,0 +1,136 @@
+"""Downloads a model from the Hugging Face Hub: only the files that we read, all from one commit."""
+
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from tqdm import tqdm
+
+from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.prepared import OnProgress
+from hotseat_engine.sources.cache import WeightCache, require_disk
+from hotseat_engine.sources.download import Advance, Remote, disk_error, download, is_whole
+
+logger = logging.getLogger(__name__)
+
+
+def fetch(
+    repo: str, revision: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+) -> tuple[Path, str]:
+    """The model's folder and its commit. A commit that is here already needs no network."""
+    folder = None
+    try:
+        with _plain_errors(repo, revision, cache):
+            if revision and re.fullmatch("[0-9a-f]{40}", revision):
+                folder = _cached(repo, revision, cache)
+            folder = folder or _resolve_and_download(repo, revision, cache, check, report)
+    except ModelError as error:
+        if not error.transient or (folder := _cached(repo, revision, cache)) is None:
+            raise
+        logger.warning("The hub cannot be reached, so the copy of %s that was downloaded before is used.", repo)
+    return folder, folder.name
+
+
+def _resolve_and_download(
+    repo: str, revision: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+) -> Path:
+    info = HfApi().model_info(repo, revision=revision, timeout=15)
+    commit, files = str(info.sha), {file.rfilename for file in info.siblings or ()}
+    if "config.json" not in files:
+        raise ModelError("UnsupportedModel", f"{repo} has no config.json, so it is no transformers checkpoint.")
+    # In our own cache each commit is a Hugging Face cache of its own, so that evicting it is deleting one folder.
+    entry = cache.hold(repo, commit) if cache.takes_hub_models else None
+
+    def get(name: str, advance: Advance = lambda count: None, at: str | None = commit) -> Path:
+        return Path(hf_hub_download(repo, name, revision=at, cache_dir=entry, tqdm_class=_counter(advance)))
+
+    def size_of(name: str) -> int:
+        return hf_hub_download(repo, name, revision=commit, cache_dir=entry, dry_run=True).file_size or 0
+
+    def make_room(size: int) -> None:
+        if entry:
+            cache.make_room(entry, size)
+        else:
+            require_disk(folder, size, shutil.disk_usage(folder).free)
+
+    with cache.downloading(entry) if entry else nullcontext():
+        folder = get("config.json").parent
+        _remove_abandoned_parts(folder.parents[1])
+        download(Remote(repo, files, size_of, get), folder, make_room, check, report)
+        # Asking by branch points the cache's note of it at this commit, for a start with no network. So it comes last.
+        if revision != commit:
+            get("config.json", at=revision)
+    return folder
+
+
+def _remove_abandoned_parts(repo_folder: Path) -> None:
+    """A download that was killed leaves BLOB.RANDOM.incomplete, which nothing resumes. A live one holds a lock."""
+    for part in repo_folder.glob("blobs/*.*.incomplete"):
+        lock = repo_folder.parent / ".locks" / repo_folder.name / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):
+            part.unlink()
+
+
+def _counter(advance: Advance) -> Any:
+    """A progress bar class that counts and draws nothing."""
+
+    class Counter(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, initial: int = 0, **kwargs: Any) -> None:
+            super().__init__(disable=True)
+            advance(initial)
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+        # Without these two, a Xet download makes a second bar for the same bytes.
+        def update_transfer(self, n: float | None = 1) -> None:
+            pass
+
+        def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
+            pass
+
+    return Counter
+
+
+def _cached(repo: str, revision: str | None, cache: WeightCache) -> Path | None:
+    """The newest whole snapshot of the revision."""
+    entries = (cache.hold(repo, commit) for commit in cache.commits(repo)) if cache.takes_hub_models else [None]
+    for entry in entries:
+        config = try_to_load_from_cache(repo, "config.json", cache_dir=entry, revision=revision)
+        if isinstance(config, str) and is_whole(Path(config).parent):
+            return Path(config).parent
+    return None
+
+
+@contextmanager
+def _plain_errors(repo: str, revision: str | None, cache: WeightCache) -> Iterator[None]:
+    token = "HF_TOKEN (on a cluster, in the Secret that credentials.secretName names)"
+    try:
+        yield
+    except ModelError:
+        raise
+    except HFValidationError:
+        raise ModelError("ModelNotFound", f"{repo} is neither a folder nor a valid hub id.") from None
+    except GatedRepoError:
+        advice = f"Accept its terms on the hub, and give a token of that account as {token}."
+        raise ModelError("AccessDenied", f"The model {repo} is gated. {advice}") from None
+    except RevisionNotFoundError:
+        raise ModelError("ModelNotFound", f"The model {repo} has no branch, tag or commit {revision}.") from None
+    except Exception as error:  # the HTTP library's own errors come through, and it differs between hub versions
+        # The hub does not tell a private model from one that does not exist.
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            model = f"{repo} at the revision {revision}" if revision else repo
+            advice = f"Check the name. A private model needs {token}."
+            raise ModelError("ModelNotFound", f"The model {model} was not found on the hub. {advice}") from None
+        cause = f"it answers {error.response.status_code}" if isinstance(error, HfHubHTTPError) else one_line(error)
+        unreachable = ModelError("HubUnreachable", f"The hub cannot be reached to fetch {repo}: {cause}.")
+        raise (
+            disk_error(error, cache.root if cache.takes_hub_models else constants.HF_HUB_CACHE) or unreachable
+        ) from None

@@ -1,0 +1,114 @@
+"""Downloads a model from s3://BUCKET/FOLDER. Credentials, region and endpoint are found as the AWS tools find them.
+
+A folder has no commits, so a fingerprint of its files' ETags stands in for one.
+"""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import ClientError, NoCredentialsError, ParamValidationError, PartialCredentialsError
+
+from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.prepared import OnProgress
+from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.sources.download import SMALL_FILES, Advance, Remote, disk_error, download, is_whole
+
+if TYPE_CHECKING:
+    from types_boto3_s3 import S3Client
+
+logger = logging.getLogger(__name__)
+
+_FILES = "files"
+
+
+def fetch(
+    source: str, commit: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+) -> tuple[Path, str]:
+    """The model's folder and its fingerprint. Given one, it is those files or an error, never newer ones."""
+    try:
+        with _plain_errors(source, cache):
+            if commit and is_whole(folder := cache.hold(source, commit) / _FILES):
+                return folder, commit
+            return _list_and_download(source, commit, cache, check, report)
+    except ModelError as error:
+        for older in cache.commits(source) if error.transient and commit is None else ():
+            if is_whole(folder := cache.hold(source, older) / _FILES):
+                logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
+                return folder, older
+        raise
+
+
+def _list_and_download(
+    source: str, pinned: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+) -> tuple[Path, str]:
+    bucket, _, path = source.removeprefix("s3://").partition("/")
+    prefix = f"{path.strip('/')}/".lstrip("/")
+    # The supervisor has its own back-off, and says meanwhile what is wrong.
+    config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 2}, max_pool_connections=40)
+    client = boto3.Session().client("s3", config=config)
+    objects = _list(client, bucket, prefix)
+    if "config.json" not in objects:
+        raise ModelError("ModelNotFound", f"{source} holds no model: it has no config.json.")
+    commit = hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
+    if pinned and commit != pinned:
+        advice = "Change rollout.nonce to move every replica to the new ones."
+        raise ModelError("ModelNotFound", f"The files at {source} have changed since this revision began. {advice}")
+    entry = cache.hold(source, commit)
+    folder, parts = entry / _FILES, entry / "parts"
+
+    def get(name: str, advance: Advance) -> None:
+        client.download_file(bucket, prefix + name, str(parts / name), Callback=advance)
+        if client.head_object(Bucket=bucket, Key=prefix + name)["ETag"].strip('"') != objects[name][0]:
+            raise ModelError("StorageUnreachable", f"{name} at {source} was overwritten during the download.")
+        (parts / name).rename(folder / name)
+
+    with cache.downloading(entry):
+        shutil.rmtree(parts, ignore_errors=True)
+        parts.mkdir()
+        folder.mkdir(exist_ok=True)
+        remote = Remote(source, objects, lambda name: objects[name][1], get)
+        download(remote, folder, lambda size: cache.make_room(entry, size), check, report)
+    return folder, commit
+
+
+def _list(client: "S3Client", bucket: str, prefix: str) -> dict[str, tuple[str, int]]:
+    """The ETag and size of each file that we might read."""
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/")
+    return {
+        name: (item["ETag"].strip('"'), item["Size"])
+        for page in pages
+        for item in page.get("Contents", ())
+        if (name := item["Key"].removeprefix(prefix)) in SMALL_FILES or name.endswith(".safetensors")
+    }
+
+
+@contextmanager
+def _plain_errors(source: str, cache: WeightCache) -> Iterator[None]:
+    keys = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (on a cluster, in the Secret that credentials.secretName names)"
+    try:
+        yield
+    except ModelError:
+        raise
+    except (NoCredentialsError, PartialCredentialsError):
+        raise ModelError("AccessDenied", f"There are no credentials for {source}. Set {keys}.") from None
+    except ParamValidationError:
+        raise ModelError("ModelNotFound", f"{source} has no valid bucket name. Write s3://BUCKET/FOLDER.") from None
+    except Exception as error:  # boto3, its transfer library and urllib3 each have their own
+        status = (
+            error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(error, ClientError) else 0
+        )
+        if status == 404:
+            raise ModelError("ModelNotFound", f"{source} does not exist. {one_line(error)}.") from None
+        if status in (400, 401, 403):
+            raise ModelError(
+                "AccessDenied", f"S3 refuses access to {source}. {one_line(error)}. Check {keys}."
+            ) from None
+        unreachable = ModelError("StorageUnreachable", f"S3 cannot be reached to fetch {source}: {one_line(error)}.")
+        raise disk_error(error, cache.root) or unreachable from None
