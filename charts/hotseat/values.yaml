@@ -1,3 +1,12 @@
+# docs/chart.md explains these at more length.
+
+# The namespaces whose ModelServers to run, which must exist. The operator gets a Role in each. Empty means all, by
+# a ClusterRole.
+namespaces: []
+
+# Turn this off for every release but one, if several share a cluster.
+installCRD: true
+
 # No images are published. Build the Dockerfile's two targets, and put them where your nodes can get them.
 operator:
   image:
@@ -10,9 +19,68 @@ operator:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
+  # For the operator's own pod, with the meaning that they have in a Pod.
+  pod:
+    imagePullSecrets: []
+    priorityClassName: ""
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    labels: {}
+    annotations: {}
 
+# Defaults for the pods of every ModelServer, which its spec can override. Secrets and ConfigMaps that are named here
+# must exist in the ModelServer's namespace.
 server:
-  # The image of a ModelServer that has no spec.image. One that already serves keeps the image that it has.
+  # The image of a ModelServer that has no spec.image.
   image:
     repository: localhost/hotseat-server
     tag: ""
+  # Move ModelServers that already serve to that image and these defaults, one at a time. Otherwise each keeps its own.
+  rollOutImage: false
+  # A mirror of the Hugging Face Hub, as a URL.
+  hubEndpoint: ""
+  s3:
+    # The URL of a store other than AWS.
+    endpoint: ""
+    region: ""
+  proxy:
+    http: ""
+    https: ""
+    # Host names, domains and addresses to reach directly.
+    noProxy: []
+  # Certificates to trust for downloads, in place of the image's own.
+  caBundle:
+    configMapName: ""
+    key: ca.crt
+  # Any field of spec.pod, such as imagePullSecrets, runtimeClassName, priorityClassName or tolerations.
+  pod: {}
+
+# What a ModelServer's spec may ask for. An entry of any list may hold the wildcard *.
+policy:
+  volumeTypes: [configMap, downwardAPI, emptyDir, image, persistentVolumeClaim, projected, secret]
+  mountPropagation: false
+  serviceAccounts: []
+  runtimeClasses: []
+  priorityClasses: []
+  securityContextFields: [fsGroup, fsGroupChangePolicy, runAsGroup, runAsNonRoot, runAsUser, supplementalGroups]
+  runAsRoot: false
+  # Keys with neither a dot nor a slash are always allowed, and those under hotseat.dev/ never.
+  labels: [app.kubernetes.io/*]
+  annotations: [prometheus.io/*]
+  images: ["*"]
+  # With these, NVIDIA's container runtime would hand over GPUs that the pod was not given.
+  deniedEnv: [NVIDIA_*]
+
+# The first two need the Prometheus Operator's CRDs. The labels are those by which Prometheus or Grafana selects each.
+monitoring:
+  podMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

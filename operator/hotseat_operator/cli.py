@@ -3,13 +3,20 @@
 import argparse
 import asyncio
 import logging
+from contextlib import AsyncExitStack
+from pathlib import Path
 
 import aiohttp
+import yaml
 from kubernetes.aio.config.config_exception import ConfigException
+from pydantic import ValidationError
 
+from hotseat_operator import health
 from hotseat_operator.api import Api, ApiError, connect
+from hotseat_operator.config import OperatorConfig
+from hotseat_operator.metrics import Metrics
 from hotseat_operator.reconcile import Reconciler
-from hotseat_operator.watch import watch
+from hotseat_operator.watch import Watches
 from hotseat_operator.work_queue import WorkQueue
 
 logger = logging.getLogger(__name__)
@@ -26,8 +33,9 @@ def main() -> None:
         prog="hotseat-operator",
         description="Runs the ModelServers of a cluster. It must be able to reach their pods' addresses.",
     )
-    parser.add_argument("--server-image", required=True, help="the image for a ModelServer with no spec.image")
-    parser.add_argument("--health-port", type=int, help="answer GET /health on this port")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings in YAML, as the chart writes them")
+    parser.add_argument("--server-image", help="the image for a ModelServer with no spec.image, in place of the file's")
+    parser.add_argument("--health-port", type=int, help="answer GET /health and GET /metrics on this port")
     parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
     options = parser.parse_args()
 
@@ -35,12 +43,28 @@ def main() -> None:
     # Kopf would log a line for each event that it passes on.
     logging.getLogger("hotseat_operator").setLevel(options.log_level.upper())
     try:
-        asyncio.run(_run(options.server_image, options.health_port))
+        asyncio.run(_run(read_config(options.config, options.server_image), options.health_port))
     except StartError as error:
         parser.exit(1, f"hotseat-operator: {error}\n")
 
 
-async def _run(server_image: str, health_port: int | None) -> None:
+def read_config(file: Path | None, server_image: str | None) -> OperatorConfig:
+    if not (file or server_image):
+        raise StartError("give --config or --server-image")
+    try:
+        fields = yaml.safe_load(file.read_bytes()) if file else {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartError(f"cannot read {file}: {error}") from None
+    if server_image and isinstance(fields, dict):
+        fields["serverImage"] = server_image
+    try:
+        return OperatorConfig.model_validate(fields)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc'])) or 'the whole file'}: {each['msg']}" for each in error.errors())
+        raise StartError(f"{file} is not valid: {'; '.join(problems)}") from None
+
+
+async def _run(config: OperatorConfig, health_port: int | None) -> None:
     try:
         connection = await connect()
     except (ConfigException, OSError) as error:
@@ -48,21 +72,33 @@ async def _run(server_image: str, health_port: int | None) -> None:
     # A pod's address may pass to another pod, so connections to them are not kept.
     async with connection, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
         api = Api(connection)
-        await _check_access(api)
-        logger.info("Watching ModelServers in all namespaces; the default server image is %s", server_image)
-        queue = WorkQueue(Reconciler(api, http, server_image).reconcile)
+        await _check_access(api, config.namespaces)
+        where = ", ".join(config.namespaces) or "all namespaces"
+        logger.info("Watching ModelServers in %s; the default server image is %s", where, config.server_image)
+        await _operate(Reconciler(api, http, config), Watches(config.namespaces), health_port)
+
+
+async def _operate(reconciler: Reconciler, watches: Watches, health_port: int | None) -> None:
+    metrics = Metrics(reconciler.phases)
+    queue = WorkQueue(metrics.counted(reconciler.reconcile))
+    async with AsyncExitStack() as stack:
+        if health_port:
+            try:
+                await stack.enter_async_context(health.serve(None, health_port, watches, queue, metrics))
+            except OSError as error:
+                raise StartError(f"cannot listen on port {health_port}: {error.strerror}") from None
         async with asyncio.TaskGroup() as group:
             workers = group.create_task(queue.run(_WORKERS))
             # On its way out, kopf waits for every task that began after it did.
             await asyncio.sleep(0)
-            await watch(queue.add, health_port)
+            await watches.run(queue.add)
             workers.cancel()
 
 
-async def _check_access(api: Api) -> None:
+async def _check_access(api: Api, namespaces: tuple[str, ...]) -> None:
     """Kopf looks for the CRD only once, and if it were missing would watch nothing without a word."""
     try:
-        await api.check_access()
+        await api.check_access(namespaces)
     except ApiError as error:
         cause = "the ModelServer CRD is not installed" if error.code == 404 else str(error)
         raise StartError(f"cannot list ModelServers: {cause}") from None

@@ -3,45 +3,92 @@
 There are only event handlers. Kopf's other kinds add finalizers or annotations, and miss a deleted child.
 """
 
-from collections.abc import Callable
+import asyncio
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import aiohttp
 import kopf
 
 from hotseat_operator.names import SERVER_LABEL
 from hotseat_spec import GROUP, PLURAL, VERSION
 
-_CHILDREN = (("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "configmaps"), ("", "v1", "pods"))
+_CHILDREN = (
+    ("apps", "v1", "deployments"),
+    ("", "v1", "services"),
+    ("", "v1", "configmaps"),
+    ("", "v1", "pods"),
+    ("policy", "v1", "poddisruptionbudgets"),
+)
 
 
-async def watch(notify: Callable[[tuple[str, str]], None], health_port: int | None) -> None:
-    """Calls `notify` with a namespace and a name, until SIGTERM or SIGINT. Raises if a watch dies."""
+class Watches:
+    """One watch for each kind in each namespace, and when each last proved to work.
 
-    async def resource_changed(namespace: str | None, name: str | None, **_: Any) -> None:
-        if namespace and name:
-            notify((namespace, name))
+    Events prove nothing, since a quiet cluster has none. So the API server is asked to end every watch after
+    `period` seconds, and a watch works if it keeps reaching that end. One that kopf never started, that cannot
+    connect, or whose connection delivers nothing, does not.
+    """
 
-    async def child_changed(namespace: str | None, labels: kopf.Labels, **_: Any) -> None:
-        if namespace and labels.get(SERVER_LABEL):
-            notify((namespace, labels[SERVER_LABEL]))
+    def __init__(self, namespaces: Sequence[str], period: int = 60) -> None:
+        """No namespaces means all."""
+        self.period = period
+        self._namespaces = namespaces
+        plurals = (PLURAL, *(plural for _, _, plural in _CHILDREN))
+        self._heard = {(plural, namespace): time.monotonic() for plural in plurals for namespace in namespaces or [""]}
 
-    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(resource_changed)
-    for group, version, plural in _CHILDREN:
-        kopf.on.event(group, version, plural, id=plural, registry=registry)(child_changed)
-        settings.watching.label_selectors[group, version, plural] = SERVER_LABEL
+    def silences(self) -> dict[tuple[str, str], float]:
+        """The seconds since each watch last worked, by its resource and its namespace, which is empty for all."""
+        return {watch: time.monotonic() - heard for watch, heard in self._heard.items()}
 
-    settings.posting.enabled = False
-    # Scanning would need the right to watch all CRDs and namespaces.
-    settings.scanning.disabled = True
-    # Without timeouts, a watch whose connection was silently dropped would hang.
-    settings.watching.server_timeout = 300
-    settings.watching.client_timeout = 330
-    await kopf.operator(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        clusterwide=True,
-        liveness_endpoint=f"http://0.0.0.0:{health_port}/health" if health_port else None,
-    )
+    async def run(self, notify: Callable[[tuple[str, str]], None]) -> None:
+        """Calls `notify` with a namespace and a name, until SIGTERM or SIGINT. Raises if a watch fails for good."""
+
+        async def resource_changed(namespace: str | None, name: str | None, **_: Any) -> None:
+            if namespace and name:
+                notify((namespace, name))
+
+        async def child_changed(namespace: str | None, labels: kopf.Labels, **_: Any) -> None:
+            if namespace and labels.get(SERVER_LABEL):
+                notify((namespace, labels[SERVER_LABEL]))
+
+        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+        kopf.on.login(registry=registry)(self._log_in)
+        kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(resource_changed)
+        for group, version, plural in _CHILDREN:
+            kopf.on.event(group, version, plural, id=plural, registry=registry)(child_changed)
+            settings.watching.label_selectors[group, version, plural] = SERVER_LABEL
+
+        settings.posting.enabled = False
+        # Scanning would need the right to watch all CRDs and namespaces.
+        settings.scanning.disabled = True
+        settings.watching.server_timeout = self.period
+        # A connection that was silently dropped is given up, and tried again.
+        settings.watching.client_timeout = settings.watching.inactivity_timeout = self.period * 1.2
+        await kopf.operator(
+            registry=registry,
+            settings=settings,
+            standalone=True,
+            clusterwide=not self._namespaces,
+            namespaces=self._namespaces,
+        )
+
+    async def _log_in(self, **arguments: Any) -> kopf.AiohttpSession:
+        """Kopf's own login, but with a session whose responses we can see. It runs again when the token expires."""
+        login = await asyncio.to_thread(kopf.login_via_client, **arguments)
+        assert login is not None
+        trace = aiohttp.TraceConfig()
+        trace.on_request_end.append(self._response_began)
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=login.as_ssl_context()),
+            headers=login.as_http_headers(),
+            trace_configs=[trace],
+        )
+        return kopf.AiohttpSession(server=login.server, aiohttp_session=session)
+
+    async def _response_began(self, _session: object, _context: object, request: aiohttp.TraceRequestEndParams) -> None:
+        if "watch" in request.url.query and request.response.ok:
+            *_, scope, namespace, plural = request.url.parts
+            watch = plural, namespace if scope == "namespaces" else ""
+            request.response.content.on_eof(lambda: self._heard.update({watch: time.monotonic()}))

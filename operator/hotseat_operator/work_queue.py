@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -20,7 +21,7 @@ class WorkQueue(Generic[Key]):
         self._max_backoff = max_backoff
         self._runnable: asyncio.Queue[Key] = asyncio.Queue()
         self._asked: set[Key] = set()
-        self._running: set[Key] = set()
+        self._running: dict[Key, float] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._backoffs: dict[Key, float] = {}
 
@@ -32,6 +33,14 @@ class WorkQueue(Generic[Key]):
             self._runnable.put_nowait(key)
         self._asked.add(key)
 
+    def depth(self) -> int:
+        """How many keys wait for a worker."""
+        return self._runnable.qsize()
+
+    def running(self) -> dict[Key, float]:
+        """The seconds that each job in progress has taken so far."""
+        return {key: time.monotonic() - start for key, start in self._running.items()}
+
     async def run(self, workers: int) -> None:
         async with asyncio.TaskGroup() as group:
             for _ in range(workers):
@@ -41,9 +50,9 @@ class WorkQueue(Generic[Key]):
         while True:
             key = await self._runnable.get()
             self._asked.remove(key)
-            self._running.add(key)
+            self._running[key] = time.monotonic()
             delay = await self._attempt(key)
-            self._running.remove(key)
+            del self._running[key]
             if key in self._asked:
                 self._runnable.put_nowait(key)
             elif delay is not None:

@@ -1,3 +1,4 @@
+{{- $pod := .Values.operator.pod -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,8 +14,16 @@ spec:
     matchLabels: {{- include "hotseat.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "hotseat.labels" . | nindent 8 }}
+      labels: {{- merge (include "hotseat.labels" . | fromYaml) $pod.labels | toYaml | nindent 8 }}
+      {{- /* The operator reads its configuration once, so a change must restart it. */}}
+      {{- $checksum := dict "checksum/config" (include "hotseat.config" . | sha256sum) }}
+      annotations: {{- merge $checksum $pod.annotations | toYaml | nindent 8 }}
     spec:
+      {{- range $field, $value := omit $pod "labels" "annotations" }}
+      {{- if $value }}
+      {{ $field }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
       serviceAccountName: {{ include "hotseat.name" . }}
       enableServiceLinks: false
       securityContext:
@@ -25,7 +34,7 @@ spec:
           image: {{ include "hotseat.image" (list . .Values.operator.image) | quote }}
           imagePullPolicy: {{ .Values.operator.image.pullPolicy }}
           args:
-            - --server-image={{ include "hotseat.image" (list . .Values.server.image) }}
+            - --config=/etc/hotseat/config.json
             - --health-port=8080
             - --log-level={{ .Values.operator.logLevel }}
           ports:
@@ -34,12 +43,19 @@ spec:
             httpGet: {path: /health, port: health}
             periodSeconds: 1
             failureThreshold: 120
+          # Fails when a watch has gone silent, or a reconcile hangs.
           livenessProbe:
             httpGet: {path: /health, port: health}
             timeoutSeconds: 5
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/hotseat, readOnly: true}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ include "hotseat.name" . }}

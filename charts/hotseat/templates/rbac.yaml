@@ -4,12 +4,17 @@ metadata:
   name: {{ include "hotseat.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "hotseat.labels" . | nindent 4 }}
+{{- $role := empty .Values.namespaces | ternary "ClusterRole" "Role" }}
+{{- range $namespace := .Values.namespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $role }}
 metadata:
-  name: {{ include "hotseat.name" . }}
-  labels: {{- include "hotseat.labels" . | nindent 4 }}
+  name: {{ include "hotseat.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "hotseat.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [hotseat.dev]
     resources: [modelservers]
@@ -20,6 +25,9 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
@@ -34,20 +42,25 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
+  # Only an Event tells that a pod's Secret is missing, since the operator may not read Secrets.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $role }}Binding
 metadata:
-  name: {{ include "hotseat.name" . }}
-  labels: {{- include "hotseat.labels" . | nindent 4 }}
+  name: {{ include "hotseat.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "hotseat.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "hotseat.name" . }}
+  kind: {{ $role }}
+  name: {{ include "hotseat.name" $ }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "hotseat.name" . }}
-    namespace: {{ .Release.Namespace }}
+    name: {{ include "hotseat.name" $ }}
+    namespace: {{ $.Release.Namespace }}
+{{- end }}

@@ -1,0 +1,29 @@
+# Scales the ModelServer chat of the namespace default by its queue. Needs KEDA, and a Prometheus that scrapes the pods.
+# Requests that are held during a switch count in neither query, so a switch asks for no GPU.
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: chat
+  namespace: default
+spec:
+  scaleTargetRef: {apiVersion: hotseat.dev/v1alpha1, kind: ModelServer, name: chat}
+  # Not 0: with no pod there is no queue, and so nothing to scale up by.
+  minReplicaCount: 1
+  maxReplicaCount: 4
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown: {stabilizationWindowSeconds: 600}
+  triggers:
+    # One replica for every 8 requests that wait.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: sum(avg_over_time(vllm:num_requests_waiting{namespace="default", model_name="chat"}[1m]))
+        threshold: "8"
+    # Enough replicas empty the queue. This keeps them for as long as they are busy; set it to what one can run.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: sum(avg_over_time(vllm:num_requests_running{namespace="default", model_name="chat"}[1m]))
+        threshold: "64"

@@ -1,0 +1,63 @@
+"""The operator's own port: the liveness probe and the metrics."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from hotseat_operator.metrics import Metrics
+from hotseat_operator.watch import Watches
+from hotseat_operator.work_queue import WorkQueue
+
+# Enough for a watch to lose one connection and then work.
+_SILENT_PERIODS = 3
+# Every call of a reconcile has a timeout of at most 30 s.
+_STUCK_SECONDS = 600
+
+
+def problems(watches: Watches, queue: WorkQueue[tuple[str, str]], stuck_after: float = _STUCK_SECONDS) -> list[str]:
+    """What a restart might mend."""
+    silent = [
+        f"The watch of {plural} in {namespace or 'all namespaces'} has been silent for {seconds:.0f} s."
+        for (plural, namespace), seconds in watches.silences().items()
+        if seconds > _SILENT_PERIODS * watches.period
+    ]
+    stuck = [
+        f"Reconciling {'/'.join(key)} has taken {seconds:.0f} s."
+        for key, seconds in queue.running().items()
+        if seconds > stuck_after
+    ]
+    return silent + stuck
+
+
+@asynccontextmanager
+async def serve(
+    host: str | None, port: int, watches: Watches, queue: WorkQueue[tuple[str, str]], metrics: Metrics
+) -> AsyncIterator[None]:
+    """Answers GET /health and GET /metrics. No host means every address, IPv4 and IPv6."""
+
+    async def health(_: web.Request) -> web.Response:
+        found = problems(watches, queue)
+        return _closing(web.Response(status=503 if found else 200, text="\n".join(found) or "ok"))
+
+    async def scrape(_: web.Request) -> web.Response:
+        return _closing(
+            web.Response(body=metrics.render(watches, queue), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        )
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    runner = web.AppRunner(app, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _closing(response: web.Response) -> web.Response:
+    """An open connection is a task, which kopf would wait for on its way out."""
+    response.force_close()
+    return response

@@ -1,0 +1,73 @@
+"""Has Prometheus' own promtool evaluate the alerts and parse the other queries."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from tests.operator.test_monitoring import FILES, shipped_queries
+
+pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+
+PHASE = 'hotseat_modelserver_phase{{namespace="a", name="chat", phase="{}"}}'
+SERVER = '{namespace="a", model_name="chat"}'
+RECONCILES = 'hotseat_operator_reconciles_total{{result="{}"}}'
+ONE, ZERO, RISING = "1+0x90", "0+0x90", "0+1x90"
+# A minute at which it fires, the series that make it, and series that must not.
+CASES = {
+    "HotseatModelServerStalled": (6, {PHASE.format("Stalled"): ONE}, {PHASE.format("Ready"): ONE}),
+    "HotseatRolloutSlow": (
+        61,
+        {PHASE.format("Starting"): "1+0x30 stale", PHASE.format("Switching"): "_x31 1+0x60"},
+        {PHASE.format("Paused"): ONE},
+    ),
+    "HotseatRequestsHeld": (
+        4,
+        {f"hotseat_held_requests{SERVER}": ONE},
+        {f"hotseat_held_requests{SERVER}": "9 9 0 0 0"},
+    ),
+    "HotseatRequestsQueued": (
+        16,
+        {f"vllm:num_requests_waiting{SERVER}": ONE},
+        {f"vllm:num_requests_waiting{SERVER}": ZERO, f"hotseat_held_requests{SERVER}": ONE},
+    ),
+    "HotseatKVCacheTooSmall": (
+        17,
+        {f"vllm:num_preemptions_total{SERVER}": RISING},
+        {f"vllm:num_preemptions_total{SERVER}": ONE},
+    ),
+    "HotseatOperatorDown": (12, {"hotseat_operator_queue_depth": "0 stale"}, {"hotseat_operator_queue_depth": ZERO}),
+    "HotseatReconcilesFailing": (
+        17,
+        {RECONCILES.format("failed"): RISING},
+        {RECONCILES.format("failed"): ONE, RECONCILES.format("succeeded"): RISING},
+    ),
+}
+
+
+def promtool(verb, content, folder):
+    file = folder / "input.yaml"
+    file.write_text(json.dumps(content))
+    done = subprocess.run(["promtool", verb, "rules", file], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
+    groups = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"]
+    assert {rule["alert"] for group in groups for rule in group["rules"]} == CASES.keys()
+    tests = []
+    for alert, (minute, bad, good) in CASES.items():
+        query = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)'
+        for series, at, firing in (bad, minute, 1), (bad, minute - 3, 0), (good, minute, 0):
+            expectation = {"expr": query, "eval_time": f"{at}m", "exp_samples": [{"labels": "{}", "value": firing}]}
+            inputs = [{"series": name, "values": values} for name, values in series.items()]
+            tests.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [expectation]})
+    promtool("test", {"rule_files": [str(FILES / "alerts.yaml")], "tests": tests}, tmp_path)
+
+
+def test_every_query_parses(tmp_path):
+    queries = [query.replace("$__rate_interval", "5m") for query, _ in shipped_queries()]
+    rules = [{"record": f"query_{index}", "expr": query} for index, query in enumerate(queries)]
+    promtool("check", {"groups": [{"name": "all", "rules": rules}]}, tmp_path)
