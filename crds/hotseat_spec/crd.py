@@ -13,6 +13,36 @@ from hotseat_spec.status import ModelServerStatus
 
 Schema = dict[str, Any]
 
+# CEL, by the section of the spec that it checks. No rule involves `replicas`, which an autoscaler must be free to set.
+_RULES = (
+    (
+        "model",
+        "!self.source.contains('://') || self.source.startsWith('pvc://') || self.source.startsWith('s3://')",
+        "source must be a hub id, a path, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER, and not another kind of URL",
+    ),
+    (
+        "model",
+        "!self.source.contains('://') || self.source.matches('://[^/]')",
+        "source must name a claim or a bucket after ://",
+    ),
+    (
+        "model",
+        "!has(self.revision) || !(self.source.contains('://') || self.source.startsWith('/'))",
+        "only a model from the hub has a revision; to read another source again, change rollout.nonce",
+    ),
+    (
+        "engine",
+        "!has(self.device) || !has(self.backend) || self.device != 'cuda' || self.backend != 'cpu'",
+        "the cpu back end cannot run on the device cuda",
+    ),
+    (
+        "",
+        "!has(self.auth) || !has(self.auth.secretName) || !has(self.credentials) || !has(self.credentials.secretName)"
+        " || self.auth.secretName != self.credentials.secretName",
+        "auth and credentials need separate Secrets, since every value in the first is an API key",
+    ),
+)
+
 
 def definition() -> dict[str, Any]:
     spec, status = _schema_of(ModelServerSpec), _schema_of(ModelServerStatus)
@@ -21,6 +51,9 @@ def definition() -> dict[str, Any]:
     # second a new resource would read as healthy.
     spec["properties"]["replicas"]["default"] = ModelServerSpec.model_fields["replicas"].default
     status["default"] = {"observedGeneration": ModelServerStatus().observed_generation}
+    for section, rule, message in _RULES:
+        checked = spec["properties"][section] if section else spec
+        checked.setdefault("x-kubernetes-validations", []).append({"rule": rule, "message": message})
     schema = {
         "description": "Serves a language model. Editing the model switches it inside the running pods.",
         "type": "object",
@@ -43,7 +76,14 @@ def definition() -> dict[str, Any]:
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
         "additionalPrinterColumns": [
             {"name": "Model", "type": "string", "jsonPath": ".status.model"},
             {"name": "Ready", "type": "string", "jsonPath": ".status.ready"},

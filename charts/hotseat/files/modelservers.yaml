@@ -19,6 +19,10 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Model
       type: string
@@ -56,7 +60,7 @@ spec:
                 description: The model to serve. Editing it switches the model in the running pods.
                 properties:
                   source:
-                    description: A Hugging Face model id, the path of a folder, or pvc://CLAIM/FOLDER.
+                    description: A Hugging Face model id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER.
                     minLength: 1
                     type: string
                   revision:
@@ -91,6 +95,14 @@ spec:
                 required:
                 - source
                 type: object
+                x-kubernetes-validations:
+                - rule: '!self.source.contains(''://'') || self.source.startsWith(''pvc://'') || self.source.startsWith(''s3://'')'
+                  message: source must be a hub id, a path, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER, and not another
+                    kind of URL
+                - rule: '!self.source.contains(''://'') || self.source.matches(''://[^/]'')'
+                  message: source must name a claim or a bucket after ://
+                - rule: '!has(self.revision) || !(self.source.contains(''://'') || self.source.startsWith(''/''))'
+                  message: only a model from the hub has a revision; to read another source again, change rollout.nonce
               engine:
                 description: How the model runs. Editing it reloads the model in the running pods.
                 properties:
@@ -141,6 +153,9 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.device) || !has(self.backend) || self.device != ''cuda'' || self.backend != ''cpu'''
+                  message: the cpu back end cannot run on the device cuda
               rollout:
                 description: How one model gives way to the next.
                 properties:
@@ -203,6 +218,36 @@ spec:
                     - type: string
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
                     x-kubernetes-int-or-string: true
+                  nonce:
+                    description: Any text. Changing it makes a new revision of the same model, so the source is resolved
+                      and read again.
+                    minLength: 1
+                    type: string
+                  maxUnavailable:
+                    description: 'How many replicas may be switching or down at once, as a number or a percentage such
+                      as 25%. The first replica always switches alone. Default: 1.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    minimum: 1
+                    pattern: ^([1-9][0-9]?|100)%$
+                    x-kubernetes-int-or-string: true
+                  partition:
+                    description: Stop once this many replicas serve the new model, until it is raised or unset.
+                    minimum: 0
+                    type: integer
+                  paused:
+                    description: 'Start no further switch and replace no further pod. A failure is still rolled back.
+                      Default: false.'
+                    type: boolean
+                  switchTimeout:
+                    description: 'How long one pod''s whole switch may take, download included, before the model counts
+                      as failed. It starts afresh with each retry after a passing fault. Default: 3600.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
                 type: object
               server:
                 description: The HTTP server. Edits apply with no reload.
@@ -210,6 +255,56 @@ spec:
                   disableLogStats:
                     description: 'Do not log a throughput line every 10 seconds under load. Default: false.'
                     type: boolean
+                  timeoutKeepAlive:
+                    description: 'How long an idle connection is kept. Let it be longer than a proxy''s in front, which
+                      is often 60 s. Default: 75.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                  maxConnectionAge:
+                    description: 'A connection older than this is closed after its next response, so that new replicas
+                      get their share. Default: 120.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              cache:
+                description: Where downloaded models are kept.
+                properties:
+                  size:
+                    description: The most room that they may take, such as 200Gi; unused ones go first. Unset means 100Gi.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    x-kubernetes-int-or-string: true
+                  claimName:
+                    description: A PersistentVolumeClaim to keep them on, which pods may share. Unset means an emptyDir.
+                      Editing it replaces the pods.
+                    minLength: 1
+                    type: string
+                type: object
+              auth:
+                description: Who may call the API.
+                properties:
+                  secretName:
+                    description: A Secret whose values are the API keys, one to a line. Changes to the Secret apply with
+                      no restart, but naming another replaces the pods. Unset means that no key is needed.
+                    minLength: 1
+                    type: string
+                type: object
+              credentials:
+                description: How the pods prove themselves to a model's source. Editing it replaces the pods.
+                properties:
+                  secretName:
+                    description: 'A Secret whose entries become environment variables: HF_TOKEN for the hub, or AWS_ACCESS_KEY_ID
+                      and AWS_SECRET_ACCESS_KEY for S3.'
+                    minLength: 1
+                    type: string
                 type: object
               replicas:
                 description: 'The number of pods. Default: 1.'
@@ -272,10 +367,47 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+                  imagePullSecrets:
+                    description: 'Secrets for pulling the image, each as {name: NAME}.'
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  runtimeClassName:
+                    description: The container runtime's class, such as nvidia.
+                    minLength: 1
+                    type: string
+                  priorityClassName:
+                    description: The pods' PriorityClass.
+                    minLength: 1
+                    type: string
+                  serviceAccountName:
+                    description: The pods' service account, as for a cloud's workload identity. Its API token is not mounted.
+                    minLength: 1
+                    type: string
+                  labels:
+                    description: More labels for the pods.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  annotations:
+                    description: More annotations for the pods.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  securityContext:
+                    description: Fields of the pods' security context, such as runAsUser or fsGroup, on top of the restricted
+                      defaults.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
             required:
             - model
             type: object
+            x-kubernetes-validations:
+            - rule: '!has(self.auth) || !has(self.auth.secretName) || !has(self.credentials) || !has(self.credentials.secretName)
+                || self.auth.secretName != self.credentials.secretName'
+              message: auth and credentials need separate Secrets, since every value in the first is an API key
           status:
             description: What the operator last saw.
             properties:
@@ -283,11 +415,13 @@ spec:
                 description: The generation of the spec that this status speaks of; -1 until the operator has seen it.
                 type: integer
               phase:
-                description: Switching changes the model in running pods, and Updating replaces the pods.
+                description: Switching changes the model in running pods, and Updating replaces the pods. Paused means
+                  that rollout.paused or rollout.partition holds the rest back.
                 enum:
                 - Starting
                 - Switching
                 - Updating
+                - Paused
                 - Ready
                 - Stalled
                 type: string
@@ -347,6 +481,55 @@ spec:
               ready:
                 description: Ready and wanted replicas, as in 2/3.
                 type: string
+              selector:
+                description: The label selector of the pods, for autoscalers.
+                type: string
+              pods:
+                description: The pods, but for those on their way out.
+                items:
+                  description: What one pod is doing.
+                  properties:
+                    name:
+                      description: The pod's name.
+                      type: string
+                    phase:
+                      description: The server's phase, or else Pending, Unschedulable, Failing or Unreachable.
+                      type: string
+                    ready:
+                      description: Whether the Service sends it requests.
+                      type: boolean
+                    revision:
+                      description: The revision that it answers with.
+                      type: string
+                    model:
+                      description: That revision's source.
+                      type: string
+                    progress:
+                      description: How far its download is, in steps of 10%.
+                      type: string
+                    switch:
+                      description: A pod's move to the wanted revision, while it lasts.
+                      properties:
+                        attempt:
+                          description: The attempt that it belongs to.
+                          type: integer
+                        since:
+                          description: When it began. rollout.switchTimeout counts from here.
+                          format: date-time
+                          type: string
+                        deaths:
+                          description: How often the container had died by then. Unset if the pod was in trouble already.
+                          type: integer
+                      required:
+                      - attempt
+                      - since
+                      type: object
+                  required:
+                  - name
+                  - phase
+                  - ready
+                  type: object
+                type: array
               wanted:
                 description: The revision that the spec asks for. Responses carry its id as system_fingerprint.
                 properties:
@@ -366,8 +549,20 @@ spec:
                   a failure.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              nextTemplate:
+                description: The wanted pod template, while it is not the last good one.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              upgrading:
+                description: It is moving to the chart's new server image or defaults, and other ModelServers wait for
+                  it.
+                type: boolean
+              room:
+                description: How many pods the cluster had room for, if that was fewer than wanted.
+                type: integer
               failure:
-                description: Why the wanted revision was given up. Any edit of the spec but `replicas` clears it.
+                description: Why the wanted revision was given up. Any edit of the spec clears it, but for `replicas`
+                  and `rollout.paused`.
                 properties:
                   revision:
                     description: None if the request to switch could not even be read.
@@ -388,7 +583,8 @@ spec:
                 - message
                 type: object
               attempt:
-                description: Counts the edits of the spec, other than of `replicas`.
+                description: Goes up with each such edit and each failure. Pods repeat it, to show that they have their
+                  latest orders.
                 type: integer
               specHash:
                 description: A hash of what the current attempt asks for, by which the next edit is noticed.
