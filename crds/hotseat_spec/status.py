@@ -7,9 +7,11 @@ from pydantic import Field, WithJsonSchema
 from hotseat_spec.assignment import Revision
 from hotseat_spec.base import Record
 from hotseat_spec.server_status import Failure, RevisionStatus
-from hotseat_spec.settings import PodSettings
 
-Phase = Literal["Starting", "Switching", "Updating", "Ready", "Stalled"]
+Phase = Literal["Starting", "Switching", "Updating", "Paused", "Ready", "Stalled"]
+
+_Time = Annotated[str, WithJsonSchema({"type": "string", "format": "date-time"})]
+_OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": True})
 
 
 class Condition(Record):
@@ -25,22 +27,22 @@ class Condition(Record):
     """Why, in a sentence."""
     observed_generation: int
     """The generation of the spec that it speaks of."""
-    last_transition_time: Annotated[str, WithJsonSchema({"type": "string", "format": "date-time"})]
+    last_transition_time: _Time
     """When `status` last changed."""
 
 
 class Template(Record):
-    """What a pod template is made from: all that cannot change in a running pod."""
+    """A pod template: all that cannot change in a running pod."""
 
     id: str
-    image: str
-    image_from_spec: bool = False
-    """False if the image is the chart's."""
-    resources: dict[str, Any] = Field(default_factory=dict)
-    pod: PodSettings = PodSettings()
+    spec_hash: str
+    """Of what the spec contributed."""
+    chart_hash: str
+    """Of the image and the pod settings, with the chart's defaults filled in."""
     claims: tuple[str, ...] = ()
     """The PersistentVolumeClaims that are mounted for pvc:// sources."""
-    grace_seconds: int
+    manifest: str
+    """As JSON. It is kept, since a later operator might render it differently and so replace the pods."""
 
 
 class Release(Record):
@@ -50,13 +52,43 @@ class Release(Record):
     template: Template
 
 
+class Switch(Record):
+    """A pod's move to the wanted revision, while it lasts."""
+
+    attempt: int
+    """The attempt that it belongs to."""
+    since: _Time
+    """When it began. rollout.switchTimeout counts from here."""
+    deaths: int | None = None
+    """How often the container had died by then. Unset if the pod was in trouble already."""
+
+
+class PodStatus(Record):
+    """What one pod is doing."""
+
+    name: str
+    """The pod's name."""
+    phase: str
+    """The server's phase, or else Pending, Unschedulable, Failing or Unreachable."""
+    ready: bool
+    """Whether the Service sends it requests."""
+    revision: str | None = None
+    """The revision that it answers with."""
+    model: str | None = None
+    """That revision's source."""
+    progress: str | None = None
+    """How far its download is, in steps of 10%."""
+    switch: Switch | None = None
+
+
 class ModelServerStatus(Record):
     """What the operator last saw."""
 
     observed_generation: int = -1
     """The generation of the spec that this status speaks of; -1 until the operator has seen it."""
     phase: Phase | None = None
-    """Switching changes the model in running pods, and Updating replaces the pods."""
+    """Switching changes the model in running pods, and Updating replaces the pods. Paused means that rollout.paused
+    or rollout.partition holds the rest back."""
     conditions: tuple[Condition, ...] = Field(
         (), json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
@@ -72,14 +104,24 @@ class ModelServerStatus(Record):
     """The number of pods that serve the wanted revision."""
     ready: str | None = None
     """Ready and wanted replicas, as in 2/3."""
+    selector: str | None = None
+    """The label selector of the pods, for autoscalers."""
+    pods: tuple[PodStatus, ...] = ()
+    """The pods, but for those on their way out."""
     wanted: RevisionStatus | None = None
     """The revision that the spec asks for. Responses carry its id as system_fingerprint."""
-    last_good: Annotated[Release, WithJsonSchema({"type": "object", "additionalProperties": True})] | None = None
+    last_good: Annotated[Release, _OPAQUE] | None = None
     """The revision and pod template that all running replicas last passed, and return to after a failure."""
+    next_template: Annotated[Template, _OPAQUE] | None = None
+    """The wanted pod template, while it is not the last good one."""
+    upgrading: bool = False
+    """It is moving to the chart's new server image or defaults, and other ModelServers wait for it."""
+    room: int | None = None
+    """How many pods the cluster had room for, if that was fewer than wanted."""
     failure: Failure | None = None
-    """Why the wanted revision was given up. Any edit of the spec but `replicas` clears it."""
+    """Why the wanted revision was given up. Any edit of the spec clears it, but for `replicas` and `rollout.paused`."""
     attempt: int = 0
-    """Counts the edits of the spec, other than of `replicas`."""
+    """Goes up with each such edit and each failure. Pods repeat it, to show that they have their latest orders."""
     spec_hash: str | None = None
     """A hash of what the current attempt asks for, by which the next edit is noticed."""
 

@@ -20,6 +20,7 @@ _RESOURCES = {
     "Event": ("api/v1", "events"),
     "PersistentVolumeClaim": ("api/v1", "persistentvolumeclaims"),
     "Pod": ("api/v1", "pods"),
+    "PodDisruptionBudget": ("apis/policy/v1", "poddisruptionbudgets"),
     "Service": ("api/v1", "services"),
 }
 # Given a bare apply-patch+yaml, the client would encode the body itself, and get emoji wrong.
@@ -54,14 +55,15 @@ class Api:
                 return None
             raise
 
-    async def find(self, kind: str, namespace: str, labels: dict[str, str]) -> list[Object]:
-        selector = ",".join(f"{key}={value}" for key, value in labels.items())
-        found = await self._call("GET", _path(kind, namespace), labelSelector=selector)
+    async def find(self, kind: str, namespace: str | None, **selectors: str) -> list[Object]:
+        """In all namespaces if none is given."""
+        found = await self._call("GET", _path(kind, namespace), None, "application/json", **selectors)
         return [{"apiVersion": found["apiVersion"], "kind": kind} | item for item in found["items"]]
 
-    async def check_access(self) -> None:
-        """Raises ApiError unless the CRD is installed and we may list its resources."""
-        await self._call("GET", "/" + "/".join(_RESOURCES[KIND]), limit="1")
+    async def check_access(self, namespaces: tuple[str, ...]) -> None:
+        """Raises ApiError unless the CRD is installed and we may list its resources there, or with none everywhere."""
+        for namespace in namespaces or (None,):
+            await self.find(KIND, namespace, limit="1")
 
     async def create(self, body: Object) -> None:
         await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
@@ -119,9 +121,9 @@ class Api:
         return result
 
 
-def _path(kind: str, namespace: str, name: str | None = None) -> str:
+def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
     group, plural = _RESOURCES[kind]
-    return f"/{group}/namespaces/{namespace}/{plural}" + (f"/{name}" if name else "")
+    return "/" + "/".join(filter(None, [group, namespace and f"namespaces/{namespace}", plural, name]))
 
 
 def _path_of(body: Object) -> str:

@@ -1,11 +1,12 @@
 """The objects that a ModelServer owns, and whether the cluster's copies match them."""
 
+import json
 from dataclasses import dataclass
 
 from kubernetes.utils.quantity import parse_quantity
 
 from hotseat_operator import templates
-from hotseat_operator.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, TEMPLATE_LABEL, Object, digest
+from hotseat_operator.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, Object, digest
 from hotseat_spec import API_VERSION, KIND
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import Template
@@ -33,15 +34,15 @@ class Owner:
     def labels(self) -> dict[str, str]:
         return {SERVER_LABEL: self.name, OWNER_LABEL: self.uid}
 
-
-def config_map_name(owner: Owner, template_id: str) -> str:
-    return f"{owner.name}-{template_id}"
+    @property
+    def selector(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.labels.items())
 
 
 def config_map(owner: Owner, template: Template, assignment: Assignment) -> Object:
     """What a new pod of this template starts with."""
     data = {templates.ASSIGNMENT_FILE: assignment.to_json()}
-    return _child(owner, "v1", "ConfigMap", config_map_name(owner, template.id), {"data": data})
+    return _child(owner, "v1", "ConfigMap", templates.config_map_name(owner.name, template.id), {"data": data})
 
 
 def service(owner: Owner) -> Object:
@@ -49,19 +50,29 @@ def service(owner: Owner) -> Object:
     return _child(owner, "v1", "Service", owner.name, {"spec": spec})
 
 
-def deployment(owner: Owner, template: Template, replicas: int) -> Object:
+def deployment(owner: Owner, template: Template, replicas: int, max_unavailable: int, paused: bool) -> Object:
+    pod = json.loads(template.manifest)
+    pod["metadata"]["labels"] |= owner.labels
     spec = {
         "replicas": replicas,
         "selector": {"matchLabels": owner.labels},
         # A surge pod would wait for ever for the GPU that the old pod holds.
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": max_unavailable}},
+        "paused": paused,
         "revisionHistoryLimit": 1,
-        "template": {
-            "metadata": {"labels": owner.labels | {TEMPLATE_LABEL: template.id}},
-            "spec": templates.pod_spec(template, config_map_name(owner, template.id)),
-        },
+        "template": pod,
     }
     return _child(owner, "apps/v1", "Deployment", owner.name, {"spec": spec})
+
+
+def disruption_budget(owner: Owner, max_unavailable: int) -> Object:
+    # Unlike minAvailable, this lets a node be drained of a single replica, and of pods that serve nothing.
+    spec = {
+        "selector": {"matchLabels": owner.labels},
+        "maxUnavailable": max_unavailable,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return _child(owner, "policy/v1", "PodDisruptionBudget", owner.name, {"spec": spec})
 
 
 def _child(owner: Owner, api_version: str, kind: str, name: str, content: Object) -> Object:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from hotseat_operator.children import Owner
+from hotseat_operator.config import OperatorConfig
 from hotseat_operator.names import TEMPLATE_LABEL, Object
 from hotseat_operator.pods import Note, Pod
 
@@ -13,26 +14,38 @@ class Observed:
     owner: Owner
     generation: int
     now: datetime
-    default_image: str
+    config: OperatorConfig
     children: tuple[Object, ...] = ()
-    """Its ConfigMaps, and the Deployment and Service of its name, whoever owns them."""
+    """Its ConfigMaps, and the Deployment, Service and PodDisruptionBudget of its name, whoever owns them."""
     pods: tuple[Pod, ...] = ()
     missing_claim: str | None = None
-    """The claim that the spec's source names, if there is no such claim."""
+    """A claim that the spec names, but that does not exist."""
     refusal: str | None = None
     """What the API server said against an object that the plan wants to apply."""
+    may_upgrade: bool = False
+    """No other ModelServer is moving to the chart's new server image."""
 
     @property
     def replicas(self) -> list[Pod]:
         """The pods that are not on their way out, in a fixed order."""
         return sorted((pod for pod in self.pods if not pod.terminating), key=lambda pod: pod.name)
 
+    @property
+    def unplaced(self) -> int:
+        """How many pods the cluster has no room for. One that waits for a departing pod's place does not count."""
+        waiting = sum(pod.unschedulable is not None for pod in self.replicas)
+        return max(0, waiting - sum(pod.terminating and pod.started for pod in self.pods))
+
+    @property
+    def deployment(self) -> Object | None:
+        return self.child("Deployment", self.owner.name)
+
     def child(self, kind: str, name: str) -> Object | None:
         return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
 
     def pods_refused(self, template_id: str) -> Note | None:
         """Why pods of this template cannot even be created, as when they exceed a quota."""
-        deployment = self.child("Deployment", self.owner.name)
+        deployment = self.deployment
         if not deployment or template_of(deployment) != template_id:
             return None
         status = deployment.get("status", {})

@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
-from hotseat_operator import children, report, templates
+from hotseat_operator import children, pace, policy, report, templates
+from hotseat_operator.advance import advance
 from hotseat_operator.names import Object
 from hotseat_operator.observed import Observed, template_of
 from hotseat_operator.pods import Note
-from hotseat_operator.rollout import Rollout, advance, next_to_assign
+from hotseat_operator.rollout import Rollout
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_spec
 from hotseat_spec.server_status import ServerStatus
@@ -17,12 +18,13 @@ from hotseat_spec.status import ModelServerStatus, Phase
 # Changes to Kubernetes objects wake the operator by themselves. What a server says at /status does not.
 SWITCHING_POLL_SECONDS = 0.25
 WAITING_POLL_SECONDS = 3.0
+QUEUED_POLL_SECONDS = 10.0
 SETTLED_POLL_SECONDS = 30.0
 IDLE_POLL_SECONDS = 600.0
 
 # A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
 _MAX_SETTINGS_BYTES = 100 * 1024
-_CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
         spec = parse_spec(fields)
     except SpecError as error:
         return error
-    claim = templates.claim_of(spec)
-    if claim is not None and not re.fullmatch(_CLAIM_NAME, claim):
-        return SpecError(f"spec.model.source: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER")
+    for claim in templates.source_claims(spec):
+        if not re.fullmatch(CLAIM_NAME, claim):
+            return SpecError(f"spec.model.source: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER")
     size = len(spec.model_dump_json(exclude_unset=True, include={"model", "engine", "rollout", "server"}).encode())
     if size > _MAX_SETTINGS_BYTES:
         return SpecError(
@@ -62,8 +64,11 @@ def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed:
         # Without the hash, even going back to the spec before this one counts as an edit.
         status = status.model_copy(update={"spec_hash": None})
         return _stand_still(status, observed, "Stalled", Note("InvalidSpec", str(spec)))
+    if violation := policy.violation(spec, observed.config.policy):
+        return _stand_still(status, observed, "Stalled", Note("NotAllowed", violation))
     for child in observed.children:
-        if not observed.owner.owns(child):
+        # Somebody's own disruption budget simply takes the place of ours.
+        if not observed.owner.owns(child) and child["kind"] != "PodDisruptionBudget":
             what = f"{child['kind']} {child['metadata']['name']}"
             if observed.owner.namesake_owns(child):
                 return _stand_still(status, observed, "Starting", Note("Waiting", f"The old {what} is being deleted."))
@@ -75,23 +80,21 @@ def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed:
     rollout = advance(spec, status, observed)
     phase, note = report.describe(rollout, observed)
     new_status = report.status_of(status, observed, phase, note, rollout)
-    assignment = rollout.assignment(observed.owner.name, rollout.target)
-    # Pods of other templates are the Deployment's to replace, and keep their model until then.
-    pods = [pod for pod in observed.replicas if pod.template == rollout.target.template.id]
+    assign = pace.assignments(rollout, observed)
     return Plan(
         status=new_status,
         events=report.events(status, new_status),
         apply=_outdated(_wanted_children(rollout, observed), observed),
-        assign={pod.name: assignment for pod in next_to_assign(assignment, pods)},
+        assign=assign,
         delete=_unused_config_maps(rollout, observed),
-        again_in=_poll_interval(phase, rollout, observed),
+        again_in=SWITCHING_POLL_SECONDS if assign else _poll_interval(phase, rollout, observed),
     )
 
 
 def _stand_still(status: ModelServerStatus, observed: Observed, phase: Phase, note: Note) -> Plan:
     """Says what is wrong, and leaves whatever runs alone."""
     new_status = report.status_of(status, observed, phase, note)
-    again_in = SETTLED_POLL_SECONDS if note.reason in ("InvalidSpec", "Refused") else WAITING_POLL_SECONDS
+    again_in = WAITING_POLL_SECONDS if note.reason in ("Waiting", "NameTaken") else SETTLED_POLL_SECONDS
     return Plan(status=new_status, events=report.events(status, new_status), again_in=again_in)
 
 
@@ -99,11 +102,16 @@ def _wanted_children(rollout: Rollout, observed: Observed) -> list[Object]:
     owner, target, good = observed.owner, rollout.target, rollout.good
     # New pods of the last good template start on the last good revision, whatever is being tried.
     starts = {target.template.id: target} | ({good.template.id: good} if good else {})
-    return [
+    at_once, paused = pace.replaced_at_once(rollout, observed), pace.pauses_deployment(rollout, observed)
+    wanted = [
         *(children.config_map(owner, each.template, rollout.assignment(owner.name, each)) for each in starts.values()),
         children.service(owner),
-        children.deployment(owner, target.template, rollout.spec.replicas),
+        children.deployment(owner, target.template, rollout.spec.replicas, at_once, paused),
     ]
+    budget = observed.child("PodDisruptionBudget", owner.name)
+    if rollout.spec.replicas and (budget is None or owner.owns(budget)):
+        wanted.append(children.disruption_budget(owner, rollout.budget))
+    return wanted
 
 
 def _outdated(wanted: list[Object], observed: Observed) -> tuple[Object, ...]:
@@ -121,27 +129,35 @@ def _unused_config_maps(rollout: Rollout, observed: Observed) -> tuple[Object, .
     in_use = {pod.template for pod in observed.pods}
     in_use |= {release.template.id for release in (rollout.target, rollout.good) if release}
     in_use |= {template_of(child) for child in observed.children if child["kind"] == "Deployment"}
-    names = {children.config_map_name(observed.owner, template) for template in in_use}
+    names = {templates.config_map_name(observed.owner.name, template) for template in in_use}
     return tuple(c for c in observed.children if c["kind"] == "ConfigMap" and c["metadata"]["name"] not in names)
 
 
 def _poll_interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
+    config = observed.config
     if phase == "Ready":
+        if config.roll_out_server_image and not templates.is_current(rollout.wanted.template, rollout.spec, config):
+            return QUEUED_POLL_SECONDS
         return SETTLED_POLL_SECONDS if observed.pods else IDLE_POLL_SECONDS
-    target = rollout.target
-    behind = [
+    if phase == "Paused":
+        return SETTLED_POLL_SECONDS
+    busy = [
         pod.server
         for pod in observed.replicas
-        if pod.template == target.template.id
-        and (pod.server is None or (pod.serving, pod.server.attempt) != (target.revision.id, rollout.attempt))
+        if pod.server is None
+        or pod.is_moving
+        or (pod.assignment is not None and pod.assignment.attempt != pod.server.attempt)
     ]
-    if rollout.failure and not behind:
+    if rollout.failure and not busy:
         return SETTLED_POLL_SECONDS
-    # A download can take an hour, and a stall can last for ever.
-    if phase != "Stalled" and any(server and not _is_downloading(server) for server in behind):
+    # A download can take an hour, and a stall can last for ever, but the way back from a failure is urgent.
+    is_stuck = phase == "Stalled" and not rollout.failure
+    if not is_stuck and any(server and _will_change_soon(server) for server in busy):
         return SWITCHING_POLL_SECONDS
     return WAITING_POLL_SECONDS
 
 
-def _is_downloading(server: ServerStatus) -> bool:
-    return server.progress is not None and server.progress.step == "Downloading"
+def _will_change_soon(server: ServerStatus) -> bool:
+    downloading = server.progress is not None and server.progress.step == "Downloading"
+    rejects_orders = server.error is not None and server.error.revision is None
+    return not (downloading or rejects_orders or server.phase == "Failed")

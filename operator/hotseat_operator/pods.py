@@ -1,5 +1,7 @@
 """What the plan needs to know about a pod, read from the Pod object and the server's own status."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
@@ -7,11 +9,12 @@ from typing import Self
 from pydantic import ValidationError
 
 from hotseat_operator.names import ASSIGNMENT_ANNOTATION, CONTAINER, TEMPLATE_LABEL, Object
-from hotseat_spec.assignment import Assignment
-from hotseat_spec.server_status import ServerStatus
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.server_status import RevisionStatus, ServerStatus
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_MISSING = r'(secret|configmap) "([^"]+)" not found'
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,11 @@ class Pod:
     unschedulable: Note | None = None
     fault: Note | None = None
     """Why its container cannot start or keep running."""
+    deaths: int = 0
+    """How often its container has ended."""
 
     @classmethod
-    def of(cls, pod: Object, server: ServerStatus | None) -> Self:
+    def of(cls, pod: Object, server: ServerStatus | None, mount_failures: Iterable[str] = ()) -> Self:
         metadata, status = pod["metadata"], pod.get("status", {})
         name = metadata["name"]
         conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
@@ -52,6 +57,10 @@ class Pod:
             cause = scheduled.get("message", "").partition(" preemption:")[0]
             unschedulable = Note("Unschedulable", f"Pod {name} cannot be scheduled: {cause}")
         container = _container(pod)
+        missing = (_missing(metadata, message) for message in mount_failures)
+        # The restart count goes up only when the next container starts.
+        state = container.get("state", {})
+        is_dead = "terminated" in state or ("waiting" in state and "terminated" in container.get("lastState", {}))
         return cls(
             name=name,
             template=metadata["labels"].get(TEMPLATE_LABEL, ""),
@@ -62,7 +71,8 @@ class Pod:
             assignment=_assignment(metadata),
             server=server,
             unschedulable=unschedulable,
-            fault=None if server else _fault(name, container),
+            fault=None if server else _fault(metadata, container) or next(filter(None, missing), None),
+            deaths=container.get("restartCount", 0) + is_dead,
         )
 
     @property
@@ -71,16 +81,49 @@ class Pod:
         return self.server.serving.id if self.server and self.server.serving else None
 
     @property
-    def aim(self) -> str | None:
-        """The id of the revision that it was last asked for."""
+    def aim(self) -> Revision | RevisionStatus | None:
+        """The revision that it was last asked for."""
         if self.assignment:
-            return self.assignment.wanted.id
-        return self.server.wanted.id if self.server and self.server.wanted else None
+            return self.assignment.wanted
+        return self.server.wanted if self.server else None
+
+    def aims_at(self, revision: Revision) -> bool:
+        return self.aim is not None and self.aim.id == revision.id
+
+    def serves(self, revision: Revision | RevisionStatus) -> bool:
+        """Another commit of the same branch does not count."""
+        serving = self.server.serving if self.server else None
+        if serving is None or serving.id != revision.id:
+            return False
+        return None in (serving.commit, revision.commit) or serving.commit == revision.commit
+
+    @property
+    def is_moving(self) -> bool:
+        """It does not serve what it was asked for, by the operator's account or by its own."""
+        aims = (self.aim, self.server.wanted if self.server else None)
+        return not all(aim and self.serves(aim) for aim in aims)
+
+    @property
+    def is_steady(self) -> bool:
+        """It takes requests, and has no order, read or unread, that would stop it."""
+        if not (self.ready and self.server and self.server.ready) or self.is_moving:
+            return False
+        return self.assignment is None or self.assignment.attempt == self.server.attempt
+
+    @property
+    def has_left(self) -> bool:
+        """It was told to leave the Service for a switch, and is not back."""
+        return self.assignment is not None and self.assignment.mode == "leave" and not self.is_steady
 
 
 def has_ended(pod: Object) -> bool:
     """An evicted pod stays in the API, but it is no replica."""
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
+def is_being_created(pod: Object) -> bool:
+    """A pod whose volumes cannot be mounted stays so, and only its Events tell why."""
+    return bool(_container(pod).get("state", {}).get("waiting", {}).get("reason") == "ContainerCreating")
 
 
 def address(pod: Object) -> str | None:
@@ -103,14 +146,24 @@ def _assignment(metadata: Object) -> Assignment | None:
         return None
 
 
-def _fault(name: str, container: Object) -> Note | None:
-    state = container.get("state", {})
+def _missing(metadata: Object, message: str) -> Note | None:
+    match = re.search(_MISSING, message)
+    # Our own ConfigMap is ours to put back.
+    if match is None or match[2].endswith(f"-{metadata['labels'].get(TEMPLATE_LABEL)}"):
+        return None
+    kind = "Secret" if match[1] == "secret" else "ConfigMap"
+    where = f"in namespace {metadata['namespace']}, and pod {metadata['name']} cannot start without it"
+    return Note(f"{kind}NotFound", f"There is no {kind} {match[2]} {where}.")
+
+
+def _fault(metadata: Object, container: Object) -> Note | None:
+    name, state = metadata["name"], container.get("state", {})
     waiting = state.get("waiting", {})
     reason, detail = waiting.get("reason"), waiting.get("message", "")
     if reason in _IMAGE_FAULTS:
         return Note("ImageNotPulled", f"Pod {name} cannot pull the image {container['image']}: {detail}")
     if reason in _START_FAULTS:
-        return Note("PodCannotStart", f"Pod {name} cannot start: {detail}")
+        return _missing(metadata, detail) or Note("PodCannotStart", f"Pod {name} cannot start: {detail}")
 
     # A crash loop passes through Running and Terminated too, and should read the same throughout.
     end = state.get("terminated") or container.get("lastState", {}).get("terminated")

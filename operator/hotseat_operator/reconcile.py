@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 import aiohttp
@@ -11,10 +12,12 @@ from pydantic import ValidationError
 from hotseat_operator import pods, templates
 from hotseat_operator.api import FIELD_MANAGER, Api, ApiError
 from hotseat_operator.children import Owner
-from hotseat_operator.names import ASSIGNMENT_ANNOTATION, STATUS_PORT, Object
+from hotseat_operator.config import OperatorConfig
+from hotseat_operator.names import ASSIGNMENT_ANNOTATION, STATUS_PORT, Object, timestamp
 from hotseat_operator.observed import Observed
-from hotseat_operator.plan import Plan, plan, read_spec
+from hotseat_operator.plan import CLAIM_NAME, Plan, plan, read_spec
 from hotseat_operator.report import Event
+from hotseat_operator.upgrades import Key, Upgrades
 from hotseat_spec import API_VERSION, KIND
 from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ModelServerSpec
@@ -30,24 +33,32 @@ _RACE_RETRY_SECONDS = 0.2
 class Reconciler:
     api: Api
     http: aiohttp.ClientSession
-    default_image: str
+    config: OperatorConfig
+    phases: dict[Key, str] = field(default_factory=dict)
+    """The phase of each ModelServer, by its namespace and name."""
+    _upgrades: Upgrades = field(default_factory=Upgrades)
 
-    async def reconcile(self, key: tuple[str, str]) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         """Takes one step for the ModelServer of this namespace and name. Returns the seconds until the next."""
+        if self.config.roll_out_server_image:
+            await self._upgrades.load(self.api, self.config.namespaces)
         # Everything is read afresh. A cache that lagged behind our own writes could switch two pods at once.
         resource = await self.api.get(KIND, *key)
         if resource is None or "deletionTimestamp" in resource["metadata"]:
+            self.phases.pop(key, None)
+            self._upgrades.end(key)
             return None
         spec = read_spec(resource.get("spec"))
         status = ModelServerStatus.model_validate(resource.get("status", {}))
-        claim = templates.claim_of(spec) if isinstance(spec, ModelServerSpec) else None
-        observed = await self._observe(resource, claim)
+        observed = await self._observe(resource, spec if isinstance(spec, ModelServerSpec) else None)
 
+        # Nothing is awaited between asking for the turn and taking it.
+        observed = replace(observed, may_upgrade=self._upgrades.may_begin(key))
         steps = plan(spec, status, observed)
-        for child in steps.apply:
-            if refusal := await self.api.refusal(child):
-                steps = plan(spec, status, replace(observed, refusal=refusal))
-                break
+        if steps.status.upgrading:
+            self._upgrades.begin(key)
+        if refusal := await self._refusal(steps):
+            steps = plan(spec, status, replace(observed, refusal=refusal))
         try:
             await self._execute(steps, resource, observed)
         except ApiError as error:
@@ -55,30 +66,52 @@ class Reconciler:
                 raise
             logger.debug("%s/%s changed under us: %s", *key, error)
             return _RACE_RETRY_SECONDS
+        self.phases[key] = steps.status.phase or "Starting"
+        if not steps.status.upgrading:
+            self._upgrades.end(key)
         return steps.again_in
 
-    async def _observe(self, resource: Object, claim: str | None) -> Observed:
+    async def _refusal(self, steps: Plan) -> str | None:
+        for child in steps.apply:
+            # A switch rewrites our ConfigMap, and nothing in a valid spec can make that fail.
+            is_safe = child["kind"] == "ConfigMap" and "uid" in child["metadata"]
+            if not is_safe and (refusal := await self.api.refusal(child)):
+                return refusal
+        return None
+
+    async def _observe(self, resource: Object, spec: ModelServerSpec | None) -> Observed:
         metadata = resource["metadata"]
         owner = Owner(metadata["namespace"], metadata["name"], metadata["uid"])
-        deployment, service, config_maps, pod_objects = await asyncio.gather(
-            self.api.get("Deployment", owner.namespace, owner.name),
-            self.api.get("Service", owner.namespace, owner.name),
-            self.api.find("ConfigMap", owner.namespace, owner.labels),
-            self.api.find("Pod", owner.namespace, owner.labels),
+        kinds = ["Deployment", "Service", *(["PodDisruptionBudget"] if spec and spec.replicas else [])]
+        named, config_maps, pod_objects, missing_claim = await asyncio.gather(
+            asyncio.gather(*(self.api.get(kind, owner.namespace, owner.name) for kind in kinds)),
+            self.api.find("ConfigMap", owner.namespace, labelSelector=owner.selector),
+            self.api.find("Pod", owner.namespace, labelSelector=owner.selector),
+            self._first_missing(owner.namespace, templates.needed_claims(spec, self.config) if spec else []),
         )
-        missing = claim is not None and await self.api.get("PersistentVolumeClaim", owner.namespace, claim) is None
         return Observed(
             owner=owner,
             generation=metadata["generation"],
             now=datetime.now(UTC),
-            default_image=self.default_image,
-            children=(*filter(None, [deployment, service]), *filter(owner.owns, config_maps)),
+            config=self.config,
+            children=(*filter(None, named), *filter(owner.owns, config_maps)),
             pods=tuple(await asyncio.gather(*(self._ask(pod) for pod in pod_objects if not pods.has_ended(pod)))),
-            missing_claim=claim if missing else None,
+            missing_claim=missing_claim,
         )
 
+    async def _first_missing(self, namespace: str, claims: list[str]) -> str | None:
+        for claim in claims:
+            # The name goes into a URL.
+            if not (re.fullmatch(CLAIM_NAME, claim) and await self.api.get("PersistentVolumeClaim", namespace, claim)):
+                return claim
+        return None
+
     async def _ask(self, pod: Object) -> pods.Pod:
-        server = None
+        metadata, server = pod["metadata"], None
+        if pods.is_being_created(pod):
+            about = f"involvedObject.uid={metadata['uid']},reason=FailedMount"
+            events = await self.api.find("Event", metadata["namespace"], fieldSelector=about)
+            return pods.Pod.of(pod, None, [event.get("message", "") for event in events])
         if ip := pods.address(pod):
             host = f"[{ip}]" if ":" in ip else ip
             url = f"http://{host}:{STATUS_PORT}/status"
@@ -86,7 +119,7 @@ class Reconciler:
                 async with self.http.get(url, timeout=_STATUS_TIMEOUT, allow_redirects=False) as response:
                     server = ServerStatus.model_validate_json(await response.read())
             except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
-                logger.debug("Pod %s gave no status: %r", pod["metadata"]["name"], error)
+                logger.debug("Pod %s gave no status: %r", metadata["name"], error)
         return pods.Pod.of(pod, server)
 
     async def _execute(self, steps: Plan, resource: Object, observed: Observed) -> None:
@@ -99,12 +132,13 @@ class Reconciler:
             await self.api.apply(child)
         for name, assignment in steps.assign.items():
             await self.api.annotate("Pod", owner.namespace, name, {ASSIGNMENT_ANNOTATION: assignment.to_json()})
-            logger.info("%s/%s: pod %s is to serve %s", owner.namespace, owner.name, name, assignment.wanted.id)
+            order = f"pod {name} is to serve {assignment.wanted.id} ({assignment.mode})"
+            logger.info("%s/%s: %s", owner.namespace, owner.name, order)
         for child in steps.delete:
             await self.api.delete(child)
 
     async def _post(self, event: Event, observed: Observed) -> None:
-        owner, now = observed.owner, f"{observed.now:%Y-%m-%dT%H:%M:%SZ}"
+        owner, now = observed.owner, timestamp(observed.now)
         logger.info("%s/%s: %s: %s", owner.namespace, owner.name, event.reason, event.message)
         subject = {"namespace": owner.namespace, "name": owner.name, "uid": owner.uid}
         body = {

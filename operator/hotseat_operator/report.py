@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from hotseat_operator.names import STATUS_PORT
+from hotseat_operator import failures
+from hotseat_operator.names import STATUS_PORT, timestamp
 from hotseat_operator.observed import Observed
 from hotseat_operator.pods import Note, Pod
 from hotseat_operator.rollout import Rollout
-from hotseat_spec.server_status import RevisionStatus
-from hotseat_spec.status import Condition, ModelServerStatus, Phase
+from hotseat_spec.server_status import Progress, RevisionStatus
+from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, Switch
 
 # The API server refuses an Event with more.
 _MAX_MESSAGE_LENGTH = 1024
@@ -33,30 +34,55 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Note]:
             return "Ready", Note("ScaledToZero", "No replicas are wanted.")
         return "Ready", Note("Serving", f"Serving {model}.")
 
+    if pause := _pause(rollout, pods, model):
+        return "Paused", pause
+
     phase: Phase = "Updating"
     if count and rollout.changes_template:
         downtime = " With one replica, nothing serves until the new pod is ready." if count == 1 else ""
-        note = Note("ReplacingPods", f"The pod template changed, so new pods will serve {model}.{downtime}")
-    elif count and rollout.changes_revision:
+        cause = "The chart's server image or defaults" if rollout.upgrading else "The pod template"
+        note = Note("ReplacingPods", f"{cause} changed, so new pods will serve {model}.{downtime}")
+    elif count and (rollout.changes_revision or any(_is_switching(pod, revision.id) for pod in pods)):
         phase, note = "Switching", Note("Switching", f"Switching to {model}.")
     elif len(pods) > count:
         note = Note("ScalingDown", f"Going down to {count} replicas.")
     elif len(pods) == count and all(pod.ready and rollout.passed(pod) for pod in pods):
         note = Note("ApplyingSettings", "Passing the new settings to the pods.")
-    elif any(pod.serving not in (None, revision.id) for pod in pods):
-        phase, note = "Switching", Note("Switching", f"Switching to {model}.")
     else:
         phase, note = "Starting", Note("Starting", f"Starting {model}.")
     return phase, _obstacle(observed) or note
+
+
+def _is_switching(pod: Pod, revision: str) -> bool:
+    return pod.has_left or pod.serving not in (None, revision)
 
 
 def _is_settled(pod: Pod, rollout: Rollout) -> bool:
     return pod.ready and rollout.passed(pod) and pod.server is not None and pod.server.attempt == rollout.attempt
 
 
+def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Note | None:
+    """Once the pods that may move have arrived."""
+    count, limit, wanted = rollout.spec.replicas, rollout.limit, rollout.wanted
+    if limit is None or not count or not (rollout.changes_revision or rollout.changes_template):
+        return None
+    new = [
+        pod
+        for pod in pods
+        if pod.template == wanted.template.id and (rollout.changes_template or pod.aims_at(wanted.revision))
+    ]
+    passed = sum(_is_settled(pod, rollout) for pod in new)
+    if passed < limit or any(pod.aims_at(wanted.revision) and not _is_settled(pod, rollout) for pod in new):
+        return None
+    progress = f"{passed} of {count} replicas are updated to {model}."
+    if rollout.spec.rollout.paused:
+        return Note("Paused", f"{progress} Unset rollout.paused to go on.")
+    return Note("Partitioned", f"{progress} Raise or unset rollout.partition to go on.")
+
+
 def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
     if rollout.failure:
-        return Note(rollout.failure.reason, rollout.failure.message)
+        return _with_advice(Note(rollout.failure.reason, rollout.failure.message), rollout)
     if observed.missing_claim:
         where = f"in namespace {observed.owner.namespace}"
         return Note("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_claim} {where}.")
@@ -67,10 +93,22 @@ def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
         error = pod.server.error if pod.server else None
         # An error that names no revision is about an assignment that the server could not read.
         if error and (error.revision is None or rollout.error_of(pod)):
-            return Note(error.reason, error.message)
+            return _with_advice(Note(error.reason, error.message), rollout)
         if pod.fault:
             return pod.fault
     return observed.pods_refused(template)
+
+
+def _with_advice(note: Note, rollout: Rollout) -> Note:
+    """A server knows what it lacks, but not which Secret should supply it."""
+    spec = rollout.spec
+    if note.reason == "NoApiKeys" and spec.auth.secret_name:
+        advice = f"The Secret {spec.auth.secret_name} is missing or empty."
+    elif note.reason == "AccessDenied" and not spec.credentials.secret_name:
+        advice = "Credentials go in a Secret that spec.credentials.secretName names."
+    else:
+        return note
+    return Note(note.reason, f"{note.message} {advice}")
 
 
 def _obstacle(observed: Observed) -> Note | None:
@@ -96,8 +134,11 @@ def status_of(
         "conditions": _conditions(before, observed, phase, note, ready),
         "replicas": len(pods),
         "ready_replicas": ready,
+        "selector": observed.owner.selector,
     }
     if rollout is None:
+        switches = {pod.name: pod.switch for pod in before.pods}
+        fields["pods"] = tuple(_pod_status(pod, switches.get(pod.name)) for pod in pods)
         count = before.ready.partition("/")[2] if before.ready else len(pods)
         return before.model_copy(update=fields | {"ready": f"{ready}/{count}"})
     revision = rollout.wanted.revision
@@ -108,11 +149,41 @@ def status_of(
         ready=f"{ready}/{rollout.spec.replicas}",
         updated_replicas=sum(map(rollout.passed, pods)),
         wanted=RevisionStatus(id=revision.id, source=revision.model.source, commit=revision.commit),
+        pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed.now)) for pod in pods),
         last_good=rollout.good,
+        next_template=rollout.wanted.template if rollout.changes_template else None,
+        upgrading=rollout.upgrading and rollout.spec.replicas > 0,
+        room=rollout.room,
         failure=rollout.failure,
         attempt=rollout.attempt,
         spec_hash=rollout.spec_hash,
     )
+
+
+def _pod_status(pod: Pod, switch: Switch | None) -> PodStatus:
+    server = pod.server
+    if server is None:
+        waiting = "Unreachable" if pod.ready else "Starting" if pod.started else "Pending"
+        phase = "Unschedulable" if pod.unschedulable else "Failing" if pod.fault else waiting
+        return PodStatus(name=pod.name, phase=phase, ready=pod.ready, switch=switch)
+    return PodStatus(
+        name=pod.name,
+        phase=server.phase,
+        ready=pod.ready,
+        revision=pod.serving,
+        model=server.serving.source if server.serving else None,
+        progress=_download(server.progress),
+        switch=switch,
+    )
+
+
+def _download(progress: Progress | None) -> str | None:
+    """Coarse, since each change is a write to the API server."""
+    if progress is None or progress.step != "Downloading" or progress.total_bytes <= 0:
+        return None
+    total = progress.total_bytes
+    size = f"{total / 2**30:.1f} GiB" if total >= 2**30 else f"{total / 2**20:.0f} MiB"
+    return f"Downloaded {progress.done_bytes * 10 // total * 10}% of {size}"
 
 
 def _conditions(
@@ -128,7 +199,7 @@ def _conditions(
             message=why.message,
             observed_generation=observed.generation,
             last_transition_time=(
-                old.last_transition_time if old and old.status == status else f"{observed.now:%Y-%m-%dT%H:%M:%SZ}"
+                old.last_transition_time if old and old.status == status else timestamp(observed.now)
             ),
         )
 

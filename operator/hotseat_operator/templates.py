@@ -1,69 +1,114 @@
 """The pod template. The model is never in it, so that a change of model replaces no pod."""
 
+import json
 import math
 
-from hotseat_operator.names import ASSIGNMENT_ANNOTATION, CONTAINER, HTTP_PORT, STATUS_PORT, Object, digest
+from hotseat_operator.config import OperatorConfig
+from hotseat_operator.names import (
+    ASSIGNMENT_ANNOTATION,
+    CONTAINER,
+    HTTP_PORT,
+    STATUS_PORT,
+    TEMPLATE_LABEL,
+    Object,
+    digest,
+)
 from hotseat_spec.assignment import CLAIMS_FOLDER, split_claim
-from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.settings import ModelServerSpec, PodSettings
 from hotseat_spec.status import Template
 
 ASSIGNMENT_FILE = "assignment.json"
 
 _GPU = "nvidia.com/gpu"
+_GROUP_ID = 65532
+_CACHE_FOLDER = "/var/cache/hotseat"
+_KEYS_FOLDER = "/etc/hotseat/keys"
 _PRE_STOP_SECONDS = 5
 _MIN_GRACE_SECONDS = 300
 
 
-def claim_of(spec: ModelServerSpec) -> str | None:
+def config_map_name(name: str, template_id: str) -> str:
+    return f"{name}-{template_id}"
+
+
+def source_claims(spec: ModelServerSpec) -> tuple[str, ...]:
     claim_and_folder = split_claim(spec.model.source)
-    return claim_and_folder[0] if claim_and_folder else None
+    return (claim_and_folder[0],) if claim_and_folder else ()
 
 
-def choose(spec: ModelServerSpec, good: Template | None, default_image: str) -> Template:
-    """The last good template if it can run this spec, or else a new one.
-
-    So neither a new default image nor a claim that is no longer needed costs a restart.
-    """
-    claim = claim_of(spec)
-    if (
-        good
-        and spec.image == (good.image if good.image_from_spec else None)
-        and spec.resources == good.resources
-        and spec.pod == good.pod
-        and (claim is None or claim in good.claims)
-    ):
-        return good
-    template = Template(
-        id="",
-        image=spec.image or default_image,
-        image_from_spec=spec.image is not None,
-        resources=spec.resources,
-        pod=spec.pod,
-        claims=(claim,) if claim else (),
-        # The server exits as soon as it has drained. The slack lets drainTimeout grow without new pods.
-        grace_seconds=max(_MIN_GRACE_SECONDS, math.ceil(spec.rollout.drain_timeout) + _PRE_STOP_SECONDS + 25),
-    )
-    return template.model_copy(update={"id": digest(template.model_dump(mode="json", exclude_defaults=True))})
+def needed_claims(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
+    """Every claim without which a pod of this spec could not start."""
+    names = [*source_claims(spec), *filter(None, [spec.cache.claim_name])]
+    for volume in config.with_defaults(spec.pod).volumes:
+        match volume:
+            case {"persistentVolumeClaim": {"claimName": str(name)}}:
+                names.append(name)
+    return list(dict.fromkeys(names))
 
 
-def pod_spec(template: Template, config_map: str) -> Object:
-    volumes, mounts = _storage(template, config_map)
-    spec = {
-        "containers": [_container(template) | {"volumeMounts": mounts}],
-        "volumes": volumes,
-        "nodeSelector": template.pod.node_selector,
-        "tolerations": list(template.pod.tolerations),
-        "affinity": template.pod.affinity,
+def fits(template: Template, spec: ModelServerSpec) -> bool:
+    """Whether its pods can run the spec. Neither new defaults nor a claim that is no longer needed are in the way."""
+    return template.spec_hash == _spec_hash(spec) and set(source_claims(spec)) <= set(template.claims)
+
+
+def is_current(template: Template, spec: ModelServerSpec, config: OperatorConfig) -> bool:
+    """Whether the chart would give this spec the image and defaults that the template has."""
+    return template.chart_hash == _chart_hash(spec, config)
+
+
+def make(name: str, spec: ModelServerSpec, config: OperatorConfig) -> Template:
+    pod, claims = config.with_defaults(spec.pod), source_claims(spec)
+    spec_hash, chart_hash = _spec_hash(spec), _chart_hash(spec, config)
+    id = digest([spec_hash, chart_hash, claims])
+    manifest = {
+        "metadata": _without_empty({"labels": pod.labels | {TEMPLATE_LABEL: id}, "annotations": pod.annotations}),
+        "spec": _pod_spec(spec, pod, spec.image or config.server_image, config_map_name(name, id)),
     }
-    return {field: value for field, value in spec.items() if value} | {
+    text = json.dumps(manifest, separators=(",", ":"), sort_keys=True)
+    return Template(id=id, spec_hash=spec_hash, chart_hash=chart_hash, claims=claims, manifest=text)
+
+
+def _spec_hash(spec: ModelServerSpec) -> str:
+    names = [spec.cache.claim_name, spec.auth.secret_name, spec.credentials.secret_name]
+    return digest([spec.image, spec.resources, _without_empty(spec.pod.as_set()), *names])
+
+
+def _chart_hash(spec: ModelServerSpec, config: OperatorConfig) -> str:
+    return digest([spec.image or config.server_image, _without_empty(config.with_defaults(spec.pod).as_set())])
+
+
+def _without_empty(fields: Object) -> Object:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _pod_spec(spec: ModelServerSpec, pod: PodSettings, image: str, config_map: str) -> Object:
+    volumes, mounts = _storage(spec, pod, config_map)
+    security: Object = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if spec.cache.claim_name:
+        # A new volume belongs to root. The policy spares a full one from being walked at each start.
+        security |= {"fsGroup": _GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
+    passed_on = {
+        "nodeSelector": pod.node_selector,
+        "tolerations": pod.tolerations,
+        "affinity": pod.affinity,
+        "imagePullSecrets": pod.image_pull_secrets,
+        "runtimeClassName": pod.runtime_class_name,
+        "priorityClassName": pod.priority_class_name,
+        "serviceAccountName": pod.service_account_name,
+    }
+    # The server exits as soon as it has drained. The slack lets drainTimeout grow without new pods.
+    grace = max(_MIN_GRACE_SECONDS, math.ceil(spec.rollout.drain_timeout) + _PRE_STOP_SECONDS + 25)
+    return _without_empty(passed_on) | {
+        "containers": [_container(spec, pod) | {"image": image, "volumeMounts": mounts}],
+        "volumes": volumes,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": template.grace_seconds,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "terminationGracePeriodSeconds": grace,
+        "securityContext": security | pod.security_context,
     }
 
 
-def _container(template: Template) -> Object:
+def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
     args = [
         "serve",
         f"--assignment=/etc/hotseat/current/{ASSIGNMENT_FILE}",
@@ -72,9 +117,12 @@ def _container(template: Template) -> Object:
         f"--port={HTTP_PORT}",
         f"--status-port={STATUS_PORT}",
         "--state-dir=/var/lib/hotseat",
+        f"--cache-dir={_CACHE_FOLDER}",
     ]
-    env: list[Object] = [{"name": "HOME", "value": "/tmp"}, {"name": "HF_HOME", "value": "/var/cache/hotseat"}]
-    limits, requests = template.resources.get("limits") or {}, template.resources.get("requests") or {}
+    if spec.auth.secret_name:
+        args.append(f"--api-keys-dir={_KEYS_FOLDER}")
+    env: list[Object] = [{"name": "HOME", "value": "/tmp"}]
+    limits, requests = spec.resources.get("limits") or {}, spec.resources.get("requests") or {}
     if str((requests | limits).get(_GPU, 0)) != "0":
         args.append("--require-gpu")
     else:
@@ -84,14 +132,14 @@ def _container(template: Template) -> Object:
         # The kubelet turns any spelling of the quantity into bytes.
         env.append({"name": "MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}})
         args.append("--memory-limit=$(MEMORY_LIMIT)")
-    overridden = [variable.get("name") for variable in template.pod.env]
-    return {
+    overridden = [variable.get("name") for variable in pod.env]
+    credentials = spec.credentials.secret_name
+    return ({"envFrom": [{"secretRef": {"name": credentials}}]} if credentials else {}) | {
         "name": CONTAINER,
-        "image": template.image,
         "args": args,
-        "env": [variable for variable in env if variable["name"] not in overridden] + list(template.pod.env),
+        "env": [variable for variable in env if variable["name"] not in overridden] + list(pod.env),
         "ports": [{"name": "http", "containerPort": HTTP_PORT}, {"name": "status", "containerPort": STATUS_PORT}],
-        "resources": template.resources,
+        "resources": spec.resources,
         # /health answers while a model loads, so no probe has to guess how long that takes.
         "startupProbe": _probe("/health", period=1, failures=120),
         "livenessProbe": _probe("/health", period=10, failures=6),
@@ -116,25 +164,39 @@ def _probe(path: str, period: int, failures: int) -> Object:
     }
 
 
-def _storage(template: Template, config_map: str) -> tuple[list[Object], list[Object]]:
+def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[list[Object], list[Object]]:
     """The pod's volumes and the container's mounts. A mount of the user's replaces ours at the same path."""
     annotation = {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}
     downward = {"items": [{"path": ASSIGNMENT_FILE, "fieldRef": annotation}]}
-    ours: list[tuple[str, str, Object]] = [
-        ("current", "/etc/hotseat/current", {"downwardAPI": downward}),
-        ("initial", "/etc/hotseat/initial", {"configMap": {"name": config_map}}),
-        ("state", "/var/lib/hotseat", {"emptyDir": {}}),
-        ("cache", "/var/cache/hotseat", {"emptyDir": {}}),
-        ("tmp", "/tmp", {"emptyDir": {}}),
+    cache_claim = spec.cache.claim_name
+    cache: Object = {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
+    # Name, path, whether it is read-only, and source.
+    ours: list[tuple[str, str, bool, Object | None]] = [
+        ("current", "/etc/hotseat/current", True, {"downwardAPI": downward}),
+        ("initial", "/etc/hotseat/initial", True, {"configMap": {"name": config_map}}),
+        ("state", "/var/lib/hotseat", False, {"emptyDir": {}}),
+        ("cache", _CACHE_FOLDER, False, cache),
+        ("tmp", "/tmp", False, {"emptyDir": {}}),
     ]
-    for index, claim in enumerate(template.claims):
-        source = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-        ours.append((f"claim-{index}", str(CLAIMS_FOLDER / claim), source))
+    if spec.auth.secret_name:
+        # Optional, so that the server starts, refuses all requests and says why until the Secret exists.
+        ours.append(("keys", _KEYS_FOLDER, True, {"secret": {"secretName": spec.auth.secret_name, "optional": True}}))
+    for index, claim in enumerate(source_claims(spec)):
+        path = str(CLAIMS_FOLDER / claim)
+        if claim == cache_claim:
+            # A pod that has one claim as two volumes never starts.
+            ours.append(("cache", path, True, None))
+        else:
+            source = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+            ours.append((f"claim-{index}", path, True, source))
 
-    volumes, mounts = list(template.pod.volumes), list(template.pod.volume_mounts)
+    volumes, mounts = list(pod.volumes), list(pod.volume_mounts)
     taken = [mount.get("mountPath") for mount in mounts]
-    for name, path, volume in ours:
-        if path not in taken:
-            volumes.append({"name": f"hotseat-{name}"} | volume)
-            mounts.append({"name": f"hotseat-{name}", "mountPath": path, "readOnly": "emptyDir" not in volume})
+    mounts += [
+        {"name": f"hotseat-{name}", "mountPath": path, "readOnly": read_only}
+        for name, path, read_only, _ in ours
+        if path not in taken
+    ]
+    used = [mount.get("name") for mount in mounts]
+    volumes += [{"name": f"hotseat-{name}"} | each for name, _, _, each in ours if each and f"hotseat-{name}" in used]
     return volumes, mounts

@@ -24,7 +24,7 @@ def test_covers(live, wanted, expected):
     assert covers(live, wanted) == expected
 
 
-@pytest.mark.parametrize("kind", ["Service", "Deployment", "ConfigMap"])
+@pytest.mark.parametrize("kind", ["Service", "Deployment", "ConfigMap", "PodDisruptionBudget"])
 def test_deleted_child_comes_back(kind):
     world = World.serving("a")
     world.children = {key: child for key, child in world.children.items() if key[0] != kind}
@@ -64,6 +64,7 @@ def test_object_of_another_owner_is_left_alone(owners, reason, holding):
         ({"source": "pvc:///folder"}, {}, "write pvc://CLAIM/FOLDER"),
         ({"source": "pvc://a?b/folder"}, {}, "is not the name of a claim"),
         ({"model": {"source": "org/new", "chatTemplate": "x" * 200_000}}, {}, "take 195 KiB"),
+        ({"pod": {"serviceAccountName": "admin"}}, {}, "policy.serviceAccounts does not list"),
         ({"resources": {"limits": {"memory": "lots"}}}, {"refusal": "Not a quantity."}, "Not a quantity."),
     ],
 )
@@ -77,3 +78,10 @@ def test_unusable_spec_leaves_the_running_model_alone(edit, facts, complaint):
     assert complaint in world.headline()[1]
     assert (world.status.observed_generation, world.status.ready) == (2, "1/1")
     assert world.status.last_good == before.last_good
+
+
+def test_disruption_budget_follows_the_rollouts_unless_somebody_has_their_own():
+    world = World.serving("a", "b", "c", "d", rollout={"maxUnavailable": "50%"})
+    assert world.children["PodDisruptionBudget", "chat"]["spec"]["maxUnavailable"] == 2
+    world.children["PodDisruptionBudget", "chat"] = {"kind": "PodDisruptionBudget", "metadata": {"name": "chat"}}
+    assert (applied(world.step()), world.status.phase) == ([], "Ready")

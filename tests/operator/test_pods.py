@@ -8,7 +8,8 @@ from hotseat_operator.pods import Note, Pod, address
 def pod_with(container=None, metadata=None, **status):
     containers = [{"name": "server", "image": "server:1"} | container] if container else []
     return {
-        "metadata": {"name": "a", "labels": {}, "creationTimestamp": "2026-01-01T00:00:00Z"} | (metadata or {}),
+        "metadata": {"name": "a", "namespace": "ml", "labels": {}, "creationTimestamp": "2026-01-01T00:00:00Z"}
+        | (metadata or {}),
         "status": {"containerStatuses": containers, "podIP": "10.244.0.5"} | status,
     }
 
@@ -28,7 +29,7 @@ CRASHING = Note("PodCrashing", "Pod a keeps exiting, last with code 1: OSError: 
         ),
         (
             {"state": {"waiting": {"reason": "CreateContainerConfigError", "message": 'secret "hf" not found'}}},
-            Note("PodCannotStart", 'Pod a cannot start: secret "hf" not found'),
+            Note("SecretNotFound", "There is no Secret hf in namespace ml, and pod a cannot start without it."),
         ),
         ({"state": RUNNING, "lastState": EXITED, "restartCount": 1}, None),
         ({"state": BACKING_OFF, "lastState": EXITED, "restartCount": 1}, CRASHING),
@@ -67,3 +68,28 @@ def test_damaged_assignment_counts_as_none():
 )
 def test_only_a_running_server_is_asked(pod, expected):
     assert address(pod) == expected
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ('MountVolume.SetUp failed for volume "a" : secret "hf" not found', "SecretNotFound"),
+        ('MountVolume.SetUp failed for volume "a" : configmap "roots" not found', "ConfigMapNotFound"),
+        ('MountVolume.SetUp failed for volume "a" : configmap "chat-abc" not found', None),
+        ('MountVolume.SetUp failed for volume "a" : failed to sync secret cache', None),
+    ],
+)
+def test_only_a_missing_object_makes_a_failed_mount_a_fault(message, reason):
+    pod = pod_with({"state": {"waiting": {"reason": "ContainerCreating"}}}, {"labels": {"hotseat.dev/template": "abc"}})
+    fault = Pod.of(pod, None, [message]).fault
+    assert (fault and fault.reason) == reason
+
+
+def test_death_counts_once_from_the_exit_to_the_restart():
+    containers = [
+        {"state": RUNNING, "restartCount": 0},
+        {"state": EXITED, "restartCount": 0},
+        {"state": BACKING_OFF, "lastState": EXITED, "restartCount": 0},
+        {"state": RUNNING, "lastState": EXITED, "restartCount": 1},
+    ]
+    assert [Pod.of(pod_with(container), None).deaths for container in containers] == [0, 1, 1, 1]

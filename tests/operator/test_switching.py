@@ -13,7 +13,7 @@ CHECKS = {"checks": [{"prompt": "a", "expect": "b"}]}
 
 def test_new_resource_starts_its_pods_on_the_spec():
     world = World(rollout=CHECKS)
-    assert applied(world.step()) == ["ConfigMap", "Service", "Deployment"]
+    assert applied(world.step()) == ["ConfigMap", "Service", "Deployment", "PodDisruptionBudget"]
     assert world.holding() == {"Reconciling"}
     assert (world.status.observed_generation, world.status.phase, world.status.ready) == (1, "Starting", "0/1")
     initial = world.initial()
@@ -43,7 +43,7 @@ def test_pods_switch_one_at_a_time_and_the_deployment_is_untouched():
         world.report(current, "Loading", serving=None)
         assert moves(world.step()) == {}
         world.succeed(current)
-        assert moves(world.step()) == {following: "org/new"}
+        assert moves(world.step()) == {current: "org/new", following: "org/new"}
         assert world.initial().wanted.model.source == "org/old"
 
     world.succeed("c")
@@ -72,13 +72,15 @@ def test_failure_is_remembered_and_returns_every_pod():
     world.step()
     world.fail("b")
     steps = world.step()
-    assert moves(steps) == dict.fromkeys("abc", "org/old")
-    assert steps.assign["a"].rollout.checks == ()
+    assert moves(steps) == dict.fromkeys("bc", "org/old")
+    assert steps.assign["b"].rollout.checks == ()
     assert [(event.type, event.message) for event in steps.events] == [
         ("Warning", "Returning to org/old: The file is cut short.")
     ]
 
-    world.succeed("a", "b")
+    world.succeed("b", "c")
+    assert moves(world.step())["a"] == "org/old"
+    world.succeed("a")
     world.step()
     assert moves(world.step()) == {}
     assert world.holding() == {"Stalled", "Available"}
@@ -109,7 +111,7 @@ def test_any_edit_but_replicas_tries_again(edit, retries):
     # The pod has not yet read its way back, so it still reports the old attempt's error.
     world.edit(**edit)
     assert ("Stalled" not in world.holding()) == retries
-    expected = ("org/new", attempt + 1) if retries else ("org/old", attempt)
+    expected = ("org/new", attempt + 2) if retries else ("org/old", attempt + 1)
     assert (world.assigned("a").wanted.model.source, world.assigned("a").attempt) == expected
 
 
@@ -120,7 +122,7 @@ def test_passing_fault_stalls_but_leaves_the_pod_to_retry():
     assert moves(world.step()) == {}
     assert world.holding() == {"Stalled", "Available"}
     world.succeed("a")
-    assert moves(world.step()) == {"b": "org/new"}
+    assert moves(world.step())["b"] == "org/new"
     assert world.holding() == {"Reconciling", "Available"}
 
 
@@ -132,6 +134,8 @@ def test_revision_that_all_pods_serve_is_good_whatever_failed_before():
     world.change("a", assignment=wanted)
     world.succeed("a")
     assert world.step().status.failure is None
+    world.succeed("a")
+    world.step()
     assert world.holding() == {"Ready", "Available"}
 
 
@@ -159,12 +163,15 @@ def test_later_edit_goes_first_to_the_pod_that_is_switching(source):
     assert "a" not in steps.assign
 
 
-def test_new_pod_does_not_risk_an_untried_revision():
+def test_new_pod_does_not_risk_an_untried_revision_beside_the_canary():
     world = World.serving("b")
-    world.edit("org/new", replicas=2)
+    world.edit("org/new")
+    world.edit(replicas=2)
     world.start("a")
     assert moves(world.step()) == {}
     assert world.assigned("a").wanted.model.source == "org/old"
+    world.succeed("b")
+    assert moves(world.step()) == {"a": "org/new"}
 
 
 def test_unschedulable_pod_is_reported_and_does_not_hold_up_a_switch():
@@ -236,6 +243,7 @@ def test_pods_are_polled_often_only_while_they_switch():
     retrying = world.step().again_in
     world.fail("a")
     world.step()
+    world.succeed("a")
     assert switching < 0.5 < retrying < settled == world.step().again_in
 
 

@@ -6,7 +6,9 @@ from datetime import timedelta
 import pytest
 
 from hotseat_operator.pods import Note
-from tests.operator.world import START, World, applied, moves
+from hotseat_operator.templates import needed_claims
+from hotseat_spec.manifest import parse_spec
+from tests.operator.world import START, World, applied, chart, moves
 
 BIGGER = {"limits": {"memory": "8Gi"}}
 
@@ -28,6 +30,10 @@ def container_of(**spec):
         ({"replicas": 3}, False),
         ({"pod": {"env": []}}, False),
         ({"source": "pvc://elsewhere/old"}, True),
+        ({"cache": {"size": "1Gi"}}, False),
+        ({"cache": {"claimName": "disk"}}, True),
+        ({"auth": {"secretName": "keys"}}, True),
+        ({"credentials": {"secretName": "hub"}}, True),
         ({"image": "server:2"}, True),
         ({"resources": BIGGER}, True),
         ({"pod": {"nodeSelector": {"gpu": "h100"}}}, True),
@@ -49,7 +55,7 @@ def test_model_is_not_in_the_deployment():
 
 def test_new_default_image_waits_for_the_next_template():
     world = World.serving("a")
-    assert applied(world.step(default_image="server:2")) == []
+    assert applied(world.step(config=chart("server:2"))) == []
     world.edit(resources=BIGGER)
     assert world.pod_spec["containers"][0]["image"] == "server:2"
 
@@ -57,7 +63,7 @@ def test_new_default_image_waits_for_the_next_template():
 def test_new_default_image_reaches_a_server_that_never_worked():
     world = World()
     world.step()
-    world.step(default_image="server:2")
+    world.step(config=chart("server:2"))
     assert world.pod_spec["containers"][0]["image"] == "server:2"
 
 
@@ -156,9 +162,11 @@ def test_server_is_told_its_memory_limit(resources, told):
 
 
 def test_users_variables_and_mounts_replace_ours():
-    variable, mount = {"name": "HF_HOME", "value": "/cache"}, {"name": "mine", "mountPath": "/tmp"}
-    container = container_of(pod={"env": [variable], "volumeMounts": [mount]})
-    assert [each for each in container["env"] if each["name"] == "HF_HOME"] == [variable]
+    variable, mount = {"name": "HOME", "value": "/cache"}, {"name": "mine", "mountPath": "/tmp"}
+    container = container_of(
+        pod={"env": [variable], "volumes": [{"name": "mine", "emptyDir": {}}], "volumeMounts": [mount]}
+    )
+    assert [each for each in container["env"] if each["name"] == "HOME"] == [variable]
     assert [each for each in container["volumeMounts"] if each["mountPath"] == "/tmp"] == [mount]
 
 
@@ -166,3 +174,45 @@ def test_grace_period_covers_the_drain():
     world = World(rollout={"drainTimeout": "1h"})
     world.step()
     assert world.pod_spec["terminationGracePeriodSeconds"] > 3605
+
+
+def test_secrets_and_cache_are_wired_to_the_server():
+    world = World(auth={"secretName": "keys"}, credentials={"secretName": "hub"}, cache={"claimName": "disk"})
+    world.step()
+    (container,) = world.pod_spec["containers"]
+    volumes = {volume["name"]: volume for volume in world.pod_spec["volumes"]}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] | mount for mount in container["volumeMounts"]}
+    flags = dict(arg.split("=") for arg in container["args"] if "=" in arg)
+    keys, cache = mounts[flags["--api-keys-dir"]], mounts[flags["--cache-dir"]]
+    assert keys["secret"] == {"secretName": "keys", "optional": True}
+    assert (cache["persistentVolumeClaim"], cache["readOnly"]) == ({"claimName": "disk"}, False)
+    assert world.pod_spec["securityContext"]["fsGroup"] == 65532
+    assert container["envFrom"] == [{"secretRef": {"name": "hub"}}]
+
+
+def test_claim_that_is_both_source_and_cache_is_one_volume():
+    world = World("pvc://disk/model", cache={"claimName": "disk"})
+    world.step()
+    (name,) = (volume["name"] for volume in world.pod_spec["volumes"] if "persistentVolumeClaim" in volume)
+    mounts = [mount for mount in world.pod_spec["containers"][0]["volumeMounts"] if mount["name"] == name]
+    assert {mount["mountPath"]: mount["readOnly"] for mount in mounts} == {
+        "/var/cache/hotseat": False,
+        "/mnt/claims/disk": True,
+    }
+
+
+def test_pod_fields_are_passed_on():
+    world = World(pod={"labels": {"team": "ml"}, "annotations": {"note": "x"}, "securityContext": {"runAsUser": 7}})
+    world.step()
+    metadata, security = world.deployment["spec"]["template"]["metadata"], world.pod_spec["securityContext"]
+    assert (metadata["labels"]["team"], metadata["annotations"]) == ("ml", {"note": "x"})
+    assert (security["runAsUser"], security["runAsNonRoot"]) == (7, True)
+    assert dict(pair.split("=") for pair in world.status.selector.split(",")).items() <= metadata["labels"].items()
+
+
+def test_every_claim_of_a_pod_is_looked_for():
+    volumes = [{"name": "a", "persistentVolumeClaim": {"claimName": "own"}}, {"name": "b", "emptyDir": {}}]
+    spec = parse_spec(
+        {"model": {"source": "pvc://weights/a"}, "cache": {"claimName": "disk"}, "pod": {"volumes": volumes}}
+    )
+    assert needed_claims(spec, chart()) == ["weights", "disk", "own"]

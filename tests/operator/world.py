@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from hotseat_operator.children import Owner
+from hotseat_operator.config import OperatorConfig
 from hotseat_operator.observed import Observed, template_of
 from hotseat_operator.plan import plan, read_spec
 from hotseat_operator.pods import Pod
@@ -16,13 +17,17 @@ OWNER = Owner("default", "chat", "uid-1")
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
+def chart(image="server:1", **fields):
+    return OperatorConfig(server_image=image, **fields)
+
+
 class World:
     """One ModelServer. Pods do nothing by themselves: a test says what each does next."""
 
     def __init__(self, source="org/old", **spec):
         self.spec = {"model": {"source": source}} | spec
         self.status = ModelServerStatus()
-        self.facts = {"generation": 1, "now": START, "default_image": "server:1"}
+        self.facts = {"generation": 1, "now": START, "config": chart()}
         self.children = {}
         self.pods = {}
 

@@ -1,0 +1,103 @@
+"""Takes in what has happened since the status was written: an edit, a failure, or the last pod's success."""
+
+from dataclasses import replace
+
+from hotseat_operator import failures, templates
+from hotseat_operator.names import digest
+from hotseat_operator.observed import Observed, template_of
+from hotseat_operator.rollout import Rollout
+from hotseat_spec.assignment import Revision
+from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.status import ModelServerStatus, Release, Template
+
+
+def advance(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) -> Rollout:
+    good, spec_hash = status.last_good, _hash(spec)
+    edited = spec_hash != status.spec_hash
+    template = _choose_template(spec, status, observed, edited)
+    edited |= good is not None and template.id != (status.next_template or good.template).id
+    rollout = Rollout(
+        spec=spec,
+        spec_hash=spec_hash,
+        attempt=status.attempt + edited,
+        wanted=Release(revision=_pinned(Revision.of(spec), status, observed, edited), template=template),
+        good=good,
+        failure=None if edited else status.failure,
+        room=_room(spec, status, observed),
+        upgrading=good is not None and template.id != good.template.id and templates.fits(good.template, spec),
+    )
+    if _has_succeeded(rollout, observed):
+        return replace(rollout, good=rollout.wanted, failure=None, upgrading=False)
+    rollout = replace(rollout, held_back=observed.missing_claim is not None or _is_paused_at_start(rollout, observed))
+    # With nothing to return to, pods keep the wanted release and go on reporting its faults themselves.
+    if rollout.is_trying and (failure := failures.find(rollout, status, observed)):
+        # The new number tells a pod that has read its way back from one that has yet to read the order to go.
+        return replace(rollout, failure=failure, attempt=rollout.attempt + 1)
+    return rollout
+
+
+def _hash(spec: ModelServerSpec) -> str:
+    """Neither scaling nor pausing is a reason to try a failed revision again."""
+    fields = spec.model_dump(mode="json", exclude_unset=True, exclude={"replicas": True, "rollout": {"paused"}})
+    return digest({name: value for name, value in fields.items() if value})
+
+
+def _choose_template(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, edited: bool) -> Template:
+    """One that was made earlier if it will do, so that upgrading the chart replaces no pod unless it is asked to."""
+    config, begun = observed.config, status.next_template
+    good = status.last_good.template if status.last_good else None
+    if good and templates.fits(good, spec):
+        if not config.roll_out_server_image or templates.is_current(good, spec, config):
+            return good
+        is_at_rest = status.phase == "Ready" and not edited and not spec.rollout.paused
+        under_way = begun is not None and begun.spec_hash == good.spec_hash
+        if not (under_way or (is_at_rest and (observed.may_upgrade or not observed.pods))):
+            return good
+        return templates.make(observed.owner.name, spec, config)
+    # A retry takes the chart as it is now, as does a ModelServer that has no pod to lose.
+    is_bound = not edited if status.failure else bool(observed.pods)
+    if begun and templates.fits(begun, spec) and is_bound:
+        return begun
+    return templates.make(observed.owner.name, spec, config)
+
+
+def _pinned(revision: Revision, status: ModelServerStatus, observed: Observed, edited: bool) -> Revision:
+    """Adds the hub commit of the first pod that passed the revision, so that the others load the same files."""
+    known = [
+        status.last_good.revision if status.last_good else None,
+        None if edited and status.failure else status.wanted,
+        *(pod.server.serving for pod in observed.replicas if pod.server),
+    ]
+    commit = next((each.commit for each in known if each and each.id == revision.id and each.commit), None)
+    return revision.model_copy(update={"commit": commit}) if commit else revision
+
+
+def _room(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) -> int | None:
+    """Measured only on pods of the last good template, since a new one may fit nowhere."""
+    if status.last_good is None:
+        return None
+    template = status.last_good.template.id
+    placed = [pod for pod in observed.pods if not pod.unschedulable and (pod.started or not pod.terminating)]
+    lacks_room = any(pod.unschedulable and pod.template == template for pod in observed.replicas)
+    if lacks_room and all(pod.template == template and not pod.terminating for pod in placed):
+        return len(placed)
+    running = sum(pod.started for pod in observed.replicas)
+    return None if status.room is None or running >= spec.replicas else max(status.room, running)
+
+
+def _is_paused_at_start(rollout: Rollout, observed: Observed) -> bool:
+    """A Deployment that is created paused makes no pods, so it does not get the new template at all."""
+    deployment = observed.deployment
+    has_it = deployment is not None and template_of(deployment) == rollout.wanted.template.id
+    return rollout.changes_template and rollout.limit == 0 and not has_it
+
+
+def _has_succeeded(rollout: Rollout, observed: Observed) -> bool:
+    running = [pod for pod in observed.replicas if pod.started]
+    # Those that run are no fair sample while pods return after a failure, are held back, or are being replaced.
+    needed = 1
+    if rollout.failure or (rollout.good and rollout.limit is not None):
+        needed = rollout.spec.replicas
+    elif rollout.changes_template:
+        needed = rollout.spec.replicas - rollout.surplus
+    return len(running) >= max(needed, 1) and all(map(rollout.passed, running))

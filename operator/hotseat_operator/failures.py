@@ -1,0 +1,72 @@
+"""Finds out whether the release that is being tried has failed."""
+
+from datetime import datetime, timedelta
+
+from hotseat_operator.names import timestamp
+from hotseat_operator.observed import Observed
+from hotseat_operator.pods import Note, Pod
+from hotseat_operator.rollout import Rollout
+from hotseat_spec.server_status import Failure
+from hotseat_spec.status import ModelServerStatus, Switch
+
+
+def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Failure | None:
+    template = rollout.wanted.template.id
+    pods = [pod for pod in observed.replicas if pod.template == template]
+    for pod in pods:
+        if (error := rollout.error_of(pod)) and not error.transient:
+            return error
+    faults: list[Note | None] = []
+    if rollout.changes_template:
+        faults = [*(pod.fault for pod in pods), observed.pods_refused(template), _not_started(pods, rollout, observed)]
+    faults += [_switch_fault(pod, rollout, status, observed.now) for pod in pods]
+    fault = next(filter(None, faults), None)
+    if fault is None:
+        return None
+    return Failure(
+        revision=rollout.wanted.revision.id, attempt=rollout.attempt, reason=fault.reason, message=fault.message
+    )
+
+
+def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Switch | None:
+    """The record of the pod's switch, if it is in one. It begins when the pod is first seen to have its order."""
+    wanted = rollout.wanted
+    ordered = pod.started and pod.template == wanted.template.id and pod.aims_at(wanted.revision)
+    if not (rollout.is_trying and ordered) or rollout.passed(pod):
+        return None
+    # Each retry after a passing fault gets the full time.
+    if rollout.error_of(pod) and pod.server and pod.server.phase in ("Serving", "Failed"):
+        return None
+    for known in status.pods:
+        if known.name == pod.name and known.switch and known.switch.attempt == rollout.attempt:
+            return known.switch
+    # A pod that served nothing may yet die of whatever ailed it before.
+    deaths = pod.deaths if pod.serving or rollout.changes_template else None
+    return Switch(attempt=rollout.attempt, since=timestamp(now), deaths=deaths)
+
+
+def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Note | None:
+    """What a server cannot be relied on to report of itself: that it died, or that it hangs."""
+    switch = switch_of(pod, rollout, status, now)
+    if switch is None:
+        return None
+    source, limit = rollout.wanted.revision.model.source, rollout.spec.rollout.switch_timeout
+    if switch.deaths is not None and pod.deaths > switch.deaths:
+        cause = "If memory ran out, raise resources.limits.memory."
+        return Note("Killed", f"The container of pod {pod.name} died while it switched to {source}. {cause}")
+    if _seconds(datetime.fromisoformat(switch.since), now) > limit and not pod.fault:
+        return Note("Timeout", f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s).")
+    return None
+
+
+def _not_started(pods: list[Pod], rollout: Rollout, observed: Observed) -> Note | None:
+    limit = rollout.spec.rollout.load_timeout
+    late = [pod for pod in pods if not pod.started and _seconds(pod.created, observed.now) > limit]
+    for pod in late:
+        if not pod.unschedulable:
+            return Note("PodNotStarted", f"Pod {pod.name} did not start within rollout.loadTimeout ({limit:g} s).")
+    return late[0].unschedulable if min(len(late), observed.unplaced) > rollout.surplus else None
+
+
+def _seconds(start: datetime, end: datetime) -> float:
+    return (end - start) / timedelta(seconds=1)

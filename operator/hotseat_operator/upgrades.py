@@ -1,0 +1,36 @@
+"""Lets one ModelServer at a time move to the chart's new server image."""
+
+import asyncio
+
+from hotseat_operator.api import Api
+from hotseat_spec import KIND
+
+Key = tuple[str, str]
+
+
+class Upgrades:
+    """Those whose status says `upgrading`. They are looked up once, as only this process writes that field."""
+
+    def __init__(self) -> None:
+        self._under_way: set[Key] = set()
+        self._loaded = False
+        self._loading = asyncio.Lock()
+
+    async def load(self, api: Api, namespaces: tuple[str, ...]) -> None:
+        async with self._loading:
+            if self._loaded:
+                return
+            for namespace in namespaces or (None,):
+                for resource in await api.find(KIND, namespace):
+                    if resource.get("status", {}).get("upgrading"):
+                        self.begin((resource["metadata"]["namespace"], resource["metadata"]["name"]))
+            self._loaded = True
+
+    def may_begin(self, key: Key) -> bool:
+        return self._under_way <= {key}
+
+    def begin(self, key: Key) -> None:
+        self._under_way.add(key)
+
+    def end(self, key: Key) -> None:
+        self._under_way.discard(key)
