@@ -20,3 +20,11 @@ def other_tiny(tmp_path_factory):
     from tests.support.models import write_tiny
 
     return write_tiny(tmp_path_factory.mktemp("models") / "other", seed=1)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.support.s3 import running_s3
+
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server

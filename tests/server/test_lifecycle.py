@@ -11,7 +11,7 @@ import pytest
 from hotseat_server.follow import assignment_of
 from hotseat_spec.manifest import parse_spec
 from tests.support.hub import FaultyHub
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, manifest, wait_for
 
 
 def run(*arguments):
@@ -36,6 +36,8 @@ def test_what_cannot_start_says_why_in_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "is in use. Stop what listens there" in run("model", "--port", busy.getsockname()[1])
     assert "chat.yaml cannot be read: No such file" in run("-f", tmp_path / "chat.yaml", "--port", 0)
+    (tmp_path / "keyed.yaml").write_text(manifest("model", auth={"secretName": "keys"}))
+    assert "must come from --api-keys-dir" in run("-f", tmp_path / "keyed.yaml", "--port", 0)
     assert "--max-num-seqs: Input should be greater than or equal to 1" in run("model", "--max-num-seqs", 0)
     assert "--checks: expect: Field required" in run("model", "--checks", '{"prompt": "a"}')
     assert f"The model folder {tmp_path}/nope does not exist." in run(tmp_path / "nope", "--port", 0)

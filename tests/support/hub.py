@@ -16,6 +16,7 @@ class FaultyHub:
         self.refusal = None
         """The status and X-Error-Code to answer everything with."""
         self.downloaded = []
+        self.tokens = set()
         self.flowing = threading.Event()
         """Cleared, weights stop halfway."""
         self.flowing.set()
@@ -43,6 +44,8 @@ class FaultyHub:
         self._server.server_close()
 
     def _answer(self, request):
+        if "org/tiny" in request.path:
+            self.tokens.add(request.headers["Authorization"])
         path = request.path.partition("?")[0]
         name, body, status, headers = path.rpartition("/")[2], b"", 200, {"X-Repo-Commit": self.commit}
         if self.refusal:

@@ -1,0 +1,166 @@
+"""A server as the operator runs it: with assignments, keys from a Secret, and a bounded cache."""
+
+import itertools
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from hotseat_engine.sources.cache import WeightCache
+from hotseat_server.follow import assignment_of
+from hotseat_spec.manifest import parse_spec
+from tests.support.hub import COMMIT, FaultyHub
+from tests.support.server import Server, wait_for
+
+REPLACE = {"strategy": "Replace"}
+
+
+@dataclass
+class Pod:
+    folder: Path
+    hub: FaultyHub
+    server: Server = None
+    attempts: itertools.count = field(default_factory=itertools.count)
+
+    def assign(self, source, mode="hold", fallback=None, commit=None, attempt=None, **spec):
+        attempt = next(self.attempts) if attempt is None else attempt
+        assignment = assignment_of(parse_spec({"model": {"source": str(source)}, **spec}), "chat", attempt)
+        wanted = assignment.wanted.model_copy(update={"commit": commit})
+        assignment = assignment.model_copy(update={"wanted": wanted, "mode": mode, "fallback": fallback})
+        (self.folder / "next").write_text(assignment.to_json())
+        (self.folder / "next").rename(self.folder / "assignment")
+        return assignment
+
+    def switch(self, source, **more):
+        return self.server.settled(self.assign(source, **more).attempt)
+
+    def set_secret(self, **files):
+        """As the kubelet does."""
+        keys = self.folder / "keys"
+        old, new = (keys / "..data").resolve(), keys / f"..{time.monotonic_ns()}"
+        new.mkdir(parents=True)
+        for name, content in files.items():
+            (new / name).write_text(content)
+        (keys / "..tmp").symlink_to(new.name)
+        (keys / "..tmp").rename(keys / "..data")
+        shutil.rmtree(old, ignore_errors=True)
+
+    def code_for(self, **headers):
+        return httpx.get(f"{self.server.url}/v1/models", headers=headers, trust_env=False).status_code
+
+
+@pytest.fixture(scope="module")
+def pod(tmp_path_factory, tiny, other_tiny):
+    folder = tmp_path_factory.mktemp("pod")
+    with FaultyHub(other_tiny) as hub:
+        pod = Pod(folder, hub)
+        pod.assign(tiny)
+        pod.set_secret(key="none")
+        flags = ["--assignment", folder / "assignment", "--api-keys-dir", folder / "keys", "--status-port", 0]
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_for_tests"}
+        with Server(folder, *flags, "--cache-dir", folder / "cache", env=env) as pod.server:
+            pod.server.http.headers["x-api-key"] = "none"
+            pod.server.settled()
+            yield pod
+
+
+def test_only_probes_and_metrics_need_no_key(pod):
+    def code(path):
+        return httpx.get(pod.server.url + path, trust_env=False).status_code
+
+    assert [code(path) for path in ("/health", "/ready", "/metrics", "/status", "/v1/models")] == [200] * 3 + [401] * 2
+    assert [pod.code_for(authorization=value) for value in ("bearer none", "Basic none", "Bearer", b"\xff")] == [
+        200,
+        401,
+        401,
+        401,
+    ]
+    with pytest.raises(openai.AuthenticationError, match="not valid"):
+        pod.server.openai.with_options(api_key="wrong").completions.create(model="chat", prompt="a")
+
+
+def test_keys_rotate_with_no_restart_and_none_lets_nobody_in(pod):
+    probes = pod.server.wait_for_log(r"Probes: (\S+)/health")[1]
+    try:
+        pod.set_secret(team="\ufefffirst-key\r\n\r\n  second-key \n", other="third-key")
+        wait_for(lambda: pod.code_for(authorization="Bearer none") == 401)
+        assert {pod.code_for(authorization=f"Bearer {n}-key") for n in ("first", "second", "third")} == {200}
+        pod.set_secret(team="\n")
+        wait_for(lambda: httpx.get(f"{probes}/ready").status_code == 503)
+        assert httpx.get(f"{probes}/status").json()["error"]["reason"] == "NoApiKeys"
+        assert pod.code_for() == pod.code_for(**{"x-api-key": ""}) == 401
+    finally:
+        pod.set_secret(key="none")
+        wait_for(lambda: pod.code_for(authorization="Bearer none") == 200)
+    assert "first-key" not in pod.server.log
+
+
+def test_old_connections_are_closed_and_idle_ones_as_set(pod, tiny):
+    pod.switch(tiny, server={"maxConnectionAge": "300ms", "timeoutKeepAlive": 1})
+    time.sleep(0.2)
+    with httpx.Client(base_url=pod.server.url, trust_env=False) as client:
+        assert "connection" not in client.get("/health").headers
+        time.sleep(0.3)
+        assert client.get("/health").headers["connection"] == "close"
+        connection = client.get("/health").extensions["network_stream"].get_extra_info("socket").dup()
+        with connection:
+            connection.settimeout(20)
+            assert connection.recv(1) == b""
+    pod.switch(tiny)
+
+
+def test_a_pod_that_is_to_leave_goes_unready_and_serves_until_traffic_stops(pod, tiny, other_tiny):
+    old = pod.switch(tiny)["serving"]["id"]
+    assignment = pod.assign(other_tiny, "leave", rollout=REPLACE)
+    pod.server.wait_until(lambda status: status["phase"] == "Leaving")
+    # For longer than it would wait if no request came.
+    until = time.monotonic() + 4
+    while time.monotonic() < until:
+        answer = pod.server.complete()
+        assert (answer.json()["system_fingerprint"], answer.headers["connection"]) == (old, "close")
+        assert pod.server.http.get("/ready").status_code == 503
+    status = pod.server.settled(assignment.attempt)
+    assert (status["serving"]["id"], status["ready"]) == (assignment.wanted.id, True)
+    assert "connection" not in pod.server.complete().headers
+
+
+def test_a_leaving_pod_comes_back_if_told_to_hold_and_overlap_never_leaves(pod, tiny, other_tiny):
+    pod.switch(other_tiny)
+    attempt = pod.assign(tiny, "leave", rollout=REPLACE).attempt
+    pod.server.wait_until(lambda status: status["phase"] == "Leaving")
+    pod.assign(tiny, "hold", attempt=attempt, rollout=REPLACE)
+    assert pod.server.wait_until(lambda status: status["phase"] != "Leaving")["ready"]
+    pod.server.settled(attempt)
+
+    wanted, seen = pod.assign(other_tiny, "leave", rollout={"strategy": "Overlap"}).wanted, []
+    pod.server.wait_until(lambda status: seen.append(status["ready"]) or status["serving"]["id"] == wanted.id)
+    assert all(seen)
+
+
+def test_a_nonce_resolves_again_and_the_cache_keeps_what_serves_and_the_fallback(pod):
+    size, cache = sum(map(len, pod.hub.files.values())), WeightCache(pod.folder / "cache")
+
+    def publish(letter, **more):
+        pod.hub.commit = letter * 40
+        return pod.switch("org/tiny", rollout={"nonce": letter}, cache={"size": int(size * 3.5)}, **more)
+
+    pod.hub.commit = COMMIT
+    good = pod.assign("org/tiny", commit=COMMIT)
+    assert pod.server.settled(good.attempt)["serving"]["commit"] == COMMIT
+    assert pod.hub.tokens == {"Bearer hf_for_tests"}
+    for letter in "abd":
+        assert publish(letter, fallback=good.wanted)["serving"]["commit"] == letter * 40
+    assert sorted(cache.commits("org/tiny")) == ["b" * 40, COMMIT, "d" * 40]
+
+    pod.hub.commit = "e" * 40
+    status = pod.switch("org/tiny", rollout={"nonce": "e"}, cache={"size": int(size * 2.5)}, fallback=good.wanted)
+    assert (status["error"]["reason"], status["serving"]["commit"]) == ("DiskFull", "d" * 40)
+
+    pod.hub.refusal = 500, "Down"
+    assert pod.switch("org/tiny", commit=COMMIT)["serving"]["commit"] == COMMIT
+    assert pod.server.complete().json()["system_fingerprint"] == good.wanted.id
+    assert "cannot be reached" not in pod.server.log
