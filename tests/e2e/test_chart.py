@@ -26,9 +26,7 @@ def operator_may(verb, resource, namespace):
 
 
 def operator_pod():
-    selector = "--selector=app.kubernetes.io/name=hotseat-operator"
-    pods = kube.get("pods", selector, namespace=kube.SYSTEM_NAMESPACE)["items"]
-    (pod,) = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
+    (pod,) = (pod for pod in kube.operator_pods() if "deletionTimestamp" not in pod["metadata"])
     return pod
 
 
