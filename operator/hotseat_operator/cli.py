@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import os
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -91,8 +92,14 @@ async def _operate(reconciler: Reconciler, watches: Watches, health_port: int | 
             workers = group.create_task(queue.run(_WORKERS))
             # On its way out, kopf waits for every task that began after it did.
             await asyncio.sleep(0)
-            await watches.run(queue.add)
+            await watches.run(queue.add, _give_up)
             workers.cancel()
+
+
+def _give_up(error: BaseException) -> None:
+    """Ends the process at once, since an orderly exit would hang. All state is in the cluster."""
+    logger.error("Exiting, because a watch has failed: %r", error.__cause__ or error)
+    os._exit(1)
 
 
 async def _check_access(api: Api, namespaces: tuple[str, ...]) -> None:

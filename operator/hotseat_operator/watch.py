@@ -42,8 +42,15 @@ class Watches:
         """The seconds since each watch last worked, by its resource and its namespace, which is empty for all."""
         return {watch: time.monotonic() - heard for watch, heard in self._heard.items()}
 
-    async def run(self, notify: Callable[[tuple[str, str]], None]) -> None:
-        """Calls `notify` with a namespace and a name, until SIGTERM or SIGINT. Raises if a watch fails for good."""
+    async def run(self, notify: Callable[[tuple[str, str]], None], failed: Callable[[BaseException], None]) -> None:
+        """Calls `notify` with a namespace and a name, until SIGTERM or SIGINT.
+
+        Calls `failed` if kopf gives up a watch. Kopf may then wait for ever for the others, so this may not return.
+        """
+
+        def task_ended(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                failed(error)
 
         async def resource_changed(namespace: str | None, name: str | None, **_: Any) -> None:
             if namespace and name:
@@ -66,13 +73,17 @@ class Watches:
         settings.watching.server_timeout = self.period
         # A connection that was silently dropped is given up, and tried again.
         settings.watching.client_timeout = settings.watching.inactivity_timeout = self.period * 1.2
-        await kopf.operator(
+        not_kopfs = asyncio.all_tasks()
+        tasks = await kopf.spawn_tasks(
             registry=registry,
             settings=settings,
             standalone=True,
             clusterwide=not self._namespaces,
             namespaces=self._namespaces,
         )
+        for task in tasks:
+            task.add_done_callback(task_ended)
+        await kopf.run_tasks(tasks, ignored=not_kopfs)
 
     async def _log_in(self, **arguments: Any) -> kopf.AiohttpSession:
         """Kopf's own login, but with a session whose responses we can see. It runs again when the token expires."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -52,6 +53,8 @@ class ApiServer:
         if request.url.name == "poddisruptionbudgets":
             metadata = {"namespace": "a", "name": "budget", "uid": "1", "labels": {"hotseat.dev/server": "chat"}}
             await response.write(json.dumps({"type": "MODIFIED", "object": {"metadata": metadata}}).encode() + b"\n")
+        if fault == "error":
+            await response.write(json.dumps({"type": "ERROR", "object": {"code": 500}}).encode() + b"\n")
         await asyncio.sleep(60 if fault == "silent" else float(request.query["timeoutSeconds"]) / 4)
         if fault == "cut":
             request.transport.abort()
@@ -75,7 +78,7 @@ async def operator(api, namespaces, monkeypatch):
 
     async with TestServer(app) as server, health.serve("127.0.0.1", port, watches, WorkQueue(None), Metrics({})):
         monkeypatch.setattr(kopf, "login_via_client", lambda **_: kopf.ConnectionInfo(server=str(server.make_url(""))))
-        task = asyncio.create_task(watches.run(keys.add))
+        task = asyncio.create_task(watches.run(keys.add, keys.add))
         try:
             async with asyncio.timeout(20):
                 yield wait_for, keys
@@ -103,6 +106,33 @@ def test_listed_namespaces_are_watched_apart_and_may_recover(monkeypatch):
             api.fault = None
             assert await wait_for(200, lines=1) == ["ok"]
             assert keys == {("a", "chat")}
+
+    asyncio.run(scenario())
+
+
+def test_process_exits_when_kopf_gives_up_a_watch(tmp_path):
+    async def scenario():
+        app, kubeconfig = web.Application(), tmp_path / "kubeconfig"
+        app.router.add_get("/{path:.*}", ApiServer("error").handle)
+        async with TestServer(app) as server:
+            config = {
+                "current-context": "test",
+                "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+                "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{server.port}"}}],
+                "users": [{"name": "test", "user": {"token": "test"}}],
+            }
+            kubeconfig.write_text(json.dumps(config))
+            command = sys.executable, "-c", "from hotseat_operator.cli import main; main()", "--server-image=server:1"
+            process = await asyncio.create_subprocess_exec(
+                *command, env={"KUBECONFIG": str(kubeconfig)}, stderr=asyncio.subprocess.PIPE
+            )
+            try:
+                _, log = await asyncio.wait_for(process.communicate(), timeout=30)
+            finally:
+                if process.returncode is None:
+                    process.kill()
+        assert process.returncode == 1
+        assert "Exiting, because a watch has failed" in log.decode().splitlines()[-1]
 
     asyncio.run(scenario())
 
