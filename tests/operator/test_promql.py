@@ -1,6 +1,7 @@
 """Has Prometheus' own promtool evaluate the alerts and parse the other queries."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -9,7 +10,7 @@ import yaml
 
 from tests.operator.test_monitoring import FILES, shipped_queries
 
-pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
+pytestmark = pytest.mark.skipif(not (shutil.which("promtool") or os.getenv("CI")), reason="needs promtool on the PATH")
 
 PHASE = 'hotseat_modelserver_phase{{namespace="a", name="chat", phase="{}"}}'
 SERVER = '{namespace="a", model_name="chat"}'
