@@ -49,9 +49,10 @@ def _choose_template(spec: ModelServerSpec, status: ModelServerStatus, observed:
     if good and templates.fits(good, spec):
         if not config.roll_out_server_image or templates.is_current(good, spec, config):
             return good
-        is_at_rest = status.phase == "Ready" and not edited and not spec.rollout.paused
+        is_at_rest = status.phase == "Ready" and not edited
+        is_held = spec.rollout.paused or spec.rollout.partition is not None
         under_way = begun is not None and begun.spec_hash == good.spec_hash
-        if not (under_way or (is_at_rest and (observed.may_upgrade or not observed.pods))):
+        if not (under_way or (is_at_rest and not is_held and (observed.may_upgrade or not observed.pods))):
             return good
         return templates.make(observed.owner.name, spec, config)
     # A retry takes the chart as it is now, as does a ModelServer that has no pod to lose.

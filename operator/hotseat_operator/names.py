@@ -15,6 +15,7 @@ OWNER_LABEL = f"{GROUP}/owner"
 """The ModelServer's UID, which tells its pods from those of a deleted namesake."""
 TEMPLATE_LABEL = f"{GROUP}/template"
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
+ASSIGNED_AT_ANNOTATION = f"{GROUP}/assigned-at"
 APPLIED_ANNOTATION = f"{GROUP}/applied"
 
 CONTAINER = "server"

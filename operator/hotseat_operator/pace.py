@@ -1,11 +1,14 @@
 """Which pods move next, in place or by being replaced, so that enough of them always serve."""
 
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 
 from hotseat_operator.observed import Observed
 from hotseat_operator.pods import Pod
 from hotseat_operator.rollout import Rollout
 from hotseat_spec.assignment import Assignment
+
+_DELIVERY_TIME = timedelta(seconds=1.5)
 
 
 def assignments(rollout: Rollout, observed: Observed) -> dict[str, Assignment]:
@@ -29,9 +32,21 @@ def assignments(rollout: Rollout, observed: Observed) -> dict[str, Assignment]:
     for pod in observed.replicas:
         if order := orders.get(pod.name, pod.assignment):
             order = _with_mode(order, pod, others_serve=bool(staying - {pod.name}))
-            if order != pod.assignment:
+            if order != pod.assignment or _is_overdue(pod, observed.now):
                 changes[pod.name] = order
     return changes
+
+
+def _is_overdue(pod: Pod, now: datetime) -> bool:
+    """Now and then the kubelet misses a new annotation until its next round, a minute later. Another one wakes it."""
+    order, server = pod.assignment, pod.server
+    if not (order and server and server.wanted and pod.assigned_at):
+        return False
+    # Saying it again helps neither a server that cannot read it, nor one whose kubelet is down.
+    if (server.error and server.error.reason == "InvalidSpec") or (server.ready and not pod.ready):
+        return False
+    is_unread = (server.wanted.id, server.attempt) != (order.wanted.id, order.attempt)
+    return is_unread and now - pod.assigned_at > _DELIVERY_TIME
 
 
 def _with_mode(order: Assignment, pod: Pod, others_serve: bool) -> Assignment:
@@ -129,4 +144,9 @@ def _has_given_up(pod: Pod) -> bool:
 def replaced_at_once(rollout: Rollout, observed: Observed) -> int:
     """The Deployment's maxUnavailable. It counts pods that cannot be scheduled, so those are added."""
     proven = rollout.is_trying and rollout.limit is None and any(map(rollout.passed, observed.replicas))
-    return (rollout.budget if proven and rollout.changes_template else 1) + rollout.surplus
+    count = (rollout.budget if proven and rollout.changes_template else 1) + rollout.surplus
+    strangers = [pod for pod in observed.replicas if pod.template != rollout.target.template.id]
+    if observed.unplaced and any(not pod.ready and not pod.unschedulable for pod in strangers):
+        # A broken pod holds the place that its successor waits for. This is enough to remove it, and no ready one.
+        return max(count, rollout.spec.replicas - sum(pod.ready for pod in observed.replicas))
+    return count

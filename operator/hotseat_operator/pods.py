@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from hotseat_operator.names import ASSIGNMENT_ANNOTATION, CONTAINER, TEMPLATE_LABEL, Object
+from hotseat_operator.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, CONTAINER, TEMPLATE_LABEL, Object
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import RevisionStatus, ServerStatus
 
@@ -37,6 +37,7 @@ class Pod:
     terminating: bool = False
     assignment: Assignment | None = None
     """None until the operator has given it one; till then it follows its template's ConfigMap."""
+    assigned_at: datetime | None = None
     server: ServerStatus | None = None
     """None if /status did not answer."""
     unschedulable: Note | None = None
@@ -69,6 +70,7 @@ class Pod:
             ready=conditions.get("Ready", {}).get("status") == "True",
             terminating="deletionTimestamp" in metadata,
             assignment=_assignment(metadata),
+            assigned_at=_assigned_at(metadata),
             server=server,
             unschedulable=unschedulable,
             fault=None if server else _fault(metadata, container) or next(filter(None, missing), None),
@@ -143,6 +145,13 @@ def _assignment(metadata: Object) -> Assignment | None:
     try:
         return Assignment.model_validate_json(metadata.get("annotations", {}).get(ASSIGNMENT_ANNOTATION, ""))
     except ValidationError:
+        return None
+
+
+def _assigned_at(metadata: Object) -> datetime | None:
+    try:
+        return datetime.fromisoformat(metadata.get("annotations", {}).get(ASSIGNED_AT_ANNOTATION, "")).astimezone()
+    except ValueError:
         return None
 
 

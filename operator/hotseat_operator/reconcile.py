@@ -13,7 +13,7 @@ from hotseat_operator import pods, templates
 from hotseat_operator.api import FIELD_MANAGER, Api, ApiError
 from hotseat_operator.children import Owner
 from hotseat_operator.config import OperatorConfig
-from hotseat_operator.names import ASSIGNMENT_ANNOTATION, STATUS_PORT, Object, timestamp
+from hotseat_operator.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, STATUS_PORT, Object, timestamp
 from hotseat_operator.observed import Observed
 from hotseat_operator.plan import CLAIM_NAME, Plan, plan, read_spec
 from hotseat_operator.report import Event
@@ -131,7 +131,9 @@ class Reconciler:
         for child in steps.apply:
             await self.api.apply(child)
         for name, assignment in steps.assign.items():
-            await self.api.annotate("Pod", owner.namespace, name, {ASSIGNMENT_ANNOTATION: assignment.to_json()})
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), ASSIGNED_AT_ANNOTATION: now}
+            await self.api.annotate("Pod", owner.namespace, name, annotations)
             order = f"pod {name} is to serve {assignment.wanted.id} ({assignment.mode})"
             logger.info("%s/%s: %s", owner.namespace, owner.name, order)
         for child in steps.delete:

@@ -82,7 +82,7 @@ def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Note | None:
 
 def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
     if rollout.failure:
-        return _with_advice(Note(rollout.failure.reason, rollout.failure.message), rollout)
+        return Note(rollout.failure.reason, rollout.failure.message)
     if observed.missing_claim:
         where = f"in namespace {observed.owner.namespace}"
         return Note("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_claim} {where}.")
@@ -93,22 +93,10 @@ def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
         error = pod.server.error if pod.server else None
         # An error that names no revision is about an assignment that the server could not read.
         if error and (error.revision is None or rollout.error_of(pod)):
-            return _with_advice(Note(error.reason, error.message), rollout)
+            return Note(error.reason, error.message)
         if pod.fault:
             return pod.fault
     return observed.pods_refused(template)
-
-
-def _with_advice(note: Note, rollout: Rollout) -> Note:
-    """A server knows what it lacks, but not which Secret should supply it."""
-    spec = rollout.spec
-    if note.reason == "NoApiKeys" and spec.auth.secret_name:
-        advice = f"The Secret {spec.auth.secret_name} is missing or empty."
-    elif note.reason == "AccessDenied" and not spec.credentials.secret_name:
-        advice = "Credentials go in a Secret that spec.credentials.secretName names."
-    else:
-        return note
-    return Note(note.reason, f"{note.message} {advice}")
 
 
 def _obstacle(observed: Observed) -> Note | None:

@@ -79,6 +79,16 @@ def test_pod_that_waits_for_a_departing_pods_gpu_uses_the_budget():
     assert moves(world.edit("org/new")) == {}
 
 
+def test_order_is_repeated_if_the_kubelet_has_not_delivered_it():
+    world = World.serving("a")
+    world.edit("org/new")
+    world.change("a", assigned_at=START)
+    assert moves(world.step(now=START + timedelta(seconds=1))) == {}
+    assert moves(world.step(now=START + timedelta(seconds=2))) == {"a": "org/new"}
+    world.report("a", "Loading", serving=None)
+    assert moves(world.step()) == {}
+
+
 def test_operators_own_settings_reach_no_server():
     rollout = {
         "maxUnavailable": 2,

@@ -69,7 +69,7 @@ def test_bad_image_is_undone_and_keeps_the_turn_until_the_chart_changes():
     assert (world.status.upgrading, world.status.failure) == (False, None)
 
 
-@pytest.mark.parametrize("spec", [{"image": "own:1"}, {"rollout": {"paused": True}}])
+@pytest.mark.parametrize("spec", [{"image": "own:1"}, {"rollout": {"paused": True}}, {"rollout": {"partition": 1}}])
 def test_own_image_and_a_pause_keep_the_pods(spec):
     assert applied(World.serving("a", **spec).step(config=ROLLING, may_upgrade=True)) == []
 

@@ -1,0 +1,193 @@
+"""Drives the plan through random edits and faults, and checks its promises against what the pods really do.
+
+HOTSEAT_SIMULATION_SEEDS=2000 runs more of them.
+"""
+
+import itertools
+import os
+from collections import Counter
+from random import Random
+
+import pytest
+
+from hotseat_spec.assignment import Revision
+from tests.operator.simulated_cluster import Cluster
+from tests.operator.simulated_server import kind_of
+
+SEEDS = int(os.environ.get("HOTSEAT_SIMULATION_SEEDS", "35"))
+ROUNDS, EVENTS_PER_ROUND = 4, 15
+SOURCES = ["good"] * 6 + ["missing", "bad", "bad", "huge", "endless", "fickle"]
+EDITS = ["model"] * 5 + ["revert", "scale", "settings", "template", "pause", "partition", "invalid"]
+FAULTS = ["delete_pod", "kill_container", "kill_engine", "delete_child", "operator_down", "hub_down", "push_commit"]
+
+
+class Run:
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.budget, self.numbers, self.operator_down_for = random.choice([1, 1, 2, 3]), itertools.count(), 0
+        rollout = {
+            "strategy": random.choice(["Replace", "Replace", "Overlap"]),
+            "maxUnavailable": self.budget,
+            "switchTimeout": 30,
+            "loadTimeout": 30,
+        }
+        self.first = {"model": {"source": "good/first"}, "replicas": random.randint(1, 5), "rollout": rollout}
+        self.cluster = Cluster(random, self.first, gpus=random.choice([3, 5, 5]))
+        self.history = [self.first]
+        # Pods that a fault had taken out when they got the order that they are following.
+        self.excused = set()
+
+    def edit(self, pace=None, **changes):
+        spec = self.cluster.spec
+        self.history.append(spec)
+        self.cluster.write(spec | changes | {"rollout": spec["rollout"] | (pace or {})})
+
+    def happen(self, event):
+        cluster, random = self.cluster, self.random
+        pod = random.choice(cluster.replicas) if cluster.replicas else None
+        match event:
+            case "model":
+                self.edit(model={"source": f"{random.choice(SOURCES)}/{next(self.numbers)}"})
+            case "revert":
+                cluster.write(random.choice(self.history[-3:]))
+            case "scale":
+                self.edit(replicas=random.choice([0, 1, 2, 3, 3, 4, 5]))
+            case "settings":
+                self.edit(server={"maxConnectionAge": next(self.numbers)})
+            case "template":
+                self.edit(image=random.choice([None, None, "server:2", "server:3", "broken", "greedy"]))
+            case "pause":
+                self.edit({"paused": not cluster.spec["rollout"].get("paused")})
+            case "partition":
+                self.edit({"partition": random.choice([None, None, 0, 1, 2])})
+            case "invalid":
+                self.edit(model={"source": "pvc://"})
+            case "delete_pod" if pod:
+                pod.terminating = True
+            case "kill_container" if pod:
+                pod.kill()
+            case "kill_engine" if pod and pod.server:
+                pod.server.lose_engine()
+            case "delete_child" if cluster.children:
+                del cluster.children[random.choice(list(cluster.children))]
+            case "operator_down":
+                cluster.carry_out(self.decide(), writes=random.randint(0, 3))
+                self.operator_down_for = random.randint(1, 8)
+            case "hub_down":
+                cluster.hub.is_up = not cluster.hub.is_up
+            case "push_commit":
+                cluster.hub.commit = f"c{next(self.numbers)}"
+
+    def tick(self):
+        steps = None
+        if self.operator_down_for:
+            self.operator_down_for -= 1
+        else:
+            self.cluster.carry_out(steps := self.decide())
+        before = {pod.name for pod in self.cluster.replicas if pod.server and pod.server.stopped_for}
+        replaced = self.cluster.tick()
+        self.check_budget(before, replaced)
+        return steps
+
+    def decide(self):
+        steps = self.cluster.decide()
+        self.check_orders(steps)
+        for pod in self.cluster.replicas:
+            if pod.name in steps.assign and pod.ready and pod.is_at_rest:
+                self.excused.discard(pod.name)
+            elif pod.name in steps.assign and not (pod.server and (pod.server.serving or pod.server.stopped_for)):
+                self.excused.add(pod.name)
+        if steps.status.phase == "Ready":
+            self.check_all_serve(Revision.of(self.cluster.parsed), self.cluster.replicas)
+            assert len(self.cluster.replicas) == self.cluster.spec["replicas"]
+        assert sum(each.status == "True" for each in steps.status.conditions if each.type != "Available") == 1
+        return steps
+
+    def check_orders(self, steps):
+        """A healthy pod is sent to another model only if enough others answer, and only as far as the user allows."""
+        cluster, status = self.cluster, steps.status
+        sent = [
+            pod
+            for pod in cluster.replicas
+            if (order := steps.assign.get(pod.name))
+            and pod.ready
+            and pod.is_at_rest
+            and order.wanted.id != pod.server.serving.id
+        ]
+        if not sent:
+            return
+        placed = [pod for pod in cluster.replicas if pod.placed]
+        assert sum(not pod.answers for pod in placed) + len(sent) <= self.budget
+        orders = {pod.name: pod.annotation for pod in cluster.replicas} | steps.assign
+        revision = orders[sent[0].name].wanted.id
+        if status.last_good and revision != status.last_good.revision.id:
+            pace = cluster.parsed.rollout
+            template = [pod for pod in placed if pod.template == sent[0].template]
+            ordered = [pod for pod in template if orders[pod.name] and orders[pod.name].wanted.id == revision]
+            assert not pace.paused
+            assert pace.partition is None or len(ordered) <= pace.partition
+            proven = any(pod.server and pod.server.serving and pod.server.serving.id == revision for pod in template)
+            assert proven or len(sent) == 1
+
+    def check_budget(self, stopped_before, replaced):
+        """Faults may take any number of pods out. Switches and replacements together keep within the budget."""
+        pods = self.cluster.replicas
+        stopped = [pod for pod in pods if pod.server and pod.server.stopped_for and pod.name not in self.excused]
+        if any(pod.name not in stopped_before for pod in stopped):
+            assert len(stopped) <= self.budget
+            untried = Counter(pod.server.stopped_for.id for pod in stopped if kind_of(pod.server.stopped_for) == "bad")
+            assert max(untried.values(), default=0) <= 1
+        if replaced:
+            left = sum(pod.ready and not pod.server.stopped_for for pod in pods)
+            wanted = self.cluster.children["Deployment", "chat"]["spec"]["replicas"]
+            assert left >= min(wanted, self.cluster.gpus) - self.budget
+
+    def check_all_serve(self, revision, pods):
+        assert all(pod.answers and pod.server.serving.id == revision.id for pod in pods)
+        assert len({pod.server.serving.commit for pod in pods}) <= 1
+
+    def settle(self):
+        """Runs until nothing moves and nothing is written."""
+        cluster, quiet = self.cluster, 0
+        for _ in range(400):
+            before, steps = cluster.status, self.tick()
+            still = steps and steps.status == before and not (steps.apply or steps.assign or steps.delete)
+            at_rest = all(pod.ready and pod.answers and pod.is_at_rest for pod in cluster.pods if pod.placed)
+            full = sum(pod.placed for pod in cluster.pods) == min(cluster.spec["replicas"], cluster.gpus)
+            is_replacing = cluster.status.next_template and not cluster.status.failure
+            mixed = len({pod.template for pod in cluster.pods}) > 1
+            quiet = quiet + 1 if still and at_rest and full and not (is_replacing or mixed) else 0
+            if quiet == 2:
+                return
+        pytest.fail(f"It did not settle: {cluster.status.condition('Ready')}")
+
+    def converge(self):
+        """Once faults end, every pod serves the spec or the last good release. A sound edit always gets through."""
+        cluster = self.cluster
+        cluster.hub.is_up = True
+        model = {"source": "missing/0"} if cluster.spec["model"]["source"] == "pvc://" else cluster.spec["model"]
+        self.edit({"paused": False, "partition": None}, model=model, replicas=cluster.spec["replicas"] or 2)
+        self.settle()
+        status, placed = cluster.status, [pod for pod in cluster.pods if pod.placed]
+        self.check_all_serve(status.last_good.revision, placed)
+        assert {pod.template for pod in placed} == {status.last_good.template.id}
+        assert kind_of(status.last_good.revision) in ("good", "fickle")
+        assert status.failure or (status.last_good.revision.id, status.next_template) == (status.wanted.id, None)
+
+        self.edit(model={"source": f"good/{next(self.numbers)}"}, image=self.random.choice([None, "server:2"]))
+        self.settle()
+        self.check_all_serve(Revision.of(cluster.parsed), [pod for pod in cluster.pods if pod.placed])
+        fits = cluster.spec["replicas"] <= cluster.gpus
+        assert cluster.status.condition("Ready").reason == ("Serving" if fits else "Unschedulable")
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_budget_and_convergence_hold(seed):
+    run = Run(seed)
+    run.settle()
+    for _ in range(ROUNDS):
+        for _ in range(EVENTS_PER_ROUND):
+            run.happen(run.random.choice(run.random.choice([EDITS, EDITS, FAULTS])))
+            for _ in range(run.random.choice([0, 1, 1, 2, 3, 5, 12])):
+                run.tick()
+        run.converge()
