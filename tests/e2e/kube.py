@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +62,27 @@ def eventually(probe, what, timeout=120):
     return value
 
 
+def operator_pods():
+    return get("pods", "--selector=app.kubernetes.io/name=hotseat-operator", namespace=SYSTEM_NAMESPACE)["items"]
+
+
+@contextmanager
+def operator_stopped():
+    def scale(replicas):
+        kubectl("scale", OPERATOR, f"--replicas={replicas}", namespace=SYSTEM_NAMESPACE)
+        eventually(lambda: len(operator_pods()) == replicas, f"{replicas} operator pods")
+
+    scale(0)
+    try:
+        yield
+    finally:
+        scale(1)
+
+
+def put_secret(name, **entries):
+    apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": entries})
+
+
 class ModelServer:
     def __init__(self, name, **spec):
         self.name = name
@@ -102,11 +124,19 @@ class ModelServer:
         """Each pod's restart count, by its UID."""
         return {pod["metadata"]["uid"]: pod["status"]["containerStatuses"][0]["restartCount"] for pod in self.pods()}
 
+    def pod_status(self, name):
+        """What the pod says at /status, or nothing if its server is not running."""
+        try:
+            return json.loads(kubectl("get", "--raw", f"/api/v1/namespaces/{NAMESPACE}/pods/{name}:8001/proxy/status"))
+        except CommandError:
+            return {}
+
     def pod_statuses(self):
-        """What each pod says at /status, by its name. The pod that switches last is asked first."""
-        names = sorted((pod["metadata"]["name"] for pod in self.pods()), reverse=True)
-        url = f"/api/v1/namespaces/{NAMESPACE}/pods/{{}}:8001/proxy/status"
-        return {name: json.loads(kubectl("get", "--raw", url.format(name))) for name in names}
+        return {pod["metadata"]["name"]: self.pod_status(pod["metadata"]["name"]) for pod in self.pods()}
+
+    def serving(self):
+        """The revision that each pod says it serves, in the order of their names."""
+        return [(status.get("serving") or {}).get("id") for status in self.pod_statuses().values()]
 
     def events(self):
         uid = get("modelserver", self.name)["metadata"]["uid"]

@@ -15,15 +15,6 @@ def children(server):
     return kube.get("deployments,services,configmaps,pods", server.selector)["items"]
 
 
-def scale_operator(replicas):
-    kube.kubectl("scale", kube.OPERATOR, f"--replicas={replicas}", namespace=kube.SYSTEM_NAMESPACE)
-    selector = "--selector=app.kubernetes.io/name=hotseat-operator"
-    eventually(
-        lambda: len(kube.get("pods", selector, namespace=kube.SYSTEM_NAMESPACE)["items"]) == replicas,
-        f"{replicas} operator pods",
-    )
-
-
 @pytest.mark.parametrize("example", sorted((kube.ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_api_server_admits_the_example_and_adds_only_replicas(example):
     (manifest,) = (each for each in yaml.safe_load_all(example.read_text()) if each["kind"] == "ModelServer")
@@ -85,6 +76,29 @@ def test_unschedulable_pod_is_explained(create):
     assert server.holding() == {"Reconciling"}
 
 
+@pytest.mark.parametrize(
+    ("name", "spec", "sentence"),
+    [
+        ("token", {"credentials": {"secretName": "lost"}}, "There is no Secret lost"),
+        ("cache", {"cache": {"claimName": "lost"}}, "There is no PersistentVolumeClaim lost"),
+        (
+            "volume",
+            {
+                "pod": {
+                    "volumes": [{"name": "extra", "secret": {"secretName": "lost"}}],
+                    "volumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+                }
+            },
+            "There is no Secret lost",
+        ),
+    ],
+    ids=["credentials", "cache", "volume"],
+)
+def test_missing_object_is_explained(create, name, spec, sentence):
+    stalled = create(name, model=IDLE["model"], **spec).wait("Stalled")
+    assert stalled["message"].startswith(f"{sentence} in namespace {kube.NAMESPACE}")
+
+
 def test_crashing_pod_is_explained(create):
     server = create("crashing", model=IDLE["model"], image=kube.image("operator"))
     stalled = server.wait("Stalled")
@@ -95,14 +109,11 @@ def test_crashing_pod_is_explained(create):
 def test_without_the_operator_nothing_reads_as_healthy_and_deleting_works(create):
     old = create("old", **IDLE)
     eventually(lambda: len(children(old)) == 3, "the children")
-    scale_operator(0)
-    try:
+    with kube.operator_stopped():
         new = create("new", **IDLE)
         assert new.status() == {"observedGeneration": -1}
         old.delete()
         eventually(lambda: not children(old), "the children to go")
-    finally:
-        scale_operator(1)
     new.wait()
 
 

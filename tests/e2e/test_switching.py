@@ -1,4 +1,4 @@
-"""One replica that holds the node's only GPU: serving, switching, and edits that go wrong."""
+"""One replica that holds all of the node's GPUs: serving, switching, and edits that go wrong."""
 
 import time
 
@@ -6,12 +6,13 @@ import pytest
 
 from tests.e2e import kube
 from tests.e2e.kube import eventually
+from tests.e2e.setup import GPUS
 from tests.e2e.toolbox import service_url, wait_for_route
 from tests.e2e.traffic import Traffic, ask
 
 SMALL, LARGE = "pvc://models/small", "pvc://models/large"
 CHECKS = [{"prompt": "The capital of France is", "expect": "Paris"}]
-RESOURCES = {"limits": {"nvidia.com/gpu": 1, "memory": "6Gi"}, "requests": {"cpu": 0.1, "memory": "0.5Gi"}}
+RESOURCES = {"limits": {"nvidia.com/gpu": GPUS, "memory": "6Gi"}, "requests": {"cpu": 0.1, "memory": "0.5Gi"}}
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +43,6 @@ def url(installed):
         yield url
 
 
-def serving(server):
-    (status,) = server.pod_statuses().values()
-    return (status.get("serving") or {}).get("id")
-
-
 def test_streams_a_chat_answer_through_the_service(chat, url):
     answer = ask(url, "chat")
     assert "Paris" in answer.text
@@ -57,7 +53,7 @@ def test_streams_a_chat_answer_through_the_service(chat, url):
     assert header == ["NAME", "MODEL", "READY", "PHASE", "AGE"]
     assert row[:4] == ["chat", SMALL, "1/1", "Ready"]
     (pod,) = chat.pods()
-    assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == str(GPUS)
     (status,) = chat.pod_statuses().values()
     assert status["backend"] == "cpu"
 
@@ -82,11 +78,11 @@ def test_switches_there_and_back_under_load(chat, url, strategy):
 FAILING = [{"prompt": "The capital of France is", "expect": "Timbuktu"}]
 BAD_EDITS = {
     "missing folder": ({"source": "pvc://models/nothing"}, "ModelNotFound", "nothing"),
-    "missing path": ({"source": "/no/such/model"}, "ModelNotFound", "/no/such/model"),
+    "gated model": ({"source": "test/gated"}, "AccessDenied", "credentials.secretName"),
     "missing hub model": ({"source": "test/nothing"}, "ModelNotFound", "test/nothing"),
     "missing claim": ({"source": "pvc://typo/small"}, "ClaimNotFound", "no PersistentVolumeClaim typo"),
     "truncated weights": ({"source": "pvc://models/truncated"}, "BadWeights", "model.safetensors"),
-    "failed check": ({"source": LARGE, "rollout": {"checks": FAILING}}, "CheckFailed", "Timbuktu"),
+    "passed deadline": ({"source": "test/stuck", "rollout": {"switchTimeout": 2}}, "Timeout", "switchTimeout (2 s)"),
     "failed check after unloading": (
         {"source": LARGE, "rollout": {"checks": FAILING, "strategy": "Replace"}},
         "CheckFailed",
@@ -99,7 +95,7 @@ BAD_EDITS = {
     ),
     "bad quantity": ({"resources": {"limits": {"memory": "lots"}}}, "Refused", "quantities must match"),
     "unknown pod field": ({"pod": {"env": [{"name": "A", "valeu": "b"}]}}, "Refused", "valeu"),
-    "mount with no volume": ({"pod": {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}}, "Refused", "Not found"),
+    "host folder": ({"pod": {"volumes": [{"name": "a", "hostPath": {"path": "/a"}}]}}, "NotAllowed", "hostPath"),
 }
 
 
@@ -140,10 +136,10 @@ def test_container_killed_while_loading_returns_on_the_old_model(chat, url, tool
     slow = [{"prompt": f"Count upwards: {n}, {n + 1},", "expect": "", "maxTokens": 400} for n in range(32)]
     chat.apply(LARGE, rollout={"strategy": "Replace", "checks": slow})
     eventually(lambda: chat.pod_statuses()[pod["metadata"]["name"]]["phase"] in ("Loading", "Checking"), "loading")
-    toolbox.kill_container(pod)
+    toolbox.kill(pod)
 
     eventually(lambda: chat.restarts() == {uid: count + 1 for uid, count in restarts.items()}, "the restart")
-    eventually(lambda: chat.holding() == {"Stalled", "Available"} and serving(chat) == old, "the old model")
+    eventually(lambda: chat.holding() == {"Stalled", "Available"} and chat.serving() == [old], "the old model")
     print(chat.conditions()["Stalled"]["message"])
     assert chat.conditions()["Stalled"]["reason"] == "Killed"
     wait_for_route(url)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tarfile
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import httpx
 
 from tests.e2e import kube, weights
 
-CLAIM = "models"
+CLAIM, CACHE_CLAIM = "models", "cache"
 
 _VOLUME = "hotseat-e2e-models"
+_FOLDER = f"/var/tmp/{_VOLUME}"
 _IN_POD = Path(__file__).parent / "in_pod"
 
 
@@ -24,47 +26,47 @@ class Toolbox:
         self._node = node
 
     def start(self):
-        self._create_claim()
+        folder = {"hostPath": {"path": _FOLDER, "type": "DirectoryOrCreate"}}
+        self._create_claim(_VOLUME, kube.NAMESPACE, CLAIM, folder)
+        self._create_claim(f"{_VOLUME}-system", kube.SYSTEM_NAMESPACE, CLAIM, folder)
         container = {"volumeMounts": [{"name": "models", "mountPath": "/models"}], "securityContext": {"runAsUser": 0}}
         volumes = [{"name": "models", "persistentVolumeClaim": {"claimName": CLAIM}}]
         _start_pod("toolbox", "hub.py", ["/models"], container, {"hostPID": True, "volumes": volumes})
         self.hub = f"http://{kube.get('pod', 'toolbox', namespace=kube.SYSTEM_NAMESPACE)['status']['podIP']}:8080"
         self._copy_weights()
         self.shell("cp -r /models/small /models/truncated && truncate --size=100M /models/truncated/model.safetensors")
+        self.shell("cp -r /models/tiny-a /models/gated && mkdir /models/cache")
+        # Unlike a hostPath, a local volume is handed to the pod's fsGroup, as a cloud's disk is.
+        self._create_claim(f"{_VOLUME}-cache", kube.NAMESPACE, CACHE_CLAIM, {"local": {"path": f"{_FOLDER}/cache"}})
 
     def shell(self, command):
         return kube.kubectl("exec", "toolbox", "--", "sh", "-c", command, namespace=kube.SYSTEM_NAMESPACE)
 
-    def kill_container(self, pod):
-        """As the kernel does when a container is out of memory."""
-        script = (_IN_POD / "kill.py").read_text()
-        command = ["exec", "toolbox", "--", "python", "-c", script, pod["metadata"]["uid"]]
-        kube.kubectl(*command, namespace=kube.SYSTEM_NAMESPACE)
+    def kill(self, pod, what="container"):
+        """Sends SIGKILL to the pod's container, as the kernel does when memory runs out, or only to its engine."""
+        script, (container,) = (_IN_POD / "kill.py").read_text(), pod["spec"]["containers"]
+        arguments = [f"{pod['metadata']['uid']}/containers/{container['name']}/", what]
+        kube.kubectl("exec", "toolbox", "--", "python", "-c", script, *arguments, namespace=kube.SYSTEM_NAMESPACE)
 
-    def _create_claim(self):
-        """One folder of the node, claimed both in the toolbox's namespace and in the ModelServers'."""
+    def _create_claim(self, volume_name, namespace, name, source):
         labels = kube.get("node", self._node)["metadata"]["labels"]
         host = {"key": "kubernetes.io/hostname", "operator": "In", "values": [labels["kubernetes.io/hostname"]]}
         common = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
-        for name, namespace in (_VOLUME, kube.NAMESPACE), (f"{_VOLUME}-system", kube.SYSTEM_NAMESPACE):
-            volume = common | {
-                "capacity": {"storage": "2Gi"},
-                "hostPath": {"path": f"/var/tmp/{_VOLUME}", "type": "DirectoryOrCreate"},
-                "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [host]}]}},
-            }
-            claim = common | {"volumeName": name, "resources": {"requests": {"storage": "2Gi"}}}
-            metadata = {"name": name, "labels": {"app.kubernetes.io/instance": kube.RELEASE}}
-            kube.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})
-            body = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": CLAIM}, "spec": claim}
-            kube.apply(body, namespace)
+        affinity = {"required": {"nodeSelectorTerms": [{"matchExpressions": [host]}]}}
+        volume = common | source | {"capacity": {"storage": "2Gi"}, "nodeAffinity": affinity}
+        claim = common | {"volumeName": volume_name, "resources": {"requests": {"storage": "2Gi"}}}
+        metadata = {"name": volume_name, "labels": {"app.kubernetes.io/instance": kube.RELEASE}}
+        kube.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})
+        body = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim}
+        kube.apply(body, namespace)
 
     def _copy_weights(self):
         unpack = "rm -rf /models/* && tar -x -C /models && chmod -R a+rX /models"
         command = ["kubectl", "exec", "-i", "-n", kube.SYSTEM_NAMESPACE, "toolbox", "--", "sh", "-c", unpack]
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        with tempfile.TemporaryDirectory() as scratch, subprocess.Popen(command, stdin=subprocess.PIPE) as process:
             # The hub's cache is made of symbolic links.
             with tarfile.open(fileobj=process.stdin, mode="w|", dereference=True, bufsize=2**20) as archive:
-                for name, folder in weights.download().items():
+                for name, folder in (weights.download() | weights.write_tiny_ones(Path(scratch))).items():
                     archive.add(folder, name)
             process.stdin.close()
         assert process.returncode == 0, "could not copy the weights to the node"

@@ -15,8 +15,8 @@ class Answer:
     fingerprints: frozenset[str]
 
 
-def connect(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120)
+def connect(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
 
 
 def chat(client, model, question="What is the capital of France?"):
@@ -31,13 +31,13 @@ def chat(client, model, question="What is the capital of France?"):
     )
 
 
-def ask(url, model):
-    with connect(url) as client:
+def ask(url, model, key="none"):
+    with connect(url, key) as client:
         return chat(client, model)
 
 
 class Traffic:
-    """Clients that ask without pause. Half keep their connection, and half open a new one each time."""
+    """Clients that ask with hardly a pause. Half keep their connection, and half open a new one each time."""
 
     def __init__(self, url, model, clients=8):
         self.answers = []
@@ -78,6 +78,8 @@ class Traffic:
             while not self._stop.is_set():
                 try:
                     self.answers.append(chat(client, model, f"Tell me about the number {index}."))
+                    # A tiny model answers so fast that the clients would starve the cluster.
+                    self._stop.wait(0.1)
                 except Exception as error:
                     self.errors.append(error)
                     self._stop.wait(0.2)

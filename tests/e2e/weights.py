@@ -13,6 +13,13 @@ def download():
     return {name: Path(snapshot_download(repo, allow_patterns=files)) for name, repo in MODELS.items()}
 
 
+def write_tiny_ones(folder):
+    """Three random models that load at once, for tests with many pods."""
+    from tests.support.models import write_tiny
+
+    return {f"tiny-{name}": write_tiny(folder / name, seed=seed) for seed, name in enumerate("abc")}
+
+
 if __name__ == "__main__":
     for folder in download().values():
         print(folder)

@@ -1,6 +1,7 @@
 """Enough of the Hugging Face Hub to download from: the model test/NAME is the subfolder NAME of the given folder.
 
-While that folder has a file named `down`, every answer is 503.
+While that folder has a file named `down`, every answer is 503. The model test/gated needs the token hf_test, and
+test/stuck is never answered for.
 """
 
 import hashlib
@@ -8,6 +9,7 @@ import json
 import re
 import shutil
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -22,6 +24,10 @@ class Hub(BaseHTTPRequestHandler):
         route = re.match(r"(?:/api/models)?/test/([\w-]+)(?:/(revision|tree|resolve)/\w+(?:/([\w.-]+))?)?", self.path)
         if (root / "down").exists():
             return self.send_json(503, {"error": "Service unavailable"})
+        if route and route[1] == "stuck":
+            return time.sleep(60)
+        if route and route[1] == "gated" and self.headers.get("Authorization") != "Bearer hf_test":
+            return self.send_json(401, {"error": "Access is restricted"}, {"X-Error-Code": "GatedRepo"})
         if not route or not (root / route[1]).is_dir():
             return self.send_json(404, {"error": "Repository not found"}, {"X-Error-Code": "RepoNotFound"})
         name, action, file_name = route.groups()

@@ -1,4 +1,4 @@
-"""Sends SIGKILL to the first process of the server's container in the pod whose UID is given."""
+"""Takes POD_UID/containers/NAME/ and `container` or `engine`, and sends SIGKILL to that."""
 
 import os
 import re
@@ -8,14 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def leads_container(process, uid):
-    # A process may end while we look at it.
-    with suppress(OSError):
-        first_in_namespace = re.search(r"^NSpid:.*\t1$", (process / "status").read_text(), re.MULTILINE)
-        return first_in_namespace and f"{uid}/containers/server/" in (process / "mountinfo").read_text()
-    return False
+def parents_in(container):
+    """The parent of each of the container's processes."""
+    parents = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        # A process may end while we look at it.
+        with suppress(OSError):
+            if container in (process / "mountinfo").read_text():
+                parents[int(process.name)] = int(re.search(r"PPid:\t(\d+)", (process / "status").read_text())[1])
+    return parents
 
 
 if __name__ == "__main__":
-    (leader,) = (process for process in Path("/proc").glob("[0-9]*") if leads_container(process, sys.argv[1]))
-    os.kill(int(leader.name), signal.SIGKILL)
+    parents = parents_in(sys.argv[1])
+    (victim,) = (pid for pid, parent in parents.items() if parent not in parents)
+    if sys.argv[2] == "engine":
+        # The server starts a standby process, which forks the engine.
+        (victim,) = (pid for pid, parent in parents.items() if parents.get(parent) == victim)
+    os.kill(victim, signal.SIGKILL)
