@@ -71,6 +71,8 @@ COPY --from=server-wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl && rm /opt/hotseat/bin/hotseat-operator
 # PyTorch looks up the user's name, and the id has neither that nor a home.
 ENV USER=hotseat HOME=/tmp NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where GKE mounts the driver, without telling the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532:65532
 EXPOSE 8000
 ENTRYPOINT ["hotseat"]

@@ -48,6 +48,8 @@ class Assignment(Record):
     wanted: Revision
     fallback: Revision | None = None
     """The last good revision: served, with no checks, if the wanted one fails and nothing else serves."""
+    previous: ModelSettings | None = None
+    """The source and aliases of the last good revision's predecessor, whose names a new pod answers to as well."""
     attempt: int = 0
     """A server tries a failed revision again when this changes, and repeats it in its status."""
     rollout: RolloutSettings = RolloutSettings()

@@ -58,6 +58,8 @@ def _with_units(units: dict[str, float], whole: bool, examples: str) -> tuple[Be
         if match is None:
             raise ValueError(f"{value!r} is not written like {examples}")
         amount = float(match[1]) * units.get(match[2], 1)
+        if amount >= 2**63:
+            raise ValueError("is too large")
         return int(amount) if whole else amount
 
     schema = {"x-kubernetes-int-or-string": True, "anyOf": [{"type": "integer"}, {"type": "string"}]}

@@ -34,7 +34,11 @@ def make_parser() -> argparse.ArgumentParser:
     what.add_argument("-f", "--file", type=Path, help="A ModelServer manifest. Editing it switches the model.")
     what.add_argument("--assignment", type=Path, metavar="FILE", help="In a pod: the operator's file to follow.")
     port = flags.checked(Annotated[int, Field(ge=0, le=65535)])
-    serve.add_argument("--host", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1.")
+    serve.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="The address to listen on, or :: for all of IPv4 and IPv6. Default: 127.0.0.1.",
+    )
     serve.add_argument("--port", type=port, default=8000, help="The port, or 0 for any free one. Default: 8000.")
     serve.add_argument(
         "--status-port", type=port, metavar="PORT", help="A second port, for probes, status and metrics."
@@ -113,6 +117,9 @@ def _serve(arguments: argparse.Namespace) -> bool:
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
+    # "::" stands for every address, also on a machine with no IPv6.
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")

@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 # For the error events of requests that were cut off to reach their clients.
 _FAREWELL_SECONDS = 2
+_LINGER_SECONDS = 1
 
 
 class _Listener(uvicorn.Server):
@@ -45,6 +47,17 @@ class _Listener(uvicorn.Server):
         # Each new connection reads this.
         self.config.timeout_keep_alive = math.ceil(self._settings().timeout_keep_alive)
         return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """A client may reuse its connection the moment that a stream ends. It gets that one more answer."""
+        for server in self.servers:
+            server.close()
+        busy_at = time.monotonic()
+        while self.server_state.connections and time.monotonic() - busy_at < _LINGER_SECONDS:
+            await asyncio.sleep(0.05)
+            if self.server_state.tasks:
+                busy_at = time.monotonic()
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -74,9 +74,9 @@ def test_a_server_that_is_killed_holds_nothing(tmp_path):
     assert present(cache) == "b"
 
 
-def test_a_small_disk_bounds_the_cache_too(tmp_path, monkeypatch):
+def test_a_disk_bounds_the_cache_too_and_keeps_the_tenth_that_a_kubelet_wants(tmp_path, monkeypatch):
     def usage(path):
-        return SimpleNamespace(free=1000 - sum(file.stat().st_size for file in tmp_path.rglob("weights")))
+        return SimpleNamespace(total=2000, free=1300 - sum(file.stat().st_size for file in tmp_path.rglob("weights")))
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     cache = WeightCache(tmp_path)

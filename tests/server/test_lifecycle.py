@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 
 import httpx
 import psutil
@@ -50,13 +51,16 @@ def test_sigterm_lets_streams_finish_and_leaves_no_process(tmp_path, tiny):
         probes = server.wait_for_log(r"Probes: (\S+)/health")[1]
         assert httpx.get(f"{probes}/v1/models").status_code == 404
         (engine,), standby = server.workers(), server.standby()
-        create = server.openai.completions.create
-        stream = create(model="tiny", prompt=["a"] * 4, max_tokens=250, stream=True, extra_body={"ignore_eos": True})
-        engine.suspend()
-        server.process.terminate()
-        wait_for(lambda: httpx.get(f"{probes}/ready").json() == {"ready": False, "phase": "Stopping"})
-        engine.resume()
-        assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 4
+        body = {"prompt": ["a"] * 4, "max_tokens": 250, "stream": True, "ignore_eos": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as stream:
+            engine.suspend()
+            server.process.terminate()
+            wait_for(lambda: httpx.get(f"{probes}/ready").json() == {"ready": False, "phase": "Stopping"})
+            engine.resume()
+            assert stream.read().count(b'"finish_reason":"length"') == 4
+        time.sleep(0.3)
+        # The connection that has just been used is not closed under a client that uses it again.
+        assert server.http.get("/v1/models").headers["connection"] == "close"
         assert server.process.wait(20) == 0
         assert all_gone([engine, standby])
 

@@ -13,6 +13,7 @@ import pytest
 from hotseat_engine.sources.cache import WeightCache
 from hotseat_server.follow import assignment_of
 from hotseat_spec.manifest import parse_spec
+from hotseat_spec.settings import ModelSettings
 from tests.support.hub import COMMIT, FaultyHub
 from tests.support.server import Server, wait_for
 
@@ -26,11 +27,13 @@ class Pod:
     server: Server = None
     attempts: itertools.count = field(default_factory=itertools.count)
 
-    def assign(self, source, mode="hold", fallback=None, commit=None, attempt=None, **spec):
+    def assign(self, source, mode="hold", fallback=None, commit=None, attempt=None, previous=None, **spec):
         attempt = next(self.attempts) if attempt is None else attempt
         assignment = assignment_of(parse_spec({"model": {"source": str(source)}, **spec}), "chat", attempt)
         wanted = assignment.wanted.model_copy(update={"commit": commit})
-        assignment = assignment.model_copy(update={"wanted": wanted, "mode": mode, "fallback": fallback})
+        assignment = assignment.model_copy(
+            update={"wanted": wanted, "mode": mode, "fallback": fallback, "previous": previous}
+        )
         (self.folder / "next").write_text(assignment.to_json())
         (self.folder / "next").rename(self.folder / "assignment")
         return assignment
@@ -141,6 +144,13 @@ def test_a_leaving_pod_comes_back_if_told_to_hold_and_overlap_never_leaves(pod, 
     assert all(seen)
 
 
+def test_a_pod_answers_to_the_names_that_other_replicas_may_have(pod, tiny):
+    good = assignment_of(parse_spec({"model": {"source": "org/good", "aliases": ["steady"]}})).wanted
+    pod.server.settled(pod.assign(tiny, fallback=good, previous=ModelSettings(source="/models/before")).attempt)
+    names = ("org/good", "steady", "before", "never")
+    assert [pod.server.complete(model=name).status_code for name in names] == [200, 200, 200, 404]
+
+
 def test_a_nonce_resolves_again_and_the_cache_keeps_what_serves_and_the_fallback(pod):
     size, cache = sum(map(len, pod.hub.files.values())), WeightCache(pod.folder / "cache")
 
@@ -160,7 +170,11 @@ def test_a_nonce_resolves_again_and_the_cache_keeps_what_serves_and_the_fallback
     status = pod.switch("org/tiny", rollout={"nonce": "e"}, cache={"size": int(size * 2.5)}, fallback=good.wanted)
     assert (status["error"]["reason"], status["serving"]["commit"]) == ("DiskFull", "d" * 40)
 
+    # As a replica that follows the first is told.
+    assert publish("f", fallback=good.wanted, commit="f" * 40)["serving"]["commit"] == "f" * 40
+
     pod.hub.refusal = 500, "Down"
+    assert publish("1", fallback=good.wanted)["error"]["reason"] == "HubUnreachable"
     assert pod.switch("org/tiny", commit=COMMIT)["serving"]["commit"] == COMMIT
     assert pod.server.complete().json()["system_fingerprint"] == good.wanted.id
-    assert "cannot be reached" not in pod.server.log
+    assert "was downloaded before is used" not in pod.server.log

@@ -48,6 +48,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(content):
         ("expect: Paris", "expect: (Paris", "'(Paris' is not a regular expression"),
         ("expect: Paris", "expect: a{99999999999}", "is not a regular expression"),
         ("expect: Paris", "expect: 2025-02-30", "not valid YAML: day"),
+        ("  rollout:", f"  cache: {{size: {'9' * 400}Gi}}\n  rollout:", "spec.cache.size: is too large"),
         ("  rollout:", "rollout:", "unknown top-level field rollout"),
         ("  rollout:", "  model: {}\n  rollout:", "model is given twice"),
         ("    checks:", "    holdTimeout: soon\n    checks:", "'soon' is not written like 30, 30s or 5m"),

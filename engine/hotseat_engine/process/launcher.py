@@ -37,13 +37,15 @@ class Launcher:
         self._memory_limit = memory_limit
         self._start_standby()
 
-    async def prepare(self, revision: Revision, cache_size: int | None, on_progress: OnProgress) -> Prepared:
+    async def prepare(
+        self, revision: Revision, cache_size: int | None, must_resolve: bool, on_progress: OnProgress
+    ) -> Prepared:
         """What it downloads is safe from eviction until a `keep_only` leaves it out."""
         link = await self._fork()
         try:
             folder = str(self._cache_folder) if self._cache_folder else None
             text = revision.model_dump_json(exclude_unset=True)
-            link.send(messages.Prepare(text, folder, cache_size, self._require_gpu, self._memory_limit))
+            link.send(messages.Prepare(text, folder, cache_size, must_resolve, self._require_gpu, self._memory_limit))
             answer = await _answer(link, on_progress)
             assert isinstance(answer, messages.IsPrepared)
             if self._is_cached(revision) and answer.prepared.commit:

@@ -23,6 +23,7 @@ class Prepare(Message, frozen=True):
     """As JSON."""
     cache_folder: str | None
     cache_size: int | None
+    must_resolve: bool
     require_gpu: bool
     memory_limit: int | None
 

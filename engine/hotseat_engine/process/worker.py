@@ -95,7 +95,7 @@ def _do(job: messages.ToWorker, channel: _Channel) -> None:
     if isinstance(job, messages.Prepare):
         revision = Revision.model_validate_json(job.revision)
         machine = find_machine(revision.engine.device, job.require_gpu, job.memory_limit)
-        cache = WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size)
+        cache = WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size, not job.must_resolve)
         prepared = prepare(revision.model, revision.engine, machine, channel.progress, cache, revision.commit)
         channel.send(messages.IsPrepared(prepared))
         # The caller hangs up once it holds the files itself.

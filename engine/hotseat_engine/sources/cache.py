@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -25,12 +25,16 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_SIZE = 100 << 30
 _RESERVED = "reserved"
+# A kubelet evicts pods when a node's disk has less than a tenth free.
+_SPARE_DISK = 0.11
 
 
 class WeightCache:
-    def __init__(self, folder: Path | None = None, size: int | None = None) -> None:
+    def __init__(self, folder: Path | None = None, size: int | None = None, stands_in: bool = True) -> None:
         """With no folder, hub models go to the user's Hugging Face cache, where we delete nothing."""
         self.takes_hub_models = folder is not None
+        self.stands_in = stands_in
+        """Whether an earlier download will do when the source cannot be reached."""
         self.root = folder or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotseat")
         self._size = size or DEFAULT_SIZE
         self._holds: dict[str, BinaryIO] = {}
@@ -57,6 +61,16 @@ class WeightCache:
         entries = self.root.glob(f"models/{_name(source, '*')}")
         return [entry.name.partition("@")[2] for entry in sorted(entries, key=_modified, reverse=True)]
 
+    def find(self, source: str, look: Callable[[Path], Path | None]) -> tuple[Path, str] | None:
+        """What `look` finds in the newest of the source's folders, and that one's commit. Only that one stays held."""
+        for commit in self.commits(source):
+            was_held = _name(source, commit) in self._holds
+            if found := look(self.hold(source, commit)):
+                return found, commit
+            if not was_held:
+                self._holds.pop(_name(source, commit)).close()
+        return None
+
     @contextmanager
     def downloading(self, entry: Path) -> Iterator[None]:
         """Waits for any other process that is downloading the same model."""
@@ -73,7 +87,7 @@ class WeightCache:
             unused = self._lock_unused(others)
             try:
                 in_use = sum(size for other, size in others.items() if other not in unused)
-                free = shutil.disk_usage(entry).free + sum(map(_bytes_in, unused))
+                free = self._free_disk() + sum(map(_bytes_in, unused))
                 # Nothing is evicted for a model that would not fit anyway.
                 if in_use + needed > self._size:
                     raise ModelError(
@@ -83,13 +97,17 @@ class WeightCache:
                     )
                 require_disk(self.root, more, free)
                 for victim in sorted(unused, key=lambda other: _modified(other / _RESERVED)):
-                    if sum(others.values()) + needed > self._size or shutil.disk_usage(entry).free < more:
+                    if sum(others.values()) + needed > self._size or self._free_disk() < more:
                         self._evict(victim)
                         del others[victim]
             finally:
                 for lock in unused.values():
                     lock.close()
             (entry / _RESERVED).write_text(str(needed))
+
+    def _free_disk(self) -> int:
+        usage = shutil.disk_usage(self.root)
+        return max(usage.free - int(usage.total * _SPARE_DISK * self.takes_hub_models), 0)
 
     def _lock_unused(self, entries: Collection[Path]) -> dict[Path, BinaryIO]:
         locks = {}
@@ -119,7 +137,7 @@ class WeightCache:
 def require_disk(folder: Path, needed: int, free: int) -> None:
     if needed > free:
         raise ModelError(
-            "DiskFull", f"The download needs {size_text(needed)}, but {folder} has {size_text(free)} free."
+            "DiskFull", f"The download needs {size_text(needed)}, but {folder} has room for {size_text(free)}."
         )
 
 

@@ -32,7 +32,7 @@ def fetch(
                 folder = _cached(repo, revision, cache)
             folder = folder or _resolve_and_download(repo, revision, cache, check, report)
     except ModelError as error:
-        if not error.transient or (folder := _cached(repo, revision, cache)) is None:
+        if not (error.transient and cache.stands_in) or (folder := _cached(repo, revision, cache)) is None:
             raise
         logger.warning("The hub cannot be reached, so the copy of %s that was downloaded before is used.", repo)
     return folder, folder.name
@@ -101,12 +101,15 @@ def _counter(advance: Advance) -> Any:
 
 def _cached(repo: str, revision: str | None, cache: WeightCache) -> Path | None:
     """The newest whole snapshot of the revision."""
-    entries = (cache.hold(repo, commit) for commit in cache.commits(repo)) if cache.takes_hub_models else [None]
-    for entry in entries:
+
+    def whole_in(entry: Path | None) -> Path | None:
         config = try_to_load_from_cache(repo, "config.json", cache_dir=entry, revision=revision)
-        if isinstance(config, str) and is_whole(Path(config).parent):
-            return Path(config).parent
-    return None
+        return Path(config).parent if isinstance(config, str) and is_whole(Path(config).parent) else None
+
+    if not cache.takes_hub_models:
+        return whole_in(None)
+    found = cache.find(repo, whole_in)
+    return found[0] if found else None
 
 
 @contextmanager

@@ -34,15 +34,19 @@ def fetch(
     """The model's folder and its fingerprint. Given one, it is those files or an error, never newer ones."""
     try:
         with _plain_errors(source, cache):
-            if commit and is_whole(folder := cache.hold(source, commit) / _FILES):
+            if commit and (folder := _whole_in(cache.hold(source, commit))):
                 return folder, commit
             return _list_and_download(source, commit, cache, check, report)
     except ModelError as error:
-        for older in cache.commits(source) if error.transient and commit is None else ():
-            if is_whole(folder := cache.hold(source, older) / _FILES):
-                logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
-                return folder, older
-        raise
+        may_stand_in = error.transient and cache.stands_in and commit is None
+        if not (may_stand_in and (found := cache.find(source, _whole_in))):
+            raise
+        logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
+        return found
+
+
+def _whole_in(entry: Path) -> Path | None:
+    return entry / _FILES if is_whole(entry / _FILES) else None
 
 
 def _list_and_download(

@@ -37,10 +37,11 @@ class Loader:
         self._launcher.keep_only(filter(None, revisions))
         self._cache_size = cache_size
 
-    async def prepare(self, revision: Revision) -> Prepared:
+    async def prepare(self, revision: Revision, must_resolve: bool = False) -> Prepared:
+        """With `must_resolve`, an earlier download does not stand in for a source that cannot be reached."""
         self.phase = "Preparing"
         try:
-            return await self._launcher.prepare(revision, self._cache_size, self._on_progress)
+            return await self._launcher.prepare(revision, self._cache_size, must_resolve, self._on_progress)
         finally:
             self._set_progress(None)
 

@@ -47,12 +47,14 @@ class Served:
     names: tuple[str, ...] = ()
     former_names: tuple[str, ...] = ()
     """The previous revision's, which keep answering so that a switch fails no client."""
+    shared_names: tuple[str, ...] = ()
+    """Those that other replicas may answer to."""
 
     def name_for(self, requested: str | None) -> str:
         """The name to answer under. Raises a 404 for a model that is not this one."""
         if requested in self.names:
             return str(requested)
-        if not requested or requested in self.former_names:
+        if not requested or requested in self.former_names + self.shared_names:
             return self.names[0]
         message = f"The model {requested!r} is not served here. Valid names: {', '.join(self.names)}."
         raise ApiError(404, message, "model", "model_not_found")

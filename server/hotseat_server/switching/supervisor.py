@@ -23,7 +23,7 @@ from hotseat_server.switching.note import Attempt, AttemptNote
 from hotseat_server.switching.served import Served
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Failure, Phase, RevisionStatus, ServerStatus
-from hotseat_spec.settings import Check, RolloutSettings
+from hotseat_spec.settings import Check, ModelSettings, RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -173,7 +173,8 @@ class Supervisor:
                 renamed = replace(old, revision=wanted.model_copy(update={"commit": old.revision.commit}))
                 new = await run_checks(renamed, checks)
             else:
-                prepared = await self._loader.prepare(wanted)
+                new_nonce = old is not None and old.revision.nonce != wanted.nonce
+                prepared = await self._loader.prepare(wanted, must_resolve=new_nonce)
                 await self._loader.wait_for_drains()
                 if old is not None:
                     self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, prepared.plan)
@@ -242,11 +243,13 @@ class Supervisor:
         self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
 
     def _serve(self, served: Served, assignment: Assignment) -> Served:
-        model, good = served.revision.model, self._good
-        names = tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
+        good, names = self._good, _names_of(served.revision.model, assignment)
         unchanged = good is not None and (good.revision.id, good.names) == (served.revision.id, names)
         former = () if good is None else good.former_names if unchanged else good.names
-        self._good = replace(served, names=names, former_names=former)
+        # Clients cannot choose their replica, so each answers to what the others may.
+        others = (assignment.fallback.model if assignment.fallback else None, assignment.previous)
+        shared = tuple(name for model in others if model for name in _names_of(model, assignment))
+        self._good = replace(served, names=names, former_names=former, shared_names=shared)
         if served.revision.id == assignment.wanted.id:
             self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
         self._metrics.model_name = assignment.name or self._metrics.model_name or names[0]
@@ -312,6 +315,10 @@ class Supervisor:
         if self._may_cancel and self._work is not None:
             self._may_cancel = False
             self._work.cancel()
+
+
+def _names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
 
 
 def _is_known_good(assignment: Assignment) -> bool:
