@@ -7,6 +7,7 @@ from pydantic import Field, WithJsonSchema
 from hotseat_spec.assignment import Revision
 from hotseat_spec.base import Record
 from hotseat_spec.server_status import Failure, RevisionStatus
+from hotseat_spec.settings import ModelSettings
 
 Phase = Literal["Starting", "Switching", "Updating", "Paused", "Ready", "Stalled"]
 
@@ -112,6 +113,8 @@ class ModelServerStatus(Record):
     """The revision that the spec asks for. Responses carry its id as system_fingerprint."""
     last_good: Annotated[Release, _OPAQUE] | None = None
     """The revision and pod template that all running replicas last passed, and return to after a failure."""
+    previous: Annotated[ModelSettings, _OPAQUE] | None = None
+    """The source and aliases of the revision that was good before that one. Its names still answer."""
     next_template: Annotated[Template, _OPAQUE] | None = None
     """The wanted pod template, while it is not the last good one."""
     upgrading: bool = False

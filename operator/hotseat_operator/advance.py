@@ -7,7 +7,7 @@ from hotseat_operator.names import digest
 from hotseat_operator.observed import Observed, template_of
 from hotseat_operator.rollout import Rollout
 from hotseat_spec.assignment import Revision
-from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.settings import ModelServerSpec, ModelSettings
 from hotseat_spec.status import ModelServerStatus, Release, Template
 
 
@@ -23,17 +23,25 @@ def advance(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
         wanted=Release(revision=_pinned(Revision.of(spec), status, observed, edited), template=template),
         good=good,
         failure=None if edited else status.failure,
+        previous=status.previous,
         room=_room(spec, status, observed),
         upgrading=good is not None and template.id != good.template.id and templates.fits(good.template, spec),
     )
     if _has_succeeded(rollout, observed):
-        return replace(rollout, good=rollout.wanted, failure=None, upgrading=False)
+        return replace(rollout, good=rollout.wanted, previous=_previous(rollout), failure=None, upgrading=False)
     rollout = replace(rollout, held_back=observed.missing_claim is not None or _is_paused_at_start(rollout, observed))
     # With nothing to return to, pods keep the wanted release and go on reporting its faults themselves.
     if rollout.is_trying and (failure := failures.find(rollout, status, observed)):
         # The new number tells a pod that has read its way back from one that has yet to read the order to go.
         return replace(rollout, failure=failure, attempt=rollout.attempt + 1)
     return rollout
+
+
+def _previous(rollout: Rollout) -> ModelSettings | None:
+    if rollout.good is None or not rollout.changes_revision:
+        return rollout.previous
+    model = rollout.good.revision.model
+    return ModelSettings.model_validate(model.model_dump(include={"source", "aliases"}, exclude_unset=True))
 
 
 def _hash(spec: ModelServerSpec) -> str:

@@ -9,16 +9,23 @@ from hotseat_operator.rollout import Rollout
 from hotseat_spec.server_status import Failure
 from hotseat_spec.status import ModelServerStatus, Switch
 
+# For a kubelet to try twice more to pull an image, and for a Secret that is applied with the edit to appear.
+_GRACE_SECONDS = 40
+
 
 def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Failure | None:
     template = rollout.wanted.template.id
     pods = [pod for pod in observed.replicas if pod.template == template]
     for pod in pods:
-        if (error := rollout.error_of(pod)) and not error.transient:
-            return error
-    faults: list[Note | None] = []
+        # A new pod has taken the place of one that served, so even a passing fault cannot be waited out for ever.
+        is_late = rollout.changes_template and _seconds(pod.created, observed.now) > rollout.spec.rollout.switch_timeout
+        if (error := rollout.error_of(pod)) and (is_late or not error.transient):
+            return error.model_copy(update={"transient": False})
+    faults = [_eviction(rollout, status, observed)]
     if rollout.changes_template:
-        faults = [*(pod.fault for pod in pods), observed.pods_refused(template), _not_started(pods, rollout, observed)]
+        grace = min(_GRACE_SECONDS, rollout.spec.rollout.load_timeout)
+        faults += [pod.fault for pod in pods if pod.started or _seconds(pod.created, observed.now) > grace]
+        faults += [observed.pods_refused(template, rollout.quota_patience), _not_started(pods, rollout, observed)]
     faults += [_switch_fault(pod, rollout, status, observed.now) for pod in pods]
     fault = next(filter(None, faults), None)
     if fault is None:
@@ -56,6 +63,16 @@ def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: da
         return Note("Killed", f"The container of pod {pod.name} died while it switched to {source}. {cause}")
     if _seconds(datetime.fromisoformat(switch.since), now) > limit and not pod.fault:
         return Note("Timeout", f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s).")
+    return None
+
+
+def _eviction(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Note | None:
+    """A model that uses up the node's disk or memory would do the same to the pod that takes this one's place."""
+    switching = {pod.name for pod in status.pods if pod.switch and pod.switch.attempt == rollout.attempt}
+    for name, cause in observed.evicted:
+        if name in switching:
+            source = rollout.wanted.revision.model.source
+            return Note("Evicted", f"Pod {name} was evicted while it switched to {source}: {cause}")
     return None
 
 

@@ -18,6 +18,8 @@ class Observed:
     children: tuple[Object, ...] = ()
     """Its ConfigMaps, and the Deployment, Service and PodDisruptionBudget of its name, whoever owns them."""
     pods: tuple[Pod, ...] = ()
+    evicted: tuple[tuple[str, str], ...] = ()
+    """The name of each pod that a kubelet has evicted, and what it said."""
     missing_claim: str | None = None
     """A claim that the spec names, but that does not exist."""
     refusal: str | None = None
@@ -43,8 +45,8 @@ class Observed:
     def child(self, kind: str, name: str) -> Object | None:
         return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
 
-    def pods_refused(self, template_id: str) -> Note | None:
-        """Why pods of this template cannot even be created, as when they exceed a quota."""
+    def pods_refused(self, template_id: str, patience: float = 0) -> Note | None:
+        """Why pods of this template cannot even be created. An exceeded quota counts after `patience` seconds."""
         deployment = self.deployment
         if not deployment or template_of(deployment) != template_id:
             return None
@@ -53,6 +55,10 @@ class Observed:
             return None
         for condition in status.get("conditions", ()):
             if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
+                if patience and "exceeded quota" in condition.get("message", ""):
+                    lasted = self.now - datetime.fromisoformat(condition["lastTransitionTime"])
+                    if lasted.total_seconds() < patience or any(pod.terminating for pod in self.pods):
+                        return None
                 return Note("PodsRefused", f"Pods cannot be created: {condition.get('message')}")
         return None
 

@@ -26,7 +26,7 @@ def assignments(rollout: Rollout, observed: Observed) -> dict[str, Assignment]:
     staying = {
         pod.name
         for pod in observed.replicas
-        if pod.is_steady and (pod.name not in orders or pod.serves(orders[pod.name].wanted))
+        if pod.takes_requests and (pod.name not in orders or pod.serves(orders[pod.name].wanted))
     }
     changes = {}
     for pod in observed.replicas:

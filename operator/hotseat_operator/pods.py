@@ -106,9 +106,14 @@ class Pod:
         return not all(aim and self.serves(aim) for aim in aims)
 
     @property
+    def takes_requests(self) -> bool:
+        """With the revision that it was asked for."""
+        return self.ready and self.server is not None and self.server.ready and not self.is_moving
+
+    @property
     def is_steady(self) -> bool:
         """It takes requests, and has no order, read or unread, that would stop it."""
-        if not (self.ready and self.server and self.server.ready) or self.is_moving:
+        if self.server is None or not self.takes_requests:
             return False
         return self.assignment is None or self.assignment.attempt == self.server.attempt
 
@@ -121,6 +126,11 @@ class Pod:
 def has_ended(pod: Object) -> bool:
     """An evicted pod stays in the API, but it is no replica."""
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
+def evictions(pods: Iterable[Object]) -> tuple[tuple[str, str], ...]:
+    evicted = (pod for pod in pods if pod.get("status", {}).get("reason") == "Evicted")
+    return tuple((pod["metadata"]["name"], pod["status"].get("message", "").strip()) for pod in evicted)
 
 
 def is_being_created(pod: Object) -> bool:

@@ -26,7 +26,17 @@ from hotseat_spec.status import ModelServerStatus
 logger = logging.getLogger(__name__)
 
 _STATUS_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_MAX_STATUS_BYTES = 256 << 10
 _RACE_RETRY_SECONDS = 0.2
+
+
+async def read_status(http: aiohttp.ClientSession, url: str) -> ServerStatus:
+    """A pod may run any image, so no more is read than a status can need. What is cut off fails as bad JSON."""
+    async with http.get(url, timeout=_STATUS_TIMEOUT, allow_redirects=False, auto_decompress=False) as response:
+        body = b""
+        while len(body) < _MAX_STATUS_BYTES and (part := await response.content.readany()):
+            body += part
+    return ServerStatus.model_validate_json(body)
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,7 @@ class Reconciler:
             config=self.config,
             children=(*filter(None, named), *filter(owner.owns, config_maps)),
             pods=tuple(await asyncio.gather(*(self._ask(pod) for pod in pod_objects if not pods.has_ended(pod)))),
+            evicted=pods.evictions(pod_objects),
             missing_claim=missing_claim,
         )
 
@@ -116,8 +127,7 @@ class Reconciler:
             host = f"[{ip}]" if ":" in ip else ip
             url = f"http://{host}:{STATUS_PORT}/status"
             try:
-                async with self.http.get(url, timeout=_STATUS_TIMEOUT, allow_redirects=False) as response:
-                    server = ServerStatus.model_validate_json(await response.read())
+                server = await read_status(self.http, url)
             except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
                 logger.debug("Pod %s gave no status: %r", metadata["name"], error)
         return pods.Pod.of(pod, server)

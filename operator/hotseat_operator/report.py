@@ -96,7 +96,7 @@ def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
             return Note(error.reason, error.message)
         if pod.fault:
             return pod.fault
-    return observed.pods_refused(template)
+    return observed.pods_refused(template, rollout.quota_patience)
 
 
 def _obstacle(observed: Observed) -> Note | None:
@@ -139,6 +139,7 @@ def status_of(
         wanted=RevisionStatus(id=revision.id, source=revision.model.source, commit=revision.commit),
         pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed.now)) for pod in pods),
         last_good=rollout.good,
+        previous=rollout.previous,
         next_template=rollout.wanted.template if rollout.changes_template else None,
         upgrading=rollout.upgrading and rollout.spec.replicas > 0,
         room=rollout.room,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hotseat_operator.pods import Pod
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.server_status import Failure
-from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.settings import ModelServerSpec, ModelSettings
 from hotseat_spec.status import Release
 
 
@@ -19,6 +19,8 @@ class Rollout:
     failure: Failure | None
     room: int | None = None
     """How many pods could be scheduled before the template changed, if not all."""
+    previous: ModelSettings | None = None
+    """The names of the revision that was good before `good`."""
     held_back: bool = False
     """No pod is to be given up for the wanted release yet."""
     upgrading: bool = False
@@ -47,6 +49,11 @@ class Rollout:
         """How many replicas may be unavailable."""
         allowed = self.spec.rollout.max_unavailable
         return allowed if isinstance(allowed, int) else max(1, self.spec.replicas * int(allowed[:-1]) // 100)
+
+    @property
+    def quota_patience(self) -> float:
+        """The pod that makes way counts against a quota until it has drained, and the ReplicaSet then backs off."""
+        return self.spec.rollout.drain_timeout + 60 if self.changes_template else 0
 
     @property
     def surplus(self) -> int:
@@ -86,5 +93,5 @@ class Rollout:
             rollout=settings,
             server=self.spec.server,
         )
-        size = self.spec.cache.size
-        return assignment.model_copy(update={"cache_size": size}) if size else assignment
+        optional = {"cache_size": self.spec.cache.size, "previous": self.previous}
+        return assignment.model_copy(update={name: value for name, value in optional.items() if value})

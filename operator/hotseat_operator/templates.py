@@ -113,7 +113,7 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
         "serve",
         f"--assignment=/etc/hotseat/current/{ASSIGNMENT_FILE}",
         f"--initial-assignment=/etc/hotseat/initial/{ASSIGNMENT_FILE}",
-        "--host=0.0.0.0",
+        "--host=::",
         f"--port={HTTP_PORT}",
         f"--status-port={STATUS_PORT}",
         "--state-dir=/var/lib/hotseat",
@@ -177,6 +177,8 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
         ("state", "/var/lib/hotseat", False, {"emptyDir": {}}),
         ("cache", _CACHE_FOLDER, False, cache),
         ("tmp", "/tmp", False, {"emptyDir": {}}),
+        # A container's own is 64 MB, too small for CUDA's libraries to share buffers in.
+        ("shm", "/dev/shm", False, {"emptyDir": {"medium": "Memory"}}),
     ]
     if spec.auth.secret_name:
         # Optional, so that the server starts, refuses all requests and says why until the Secret exists.

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.pods import Note
+from hotseat_operator.pods import Note, evictions
 from hotseat_spec.manifest import SpecError, parse_spec
 from hotseat_spec.server_status import Progress
 from tests.operator.world import START, World, moves
@@ -244,3 +244,40 @@ def test_pod_that_never_had_room_does_not_hold_up_a_new_template():
     world.facts["now"] = START + timedelta(hours=1)
     replace_pod(world, "a", "d")
     assert (world.status.failure, world.status.last_good.template.id) == (None, world.pods["d"].template)
+
+
+@pytest.mark.parametrize("way_back", ["failure", "revert"])
+def test_canary_stays_out_of_the_service_on_its_way_back(way_back):
+    world = World.serving(*"abc")
+    world.edit("org/new")
+    world.report("a", "Loading", serving=None, ready=False)
+    if way_back == "failure":
+        world.fail("a")
+    else:
+        world.edit("org/old")
+    for _ in range(2):
+        world.step()
+        assert (world.assigned("a").wanted.model.source, world.assigned("a").mode) == ("org/old", "leave")
+
+
+def test_a_model_that_gets_its_pod_evicted_is_not_given_to_the_next():
+    world = World.serving("a")
+    world.edit("org/new")
+    assert world.step(evicted=(("long-gone", "Low on memory."),)).status.failure is None
+    del world.pods["a"]
+    world.start("b")
+    world.step(
+        evicted=evictions([{"metadata": {"name": "a"}, "status": {"reason": "Evicted", "message": "No disk. "}}])
+    )
+    assert world.headline() == ("Evicted", "Pod a was evicted while it switched to org/new: No disk.")
+    assert world.assigned("b").wanted.model.source == "org/old"
+
+
+def test_a_new_pod_is_told_the_names_of_the_previous_revision():
+    world = World.serving("a", model={"source": "org/old", "aliases": ["steady"], "dtype": "float16"})
+    assert world.initial().previous is None
+    world.edit("org/new")
+    world.succeed("a")
+    world.step()
+    world.edit(replicas=2)
+    assert world.initial().previous.as_set() == {"source": "org/old", "aliases": ["steady"]}

@@ -97,6 +97,15 @@ def fail_to_load(world):
 
 def fail_to_pull(world):
     world.add("b", fault=Note("ImageNotPulled", "No such image."))
+    assert world.step(now=START + timedelta(seconds=39)).status.failure is None
+    world.facts["now"] = START + timedelta(seconds=41)
+
+
+def never_reach_the_hub(world):
+    world.start("b")
+    world.fail("b", transient=True)
+    assert world.step(now=START + timedelta(seconds=3599)).status.failure is None
+    world.facts["now"] = START + timedelta(seconds=3601)
 
 
 def wait_too_long(world):
@@ -106,7 +115,16 @@ def wait_too_long(world):
 
 
 def exceed_a_quota(world):
-    world.deployment["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": "Quota."}]}
+    """Until the old pod has drained, that is just what a quota with no spare GPU looks like."""
+    refusal = {"message": 'pods "b" is forbidden: exceeded quota: gpus', "lastTransitionTime": START.isoformat()}
+    world.deployment["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", **refusal}]}
+    world.step(now=START + timedelta(seconds=179))
+    assert world.holding() == {"Reconciling"}
+    world.facts["now"] = START + timedelta(seconds=181)
+
+
+def be_forbidden(world):
+    world.deployment["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": "No."}]}
 
 
 @pytest.mark.parametrize(
@@ -115,7 +133,9 @@ def exceed_a_quota(world):
         (fail_to_load, "BadWeights"),
         (fail_to_pull, "ImageNotPulled"),
         (wait_too_long, "Unschedulable"),
+        (never_reach_the_hub, "BadWeights"),
         (exceed_a_quota, "PodsRefused"),
+        (be_forbidden, "PodsRefused"),
     ],
 )
 def test_failure_restores_template_and_revision_together(mishap, reason):

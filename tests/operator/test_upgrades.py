@@ -1,13 +1,14 @@
 """What a new server image or new defaults in the chart do to ModelServers that already serve."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
 from hotseat_operator import templates
 from hotseat_operator.pods import Note
 from hotseat_operator.upgrades import Upgrades
-from tests.operator.world import World, applied, chart
+from tests.operator.world import START, World, applied, chart
 
 ROLLING = chart("server:2", roll_out_server_image=True)
 TOLERANT = {"tolerations": [{"operator": "Exists"}]}
@@ -37,7 +38,7 @@ def test_new_image_neither_restarts_a_roll_nor_retries_a_failed_one():
     world.add("b")
     assert applied(world.step(config=chart("server:2"))) == []
     world.change("b", fault=Note("ImageNotPulled", "No such image."))
-    world.step()
+    world.step(now=START + timedelta(minutes=1))
     assert "Stalled" in world.holding()
     assert applied(world.step(config=chart("server:3"))) == []
     world.edit(rollout={"nonce": "again"})
@@ -62,7 +63,7 @@ def test_bad_image_is_undone_and_keeps_the_turn_until_the_chart_changes():
     world.step(config=ROLLING, may_upgrade=True)
     del world.pods["a"]
     world.add("b", fault=Note("ImageNotPulled", "No such image."))
-    world.step()
+    world.step(now=START + timedelta(minutes=1))
     world.step()
     assert (world.status.upgrading, world.status.phase, image_of(world)) == (True, "Stalled", "server:1")
     world.step(config=chart("server:1", roll_out_server_image=True))

@@ -549,6 +549,10 @@ spec:
                   a failure.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              previous:
+                description: The source and aliases of the revision that was good before that one. Its names still answer.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               nextTemplate:
                 description: The wanted pod template, while it is not the last good one.
                 type: object

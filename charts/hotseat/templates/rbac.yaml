@@ -27,7 +27,7 @@ rules:
     verbs: [get, list, watch, create, patch]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [get, list, watch, create, patch, delete]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
