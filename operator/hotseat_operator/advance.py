@@ -80,8 +80,11 @@ def _room(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) 
     template = status.last_good.template.id
     placed = [pod for pod in observed.pods if not pod.unschedulable and (pod.started or not pod.terminating)]
     lacks_room = any(pod.unschedulable and pod.template == template for pod in observed.replicas)
-    if lacks_room and all(pod.template == template and not pod.terminating for pod in placed):
-        return len(placed)
+    if lacks_room and not any(pod.terminating for pod in placed):
+        # On the way back, once is enough: each new measure would let the Deployment give up another pod.
+        is_returning = status.room is None and (status.failure is not None or status.next_template is None)
+        if all(pod.template == template for pod in placed) or (is_returning and all(pod.ready for pod in placed)):
+            return len(placed)
     running = sum(pod.started for pod in observed.replicas)
     return None if status.room is None or running >= spec.replicas else max(status.room, running)
 

@@ -52,8 +52,7 @@ def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: da
         return None
     source, limit = rollout.wanted.revision.model.source, rollout.spec.rollout.switch_timeout
     if switch.deaths is not None and pod.deaths > switch.deaths:
-        cause = "If memory ran out, raise resources.limits.memory."
-        return Note("Killed", f"The container of pod {pod.name} died while it switched to {source}. {cause}")
+        return Note("Killed", f"While it switched to {source}, the container of pod {pod.name} died {pod.last_exit}")
     if _seconds(datetime.fromisoformat(switch.since), now) > limit and not pod.fault:
         return Note("Timeout", f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s).")
     return None

@@ -95,7 +95,7 @@ def _is_broken(pod: Pod) -> bool:
 
 def _is_disturbed(pod: Pod) -> bool:
     """It counts as unavailable whatever it is told."""
-    return pod.is_moving or not pod.ready
+    return pod.is_moving or pod.server is None or not pod.server.ready
 
 
 def _absent(rollout: Rollout, observed: Observed) -> int:
@@ -126,17 +126,22 @@ def is_at_limit(rollout: Rollout, observed: Observed) -> bool:
 def pauses_deployment(rollout: Rollout, observed: Observed) -> bool:
     if observed.deployment is None or not _has_strangers(rollout, observed):
         return False
-    # The Deployment counts a pod that is about to leave the Service as available. One that has failed is at rest.
-    switching = any(
-        pod.server and pod.serving and pod.is_moving and not _has_given_up(pod) for pod in observed.replicas
-    )
-    return switching or is_at_limit(rollout, observed)
+    return any(map(_only_seems_available, observed.replicas)) or is_at_limit(rollout, observed)
+
+
+def _only_seems_available(pod: Pod) -> bool:
+    """The Deployment would count on it, though it holds its requests or is about to stop serving."""
+    if pod.server is None:
+        return False
+    return pod.is_moving and not _has_given_up(pod) if pod.serving else pod.ready
 
 
 def _has_given_up(pod: Pod) -> bool:
     error = pod.server.error if pod.server else None
-    if error is None or pod.assignment is None:
-        return error is not None
+    if error is None or error.transient:
+        return False
+    if pod.assignment is None:
+        return True
     asked = (pod.assignment.wanted.id, pod.assignment.attempt)
     return error.revision is None or (error.revision, error.attempt) == asked
 

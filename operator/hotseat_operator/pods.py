@@ -14,6 +14,7 @@ from hotseat_spec.server_status import RevisionStatus, ServerStatus
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_KILLED = 137
 _MISSING = r'(secret|configmap) "([^"]+)" not found'
 
 
@@ -45,6 +46,8 @@ class Pod:
     """Why its container cannot start or keep running."""
     deaths: int = 0
     """How often its container has ended."""
+    last_exit: str = ""
+    """How it last did, as the end of a sentence."""
 
     @classmethod
     def of(cls, pod: Object, server: ServerStatus | None, mount_failures: Iterable[str] = ()) -> Self:
@@ -75,6 +78,7 @@ class Pod:
             unschedulable=unschedulable,
             fault=None if server else _fault(metadata, container) or next(filter(None, missing), None),
             deaths=container.get("restartCount", 0) + is_dead,
+            last_exit=_last_exit(container) if _last_end(container) else "",
         )
 
     @property
@@ -175,12 +179,24 @@ def _fault(metadata: Object, container: Object) -> Note | None:
         return _missing(metadata, detail) or Note("PodCannotStart", f"Pod {name} cannot start: {detail}")
 
     # A crash loop passes through Running and Terminated too, and should read the same throughout.
-    end = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    end = _last_end(container)
     looping = reason == "CrashLoopBackOff" or (container.get("restartCount", 0) >= 2 and not container.get("ready"))
     if not (end and looping):
         return None
     if end.get("reason") == "OOMKilled":
         return Note("OutOfMemory", f"Pod {name} keeps running out of memory. Raise resources.limits.memory.")
-    last_words = end.get("message", "").strip().rpartition("\n")[2]
-    ending = f": {last_words}" if last_words else "."
-    return Note("PodCrashing", f"Pod {name} keeps exiting, last with code {end.get('exitCode')}{ending}")
+    return Note("PodCrashing", f"Pod {name} keeps exiting, last {_last_exit(container)}")
+
+
+def _last_end(container: Object) -> Object:
+    states = (container.get("state", {}), container.get("lastState", {}))
+    return next((state["terminated"] for state in states if "terminated" in state), {})
+
+
+def _last_exit(container: Object) -> str:
+    end = _last_end(container)
+    if end.get("reason") == "OOMKilled":
+        return "because memory ran out. Raise resources.limits.memory."
+    # What a killed process last logged has nothing to do with its end.
+    last_words = "" if end.get("exitCode") == _KILLED else end.get("message", "").strip().rpartition("\n")[2]
+    return f"with code {end.get('exitCode')}" + (f": {last_words}" if last_words else ".")

@@ -168,9 +168,9 @@ def test_container_that_dies_during_its_switch_fails_the_revision():
     world.change("a", deaths=3)
     world.edit("org/new")
     assert world.step().status.failure is None
-    world.change("a", deaths=4, server=None, ready=False)
+    world.change("a", deaths=4, last_exit="with code 137.", server=None, ready=False)
     assert moves(world.step()) == {"a": "org/old"}
-    assert world.headline()[0] == "Killed"
+    assert world.headline() == ("Killed", "While it switched to org/new, the container of pod a died with code 137.")
 
 
 @pytest.mark.parametrize(("retrying", "reason"), [(False, "Timeout"), (True, "BadWeights")])
@@ -227,6 +227,9 @@ def test_no_pod_is_replaced_while_another_is_switching():
     world.edit("org/new")
     assert moves(world.edit(resources=BIGGER)) == {"a": "org/old"}
     assert deployment_pace(world) == (1, True)
+    world.report("a", "Loading", serving=None)
+    world.step()
+    assert deployment_pace(world) == (1, True)
     world.succeed("a")
     world.step()
     assert deployment_pace(world) == (1, False)
@@ -244,3 +247,16 @@ def test_pod_that_never_had_room_does_not_hold_up_a_new_template():
     world.facts["now"] = START + timedelta(hours=1)
     replace_pod(world, "a", "d")
     assert (world.status.failure, world.status.last_good.template.id) == (None, world.pods["d"].template)
+
+
+def test_way_back_is_not_blocked_by_replicas_that_have_no_room():
+    world = World.serving("a", "b")
+    good = world.pods["a"].template
+    world.edit(resources=BIGGER, replicas=3)
+    replace_pod(world, "a", "c")
+    world.add("d", unschedulable=NO_ROOM)
+    assert world.step(now=START + timedelta(hours=1)).status.failure.reason == "Unschedulable"
+    del world.pods["d"]
+    world.add("e", unschedulable=NO_ROOM)
+    world.step()
+    assert (world.pods["e"].template, deployment_pace(world)) == (good, (2, False))
