@@ -11,7 +11,7 @@ run: $(INSTALLED)
 	exec $(VENV)/bin/hotseat serve -f examples/chat.yaml $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Build the images, install the chart and test on a real cluster. tools/e2e says which one.
 e2e: $(INSTALLED)

@@ -5,10 +5,10 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from hotseat_server.cli import make_parser
-from hotseat_server.flags import SECTIONS, flag_names, has_flag
+from hotseat_server.arguments import make_parser
+from hotseat_server.flags import SECTIONS, flag_names, has_flag, is_section
 from hotseat_spec.base import Settings
-from hotseat_spec.settings import Check, ModelServerSpec
+from hotseat_spec.settings import Check, ModelServerSpec, SamplingDefaults
 
 HEAD = """\
 # Settings
@@ -20,10 +20,6 @@ written like `500ms`, `30s` and `5m`. Sizes are bytes, or written like `512Mi` a
 """
 
 
-def is_section(field: FieldInfo) -> bool:
-    return isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
-
-
 def row(name: str, field: FieldInfo, in_server: bool) -> str:
     text = " ".join((field.description or "").split())
     if get_origin(field.annotation) is Literal:
@@ -31,12 +27,16 @@ def row(name: str, field: FieldInfo, in_server: bool) -> str:
     default = "required" if field.is_required() else ""
     if isinstance(field.default, int | float | str):
         default = f"`{field.default}`".replace("False", "false")
+    elif isinstance(field.default, tuple):
+        default = ", ".join(f"`{item}`" for item in field.default)
     flags = ", ".join(f"`{flag}`" for flag in flag_names(name, field)) if in_server and has_flag(field) else ""
     return f"| `{field.alias}` | {flags} | {default} | {text} |"
 
 
 def table(title: str, settings: type[Settings]) -> str:
-    fields = {name: field for name, field in settings.model_fields.items() if not is_section(field)}
+    fields = settings.model_fields
+    if settings is ModelServerSpec:
+        fields = {name: field for name, field in fields.items() if not is_section(field.annotation)}
     rows = [row(name, field, settings in SECTIONS.values()) for name, field in fields.items()]
     return "\n".join(
         [
@@ -66,10 +66,12 @@ def main() -> None:
     print(HEAD)
     print(table("spec", ModelServerSpec))
     for name, field in ModelServerSpec.model_fields.items():
-        if is_section(field):
+        if is_section(field.annotation):
             print(table(f"spec.{name}", field.annotation))
         if name == "rollout":
             print(table("spec.rollout.checks[]", Check))
+        if name == "server":
+            print(table("spec.server.samplingDefaults", SamplingDefaults))
     print(process_flags())
 
 

@@ -22,13 +22,17 @@ def parse_spec(fields: object) -> ModelServerSpec:
         raise SpecError("; ".join(_explain(problem) for problem in error.errors())) from None
 
 
-def parse_manifest(content: bytes) -> tuple[str, ModelServerSpec]:
-    """The name and spec of the one ModelServer in a YAML or JSON file. Objects of other kinds are passed over."""
+def parse_yaml(content: bytes) -> list[Any]:
+    """The documents that are not empty."""
     try:
-        documents = [document for document in yaml.load_all(content, _Loader) if isinstance(document, dict)]
+        return [document for document in yaml.load_all(content, _Loader) if document is not None]
     except Exception as error:  # PyYAML lets others through, such as ValueError for the date 2025-02-30
         raise SpecError(f"not valid YAML: {' '.join(str(error).split())}") from None
-    found = [document for document in documents if document.get("kind") == KIND]
+
+
+def parse_manifest(content: bytes) -> tuple[str, ModelServerSpec]:
+    """The name and spec of the one ModelServer in a YAML or JSON file. Objects of other kinds are passed over."""
+    found = [each for each in parse_yaml(content) if isinstance(each, dict) and each.get("kind") == KIND]
     if len(found) != 1:
         raise SpecError(f"expected one object with `kind: {KIND}`, found {len(found)}")
     manifest = found[0]

@@ -4,7 +4,9 @@ from typing import Literal
 
 from hotseat_spec.base import Record
 
-Phase = Literal["Starting", "Preparing", "Leaving", "Draining", "Loading", "Checking", "Serving", "Failed", "Stopping"]
+Phase = Literal[
+    "Idle", "Starting", "Preparing", "Leaving", "Draining", "Loading", "Checking", "Serving", "Failed", "Stopping"
+]
 
 
 class RevisionStatus(Record):

@@ -117,15 +117,95 @@ class RolloutSettings(Settings):
         return self.model_validate(self.model_dump(exclude_unset=True, exclude=ours | {"nonce"}))
 
 
+class SamplingDefaults(Settings):
+    """What a request gets for the fields that it leaves out. They go before the model's generation_config.json."""
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    """0 is greedy."""
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    """Keep this many tokens. 0 keeps all."""
+    top_p: float | None = Field(None, ge=0, le=1)
+    """Keep the fewest tokens that hold this share."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    """Drop tokens that are less likely than this share of the likeliest."""
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    """Above 1 it discourages tokens of the prompt and the output."""
+    presence_penalty: float | None = Field(None, ge=-100, le=100)
+    """Taken from the logit of each token that the output has."""
+    frequency_penalty: float | None = Field(None, ge=-100, le=100)
+    """The same, for each time that the output has it."""
+    max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
+    """The default of max_tokens."""
+
+    def as_params(self) -> dict[str, Any]:
+        """By the names that requests use."""
+        given = self.model_dump(exclude_none=True, by_alias=False)
+        return {name.replace("_new_", "_"): value for name, value in given.items()}
+
+
+_LABEL = "^[a-zA-Z][a-zA-Z0-9_]*$"
+
+
 class ServerSettings(Settings):
     """The HTTP server. Edits apply with no reload."""
 
+    sampling_defaults: Annotated[SamplingDefaults, Flag("--override-generation-config")] = SamplingDefaults()
+    """Defaults for requests, such as {"temperature": 0.7}."""
+    generation_config: Literal["auto", "none"] = "auto"
+    """auto takes further defaults from the model's generation_config.json."""
+    max_length: int = Field(256, ge=1)
+    """The tokens that a KoboldAI request gets if it does not say, and that its clients are told to ask for."""
+    response_role: str = Field("assistant", min_length=1)
+    """The role of a chat's answer."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    """How the model writes tool calls. auto tells by its chat template. Qwen's is hermes."""
+    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = "auto"
+    """All but none return a chat answer's leading <think> block as reasoning_content."""
+    trust_request_chat_template: bool = False
+    """Let a request bring its own chat template. That is a program, which can take any time and memory."""
+    return_tokens_as_token_ids: bool = False
+    """Name tokens in logprobs as token_id:N, unless a request says otherwise."""
+    max_waiting_requests: int = Field(2048, ge=0)
+    """The most sequences that wait, beyond the engine's maxNumSeqs. Further requests are answered with 429."""
+    send_timeout: Seconds = 30
+    """A stream is ended when its client has read nothing for this long. 0 means never."""
+    allowed_origins: tuple[str, ...] = ("*",)
+    """The web origins that may call the API."""
+    allowed_methods: tuple[str, ...] = ("*",)
+    """The methods that they may use."""
+    allowed_headers: tuple[str, ...] = ("*",)
+    """The headers that they may send."""
+    allow_credentials: bool = False
+    """Let them send cookies and client certificates."""
+    root_path: str | None = Field(None, pattern="^/")
+    """The prefix under which a proxy shows this server, such as /llm. Routes answer with it and without."""
+    no_ui: bool = False
+    """Serve no page at /."""
+    metric_labels: tuple[Annotated[str, Field(pattern=_LABEL)], ...] = Field((), max_length=8)
+    """Labels that clients may set on the metrics of their requests."""
+    metric_labels_header: str = Field("x-custom-labels", pattern="^[a-zA-Z0-9_-]+$")
+    """The header that has their values, as a JSON object."""
+    disable_log_requests: bool = False
+    """Do not log a line for each request."""
+    request_log_format: Literal["text", "json"] = "text"
+    """The form of that line."""
+    log_prompts: bool = False
+    """Add the prompt to that line."""
+    max_log_len: int = Field(1000, ge=0, lt=2**31)
+    """The most characters of a prompt that are logged."""
     disable_log_stats: bool = False
     """Do not log a throughput line every 10 seconds under load."""
     timeout_keep_alive: Seconds = 75
     """How long an idle connection is kept. Let it be longer than a proxy's in front, which is often 60 s."""
     max_connection_age: Seconds = 120
     """A connection older than this is closed after its next response, so that new replicas get their share."""
+
+    @field_validator("metric_labels")
+    @classmethod
+    def _are_free(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+        if taken := {"model_name", "finished_reason", "le", "quantile"}.intersection(labels):
+            raise ValueError(f"{min(taken)} is a label that the server sets itself")
+        return tuple(dict.fromkeys(labels))
 
 
 class CacheSettings(Settings):

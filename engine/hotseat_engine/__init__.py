@@ -11,7 +11,8 @@
 from typing import TYPE_CHECKING
 
 from hotseat_engine.errors import ModelError, RequestError
-from hotseat_engine.request import Delta, SamplingParams
+from hotseat_engine.params import SamplingParams
+from hotseat_engine.request import Delta
 
 if TYPE_CHECKING:
     from hotseat_engine.llm import LLM, Completion

@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_hash(salt: str) -> bytes:
+    """The parent of a first block. It is longer than any block's hash, so that no salt can pass for a prefix."""
+    return b"root" + hashlib.sha256(salt.encode()).digest()
+
+
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by all the tokens up to its end. A collision would leak another user's prompt, so SHA-256."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()

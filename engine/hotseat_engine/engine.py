@@ -1,31 +1,28 @@
-"""A loaded model that advances all its requests by one step at a time. It has no threads and does no I/O."""
+"""A loaded model that advances all its requests by one step at a time. It does no I/O."""
 
 import logging
-import secrets
-from dataclasses import dataclass
+import time
+from concurrent import futures
 
-import tokenizers
 import torch
+from torch import Tensor
 
-from hotseat_engine.errors import ModelError, one_line, size_text
+from hotseat_engine.errors import ModelError, RequestError, one_line, size_text
+from hotseat_engine.generation import Generation
 from hotseat_engine.prepared import OnProgress, Prepared, no_progress
-from hotseat_engine.request import Delta, FinishReason, Request, Sample, SamplingParams, Stats
+from hotseat_engine.request import Delta, Request, Stats
 from hotseat_engine.runner import Runner
-from hotseat_engine.sampler import Draw, sample
-from hotseat_engine.scheduler import Chunk, Scheduler, Sequence
-from hotseat_engine.text import TextStream
+from hotseat_engine.sampling.batch import sample, score
+from hotseat_engine.sampling.matcher import Matchers
+from hotseat_engine.scheduler import Chunk, Scheduler
+from hotseat_engine.tokenizer import Tokenizer
 from hotseat_kernels import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(slots=True)
-class _Generation:
-    sequence: Sequence
-    params: SamplingParams
-    seed: int
-    max_length: int
-    text: TextStream
+# A step waits this long for the tokens that a grammar allows. A request whose grammar takes longer sits it out.
+_MASK_SECONDS = 0.005
+_IDLE_SECONDS = 0.02
 
 
 class Engine:
@@ -33,9 +30,11 @@ class Engine:
         """Loads the model and warms it up, or raises ModelError."""
         plan = prepared.plan
         self._prepared = prepared
-        self._tokenizer = tokenizers.Tokenizer.from_str(prepared.tokenizer.definition)
+        self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
+        vocab_size = max(prepared.config.vocab_size, self.tokenizer.vocab_size)
+        self._matchers = Matchers(prepared.tokenizer.definition, vocab_size, prepared.eos_tokens)
         self._scheduler = Scheduler(plan.num_blocks, plan.max_num_seqs, plan.max_num_batched_tokens)
-        self._generations: dict[int, _Generation] = {}
+        self._generations: dict[int, Generation] = {}
         self._generated_tokens = 0
         try:
             self._runner = Runner(prepared, on_progress)
@@ -61,58 +60,72 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Queues a request under an id that no unfinished one has, or raises RequestError."""
-        params = request.params
-        self._prepared.check(request.prompt, params)
+        self._prepared.check(request.prompt, request.params)
         assert request.id not in self._generations
-        sequence = Sequence(request.id, list(request.prompt))
-        self._generations[request.id] = _Generation(
-            sequence,
-            params,
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
-            max_length=len(request.prompt) + params.max_tokens
-            if params.max_tokens
-            else self._prepared.plan.max_model_len,
-            text=TextStream(self._tokenizer, request.prompt, params.stop),
-        )
-        self._scheduler.add(sequence)
+        generation = self._generations[request.id] = Generation(request, self._prepared, self.tokenizer, self._matchers)
+        self._scheduler.add(generation.sequence)
 
     def abort(self, request_id: int) -> None:
         """Drops a request and frees its blocks. One that has already finished is no error."""
         if generation := self._generations.pop(request_id, None):
             self._scheduler.remove(generation.sequence)
+            if generation.matcher is not None:
+                generation.matcher.allowed.cancel()
 
     @torch.inference_mode()
     def step(self) -> list[Delta]:
-        """A delta for each request that got a token. There may be none while a long prompt is read."""
-        chunks = self._scheduler.schedule()
+        """A delta for each new token. There may be none while a long prompt is read or a grammar is compiled."""
+        deltas = self._await_grammars()
+        began, chunks = time.monotonic(), self._scheduler.schedule()
         if not chunks:
-            return []
+            return deltas
         try:
             logits = self._runner.run(chunks)
         except BaseException:
             # Such as Ctrl-C in a notebook. Blocks were published that never got their keys.
             self._scheduler.restart()
             raise
-        ready = [self._generations[chunk.sequence_id] for chunk in chunks if chunk.is_last]
-        draws = [Draw(each.params, each.seed, len(each.sequence.tokens)) for each in ready]
-        return [self._accept(*pair) for pair in zip(ready, sample(logits, draws), strict=True)]
+        ready = []
+        for chunk in chunks:
+            generation = self._generations[chunk.sequence_id]
+            generation.note_step(began)
+            if chunk.scored:
+                deltas += self._score(generation, chunk.scored, logits[: len(chunk.scored)])
+                logits = logits[len(chunk.scored) :]
+            if chunk.is_last:
+                ready.append(generation)
+        for generation, picked in zip(ready, sample(logits, [each.draw() for each in ready]), strict=True):
+            if not generation.finished:
+                deltas += [generation.fail()] if picked is None else generation.accept(picked, self._scheduler)
+        for delta in deltas:
+            self._generated_tokens += delta.sample is not None
+            if delta.finish_reason:
+                self.abort(delta.request_id)
+        return deltas
 
-    def _accept(self, generation: _Generation, picked: Sample | None) -> Delta:
-        sequence = generation.sequence
-        text = ""
-        reason: FinishReason | None = "error"
-        if picked is not None:
-            self._generated_tokens += 1
-            sequence.tokens.append(picked.token)
-            ended = picked.token in self._prepared.eos_tokens and not generation.params.ignore_eos
-            full = len(sequence.tokens) >= generation.max_length
-            text = "" if ended else generation.text.add(picked.token)
-            if ended or full:
-                text += generation.text.finish()
-            reason = "stop" if ended or generation.text.stopped else "length" if full else None
-        if reason is not None:
-            self.abort(sequence.id)
-        return Delta(sequence.id, picked, text, reason, sequence.num_cached or 0)
+    def _score(self, generation: Generation, positions: range, logits: Tensor) -> list[Delta]:
+        following = generation.sequence.tokens[positions.start + 1 : positions.stop + 1]
+        if (samples := score(logits, following, generation.params.prompt_logprobs or 0)) is None:
+            return [generation.fail()]
+        generation.add_scores(samples)
+        return []
+
+    def _await_grammars(self) -> list[Delta]:
+        """Pauses the requests whose next tokens are not known yet, and fails those whose grammar has."""
+        bound = {each.matcher.allowed: each for each in self._generations.values() if each.matcher is not None}
+        if not bound:
+            return []
+        futures.wait([allowed for allowed, each in bound.items() if not each.sequence.paused], _MASK_SECONDS)
+        if not self._scheduler.num_scheduled:
+            futures.wait([allowed for allowed in bound if not allowed.done()], _IDLE_SECONDS, futures.FIRST_COMPLETED)
+        failures = []
+        for allowed, generation in bound.items():
+            generation.sequence.paused = not allowed.done()
+            if not generation.sequence.paused and (error := allowed.exception()):
+                problem = RequestError(f"The grammar cannot be followed: {one_line(error)}.", "grammar")
+                failures.append(generation.fail(problem))
+                self.abort(generation.sequence.id)
+        return failures
 
     @torch.inference_mode()
     def _warm_up(self) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 from hotseat_engine.engine import Engine
 from hotseat_engine.errors import ModelError, RequestError
 from hotseat_engine.machine import find_machine
+from hotseat_engine.params import SamplingParams
 from hotseat_engine.prepare import prepare
-from hotseat_engine.request import Delta, FinishReason, Request, Sample, SamplingParams, Stats
+from hotseat_engine.request import Delta, FinishReason, Request, Sample, Stats
 from hotseat_engine.sources.cache import WeightCache
-from hotseat_engine.tokenizer import Tokenizer
 from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
 
@@ -29,6 +29,10 @@ class Completion:
     prompt_tokens: list[int]
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
+    stop_reason: str | int | None
+    """The stop string or the stop token that ended it."""
+    prompt_samples: list[Sample] | None
+    """The prompt's tokens with their logprobs, if prompt_logprobs was set."""
 
     @property
     def tokens(self) -> list[int]:
@@ -48,7 +52,7 @@ class LLM:
         cache.hold_only(())
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[Delta]] = {}
-        self.tokenizer = Tokenizer(self._prepared.tokenizer, self._prepared.plan.max_model_len)
+        self.tokenizer = self._engine.tokenizer
 
     @property
     def backend(self) -> str:
@@ -98,6 +102,8 @@ class LLM:
                     for delta in self._engine.step():
                         self._inboxes[delta.request_id].append(delta)
                 delta = inbox.popleft()
+                if delta.refusal is not None:
+                    raise RequestError(*delta.refusal)
                 if delta.finish_reason == "error":
                     raise ModelError("BadWeights", "The model's output is not a number.")
                 unfinished -= delta.finish_reason is not None
@@ -113,4 +119,12 @@ def _completion(request: Request, deltas: Sequence[Delta]) -> Completion:
     assert last.finish_reason is not None
     samples = [delta.sample for delta in deltas if delta.sample is not None]
     text = "".join(delta.text for delta in deltas)
-    return Completion(text, samples, last.finish_reason, request.prompt, last.cached_tokens)
+    return Completion(
+        text,
+        samples,
+        last.finish_reason,
+        request.prompt,
+        last.cached_tokens,
+        last.stop_reason,
+        deltas[0].prompt_samples,
+    )

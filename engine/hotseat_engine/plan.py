@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from hotseat_engine.errors import ModelError, size_text
 from hotseat_engine.models.config import DecoderConfig, Dtype
+from hotseat_engine.scheduler import SCORES_PER_STEP
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_spec.settings import EngineSettings
 
@@ -75,7 +76,7 @@ def make_plan(
     # On a CPU, only our C++ multiplies by 16-bit weights.
     weight_item = item if on_gpu or settings.backend in ("auto", "cpu") else 4
     activations = 4 * step_tokens * (8 * config.hidden_size + 3 * config.mlp_size)
-    logits = 16 * min(settings.max_num_seqs, step_tokens) * config.vocab_size
+    logits = 16 * min(settings.max_num_seqs + SCORES_PER_STEP, step_tokens) * config.vocab_size
     fixed = config.num_parameters() * weight_item + activations + logits
     if machine.gpu_bytes is None:
         fixed += _PROCESS_BYTES

@@ -6,10 +6,11 @@ from pathlib import Path
 import jinja2
 from transformers import AutoTokenizer
 
+from hotseat_engine import generation_config
 from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.config import DecoderConfig, Dtype
-from hotseat_engine.models.families import read_config, read_json
+from hotseat_engine.models.families import read_config
 from hotseat_engine.plan import Machine, Plan, choose_dtype, make_plan
 from hotseat_engine.prepared import OnProgress, Prepared, no_progress, stamp
 from hotseat_engine.sources import hub
@@ -64,8 +65,12 @@ def prepare(
         file_stamps={str(file): stamp(file) for file in checkpoint.files},
         config=config,
         tokenizer=tokenizer,
-        eos_tokens=_eos_tokens(folder) | eos,
+        eos_tokens=frozenset(
+            token for token in generation_config.eos_tokens(folder) | eos if 0 <= token < config.vocab_size
+        ),
         plan=plan,
+        sampling_defaults=generation_config.sampling_defaults(folder),
+        bad_words=generation_config.bad_words(folder, config.vocab_size),
     )
 
 
@@ -81,11 +86,12 @@ def _read_tokenizer(folder: Path, chat_template: str | None) -> tuple[TokenizerD
     # A tokenizer saved after training may still cut or pad every text.
     backend.no_truncation()
     backend.no_padding()
-    own = loaded.chat_template.get("default") if isinstance(loaded.chat_template, dict) else loaded.chat_template
+    own = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
     data = TokenizerData(
         backend.to_str(),
-        _read_template(chat_template) if chat_template else own,
+        _read_template(chat_template) if chat_template else own.get("default"),
         {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
+        None if chat_template else own.get("tool_use"),
     )
     if data.chat_template is not None:
         _check_template(data)
@@ -109,14 +115,3 @@ def _check_template(data: TokenizerData) -> None:
         raise ModelError("BadTokenizer", f"The chat template is not valid: line {error.lineno}: {error}.") from None
     except Exception:  # it may want other messages than these, such as a system prompt
         return
-
-
-def _eos_tokens(folder: Path) -> frozenset[int]:
-    """generation_config.json overrides config.json, as it does in transformers."""
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (eos := read_json(path).get("eos_token_id")) is not None:
-            tokens = eos if isinstance(eos, list) else [eos]
-            if not all(isinstance(token, int) for token in tokens):
-                raise ModelError("BadConfig", f"eos_token_id in {path} must be a token id or a list of them.")
-            return frozenset(tokens)
-    return frozenset()

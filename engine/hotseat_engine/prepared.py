@@ -6,8 +6,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from hotseat_engine.models.config import DecoderConfig
+from hotseat_engine.params import SamplingParams
 from hotseat_engine.plan import Plan
-from hotseat_engine.request import SamplingParams, check_prompt
+from hotseat_engine.request import check_length, check_tokens
 from hotseat_engine.tokenizer import TokenizerData
 
 OnProgress = Callable[[str, int, int], None]
@@ -34,10 +35,16 @@ class Prepared(Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerData
     eos_tokens: frozenset[int]
     plan: Plan
+    sampling_defaults: dict[str, int | float]
+    """From generation_config.json, by the names of SamplingParams."""
+    bad_words: list[list[int]] | None
+    """bad_words_ids of config.json."""
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Raises RequestError unless this model can run the request."""
-        check_prompt(prompt, params.max_tokens, self.config.vocab_size, self.plan.max_model_len)
+        check_length(prompt, params.max_tokens, self.plan.max_model_len)
+        for field, tokens in (("prompt", prompt), *params.token_lists()):
+            check_tokens(tokens, self.config.vocab_size, field)
 
     def files_intact(self) -> bool:
         try:

@@ -1,83 +1,58 @@
 """What goes into the engine and what comes out, as plain data that can cross a process boundary."""
 
-import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Collection, Sequence
+from typing import Literal, Self
 
 from msgspec import Struct
 
 from hotseat_engine.errors import RequestError
-
-MAX_LOGPROBS = 20
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
+from hotseat_engine.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 
 
-class SamplingParams(Struct, frozen=True, kw_only=True):
-    """How to pick tokens, and when to stop."""
-
-    max_tokens: int | None = None
-    """None means until the context is full."""
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_k: int = 0
-    """0 or less keeps every token."""
-    top_p: float = 1.0
-    """Keeps the fewest tokens that hold this share of what top_k left."""
-    seed: int | None = None
-    stop: Sequence[str] = ()
-    """The text ends before the first of these."""
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    """Report each token's logprob, and this many of the likeliest tokens: the model's own, before temperature."""
-
-    def __post_init__(self) -> None:
-        def require(field: str, holds: bool, rule: str) -> None:
-            if not holds:
-                raise RequestError(f"{field} must be {rule}.", field)
-
-        def whole(value: object, low: int, high: int = 2**63 - 1) -> bool:
-            return isinstance(value, int) and low <= value <= high
-
-        require("max_tokens", self.max_tokens is None or whole(self.max_tokens, 1), "a whole number from 1")
-        require("temperature", 0 <= self.temperature < math.inf, "a finite number from 0")
-        require("top_k", whole(self.top_k, -(2**63)), "a 64-bit integer")
-        require("top_p", 0 <= self.top_p <= 1, "between 0 and 1")
-        require("seed", self.seed is None or whole(self.seed, -(2**63), 2**64 - 1), "a 64-bit integer")
-        require("logprobs", self.logprobs is None or whole(self.logprobs, 0, MAX_LOGPROBS), f"0 to {MAX_LOGPROBS}")
-        stops_fit = len(self.stop) <= MAX_STOPS and all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop)
-        rule = f"a list of at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH} characters"
-        require("stop", stops_fit and not isinstance(self.stop, str), rule)
-
-
 class Request(Struct, frozen=True):
     id: int
+    """Among requests of one priority, the lower id goes first."""
     prompt: list[int]
     params: SamplingParams
 
 
 class Sample(Struct, frozen=True, array_like=True):
-    """A token that the model picked."""
+    """A token that the model picked, or one of the prompt's that it scored."""
 
     token: int
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] = []
     """The likeliest tokens and their logprobs, best first."""
+    rank: int | None = None
+    """1 for the likeliest. Only a prompt's tokens have it."""
 
 
 class Delta(Struct, frozen=True, array_like=True):
-    """One step of one request."""
+    """One token of one request, or its end."""
 
     request_id: int
     sample: Sample | None
-    """None only when the finish reason is "error": the model's output was not a number."""
+    """None if max_tokens is 0, or if the finish reason is "error"."""
     text: str
     """What can now be shown. It lags while a character is incomplete or a stop string may be starting."""
     finish_reason: FinishReason | None
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
+    stop_reason: str | int | None = None
+    """The stop string or the stop token that ended it."""
+    prompt_samples: list[Sample] | None = None
+    """In the first delta, if prompt_logprobs is set. The first token has no logprob."""
+    queue_seconds: float = 0.0
+    """How long it waited for its first step."""
+    refusal: tuple[str, str] | None = None
+    """For an error, the message and the field at fault. With none, the model's output was not a number."""
+
+    @classmethod
+    def failure(cls, request_id: int, error: RequestError | None) -> Self:
+        refusal = None if error is None else (str(error), error.param or "")
+        return cls(request_id, None, "", "error", 0, refusal=refusal)
 
 
 class Stats(Struct, array_like=True):
@@ -90,19 +65,23 @@ class Stats(Struct, array_like=True):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    step_tokens: int = 0
+    """How many the latest step computed."""
 
 
-def check_prompt(prompt: Sequence[int], max_tokens: int | None, vocab_size: int, max_model_len: int) -> None:
-    """Raises RequestError unless a model with these limits can run the prompt."""
+def check_length(prompt: Sequence[int], max_tokens: int | None, max_model_len: int) -> None:
     if not prompt:
         raise RequestError("The prompt is empty.", "prompt")
-    if len(prompt) + (max_tokens or 1) > max_model_len:
-        answer = f"max_tokens is {max_tokens}" if max_tokens else "the answer needs at least one"
+    if len(prompt) + (1 if max_tokens is None else max_tokens) > max_model_len:
+        answer = "the answer needs at least one" if max_tokens is None else f"max_tokens is {max_tokens}"
         raise RequestError(
             f"This model's context holds {max_model_len} tokens, but the prompt has {len(prompt)} and {answer}.",
             "prompt" if len(prompt) >= max_model_len else "max_tokens",
             "context_length_exceeded",
         )
-    for token in prompt:
+
+
+def check_tokens(tokens: Collection[int], vocab_size: int, field: str) -> None:
+    for token in tokens:
         if not isinstance(token, int) or not 0 <= token < vocab_size:
-            raise RequestError(f"Token id {token!r} is not among this model's 0 to {vocab_size - 1}.", "prompt")
+            raise RequestError(f"Token id {token!r} in {field} is not among this model's 0 to {vocab_size - 1}.", field)

@@ -39,7 +39,7 @@ class Runner:
         ]
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
-        """One row of logits for each chunk that is its sequence's last."""
+        """A row of logits for each position that is scored, and after those, one for each chunk that is last."""
         return self._decoder.forward(self._batch(chunks), self._caches)
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
@@ -50,7 +50,9 @@ class Runner:
         for table, chunk in zip(tables, chunks, strict=True):
             table[: len(chunk.blocks)] = chunk.blocks
         owners = np.repeat(np.arange(len(chunks)), counts)
-        positions = np.arange(ends[-1]) + (starts - (ends - counts))[owners]
+        offsets = starts - (ends - counts)
+        positions = np.arange(ends[-1]) + offsets[owners]
+        scored = [position - offsets[index] for index, chunk in enumerate(chunks) for position in chunk.scored]
 
         def tensor(values: object) -> Tensor:
             return torch.from_numpy(np.asarray(values, np.int32)).to(self.kernels.device)
@@ -60,5 +62,5 @@ class Runner:
             positions=tensor(positions),
             slots=tensor(tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE),
             sequences=Sequences(tensor([0, *ends]), tensor(starts + counts), tensor(tables), int(counts.max())),
-            output_rows=tensor((ends - 1)[[chunk.is_last for chunk in chunks]]),
+            output_rows=tensor([*scored, *(ends - 1)[[chunk.is_last for chunk in chunks]]]),
         )

@@ -1,16 +1,19 @@
 """Decides which tokens each step computes.
 
 There is no prefill phase and no decode phase. A sequence has some tokens, of which some are computed, and each step
-spends one budget on the rest, oldest sequence first. Chunked prefill is a budget that runs out, a prefix hit is a head
-start, and preemption sets the count back to zero.
+spends one budget on the rest, by priority and then by age. Chunked prefill is a budget that runs out, a prefix hit is a
+head start, and preemption sets the count back to zero.
 """
 
-from collections import deque
+import bisect
 from dataclasses import dataclass, field
 
-from hotseat_engine.blocks import BlockPool, block_hash
+from hotseat_engine.blocks import BlockPool, block_hash, root_hash
 from hotseat_engine.request import Stats
 from hotseat_kernels import BLOCK_SIZE
+
+SCORES_PER_STEP = 128
+"""The most prompt tokens whose logits one step computes. Each takes a row as wide as the vocabulary."""
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +21,12 @@ class Sequence:
     id: int
     tokens: list[int]
     """The prompt and the output so far. The caller appends each token that it samples."""
+    priority: int = 0
+    salt: str = ""
+    to_score: range = range(0)
+    """Positions of the prompt whose logits are still wanted. The caller shortens it as they come."""
+    paused: bool = False
+    """It keeps its blocks, but takes no step."""
     num_computed: int = 0
     num_cached: int | None = None
     """Prompt tokens that the cache held when the sequence first ran. None until then."""
@@ -27,7 +36,7 @@ class Sequence:
     def hash_blocks(self, count: int) -> list[bytes]:
         """The hashes of at least the first `count` blocks."""
         for index in range(len(self.hashes), count):
-            parent = self.hashes[-1] if self.hashes else b""
+            parent = self.hashes[-1] if self.hashes else root_hash(self.salt)
             self.hashes.append(block_hash(parent, self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]))
         return self.hashes
 
@@ -42,21 +51,26 @@ class Chunk:
     blocks: list[int]
     is_last: bool
     """It reaches the end of the sequence, so the next token is to be sampled."""
+    scored: range = range(0)
+    """The other positions whose logits are wanted."""
 
 
 class Scheduler:
-    """The pool must have room for the longest sequence by itself. Then the oldest one always advances."""
+    """The pool must have room for the longest sequence by itself. Then the first one always advances."""
 
     def __init__(self, num_blocks: int, max_sequences: int, token_budget: int) -> None:
         self.pool = BlockPool(num_blocks)
+        self.num_scheduled = 0
+        """Tokens in the latest step."""
         self._max_sequences = max_sequences
         self._token_budget = token_budget
-        self._waiting: deque[Sequence] = deque()
+        # Both are in order of priority.
+        self._waiting: list[Sequence] = []
         self._running: list[Sequence] = []
         self._counts = Stats()
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        bisect.insort(self._waiting, sequence, key=lambda each: (each.priority, each.id))
 
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence that finished or was aborted."""
@@ -66,17 +80,24 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. Its tokens count as computed from now, so the caller must run it or `restart`."""
         chunks: list[Chunk] = []
-        budget = self._token_budget
-        preemptions = self._counts.preemptions
+        budget, scores, place = self._token_budget, SCORES_PER_STEP, 0
+        newcomer = self._first_waiting()
         while budget > 0:
-            if len(chunks) < len(self._running):
-                if not self._grow(self._running[len(chunks)]):
-                    break
-            # A step that had to preempt has no room for newcomers.
-            elif self._counts.preemptions > preemptions or not self._admit():
+            if newcomer and (place == len(self._running) or newcomer.priority < self._running[place].priority):
+                newcomer = self._first_waiting() if self._admit(newcomer, place) else None
+            if place == len(self._running):
                 break
-            chunks.append(self._advance(self._running[len(chunks)], budget))
-            budget -= len(chunks[-1].tokens)
+            sequence, preemptions = self._running[place], self._counts.preemptions
+            if not self._grow(sequence):
+                break
+            # A step that had to preempt has no room for newcomers.
+            if self._counts.preemptions > preemptions:
+                newcomer = None
+            if not sequence.paused and (scores or not sequence.to_score):
+                chunks.append(self._advance(sequence, budget, scores))
+                budget, scores = budget - len(chunks[-1].tokens), scores - len(chunks[-1].scored)
+            place += 1
+        self.num_scheduled = self._token_budget - budget
         return chunks
 
     def restart(self) -> None:
@@ -95,30 +116,42 @@ class Scheduler:
             cached_tokens=counts.cached_tokens,
             generated_tokens=generated_tokens,
             preemptions=counts.preemptions,
+            step_tokens=self.num_scheduled,
         )
 
-    def _admit(self) -> bool:
-        """Starts the first waiting sequence, if all its tokens have room. Less would invite a preemption at once."""
-        if not self._waiting or len(self._running) >= self._max_sequences:
-            return False
-        sequence = self._waiting[0]
-        # The last token is always computed, since its logits are what we are after.
-        reusable = (len(sequence.tokens) - 1) // BLOCK_SIZE
-        found = self.pool.find(sequence.hash_blocks(reusable)[:reusable])
-        blocks = self.pool.take(reusable + 1 - len(found), found)
-        if blocks is None:
-            return False
-        sequence.blocks = blocks
-        sequence.num_computed = len(found) * BLOCK_SIZE
+    def _first_waiting(self) -> Sequence | None:
+        return next((sequence for sequence in self._waiting if not sequence.paused), None)
+
+    def _admit(self, sequence: Sequence, place: int) -> bool:
+        """Starts a sequence ahead of the running ones from `place` on, which give way if they must."""
+        while not self._take_room(sequence):
+            if place == len(self._running):
+                return False
+            self._preempt()
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
             self._counts.prompt_tokens += len(sequence.tokens)
             self._counts.cached_tokens += sequence.num_cached
-        self._running.append(self._waiting.popleft())
+        self._waiting.remove(sequence)
+        self._running.insert(place, sequence)
+        return True
+
+    def _take_room(self, sequence: Sequence) -> bool:
+        """For all its tokens, since less would invite a preemption at once."""
+        if len(self._running) >= self._max_sequences:
+            return False
+        # Tokens whose logits are wanted must be computed, and the last one's always are.
+        last = len(sequence.tokens) - 1
+        reusable = (sequence.to_score.start if sequence.to_score else last) // BLOCK_SIZE
+        found = self.pool.find(sequence.hash_blocks(reusable)[:reusable])
+        blocks = self.pool.take(last // BLOCK_SIZE + 1 - len(found), found)
+        if blocks is None:
+            return False
+        sequence.blocks, sequence.num_computed = blocks, len(found) * BLOCK_SIZE
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Makes room for a running sequence's newest token. The youngest give way, which may be this one."""
+        """Makes room for a running sequence's newest token. The last ones give way, which may be this one."""
         while len(sequence.blocks) * BLOCK_SIZE < len(sequence.tokens):
             if block := self.pool.take(1):
                 sequence.blocks += block
@@ -127,20 +160,26 @@ class Scheduler:
         return True
 
     def _preempt(self) -> Sequence:
-        youngest = self._running.pop()
-        self._release(youngest)
-        self._waiting.appendleft(youngest)
+        last = self._running.pop()
+        self._release(last)
+        self.add(last)
         self._counts.preemptions += 1
-        return youngest
+        return last
 
-    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.num_computed
-        end = sequence.num_computed = min(len(sequence.tokens), start + budget)
+    def _advance(self, sequence: Sequence, budget: int, scores: int) -> Chunk:
+        start, wanted = sequence.num_computed, sequence.to_score
+        end = min(len(sequence.tokens), start + budget)
+        if len(wanted) > scores:
+            end = min(end, wanted.start + scores)
+        sequence.num_computed = end
         # Blocks are published before they are computed, so requests that arrive together share them. That is safe
         # because each layer writes the whole step's keys before any sequence attends to them.
         for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
             self.pool.publish(sequence.blocks[index], sequence.hash_blocks(index + 1)[index])
-        return Chunk(sequence.id, start, sequence.tokens[start:end], sequence.blocks, end == len(sequence.tokens))
+        scored = range(wanted.start, min(wanted.stop, end))
+        return Chunk(
+            sequence.id, start, sequence.tokens[start:end], sequence.blocks, end == len(sequence.tokens), scored
+        )
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

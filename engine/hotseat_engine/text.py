@@ -1,6 +1,7 @@
 """Turns a request's tokens into text as they come, and ends it at a stop string."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Container, Sequence
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
@@ -12,21 +13,36 @@ _CONTEXT_TOKENS = 4
 class TextStream:
     """All that `add` and `finish` return, joined, is the output up to the first stop string."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        keep_stop: bool = False,
+        hidden: Container[int] = (),
+    ) -> None:
+        """`hidden` tokens add no text."""
+        self.stopped: str | None = None
+        """The stop string that was met."""
         self._tokenizer = tokenizer
-        self._stops = stops
-        self._decoder = self._decoder_after(prompt)
+        self._stops = sorted(stops)
+        self._keep_stop = keep_stop
+        self._hidden = hidden
+        self._decoder = self._decoder_after([token for token in prompt[-64:] if token not in hidden])
         self._undecoded: list[int] = []
         self._withheld = ""
+        self._may_stop = True
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, may_stop: bool = True) -> str:
+        self._may_stop = may_stop
+        if token in self._hidden:
+            return ""
         self._undecoded.append(token)
         try:
             text = self._decoder.step(self._tokenizer, token)
         except Exception:  # raised bare, when an invalid byte changes how the bytes before it are read
             self._decoder = self._decoder_after(self._undecoded)
-            text = self._tokenizer.decode(self._undecoded)
+            text = self._decode(self._undecoded)
         if text is None:
             return ""
         self._undecoded.clear()
@@ -34,26 +50,30 @@ class TextStream:
 
     def finish(self) -> str:
         """What was waiting for a character or a stop string that never got completed."""
-        if self.stopped:
+        if self.stopped is not None:
             return ""
-        return self._up_to_stop(self._tokenizer.decode(self._undecoded)) + self._withheld
+        return self._up_to_stop(self._decode(self._undecoded)) + self._withheld
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _decoder_after(self, tokens: Sequence[int]) -> DecodeStream:
         # After a broken character the decoder would take the context itself for new text. The cut may be what broke it.
         contexts = (list(tokens[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
-        whole = (context for context in contexts if not self._tokenizer.decode(context).endswith("\ufffd"))
-        return DecodeStream(ids=next(whole, []), skip_special_tokens=True)
+        whole = (context for context in contexts if not self._decode(context).endswith("\ufffd"))
+        return DecodeStream(ids=next(whole, []), skip_special_tokens=False)
 
     def _up_to_stop(self, new_text: str) -> str:
-        text, self._withheld = self._withheld + new_text, ""
+        old, text, self._withheld = len(self._withheld), self._withheld + new_text, ""
         if not self._stops:
             return text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(starts)]
+        found = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
+        if self._may_stop and (met := [(start, stop) for start, stop in found if start >= 0]):
+            start, self.stopped = min(met)
+            return text[: start + len(self.stopped) * self._keep_stop]
         for start in range(len(text)):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                self._withheld = tail
+            following = bisect.bisect_left(self._stops, text[start:])
+            if following < len(self._stops) and self._stops[following].startswith(text[start:]):
+                self._withheld = text[start:]
                 return text[:start]
         return text

@@ -1,6 +1,8 @@
 """The HTTP application: the APIs, and the routes that say how the server is."""
 
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -10,13 +12,13 @@ from starlette.requests import ClientDisconnect
 
 from hotseat_engine.errors import RequestError
 from hotseat_server.errors import ApiError, as_api_error
-from hotseat_server.metrics import Metrics
-from hotseat_server.openai.reply import error_response
+from hotseat_server.http.reply import error_response
+from hotseat_server.metrics.server import Metrics
 from hotseat_spec.server_status import ServerStatus
 
 
 def status_routes(status: Callable[[], ServerStatus], metrics: Metrics) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["Server"])
 
     @router.get("/health")
     async def health() -> dict[str, bool]:
@@ -38,8 +40,21 @@ def status_routes(status: Callable[[], ServerStatus], metrics: Metrics) -> APIRo
     return router
 
 
-def make_app(routers: Sequence[APIRouter]) -> FastAPI:
-    app = FastAPI(title="Hotseat", openapi_url=None)
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Routes read their own bodies, and describe them in schemas that bring their definitions along."""
+        document = super().openapi()
+        components = document.setdefault("components", {})
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}, {}]
+        for operation in (each for path in document["paths"].values() for each in path.values()):
+            for content in operation.get("requestBody", {}).get("content", {}).values():
+                components.setdefault("schemas", {}).update(content["schema"].pop("$defs", {}))
+        return document
+
+
+def make_app(routers: Sequence[APIRouter], has_docs: bool = False) -> FastAPI:
+    app = _App(title="Hotseat", version=version("hotseat"), openapi_url="/openapi.json" if has_docs else None)
     for router in routers:
         app.include_router(router)
     for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
@@ -51,7 +66,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if not isinstance(error, HTTPException):
-        return error_response(as_api_error(error))
-    response = error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+        return error_response(as_api_error(error), request.scope)
+    problem = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
+    response = error_response(problem, request.scope)
     response.headers.update(error.headers or {})
     return response

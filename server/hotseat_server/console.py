@@ -23,17 +23,19 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar swaps it for one that writes above the bar.
         try:
-            print(self.format(record), file=sys.stderr, flush=True)
+            print(record.getMessage() if hasattr(record, "bare") else self.format(record), file=sys.stderr, flush=True)
         except OSError:
             self.handleError(record)
 
 
-def set_up_logging() -> None:
+def set_up_logging(uvicorn_level: str) -> None:
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=[_Handler()]
     )
     for package in ("hotseat_server", "hotseat_engine"):
         logging.getLogger(package).setLevel(logging.INFO)
+    # Its trace level is not among the standard ones.
+    logging.getLogger("uvicorn").setLevel(5 if uvicorn_level == "trace" else uvicorn_level.upper())
 
 
 class ProgressDisplay:

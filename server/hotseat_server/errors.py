@@ -1,6 +1,7 @@
 """The error that ends a request, whichever API it came through."""
 
 import logging
+from collections.abc import Iterable
 
 from hotseat_engine.errors import RequestError
 from hotseat_engine.process.client import EngineGone
@@ -19,7 +20,14 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}.get(self.status, {})
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "5"} if self.status in (429, 503) else {}
+
+
+def unknown_model(name: str, valid: Iterable[str]) -> ApiError:
+    message = f"The model {name[:200]!r} is not served here. Valid names: {', '.join(valid) or 'none'}."
+    return ApiError(404, message, "model", "model_not_found")
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -1,6 +1,7 @@
 """Command-line flags, made from the settings that a manifest has."""
 
 import argparse
+import difflib
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
@@ -9,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from hotseat_spec.base import Flag, NoFlag, Settings
+from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import EngineSettings, ModelSettings, RolloutSettings, ServerSettings
 
 SECTIONS: Mapping[str, type[Settings]] = {
@@ -17,6 +19,12 @@ SECTIONS: Mapping[str, type[Settings]] = {
     "rollout": RolloutSettings,
     "server": ServerSettings,
 }
+
+ALWAYS_ON = (
+    *("--enable-lora", "--enable-prompt-adapter", "--enable-auto-tool-choice", "--enable-prefix-caching"),
+    *("--launch-kobold-api", "--uvloop", "--disable-frontend-multiprocessing"),
+)
+"""Switches of other servers that have nothing to switch here."""
 
 
 def has_flag(field: FieldInfo) -> bool:
@@ -47,6 +55,32 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return given
 
 
+def settings_from(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Like `given_settings`, from values under their flags' names in snake_case. Raises SpecError."""
+    known = {
+        _snake_case(flag): (section, field)
+        for section, settings in SECTIONS.items()
+        for name, field in settings.model_fields.items()
+        if has_flag(field)
+        for flag in flag_names(name, field)
+    }
+    found: dict[str, dict[str, Any]] = {}
+    for name, value in given.items():
+        if value is None or _snake_case(name) in map(_snake_case, (*ALWAYS_ON, "--tokenizer-mode")):
+            continue
+        if _snake_case(name) not in known:
+            hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(name[:80], known, n=1))
+            raise SpecError(f"{name[:80]} is not a setting that a model can be loaded with{hint}")
+        section, field = known[_snake_case(name)]
+        is_one_of_many = get_origin(field.annotation) is tuple and isinstance(value, str)
+        found.setdefault(section, {})[str(field.alias)] = [value] if is_one_of_many else value
+    return found
+
+
+def _snake_case(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
 def checked(annotation: Any, is_json: bool = False) -> Any:
     """An argparse type that validates as pydantic would, so that the error names the flag."""
 
@@ -70,18 +104,29 @@ def _reading(field: FieldInfo) -> dict[str, Any]:
         return {"action": "store_true"}
     if get_origin(field.annotation) is Literal:
         return {"choices": get_args(field.annotation)}
+    if is_section(field.annotation):
+        return {"type": checked(field.annotation, True), "metavar": "JSON"}
     if get_origin(field.annotation) is tuple:
         item = get_args(field.annotation)[0]
-        is_json = isinstance(item, type) and issubclass(item, Settings)
-        return {
-            "action": "extend",
-            "nargs": "+",
-            "type": checked(item, is_json),
-            "metavar": "JSON" if is_json else "NAME",
-        }
+        if is_section(item):
+            return {"action": "extend", "nargs": "+", "type": checked(item, True), "metavar": "JSON"}
+        one, many = checked(item), checked(list[item], True)  # type: ignore[valid-type]
+        # Other servers take a list as JSON.
+        read = lambda text: many(text) if text.startswith("[") else [one(text)]  # noqa: E731
+        return {"action": _ExtendWithLists, "nargs": "+", "type": read, "metavar": "NAME"}
     return {"type": checked(field.rebuild_annotation()), "metavar": "VALUE"}
 
 
+def is_section(annotation: object) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Settings)
+
+
+class _ExtendWithLists(argparse.Action):
+    def __call__(self, parser: object, namespace: argparse.Namespace, lists: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest, ()), *(item for each in lists for item in each)])
+
+
 def _help(field: FieldInfo) -> str:
-    default = "" if field.default in (None, False, ()) else f" Default: {field.default}."
+    shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
+    default = f" Default: {shown}." if shown and not is_section(field.annotation) else ""
     return f"{field.description}{default}".replace("%", "%%")

@@ -28,29 +28,21 @@ _REST_POLLS = 3
 _MID_LINE_REST_POLLS = 20
 
 
-def one_model(source: str, overrides: Overrides) -> Follow:
-    """Raises SpecError at once. With no way to ask for another, a model that fails ends the server."""
-    assignment = assignment_of(parse_spec(_overridden({"model": {"source": source}}, overrides)))
-
-    async def follow(supervisor: Supervisor) -> None:
-        supervisor.assign(assignment)
-        await supervisor.tried.wait()
-        if supervisor.status().ready:
-            await asyncio.Future()
-
-    return follow
+def from_flags(source: str, overrides: Overrides) -> Assignment:
+    """Raises SpecError."""
+    return assignment_of(parse_spec(overridden({"model": {"source": source}}, overrides)))
 
 
 def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
     """Raises SpecError at once. Each later save is a new attempt, so saving again retries a model that failed."""
-    _read_manifest(path, overrides, has_keys, 0)
+    read_manifest(path, overrides, has_keys)
 
     async def follow(supervisor: Supervisor) -> None:
         async for number in _changes(
             path, lambda: _REST_POLLS if _read(path).endswith(b"\n") else _MID_LINE_REST_POLLS
         ):
             try:
-                supervisor.assign(_read_manifest(path, overrides, has_keys, number))
+                supervisor.assign(read_manifest(path, overrides, has_keys, number))
             except Exception as error:  # whatever is in the file, it must not end the server
                 supervisor.reject(f"{error} Nothing changes until it is saved again.")
 
@@ -72,8 +64,13 @@ def assignments(path: Path, initial: Path | None) -> Follow:
     return follow
 
 
-def _overridden(fields: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
-    return fields | {section: fields.get(section, {}) | dict(values) for section, values in overrides.items()}
+def overridden(fields: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    return {**fields, **{section: {**fields.get(section, {}), **values} for section, values in overrides.items()}}
+
+
+def without_model(overrides: Overrides) -> Overrides:
+    """The flags that hold for any model."""
+    return {section: values for section, values in overrides.items() if section != "model"}
 
 
 def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
@@ -87,12 +84,14 @@ def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int =
     )
 
 
-def _read_manifest(path: Path, overrides: Overrides, has_keys: bool, attempt: int) -> Assignment:
+def read_manifest(path: Path, overrides: Overrides, has_keys: bool, attempt: int = 0) -> Assignment:
     try:
         name, spec = parse_manifest(path.read_bytes())
         if spec.auth.secret_name and not has_keys:
-            raise SpecError("auth.secretName asks for API keys, and with no cluster they must come from --api-keys-dir")
-        return assignment_of(parse_spec(_overridden(spec.as_set(), overrides)), name, attempt)
+            raise SpecError(
+                "auth.secretName asks for API keys. With no cluster, they must come from --api-keys-dir or --api-keys"
+            )
+        return assignment_of(parse_spec(overridden(spec.as_set(), overrides)), name, attempt)
     except OSError as error:
         raise SpecError(f"{path} cannot be read: {error.strerror}.") from None
     except SpecError as error:

@@ -6,23 +6,34 @@ import logging
 import math
 import signal
 import socket
+import ssl
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
+from fastapi import APIRouter
 from starlette.types import ASGIApp
 
 from hotseat_engine.process.launcher import Launcher
-from hotseat_server.access import ApiKeys, RequireKey
+from hotseat_server.about import about_routes
+from hotseat_server.admin.manager import Manager
+from hotseat_server.admin.routes import admin_routes
+from hotseat_server.admin.turns import Turns
 from hotseat_server.app import make_app, status_routes
-from hotseat_server.connections import Recycle
 from hotseat_server.console import ProgressDisplay, log_throughput
-from hotseat_server.follow import Follow
-from hotseat_server.metrics import Metrics
+from hotseat_server.generation.path import Generator
+from hotseat_server.http import stack
+from hotseat_server.http.connections import Recycle
+from hotseat_server.kobold.info import kobold_info_routes
+from hotseat_server.kobold.routes import kobold_routes
+from hotseat_server.metrics.server import Metrics
 from hotseat_server.openai.routes import openai_routes
+from hotseat_server.openai.tokens import tokenizer_routes
+from hotseat_server.setup import Setup
 from hotseat_server.switching.gate import Gate
 from hotseat_server.switching.loader import Loader
+from hotseat_server.switching.models import Models
 from hotseat_server.switching.note import AttemptNote
 from hotseat_server.switching.supervisor import Supervisor
 from hotseat_spec.server_status import ServerStatus
@@ -33,14 +44,18 @@ logger = logging.getLogger(__name__)
 # For the error events of requests that were cut off to reach their clients.
 _FAREWELL_SECONDS = 2
 _LINGER_SECONDS = 1
+# Enough that a few slow templates or long texts leave others a thread.
+_THREADS = 32
 
 
 class _Listener(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings]) -> None:
+    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings], tls: ssl.SSLContext | None = None) -> None:
         # Proxy headers would hide which connection a request came on.
         super().__init__(
             uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False)
         )
+        self.config.load()
+        self.config.ssl = tls
         self._settings = settings
 
     async def on_tick(self, counter: int) -> bool:
@@ -65,44 +80,56 @@ class _Listener(uvicorn.Server):
         yield
 
 
-async def serve(
-    launcher: Launcher,
-    follow: Follow,
-    api_socket: socket.socket,
-    status_socket: socket.socket | None,
-    state: Path | None,
-    keys_folder: Path | None,
-) -> bool:
+async def serve(launcher: Launcher, setup: Setup) -> bool:
     """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     gate = Gate()
     metrics = Metrics(gate)
     loader = Loader(launcher, metrics, ProgressDisplay())
-    supervisor = Supervisor(loader, gate, AttemptNote(state), metrics)
+    supervisor = Supervisor(loader, gate, AttemptNote(setup.state), metrics)
+    manager = Manager(supervisor, setup.first)
+    turns = None if setup.catalog is None else Turns(gate, manager, setup.catalog)
+    models, folder = turns or Models(gate), setup.keys.folder
+    metrics.count_held = lambda: models.num_held
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
-    keys = ApiKeys(keys_folder) if keys_folder else None
+    by_flags = ServerSettings.model_validate(setup.overrides.get("server", {}))
 
     def settings() -> ServerSettings:
-        return supervisor.assignment.server if supervisor.assignment else ServerSettings()
+        return supervisor.assignment.server if supervisor.assignment else by_flags
 
     def status() -> ServerStatus:
         now = supervisor.status()
-        return now.model_copy(update={"ready": False, "error": keys.failure}) if keys and keys.failure else now
+        if folder and folder.failure:
+            return now.model_copy(update={"ready": False, "error": folder.failure})
+        # It takes a request to load a model.
+        return now.model_copy(update={"ready": True}) if setup.catalog and now.phase == "Idle" else now
 
-    app: ASGIApp = make_app([openai_routes(gate, metrics), status_routes(status, metrics)])
-    app = RequireKey(app, keys) if keys else app
-    api = _Listener(Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age), settings)
+    generator = Generator(models, metrics, settings)
+    app = _api(generator, manager, setup, status_routes(status, metrics))
+    recycling = Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age)
+    api = _Listener(recycling, settings, setup.tls)
     probes = _Listener(make_app([status_routes(status, metrics)]), settings)
-    listeners = [asyncio.create_task(api.serve([api_socket]))]
-    if status_socket is not None:
-        listeners.append(asyncio.create_task(probes.serve([status_socket])))
-    logger.info("OpenAI API: %s/v1", _url(api_socket))
-    logger.info("Probes: %s/health, /ready, /status and /metrics", _url(status_socket or api_socket))
+    listeners = [asyncio.create_task(api.serve([setup.api_socket]))]
+    url = _url(setup.api_socket, setup.tls is not None)
+    if setup.status_socket is not None:
+        listeners.append(asyncio.create_task(probes.serve([setup.status_socket])))
+    logger.info("OpenAI API: %s/v1", url)
+    logger.info("KoboldAI API: %s/api", url)
+    logger.info("Documentation: %s/docs", url)
+    logger.info(
+        "Probes: %s/health, /ready, /status and /metrics", _url(setup.status_socket) if setup.status_socket else url
+    )
     supervising = asyncio.create_task(supervisor.run())
-    jobs = [follow(supervisor), log_throughput(metrics.totals, lambda: not settings().disable_log_stats)]
-    helpers = [asyncio.create_task(job) for job in (*jobs, *([keys.follow()] if keys else []))]
+    jobs = [
+        setup.follow(supervisor) if setup.follow else manager.start(),
+        log_throughput(metrics.totals, lambda: not settings().disable_log_stats),
+        *([folder.follow()] if folder else []),
+        *([turns.run()] if turns else []),
+    ]
+    helpers = [asyncio.create_task(job) for job in jobs]
     told_to_stop = asyncio.create_task(signals.get())
     ended, _ = await asyncio.wait(
         [told_to_stop, supervising, *helpers, *listeners], return_when=asyncio.FIRST_COMPLETED
@@ -126,6 +153,22 @@ async def serve(
     return told_to_stop in ended
 
 
-def _url(listening: socket.socket) -> str:
+def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
+    settings, tokenizing = generator.settings, tokenizer_routes(generator)
+    routers = [
+        openai_routes(generator),
+        kobold_routes(generator),
+        kobold_info_routes(generator.models.gate, settings, setup.keys.is_needed),
+        admin_routes(manager, setup.overrides, bool(setup.keys.admin), setup.what_to_edit),
+        about_routes(settings),
+        state,
+    ]
+    app = make_app(routers, has_docs=True)
+    app.include_router(tokenizing, prefix="/v1")
+    app.include_router(tokenizing, include_in_schema=False)
+    return stack.wrap(app, setup.keys, setup.middleware, settings)
+
+
+def _url(listening: socket.socket, has_tls: bool = False) -> str:
     host, port = listening.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -73,8 +73,8 @@ def test_an_interrupted_step_leaves_no_empty_block_in_the_prefix_cache(llm, tiny
     ("prompts", "message"),
     [
         (["fine", ""], "The prompt is empty"),
-        ([[259]], "Token id 259 is not among"),
-        ([[-1]], "Token id -1 is not among"),
+        ([[259]], "Token id 259 in prompt is not among"),
+        ([[-1]], "Token id -1 in prompt is not among"),
         ([[1] * 237], "context holds 256 tokens, but the prompt has 237 and max_tokens is 20"),
         ("text", "takes a list of prompts"),
     ],

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hotseat_engine import RequestError, SamplingParams
-from hotseat_engine.sampler import Draw, sample
+from hotseat_engine.sampling.batch import Draw, sample
 
 
 def by_the_formula(logits, temperature=1.0, top_k=0, top_p=1.0):
@@ -59,7 +59,7 @@ def test_logprobs_are_the_models_own_and_finite():
     assert picked.top_logprobs == [(1, picked.logprob), (0, pytest.approx(math.log(0.25))), (2, -9999)]
 
 
-@pytest.mark.parametrize("temperature", [0, 1e-300, 1, 1e300])
+@pytest.mark.parametrize("temperature", [0, 1e-300, 1, 1e6])
 def test_a_row_of_nan_spoils_no_other(temperature):
     logits = torch.tensor([[0.0, torch.nan], [0.0, 1.0], [torch.inf, 0.0]])
     picks = sample(logits, [Draw(SamplingParams(temperature=temperature, top_p=0.1), 0, 0)] * 3)
@@ -72,10 +72,16 @@ def test_a_row_of_nan_spoils_no_other(temperature):
         *(("temperature", value) for value in (-1, math.nan, math.inf)),
         *(("top_p", value) for value in (1.1, math.nan)),
         *(("stop", value) for value in ("text", [""], ["a"] * 1000)),
-        *(("max_tokens", value) for value in (0, 1.5, 2**70)),
+        *(("max_tokens", value) for value in (-1, 1.5, 2**70)),
         ("top_k", 2**70),
         ("seed", 2**64),
         ("logprobs", 21),
+        ("repetition_penalty", 0),
+        ("mirostat_mode", 3),
+        ("logit_bias", {1: math.nan}),
+        ("token_ban_ranges", [([1], -1, 2)]),
+        ("banned_sequences", [[]]),
+        ("sampler_order", ["top_k", "top_k"]),
     ],
 )
 def test_a_bad_parameter_is_named(field, value):

@@ -64,6 +64,39 @@ def test_the_youngest_is_preempted_and_comes_back_first():
     assert spans(scheduler.schedule()) == [(1, 0, 17)]
 
 
+@pytest.mark.parametrize(("blocks", "seats"), [(4, 8), (20, 2)])
+def test_a_lower_priority_number_takes_the_room_of_the_last_that_runs(blocks, seats):
+    scheduler = Scheduler(blocks, seats, token_budget=100)
+    bulk = [Sequence(number, [number] * 20, priority=5) for number in range(3)]
+    for sequence in bulk:
+        scheduler.add(sequence)
+    assert spans(scheduler.schedule()) == [(0, 0, 20), (1, 0, 20)]
+    for sequence in bulk[:2]:
+        sequence.tokens.append(0)
+    scheduler.add(chat := Sequence(9, [9] * 20))
+    assert spans(scheduler.schedule()) == [(9, 0, 20), (0, 20, 1)]
+    scheduler.remove(chat)
+    bulk[0].tokens.append(0)
+    assert [chunk.sequence_id for chunk in scheduler.schedule()] == [0, 1]
+
+
+def test_a_lower_priority_number_gets_the_budget_before_a_long_prompt_that_runs():
+    scheduler = Scheduler(num_blocks=20, max_sequences=8, token_budget=30)
+    scheduler.add(Sequence(0, [1] * 200, priority=1))
+    scheduler.schedule()
+    scheduler.add(Sequence(1, [2] * 10))
+    assert spans(scheduler.schedule()) == [(1, 0, 10), (0, 30, 20)]
+
+
+def test_only_the_same_salt_shares_a_prefix():
+    scheduler = Scheduler(num_blocks=20, max_sequences=8, token_budget=1000)
+    sequences = [Sequence(number, [1] * 33, salt=salt) for number, salt in enumerate(["", "a", "b", "a", ""])]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    scheduler.schedule()
+    assert [sequence.num_cached for sequence in sequences] == [0, 0, 0, 32, 32]
+
+
 def test_eviction_takes_the_longest_unused_and_the_ends_of_sequences_first():
     pool = BlockPool(3)
     first, second = pool.take(2), pool.take(1)
@@ -91,13 +124,17 @@ def test_random_traffic_always_reads_its_own_tokens_and_leaks_nothing(seed):
     for _ in range(20_000):
         while arrivals and rng.random() < 0.3:
             prompt = rng.choice(stems)[: rng.randint(1, 80)]
-            sequence = Sequence(arrivals.pop(), prompt)
+            sequence = Sequence(arrivals.pop(), prompt, rng.choice([0, 0, 1, 2]))
+            sequence.to_score = range(rng.choice([0, 0, len(prompt) - 1]))
             live[sequence.id] = sequence, len(prompt) + rng.randint(1, 48)
             scheduler.add(sequence)
         if live and rng.random() < 0.01:
             scheduler.remove(live.pop(rng.choice(list(live)))[0])
+        for sequence, _ in live.values():
+            sequence.paused = rng.random() < 0.05
         chunks = scheduler.schedule()
-        assert bool(chunks) == bool(live)
+        assert chunks or not live or any(sequence.paused for sequence, _ in live.values())
+        assert not any(live[chunk.sequence_id][0].paused for chunk in chunks)
         assert len(chunks) <= most
         assert sum(len(chunk.tokens) for chunk in chunks) <= budget
         if rng.random() < 0.002:
@@ -110,7 +147,11 @@ def test_random_traffic_always_reads_its_own_tokens_and_leaks_nothing(seed):
             sequence, length = live[chunk.sequence_id]
             end = chunk.start + len(chunk.tokens)
             assert all(cache[slot(chunk, at)] == sequence.tokens[: at + 1] for at in range(end))
+            assert list(chunk.scored) == [at for at in sequence.to_score if at < end]
+            assert all(at >= chunk.start for at in chunk.scored)
+            sequence.to_score = sequence.to_score[len(chunk.scored) :]
             if chunk.is_last:
+                assert not sequence.to_score
                 sequence.tokens.append(rng.randrange(3))
                 if len(sequence.tokens) == length:
                     scheduler.remove(live.pop(sequence.id)[0])

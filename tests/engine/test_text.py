@@ -25,7 +25,7 @@ def streamed(tokenizer, prompt, tokens, stops=()):
     stream, pieces = TextStream(tokenizer, prompt, stops), []
     for token in tokens:
         pieces.append(stream.add(token))
-        if stream.stopped:
+        if stream.stopped is not None:
             break
     return [*pieces, stream.finish()]
 

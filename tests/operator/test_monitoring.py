@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from hotseat_operator.metrics import Metrics
 from hotseat_operator.watch import Watches
 from hotseat_operator.work_queue import WorkQueue
-from hotseat_server import metrics as server_metrics
+from hotseat_server.metrics import server as server_metrics
 from hotseat_server.switching.gate import Gate
 from hotseat_spec.status import Phase
 
@@ -31,8 +31,7 @@ def samples(text):
 @pytest.fixture(scope="module")
 def exported():
     server = server_metrics.Metrics(Gate())
-    server.count_first_token(0.1)
-    server.count_finished("stop", 1)
+    server.model_name = "chat"
     operator = Metrics({("default", phase.lower()): phase for phase in get_args(Phase)})
     return samples(server.render()) + samples(operator.render(Watches([]), WorkQueue(None)))
 

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from hotseat_engine.request import Stats
-from hotseat_server.cli import make_parser
+from hotseat_server.arguments import make_parser
 from hotseat_server.console import ProgressDisplay, log_throughput
 from hotseat_server.flags import given_settings
 from hotseat_spec.server_status import Progress

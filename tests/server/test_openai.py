@@ -8,19 +8,9 @@ import openai
 import pytest
 
 from tests.support.models import SMOL, real
-from tests.support.server import Server, wait_for
+from tests.support.server import wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    real(SMOL)
-    with Server(
-        tmp_path_factory.mktemp("api"), SMOL, "--served-model-name", "smol", "--max-model-len", "4096"
-    ) as server:
-        server.settled()
-        yield server
 
 
 def chat(server, **fields):
@@ -131,12 +121,42 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(server):
         ("completions", {"prompt": [2**70]}, "prompt", "is not among this model's 0 to 49151"),
         ("completions", {"prompt": [1] * 5000}, "prompt", "context holds 4096 tokens"),
         ("completions", {"max_tokens": 5000, "stream": True}, "max_tokens", "context holds 4096 tokens"),
-        ("completions", {"max_tokens": 0}, "max_tokens", "must be a whole number from 1"),
+        ("completions", {"max_tokens": -1}, "max_tokens", "must be a whole number from 0"),
+        ("completions", {"max_new_tokens": 5000}, "max_new_tokens", "and max_new_tokens is 5000"),
+        ("completions", {"rep_pen": 0}, "rep_pen", "rep_pen must be between"),
+        ("completions", {"logit_bias": {"49152": 1}}, "logit_bias", "is not among this model's"),
+        ("completions", {"logit_bias": {"a": 1}}, "logit_bias", "token ids and numbers"),
+        ("completions", {"custom_token_bans": "1,-2"}, "custom_token_bans", "is not among this model's"),
+        ("completions", {"stop_token_ids": [2**70]}, "stop_token_ids", "is not among this model's"),
+        ("completions", {"token_ban_ranges": [[[10**6], 0, 1]]}, "token_ban_ranges", "is not among this model's"),
+        ("completions", {"min_tokens": 9, "max_tokens": 8}, "min_tokens", "at most max_tokens"),
+        ("completions", {"sampler_priority": ["top_q"]}, "sampler_priority", "no sampler"),
+        ("completions", {"n": 3, "best_of": 2}, "best_of", "at least n"),
+        ("completions", {"n": 128, "prompt": ["a"] * 9}, "n", "1024 sequences"),
+        ("completions", {"n": 128, "custom_token_bans": list(range(40_000))}, "n", "too large"),
+        ("completions", {"n": 11, "use_beam_search": True}, "n", "10 at most"),
+        ("completions", {"use_beam_search": True, "guided_regex": "a"}, "use_beam_search", "structured output"),
+        ("completions", {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+        ("completions", {"guided_regex": "a", "guided_choice": ["b"]}, "guided_choice", "together"),
+        ("completions", {"guided_regex": "(a"}, "guided_regex", "unclosed group"),
+        ("completions", {"guided_json": "{"}, "guided_json", "must be a JSON schema"),
+        ("completions", {"guided_json": {"type": "thing"}}, "guided_json", "thing"),
+        ("completions", {"guided_regex": "a" * 300_000}, "guided_regex", "longer than"),
+        ("completions", {"grammar": "root ::= other"}, "grammar", "'other' not found"),
+        ("completions", {"guided_grammar": "start: <|no_such_token|>"}, "guided_grammar", "no_such_token"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        ("chat/completions", {"tool_choice": "required"}, "tool_choice", "no tools"),
+        ("chat/completions", {"tool_choice": {"function": {"name": "f"}}}, "tool_choice", "not among the tools"),
+        ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),
+        ("chat/completions", {"chat_template_kwargs": {"tools": 1}}, "messages", "tools"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "a " * 5000}]}, "messages", "context holds"),
+        ("detokenize", {"tokens": [-1]}, "tokens", "is not among this model's"),
+        ("tokenize", {}, "prompt", "either prompt or messages"),
         ("completions", {"temperature": "hot"}, "temperature", "valid number"),
         ("completions", {"top_p": 2}, "top_p", "between 0 and 1"),
         ("completions", {"seed": 2**80}, "seed", "64-bit"),
-        ("completions", {"stop": 5}, "stop", "string"),
-        ("completions", {"n": 2}, "n", "not supported"),
+        ("completions", {"stop": 5}, "stop", "valid list"),
+        ("completions", {"suffix": "x"}, "suffix", "not supported"),
         ("chat/completions", {"messages": []}, "messages", "at least 1"),
         ("chat/completions", {"messages": [{"role": "robot"}]}, "messages[0].role", "'system'"),
         (
@@ -155,11 +175,16 @@ def test_a_bad_request_is_a_400_that_names_the_field(server, route, fields, para
     assert words in error["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", rb'{"prompt": "\ud800"}'])
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b'{"a":' * 5000])
 def test_a_body_that_is_no_json_object_is_a_400(server, body):
     response = server.http.post("/v1/completions", content=body)
     assert response.status_code == 400
     assert "must be a JSON object" in response.json()["error"]["message"]
+
+
+def test_half_an_emoji_is_read_as_a_replacement_character(server):
+    body = rb'{"prompt": "\ud83d \\ud83d \ud83d\ude00", "echo": true, "max_tokens": 0}'
+    assert server.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == "\ufffd \\ud83d 😀"
 
 
 def test_a_request_that_is_too_large_is_refused(server):

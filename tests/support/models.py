@@ -87,3 +87,9 @@ class Oracle:
                 worst = max(worst, abs(logprob - float(row[token])))
         assert worst <= tolerance
         return worst
+
+
+def saying(text):
+    """Sampling fields that make a small model say just this, and end. They ban every other token in turn."""
+    wanted = enumerate([*text.encode(), EOS])
+    return {"token_ban_ranges": [([other for other in range(259) if other != token], at, 1) for at, token in wanted]}

@@ -32,7 +32,8 @@ def manifest(source, model=(), **spec):
 
 
 class Server:
-    def __init__(self, folder: Path, *arguments, env=()):
+    def __init__(self, folder: Path, *arguments, env=(), key=None, verify=True):
+        self._key, self._verify = key, verify
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         command = [sys.executable, "-m", "hotseat_server", "serve", "--port", "0", *map(str, arguments)]
         with self._log.open("w") as log:
@@ -45,8 +46,9 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, verify=self._verify, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key or "none", max_retries=0, timeout=120)
         return self
 
     def __exit__(self, *error):

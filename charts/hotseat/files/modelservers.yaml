@@ -252,6 +252,160 @@ spec:
               server:
                 description: The HTTP server. Edits apply with no reload.
                 properties:
+                  samplingDefaults:
+                    description: 'Defaults for requests, such as {"temperature": 0.7}.'
+                    properties:
+                      temperature:
+                        description: 0 is greedy.
+                        maximum: 100
+                        minimum: 0
+                        type: number
+                      topK:
+                        description: Keep this many tokens. 0 keeps all.
+                        exclusiveMaximum: true
+                        minimum: -1
+                        type: integer
+                        maximum: 2147483648
+                      topP:
+                        description: Keep the fewest tokens that hold this share.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      minP:
+                        description: Drop tokens that are less likely than this share of the likeliest.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      repetitionPenalty:
+                        description: Above 1 it discourages tokens of the prompt and the output.
+                        maximum: 100
+                        minimum: 0.01
+                        type: number
+                      presencePenalty:
+                        description: Taken from the logit of each token that the output has.
+                        maximum: 100
+                        minimum: -100
+                        type: number
+                      frequencyPenalty:
+                        description: The same, for each time that the output has it.
+                        maximum: 100
+                        minimum: -100
+                        type: number
+                      maxNewTokens:
+                        description: The default of max_tokens.
+                        exclusiveMaximum: true
+                        minimum: 1
+                        type: integer
+                        maximum: 2147483648
+                    type: object
+                  generationConfig:
+                    description: 'auto takes further defaults from the model''s generation_config.json. Default: auto.'
+                    enum:
+                    - auto
+                    - none
+                    type: string
+                  maxLength:
+                    description: 'The tokens that a KoboldAI request gets if it does not say, and that its clients are
+                      told to ask for. Default: 256.'
+                    minimum: 1
+                    type: integer
+                  responseRole:
+                    description: 'The role of a chat''s answer. Default: assistant.'
+                    minLength: 1
+                    type: string
+                  toolCallParser:
+                    description: 'How the model writes tool calls. auto tells by its chat template. Qwen''s is hermes.
+                      Default: auto.'
+                    enum:
+                    - auto
+                    - hermes
+                    - llama3_json
+                    - mistral
+                    type: string
+                  reasoningParser:
+                    description: 'All but none return a chat answer''s leading <think> block as reasoning_content. Default:
+                      auto.'
+                    enum:
+                    - auto
+                    - none
+                    - deepseek_r1
+                    - qwen3
+                    type: string
+                  trustRequestChatTemplate:
+                    description: 'Let a request bring its own chat template. That is a program, which can take any time
+                      and memory. Default: false.'
+                    type: boolean
+                  returnTokensAsTokenIds:
+                    description: 'Name tokens in logprobs as token_id:N, unless a request says otherwise. Default: false.'
+                    type: boolean
+                  maxWaitingRequests:
+                    description: 'The most sequences that wait, beyond the engine''s maxNumSeqs. Further requests are
+                      answered with 429. Default: 2048.'
+                    minimum: 0
+                    type: integer
+                  sendTimeout:
+                    description: 'A stream is ended when its client has read nothing for this long. 0 means never. Default:
+                      30.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                  allowedOrigins:
+                    description: The web origins that may call the API.
+                    items:
+                      type: string
+                    type: array
+                  allowedMethods:
+                    description: The methods that they may use.
+                    items:
+                      type: string
+                    type: array
+                  allowedHeaders:
+                    description: The headers that they may send.
+                    items:
+                      type: string
+                    type: array
+                  allowCredentials:
+                    description: 'Let them send cookies and client certificates. Default: false.'
+                    type: boolean
+                  rootPath:
+                    description: The prefix under which a proxy shows this server, such as /llm. Routes answer with it
+                      and without.
+                    pattern: ^/
+                    type: string
+                  noUi:
+                    description: 'Serve no page at /. Default: false.'
+                    type: boolean
+                  metricLabels:
+                    description: Labels that clients may set on the metrics of their requests.
+                    items:
+                      pattern: ^[a-zA-Z][a-zA-Z0-9_]*$
+                      type: string
+                    maxItems: 8
+                    type: array
+                  metricLabelsHeader:
+                    description: 'The header that has their values, as a JSON object. Default: x-custom-labels.'
+                    pattern: ^[a-zA-Z0-9_-]+$
+                    type: string
+                  disableLogRequests:
+                    description: 'Do not log a line for each request. Default: false.'
+                    type: boolean
+                  requestLogFormat:
+                    description: 'The form of that line. Default: text.'
+                    enum:
+                    - text
+                    - json
+                    type: string
+                  logPrompts:
+                    description: 'Add the prompt to that line. Default: false.'
+                    type: boolean
+                  maxLogLen:
+                    description: 'The most characters of a prompt that are logged. Default: 1000.'
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: integer
+                    maximum: 2147483648
                   disableLogStats:
                     description: 'Do not log a throughput line every 10 seconds under load. Default: false.'
                     type: boolean

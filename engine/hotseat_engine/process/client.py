@@ -5,10 +5,11 @@ import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from hotseat_engine.errors import ModelError
+from hotseat_engine.params import SamplingParams
 from hotseat_engine.prepared import Prepared
 from hotseat_engine.process import messages
 from hotseat_engine.process.link import Link
-from hotseat_engine.request import Delta, Request, SamplingParams, Stats
+from hotseat_engine.request import Delta, Request, Stats
 
 
 class EngineGone(Exception):
@@ -24,6 +25,7 @@ class EngineClient:
         """Why the engine takes no more requests."""
         self.on_death: Callable[[], None] = lambda: None
         """Called if the engine ends without being stopped, before its requests hear of it."""
+        self.on_step: Callable[[Stats], None] = lambda stats: None
         self._link = link
         self._ids = itertools.count()
         self._inboxes: dict[int, asyncio.Queue[Delta | None]] = {}
@@ -34,10 +36,8 @@ class EngineClient:
     ) -> AsyncGenerator[tuple[int, Delta], None]:
         """Each prompt's deltas, with its index. Closing the generator aborts what is unfinished.
 
-        Raises RequestError before anything runs, or EngineGone.
+        A prompt that `prepared.check` would refuse ends with an error delta. Raises EngineGone.
         """
-        for prompt, params in prompts:
-            self.prepared.check(prompt, params)
         if self.gone is not None:
             raise EngineGone(self.gone)
         inbox: asyncio.Queue[Delta | None] = asyncio.Queue()
@@ -69,6 +69,7 @@ class EngineClient:
                 step = await self._link.receive()
                 assert isinstance(step, messages.Step)
                 self.stats = step.stats
+                self.on_step(step.stats)
                 for delta in step.deltas:
                     take = self._inboxes.pop if delta.finish_reason else self._inboxes.get
                     if inbox := take(delta.request_id, None):

@@ -11,16 +11,18 @@ import msgspec
 import torch
 
 from hotseat_engine.engine import Engine
-from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.errors import ModelError, RequestError, one_line
 from hotseat_engine.machine import find_machine
 from hotseat_engine.prepare import prepare
 from hotseat_engine.process import messages
+from hotseat_engine.request import Delta
 from hotseat_engine.sources.cache import WeightCache
 from hotseat_spec.assignment import Revision
 
 logger = logging.getLogger(__name__)
 
 _PROGRESS_INTERVAL = 0.1
+_LISTENING_SECONDS = 0.05
 
 
 class _CallerGone(BaseException):
@@ -109,16 +111,22 @@ def _do(job: messages.ToWorker, channel: _Channel) -> None:
         torch.set_num_threads(job.prepared.plan.threads)
     channel.send(messages.IsLoaded(engine.backend))
     while True:
-        if engine.idle:
-            _obey(channel.receive(), engine)
-        while channel.has_message():
-            _obey(channel.receive(), engine)
-        channel.send(messages.Step(engine.step(), engine.stats()))
+        refused = _obey(channel.receive(), engine) if engine.idle else []
+        # A flood of requests must not keep those that run from their next step.
+        deadline = time.monotonic() + _LISTENING_SECONDS
+        while channel.has_message() and time.monotonic() < deadline:
+            refused += _obey(channel.receive(), engine)
+        channel.send(messages.Step(refused + engine.step(), engine.stats()))
 
 
-def _obey(message: messages.ToWorker, engine: Engine) -> None:
-    if isinstance(message, messages.Submit):
-        engine.add(message.request)
-    else:
-        assert isinstance(message, messages.Abort)
+def _obey(message: messages.ToWorker, engine: Engine) -> list[Delta]:
+    """The error delta of a request that cannot be run, or else none."""
+    if isinstance(message, messages.Abort):
         engine.abort(message.request_id)
+        return []
+    assert isinstance(message, messages.Submit)
+    try:
+        engine.add(message.request)
+    except RequestError as error:
+        return [Delta.failure(message.request.id, error)]
+    return []

@@ -1,94 +1,75 @@
-"""Request bodies. Unknown fields are ignored, and null means absent."""
+"""The bodies of completions and chats."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, StrictInt, field_validator
 
-from hotseat_engine.request import MAX_LOGPROBS, SamplingParams
+from hotseat_engine.errors import RequestError
+from hotseat_engine.params import MAX_LOGPROBS
 from hotseat_server.errors import ApiError
-
-_MAX_PROMPTS = 1024
-
-# Fields that would change the answer and that we do not have, with the values that ask for nothing.
-# To ignore one would be to give a wrong answer silently.
-_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "logit_bias": ({},),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "tools": ([],),
-    "functions": ([],),
-    "response_format": ({"type": "text"},),
-}
+from hotseat_server.generation.ask import MAX_SEQUENCES, Ask, keep_end
+from hotseat_server.generation.fields import aliased
+from hotseat_server.generation.guides import Guide
+from hotseat_server.http.body import Fields, Items
+from hotseat_server.openai.calls import FORMATS, CallFormat, detect_format
+from hotseat_server.openai.conversation import Conversation
+from hotseat_server.openai.tools import forcing_grammar
+from hotseat_server.switching.served import Served
+from hotseat_spec.settings import ServerSettings
 
 
-class _Body(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+def _refuse(value: object) -> None:
+    if value:
+        raise ValueError("is not supported, and to ignore it would give a wrong answer")
 
 
-class StreamOptions(_Body):
+Unsupported = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported.")]
+
+
+class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class GenerationRequest(_Body, extra="allow"):
+class OpenAIRequest(Ask):
     """What the two routes have in common."""
 
-    model: str | None = None
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    stop: str | list[str] = ""
-    ignore_eos: bool = False
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    return_tokens_as_token_ids: bool | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """Keep this many of the prompt's last tokens. -1 keeps what fits beside max_tokens."""
+    truncation_length: int = Field(0, ge=0)
+    """Cut the prompt's start, so that it and max_tokens come to no more than this."""
+    suffix: Unsupported = None
+    functions: Unsupported = None
+    allowed_token_ids: Unsupported = None
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            request = cls.model_validate_json(body)
-        except ValidationError as error:
-            raise _invalid(error) from None
-        for name, value in (request.model_extra or {}).items():
-            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-                raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
-        return request
-
-    def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        return SamplingParams(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            seed=self.seed,
-            stop=list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
-            ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
-        )
+    def _fitted(self, prompt: str | list[int], served: Served, add_special_tokens: bool) -> list[int]:
+        tokenizer, context = served.tokenizer, served.engine.prepared.plan.max_model_len
+        count, answer = self.truncate_prompt_tokens, self.max_tokens or 1
+        if count == 0:
+            raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
+        if count == -1 or (count is None and self.truncation_length):
+            count = max(min(self.truncation_length or context, context) - answer, 1)
+        encode: Callable[[str, bool], list[int]] = tokenizer.encode if count is None else tokenizer.encode_end
+        tokens = encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        return tokens if count is None else keep_end(tokens, count, tokenizer.start_tokens)
 
 
-class CompletionRequest(GenerationRequest):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+class CompletionRequest(OpenAIRequest):
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: int | None = None
+    add_special_tokens: bool = aliased("add_special_tokens", "add_bos_token", default=True)
 
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _one_of_four(cls, value: Any, validate: Any) -> Any:
         try:
             return validate(value)
-        except ValidationError:
+        except ValueError:
             raise ValueError("must be a string or a list of token ids, or a list of either") from None
 
     @field_validator("logprobs", mode="before")
@@ -96,54 +77,61 @@ class CompletionRequest(GenerationRequest):
     def _false_is_none(cls, value: Any) -> Any:
         return None if value is False else value
 
-    def prompts(self) -> list[str | list[int]]:
+    def given_prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int):
             return [prompt]
-        if len(prompt) > _MAX_PROMPTS:
-            raise ApiError(400, f"A request may have {_MAX_PROMPTS} prompts, and this one has {len(prompt)}.", "prompt")
+        if (count := len(prompt)) > MAX_SEQUENCES:
+            raise ApiError(400, f"A request may have {MAX_SEQUENCES} prompts, and this one has {count}.", "prompt")
         return prompt
 
-    def params(self, room: int) -> SamplingParams:
-        """`room` is what the prompt leaves of the context. Only the default gives way to it."""
-        return self._params(max(min(16, room), 1) if self.max_tokens is None else self.max_tokens, self.logprobs)
+    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]:
+        return [self._fitted(prompt, served, self.add_special_tokens) for prompt in self.given_prompts()]
+
+    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
+        counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
+        return {"logprobs": self.logprobs, "prompt_logprobs": max(counts, default=None)}
+
+    def default_max_tokens(self) -> int:
+        return 16
 
 
-class Message(_Body, extra="allow"):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("only parts of type text are supported")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump() | {"role": "system" if self.role == "developer" else self.role}
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
+class ChatRequest(OpenAIRequest, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    add_special_tokens: bool = False
 
-    def params(self) -> SamplingParams:
+    def guides(self) -> list[Guide]:
+        forced = self.forced_tools()
+        if not forced:
+            return super().guides()
+        # A call is no answer, so a response_format has nothing to shape.
+        return [Guide("grammar", forcing_grammar(forced, self.may_call_several), "tools")]
+
+    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]:
+        return [self._fitted(self.render(served.tokenizer, settings), served, self.add_special_tokens)]
+
+    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self._params(self.max_completion_tokens or self.max_tokens, self.top_logprobs if self.logprobs else None)
+        found = self.call_format(served, settings)
+        marks = ("<think>", "</think>", *((found.opener, found.closer) if found else ()))
+        ids = [served.tokenizer.backend.token_to_id(mark) for mark in marks if mark]
+        return {
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "prompt_logprobs": self.prompt_logprobs,
+            "shown_tokens": [at for at in ids if at is not None and at < served.engine.prepared.config.vocab_size],
+        }
 
+    def call_format(self, served: Served, settings: ServerSettings) -> CallFormat | None:
+        """How the answer's tool calls are written, or None if it is to have none."""
+        if self.forced_tools():
+            return FORMATS["llama3_json"]
+        if not self.tools or self.tool_choice == "none":
+            return None
+        return detect_format(self.template(served.tokenizer), settings.tool_call_parser)
 
-def _invalid(error: ValidationError) -> ApiError:
-    problem = error.errors()[0]
-    text = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return ApiError(400, f"The request's body must be a JSON object. {text}.")
-    # The location also names the members of unions, which are not fields.
-    parts = [part for part in problem["loc"] if isinstance(part, int) or part not in ("str", "list[str]")]
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")
-    return ApiError(400, f"{param} is required." if problem["type"] == "missing" else f"{param}: {text}.", param)
+    def renamed(self, error: RequestError) -> ApiError:
+        problem = super().renamed(error)
+        problem.param = "messages" if problem.param == "prompt" else problem.param
+        return problem

@@ -1,96 +1,87 @@
-"""The routes under /v1."""
+"""Completions, chats and the list of models."""
 
 import asyncio
 import time
-import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections import defaultdict
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from hotseat_engine.request import Delta, SamplingParams
-from hotseat_server.body import read_body
-from hotseat_server.generation import generate
-from hotseat_server.metrics import Metrics
-from hotseat_server.openai.reply import Reply
-from hotseat_server.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
-from hotseat_server.openai.shapes import ChatChoice, Choice, Json, TextChoice, usage
-from hotseat_server.switching.gate import Gate
-from hotseat_server.switching.served import Served
-
-Prompts = list[tuple[list[int], SamplingParams]]
+from hotseat_engine.request import Delta
+from hotseat_server.errors import unknown_model
+from hotseat_server.generation.path import Generator
+from hotseat_server.http.record import Record
+from hotseat_server.http.reply import Json, Reply
+from hotseat_server.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
+from hotseat_server.openai.shapes import ChatChoice, Choice, TextChoice, usage
 
 
-def openai_routes(gate: Gate, metrics: Metrics) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def openai_routes(generator: Generator) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
 
+    def card(name: str, context: int | None) -> Json:
+        return {"id": name, "object": "model", "created": started, "owned_by": "hotseat", "max_model_len": context}
+
+    def reply(request: Request, body: OpenAIRequest, shape: type[Choice]) -> Response:
+        bodies = _answer(generator, Record.of(request.scope), body, shape)
+        return Reply(bodies, body.stream, generator.settings().send_timeout)
+
     @router.get("/models")
-    async def models() -> Json:
-        served = gate.latest()
-        context = served.engine.prepared.plan.max_model_len
-        details = {"object": "model", "created": started, "owned_by": "hotseat", "max_model_len": context}
-        return {"object": "list", "data": [{"id": name, **details} for name in served.names]}
+    async def list_models() -> Json:
+        return {"object": "list", "data": [card(*pair) for pair in generator.models.contexts().items()]}
 
-    @router.post("/completions")
-    async def completions(request: Request) -> Response:
-        body = CompletionRequest.parse(await read_body(request))
+    @router.get("/models/{name:path}")
+    async def get_model(name: str) -> Json:
+        contexts = generator.models.contexts()
+        if name not in contexts:
+            raise unknown_model(name, contexts)
+        return card(name, contexts[name])
 
-        def tokenize(served: Served) -> Prompts:
-            prompts = [served.tokenizer.encode(each) if isinstance(each, str) else each for each in body.prompts()]
-            context = served.engine.prepared.plan.max_model_len
-            return [(prompt, body.params(context - len(prompt))) for prompt in prompts]
+    @router.post("/completions", openapi_extra=CompletionRequest.openapi())
+    async def complete(request: Request) -> Response:
+        return reply(request, await CompletionRequest.read(request), TextChoice)
 
-        return Reply(_answer(gate, metrics, body, tokenize, TextChoice), body.stream)
-
-    @router.post("/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = ChatRequest.parse(await read_body(request))
-        params = body.params()
-
-        def tokenize(served: Served) -> Prompts:
-            return [(served.tokenizer.encode_chat([message.for_template() for message in body.messages]), params)]
-
-        return Reply(_answer(gate, metrics, body, tokenize, ChatChoice), body.stream)
+    @router.post("/chat/completions", openapi_extra=ChatRequest.openapi())
+    async def chat(request: Request) -> Response:
+        return reply(request, await ChatRequest.read(request), ChatChoice)
 
     return router
 
 
-async def _answer(
-    gate: Gate, metrics: Metrics, body: GenerationRequest, tokenize: Callable[[Served], Prompts], shape: type[Choice]
-) -> AsyncGenerator[Json, None]:
+async def _answer(generator: Generator, record: Record, body: Any, shape: type[Choice]) -> AsyncGenerator[Json, None]:
     """The chunks of a stream, or else the one whole answer."""
-    arrived = time.monotonic()
-    async with gate.bind() as served:
+    outputs: defaultdict[int, list[Delta]] = defaultdict(list)
+    choices: dict[int, Choice] = {}
+    async with generator.run(body, record) as run, aclosing(run.deltas()) as deltas:
+        settings, options = generator.settings(), body.stream_options
         head = {
-            "id": f"{shape.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{shape.id_prefix}-{record.id}",
             "object": shape.chunk_object if body.stream else shape.whole_object,
             "created": int(time.time()),
-            "model": served.name_for(body.model),
-            "system_fingerprint": served.revision.id,
+            "model": run.name,
+            "system_fingerprint": run.served.revision.id,
         }
-        prompts = await asyncio.to_thread(tokenize, served)
-        choices = [shape(index, served.tokenizer, body.stream) for index in range(len(prompts))]
-        outputs: list[list[Delta]] = [[] for _ in prompts]
-        async with aclosing(generate(served, prompts, metrics, arrived)) as tokens:
-            async for index, delta, sample in tokens:
+        async for index, delta in deltas:
+            if not body.stream:
                 outputs[index].append(delta)
-                if body.stream and (delta.text or delta.finish_reason or sample.logprob is not None):
-                    yield head | {"choices": [choices[index].write(delta.text, [sample], delta.finish_reason)]}
+                continue
+            if index not in choices:
+                choices[index] = shape(body, run, settings, index)
+            write = choices[index].write
+            # The logprobs of a whole prompt or a whole answer take a while to write.
+            if choice := await asyncio.to_thread(write, [delta]) if delta.prompt_samples else write([delta]):
+                yield head | {"choices": [choice]} | ({"usage": usage(run)} if options.continuous_usage_stats else {})
 
-    counts = usage(
-        prompt_tokens=sum(len(prompt) for prompt, _ in prompts),
-        cached_tokens=sum(output[-1].cached_tokens for output in outputs),
-        completion_tokens=sum(map(len, outputs)),
-    )
+    def write_all() -> list[Json | None]:
+        return [shape(body, run, settings, index).write(outputs[index]) for index in sorted(outputs)]
+
     if not body.stream:
-        # With logprobs, a long answer takes a while to write.
-        whole = await asyncio.to_thread(lambda: list(map(_whole, choices, outputs)))
-        yield head | {"choices": whole, "usage": counts}
-    elif body.stream_options.include_usage:
-        yield head | {"choices": [], "usage": counts}
-
-
-def _whole(choice: Choice, deltas: list[Delta]) -> Json:
-    samples = [delta.sample for delta in deltas if delta.sample is not None]
-    return choice.write("".join(delta.text for delta in deltas), samples, deltas[-1].finish_reason)
+        whole = await asyncio.to_thread(write_all)
+        # A chat has one prompt, and vLLM puts its logprobs at the top.
+        scores = {"prompt_logprobs": whole[0].get("prompt_logprobs")} if shape is ChatChoice and whole[0] else {}
+        yield head | {"choices": whole, "usage": usage(run)} | (scores if body.prompt_logprobs is not None else {})
+    elif options.include_usage:
+        yield head | {"choices": [], "usage": usage(run)}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hotseat_engine.errors import ModelError, RequestError
+from hotseat_engine.params import SamplingParams
 from hotseat_engine.process.client import EngineGone
-from hotseat_engine.request import SamplingParams
 from hotseat_server.switching.served import Served
 from hotseat_spec.settings import Check
 
@@ -19,6 +19,8 @@ async def run_checks(served: Served, checks: Sequence[Check]) -> Served:
             (served.tokenizer.encode(check.prompt), SamplingParams(temperature=0, max_tokens=check.max_tokens))
             for check in checks
         ]
+        for prompt, params in prompts:
+            served.engine.prepared.check(prompt, params)
         async for index, delta in served.engine.generate(prompts):
             answers[index] += delta.text
     except RequestError as error:

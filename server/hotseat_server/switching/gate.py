@@ -10,6 +10,7 @@ from hotseat_server.switching.served import Served
 from hotseat_spec.settings import RolloutSettings
 
 STILL_LOADING = "The model is still loading. /status shows how far it is."
+NO_MODEL = "No model is loaded. An admin can load one with POST /v1/model/load."
 
 
 class Gate:
@@ -31,6 +32,11 @@ class Gate:
         return self._refusal is None
 
     @property
+    def is_empty(self) -> bool:
+        """No model serves, and none is wanted."""
+        return self._refusal == NO_MODEL
+
+    @property
     def num_held(self) -> int:
         return len(self._held)
 
@@ -42,7 +48,7 @@ class Gate:
         self.served, self._refusal = None, None
 
     def refuse(self, why: str) -> None:
-        self.served, self._refusal = None, why
+        self.served, self._latest, self._refusal = None, None, why
         self._release_held()
 
     def latest(self) -> Served:

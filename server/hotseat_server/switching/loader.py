@@ -10,7 +10,7 @@ from hotseat_engine.prepared import Prepared
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.process.launcher import Launcher
 from hotseat_engine.tokenizer import Tokenizer
-from hotseat_server.metrics import Metrics
+from hotseat_server.metrics.server import Metrics
 from hotseat_server.switching.checks import run_checks
 from hotseat_server.switching.served import Served
 from hotseat_spec.assignment import Revision

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import dataclass, field
 
 from hotseat_engine.process.client import EngineClient
+from hotseat_engine.sources.locate import model_name
 from hotseat_engine.tokenizer import Tokenizer
-from hotseat_server.errors import ApiError
-from hotseat_spec.assignment import Revision
-from hotseat_spec.settings import Check
+from hotseat_server.errors import unknown_model
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.settings import Check, ModelSettings
 
 
 class Users:
@@ -18,6 +20,11 @@ class Users:
         self._count = 0
         self._none = asyncio.Event()
         self._none.set()
+        self._last_left = time.monotonic()
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._count else time.monotonic() - self._last_left
 
     def enter(self) -> None:
         self._count += 1
@@ -25,6 +32,7 @@ class Users:
 
     def leave(self) -> None:
         self._count -= 1
+        self._last_left = time.monotonic()
         if self._count == 0:
             self._none.set()
 
@@ -56,5 +64,8 @@ class Served:
             return str(requested)
         if not requested or requested in self.former_names + self.shared_names:
             return self.names[0]
-        message = f"The model {requested!r} is not served here. Valid names: {', '.join(self.names)}."
-        raise ApiError(404, message, "model", "model_not_found")
+        raise unknown_model(requested, self.names)
+
+
+def names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))

@@ -14,16 +14,15 @@ from typing import Literal
 from hotseat_engine.errors import ModelError, one_line, size_text
 from hotseat_engine.plan import Plan
 from hotseat_engine.prepared import Prepared
-from hotseat_engine.sources.locate import model_name
-from hotseat_server.metrics import Metrics
+from hotseat_server.metrics.server import Metrics
 from hotseat_server.switching.checks import run_checks
-from hotseat_server.switching.gate import STILL_LOADING, Gate
+from hotseat_server.switching.gate import NO_MODEL, STILL_LOADING, Gate
 from hotseat_server.switching.loader import Loader
 from hotseat_server.switching.note import Attempt, AttemptNote
-from hotseat_server.switching.served import Served
+from hotseat_server.switching.served import Served, names_of
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Failure, Phase, RevisionStatus, ServerStatus
-from hotseat_spec.settings import Check, ModelSettings, RolloutSettings
+from hotseat_spec.settings import Check, RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +34,13 @@ _LONGEST_RETRY_SECONDS = 60.0
 _LEAST_LEAVE_SECONDS = 3.5
 _QUIET_SECONDS = 1.0
 _MOST_LEAVE_SECONDS = 15.0
+_SHUTTING_DOWN = "The server is shutting down."
 
 
 class Supervisor:
     def __init__(self, loader: Loader, gate: Gate, note: AttemptNote, metrics: Metrics) -> None:
         self.assignment: Assignment | None = None
-        self.tried = asyncio.Event()
-        """Set once the first assignment serves or has failed."""
+        self._settled = asyncio.Event()
         self._loader, self._gate, self._note, self._metrics = loader, gate, note, metrics
         self._interrupted = note.read()
         # The last revision that served. Its engine is gone while the gate is not open.
@@ -61,14 +60,27 @@ class Supervisor:
         """Whether clients had better go to another replica."""
         return self._stopping or (self._replacing and self.assignment is not None and self.assignment.mode == "leave")
 
-    def assign(self, assignment: Assignment) -> None:
+    async def settle(self, assignment: Assignment | None) -> Failure | None:
+        """Assigns, and waits until the revision serves or has failed. None unloads the model."""
+        self.assign(assignment)
+        if not self._stopping:
+            await self._settled.wait()
+        if self._stopping:
+            return Failure(reason="Stopping", message=_SHUTTING_DOWN)
+        return self._failure_of(assignment) if assignment else None
+
+    def assign(self, assignment: Assignment | None) -> None:
         before, self.assignment, self._unreadable = self.assignment, assignment, None
+        self._settled.clear()
+        self._news.set()
+        if assignment is None:
+            self._cancel_switch()
+            return
         self._gate.limits = assignment.rollout
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
             self._retry_seconds = _FIRST_RETRY_SECONDS
         if before and (before.wanted.id, before.rollout) != (assignment.wanted.id, assignment.rollout):
             self._cancel_switch()
-        self._news.set()
 
     def reject(self, message: str) -> None:
         """Reports an assignment that could not be read. The one before it stays in force."""
@@ -78,7 +90,9 @@ class Supervisor:
     def status(self) -> ServerStatus:
         served, assignment = self._gate.served, self.assignment
         at_rest: Phase = "Serving" if served else "Failed" if self._failure else "Starting"
-        if served and self._loader.is_draining:
+        if self._gate.is_empty:
+            at_rest = "Idle"
+        elif served and self._loader.is_draining:
             at_rest = "Draining"
         return ServerStatus(
             phase="Stopping" if self._stopping else self._loader.phase or at_rest,
@@ -102,21 +116,34 @@ class Supervisor:
             except TimeoutError:
                 self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
             self._news.clear()
-            if self.assignment is not None and not self._stopping:
-                self._work = asyncio.create_task(self._reconcile(self.assignment))
+            if not self._stopping:
+                assignment = self.assignment
+                self._work = asyncio.create_task(self._reconcile(assignment) if assignment else self._unload())
                 await asyncio.wait([self._work])
                 if not self._work.cancelled():
                     self._work.result()
-                    self.tried.set()
+                    if assignment is self.assignment:
+                        self._settled.set()
 
     def stop(self) -> None:
         """Gives up any switch, at any step. Running requests go on, and held ones are refused."""
         self._stopping = True
         self._news.set()
+        self._settled.set()
         if self._work is not None:
             self._work.cancel()
         if self._gate.served is None:
-            self._gate.refuse("The server is shutting down.")
+            self._gate.refuse(_SHUTTING_DOWN)
+
+    async def _unload(self) -> None:
+        good, self._good, self._failure = self._good, None, None
+        self._gate.refuse(NO_MODEL)
+        if good is not None:
+            logger.info("Unloading %s", _describe(good.revision))
+            self._loader.retire(good, self._gate.limits.drain_timeout)
+        await self._loader.wait_for_drains()
+        self._loader.keep_files([], None)
+        self._loader.phase = None
 
     async def _reconcile(self, assignment: Assignment) -> None:
         spare = self._recall_interrupted(assignment) or assignment.fallback
@@ -191,7 +218,7 @@ class Supervisor:
             new, old = await load(prepared), None
         names = self._serve(new, assignment).names
         self._note.clear()
-        self._metrics.count_switch("succeeded")
+        self._metrics.count_switch(time.monotonic() - started)
         logger.info("Serving %s after %.1f s, as: %s", _describe(wanted), time.monotonic() - started, ", ".join(names))
         if old is not None and old.engine is not new.engine:
             self._loader.retire(old, rollout.drain_timeout)
@@ -243,12 +270,12 @@ class Supervisor:
         self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
 
     def _serve(self, served: Served, assignment: Assignment) -> Served:
-        good, names = self._good, _names_of(served.revision.model, assignment)
+        good, names = self._good, names_of(served.revision.model, assignment)
         unchanged = good is not None and (good.revision.id, good.names) == (served.revision.id, names)
         former = () if good is None else good.former_names if unchanged else good.names
         # Clients cannot choose their replica, so each answers to what the others may.
         others = (assignment.fallback.model if assignment.fallback else None, assignment.previous)
-        shared = tuple(name for model in others if model for name in _names_of(model, assignment))
+        shared = tuple(name for model in others if model for name in names_of(model, assignment))
         self._good = replace(served, names=names, former_names=former, shared_names=shared)
         if served.revision.id == assignment.wanted.id:
             self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
@@ -276,7 +303,7 @@ class Supervisor:
 
     def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
         logger.error("%s failed. %s", _describe(assignment.wanted), error)
-        self._metrics.count_switch("failed")
+        self._metrics.count_failed_switch()
         self._failure = Failure(
             revision=assignment.wanted.id,
             attempt=assignment.attempt,
@@ -315,10 +342,6 @@ class Supervisor:
         if self._may_cancel and self._work is not None:
             self._may_cancel = False
             self._work.cancel()
-
-
-def _names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
 
 
 def _is_known_good(assignment: Assignment) -> bool:

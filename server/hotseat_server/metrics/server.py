@@ -1,6 +1,7 @@
-"""Prometheus metrics, under the names that gateways and dashboards know from vLLM. They outlive any one engine."""
+"""The metrics of the server and its engines."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,37 +9,34 @@ from prometheus_client.registry import Collector
 
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.request import Stats
+from hotseat_kernels import BLOCK_SIZE
+from hotseat_server.http.record import Record
+from hotseat_server.metrics.requests import SECONDS, TOKENS, RequestMetrics, Timer
 from hotseat_server.switching.gate import Gate
+from hotseat_spec.settings import ServerSettings
 
 _LABELS = ("model_name",)
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
 class Metrics(Collector):
     def __init__(self, gate: Gate) -> None:
         self.model_name = ""
         """The label on every series. It is the server's own name, so that a switch does not start new series."""
+        self.count_held: Callable[[], int] = lambda: gate.num_held
         self._gate = gate
         self._engines: set[EngineClient] = set()
         self._ended = Stats()
+        self._requests = RequestMetrics(())
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        self._finished = Counter(
-            "vllm:request_success", "Requests that finished.", (*_LABELS, "finished_reason"), registry=registry
+        self._step_tokens = Histogram(
+            "vllm:iteration_tokens_total", "Tokens in a step of the engine.", _LABELS, buckets=TOKENS, registry=registry
         )
-        self._first_token = Histogram(
-            "vllm:time_to_first_token_seconds",
-            "From arrival to first token.",
-            _LABELS,
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._latency = Histogram(
-            "vllm:e2e_request_latency_seconds",
-            "From arrival to last token.",
-            _LABELS,
-            buckets=_SECONDS,
+        self._switch_seconds = Histogram(
+            "hotseat_switch_seconds",
+            "From being asked for a revision to serving it.",
+            buckets=SECONDS,
             registry=registry,
         )
         self._switches = Counter(
@@ -50,6 +48,7 @@ class Metrics(Collector):
 
     def watch(self, engine: EngineClient) -> None:
         self._engines.add(engine)
+        engine.on_step = self._count_step
 
     def forget(self, engine: EngineClient) -> None:
         if engine in self._engines:
@@ -66,21 +65,29 @@ class Metrics(Collector):
         totals.cache_usage = self._gate.served.engine.stats.cache_usage if self._gate.served else 0.0
         return totals
 
-    def count_first_token(self, seconds: float) -> None:
-        self._first_token.labels(self.model_name).observe(seconds)
+    def time_request(self, record: Record, settings: ServerSettings, held_seconds: float) -> Timer:
+        # A metric's labels are fixed, so these start afresh if the owner allows others.
+        if self._requests.custom != settings.metric_labels:
+            self._requests = RequestMetrics(settings.metric_labels)
+        series = self._requests.series(self.model_name, record.headers.get(settings.metric_labels_header, ""))
+        return Timer(series, record.arrived, held_seconds)
 
-    def count_finished(self, reason: str, seconds: float) -> None:
-        self._finished.labels(self.model_name, reason).inc()
-        self._latency.labels(self.model_name).observe(seconds)
+    def count_switch(self, seconds: float) -> None:
+        self._switches.labels("succeeded").inc()
+        self._switch_seconds.observe(seconds)
 
-    def count_switch(self, result: str) -> None:
-        self._switches.labels(result).inc()
+    def count_failed_switch(self) -> None:
+        self._switches.labels("failed").inc()
 
     def count_death(self) -> None:
         self._deaths.inc()
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        if self.model_name:
+            # Dashboards can then take a rate from the first request on.
+            self._requests.series(self.model_name)
+            self._step_tokens.labels(self.model_name)
+        return generate_latest(self._registry) + generate_latest(self._requests.registry)
 
     def collect(self) -> Iterator[Metric]:
         totals, gauge, counter = self.totals(), GaugeMetricFamily, CounterMetricFamily
@@ -88,7 +95,8 @@ class Metrics(Collector):
             (gauge, "vllm:num_requests_running", totals.running, "Requests in the batch."),
             (gauge, "vllm:num_requests_waiting", totals.waiting, "Requests that wait for room in the batch."),
             (gauge, "vllm:kv_cache_usage_perc", totals.cache_usage, "The share of the KV cache in use, 0 to 1."),
-            (gauge, "hotseat_held_requests", self._gate.num_held, "Requests held while the model is replaced."),
+            (gauge, "vllm:gpu_cache_usage_perc", totals.cache_usage, "The former name of kv_cache_usage_perc."),
+            (gauge, "hotseat_held_requests", self.count_held(), "Requests held while the model is replaced."),
             (counter, "vllm:prompt_tokens", totals.prompt_tokens, "Prompt tokens, cached or not."),
             (counter, "vllm:generation_tokens", totals.generated_tokens, "Generated tokens."),
             (counter, "vllm:prefix_cache_queries", totals.prompt_tokens, "Tokens looked for in the prefix cache."),
@@ -98,6 +106,22 @@ class Metrics(Collector):
             family = kind(name, text, labels=_LABELS)
             family.add_metric([self.model_name], value)
             yield family
+        if served := self._gate.served:
+            blocks = served.engine.prepared.plan.num_blocks
+            cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks), "enable_prefix_caching": "True"}
+            yield _info("vllm:cache_config_info", "The KV cache's shape.", cache, 1)
+        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        yield _info("vllm:lora_requests_info", "The adapters in use, and when that was so.", adapters, time.time())
+
+    def _count_step(self, stats: Stats) -> None:
+        if stats.step_tokens and self.model_name:
+            self._step_tokens.labels(self.model_name).observe(stats.step_tokens)
+
+
+def _info(name: str, text: str, labels: dict[str, str], value: float) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=list(labels))
+    family.add_metric(list(labels.values()), value)
+    return family
 
 
 def _with_counts_of(total: Stats, more: Stats) -> Stats:

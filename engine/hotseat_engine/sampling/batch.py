@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hotseat_engine.request import Sample, SamplingParams
+from hotseat_engine.params import GREEDY_BELOW, SamplingParams
+from hotseat_engine.request import Sample
+from hotseat_engine.sampling.chain import Chain
 
-_GREEDY_BELOW = 1e-5
 # Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
 _FIRST_CANDIDATES = 128
 
@@ -25,10 +26,10 @@ class Draw:
     params: SamplingParams
     seed: int
     position: int
+    chain: Chain | None = None
 
-    @property
-    def uniform(self) -> float:
-        digest = hashlib.blake2b(f"{self.seed}:{self.position}".encode(), digest_size=8).digest()
+    def uniform(self, purpose: str = "") -> float:
+        digest = hashlib.blake2b(f"{self.seed}:{self.position}{purpose}".encode(), digest_size=8).digest()
         return (int.from_bytes(digest) >> 11) / 2**53
 
 
@@ -37,7 +38,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     groups: defaultdict[Callable[[Tensor, Sequence[Draw]], Tensor], list[int]] = defaultdict(list)
     for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
         if math.isfinite(peak):
-            groups[_method(draw.params, logits.shape[1])].append(row)
+            groups[_method(draw, logits.shape[1])].append(row)
 
     samples: list[Sample | None] = [None] * len(draws)
     for method, rows in groups.items():
@@ -48,12 +49,34 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     return samples
 
 
-def _method(params: SamplingParams, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], Tensor]:
-    if params.temperature < _GREEDY_BELOW:
+def score(logits: Tensor, tokens: Sequence[int], count: int) -> list[Sample] | None:
+    """Each row's logprob for its token, with the `count` likeliest. None if a row is not a number."""
+    if not logits.amax(-1).isfinite().all():
+        return None
+    logprobs = _logprobs(logits)
+    own = logprobs.gather(1, _column(tokens, logits, torch.int64))
+    ranks = (logprobs > own).sum(-1) + 1
+    values, best = logprobs.topk(min(count, logits.shape[1]))
+    tops = [list(zip(*pair, strict=True)) for pair in zip(best.tolist(), values.tolist(), strict=True)]
+    return [Sample(*fields) for fields in zip(tokens, own.flatten().tolist(), tops, ranks.tolist(), strict=True)]
+
+
+def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], Tensor]:
+    params = draw.params
+    if draw.chain is not None:
+        return _chained
+    if params.temperature < GREEDY_BELOW:
         return _greedy
     if 0 < params.top_k < vocab_size:
         return _top_k
     return _top_p if params.top_p < 1 else _unfiltered
+
+
+def _chained(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    rows = zip(logits.cpu().numpy(), draws, strict=True)
+    return torch.tensor(
+        [draw.chain.pick(row, draw.uniform(), draw.uniform("coin")) for row, draw in rows if draw.chain]
+    )
 
 
 def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -92,7 +115,7 @@ def _running_mass(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 def _pick(mass: Tensor, wanted: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Draws a column from the fewest leading ones that hold the wanted mass."""
     last = torch.searchsorted(mass, wanted.contiguous()).clamp_(max=mass.shape[1] - 1)
-    target = mass.gather(1, last) * _column([draw.uniform for draw in draws], mass)
+    target = mass.gather(1, last) * _column([draw.uniform() for draw in draws], mass)
     return torch.searchsorted(mass, target, right=True).minimum(last)
 
 
@@ -100,8 +123,12 @@ def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.
     return torch.tensor(values, dtype=dtype, device=beside.device).unsqueeze(1)
 
 
-def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
+def _logprobs(logits: Tensor) -> Tensor:
     # JSON has no minus infinity.
-    logprobs = logits.log_softmax(-1).clamp_(min=-9999.0)
+    return logits.log_softmax(-1).clamp_(min=-9999.0)
+
+
+def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
+    logprobs = _logprobs(logits)
     values, tokens = logprobs.topk(min(count, len(logprobs)))
     return Sample(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))

@@ -1,0 +1,66 @@
+"""Turns a JSON schema, a regular expression, a list of choices or a GBNF or Lark grammar into llguidance's form.
+
+    SamplingParams(grammar=translate("regex", "[0-9]{4}"))
+
+A grammar from a stranger can take any time and memory to compile. So a server runs this file as a program, which
+reads [kind, text] as JSON and writes [grammar, error].
+"""
+
+import json
+import re
+import resource
+import sys
+from typing import Literal
+
+from llguidance import LLMatcher, gbnf_to_lark, grammar_from
+
+from hotseat_engine.errors import RequestError
+
+Kind = Literal["json_schema", "regex", "choice", "grammar"]
+
+_MEMORY_BYTES = 1 << 30
+# At most half of what a thread of the engine has on Linux, so a grammar that is too deep for that is stopped here.
+_STACK_BYTES = 1 << 20
+
+
+def translate(kind: Kind, text: str) -> str:
+    """A choice is a JSON list of strings, and a grammar is GBNF or Lark. Raises RequestError."""
+    try:
+        forms = _from_gbnf(text) if kind == "grammar" else [grammar_from(kind, text)]
+    except Exception as error:  # the GBNF parser raises bare exceptions
+        raise RequestError(explain(str(error)), "grammar") from None
+    for form in forms:
+        if not (problem := LLMatcher.validate_grammar(form)):
+            return form
+    raise RequestError(explain(problem), "grammar")
+
+
+def explain(problem: str) -> str:
+    """The start of llguidance's message, which goes on to quote the grammar."""
+    return " ".join(problem.replace("<non-verbose/>", "").split("\n\n")[0].split())[:300].rstrip(".")
+
+
+def _from_gbnf(text: str) -> list[str]:
+    """The forms to try, best first."""
+    if gbnf_to_lark.is_lark_syntax(text):
+        return [LLMatcher.grammar_from_lark(text)]
+    lark = gbnf_to_lark.gbnf_to_lark(text)
+    # Lark's terminals take all that they can, so that `word "ing"` never gets to its end. Within a single terminal
+    # there is no such fault, and a grammar with no recursion can be one.
+    as_one_terminal = re.sub(r"(?m)^start:", "start: START\nSTART:", lark, count=1)
+    return [LLMatcher.grammar_from_lark(each) for each in (as_one_terminal, lark)]
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        json.dump([translate(*json.load(sys.stdin)), None], sys.stdout)
+    except RequestError as error:
+        json.dump([None, str(error)], sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Decides what each new token adds to a request's text, and whether it is the last."""
+
+from collections.abc import Sequence
+
+from hotseat_engine.params import SamplingParams
+from hotseat_engine.prepared import Prepared
+from hotseat_engine.request import FinishReason
+from hotseat_engine.text import TextStream
+from hotseat_engine.tokenizer import Tokenizer
+
+
+class Output:
+    def __init__(self, prepared: Prepared, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.max_tokens = prepared.plan.max_model_len - len(prompt) if params.max_tokens is None else params.max_tokens
+        self._stop_tokens = frozenset(params.stop_token_ids)
+        # Once a grammar is complete, nothing else may follow.
+        eos = () if params.ignore_eos and params.grammar is None else prepared.eos_tokens
+        self.end_tokens = self._stop_tokens.union(eos)
+        self._params = params
+        self._count = 0
+        self._text = TextStream(
+            tokenizer.backend,
+            prompt,
+            params.stop,
+            keep_stop=params.include_stop_str_in_output,
+            hidden=tokenizer.special_ids.difference(params.shown_tokens) if params.skip_special_tokens else (),
+        )
+
+    def add(self, token: int) -> str:
+        self._count += 1
+        ended, full = token in self.end_tokens, self._count >= self.max_tokens
+        is_shown = not ended or self._params.include_stop_str_in_output
+        text = self._text.add(token, may_stop=self._count > self._params.min_tokens) if is_shown else ""
+        if ended or full:
+            text += self._text.finish()
+        if ended or self._text.stopped is not None:
+            self.finish_reason = "stop"
+            self.stop_reason = self._text.stopped or (token if token in self._stop_tokens else None)
+        elif full:
+            self.finish_reason = "length"
+        return text

@@ -1,0 +1,109 @@
+"""Lets clients that want different models take turns.
+
+Requests for a model that is not loaded wait together, and all get in when it is. Models get their turns in the order
+in which they were first asked for, so none starves. A turn lasts twice as long as its load took, unless the model
+falls idle, so that loading takes at most a third of a busy server's time.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+from hotseat_server.admin.manager import Manager
+from hotseat_server.errors import ApiError, unknown_model
+from hotseat_server.switching.gate import Gate
+from hotseat_server.switching.models import Models
+from hotseat_server.switching.served import Served, names_of
+from hotseat_spec.assignment import Assignment
+
+_TURN_PER_LOAD = 2
+_LEAST_TURN_SECONDS = 1.0
+# A client that has had an answer gets this long to send its next request.
+_IDLE_SECONDS = 0.25
+# Each try may unload the serving model, so a model that failed is not tried again for a while.
+_FAILURE_SECONDS = 30.0
+
+
+class Turns(Models):
+    def __init__(self, gate: Gate, manager: Manager, catalog: Mapping[str, Assignment]) -> None:
+        super().__init__(gate)
+        self._manager, self._catalog = manager, catalog
+        # Both by revision.
+        self._queues: dict[str, tuple[Assignment, Gate]] = {}
+        self._failures: dict[str, tuple[float, str]] = {}
+        self._asked = asyncio.Event()
+
+    @property
+    def num_held(self) -> int:
+        return self.gate.num_held + sum(queue.num_held for _, queue in self._queues.values())
+
+    def contexts(self) -> dict[str, int | None]:
+        served, known = self.gate.served, self._known()
+        contexts = {name: each.wanted.model.max_model_len for name, each in known.items()}
+        loaded = [name for name, each in known.items() if served and each.wanted.id == served.revision.id]
+        # Clients take the first for the current one.
+        first = dict.fromkeys(loaded, served.engine.prepared.plan.max_model_len if served else None)
+        return first | contexts | first
+
+    @asynccontextmanager
+    async def bind(self, name: str | None) -> AsyncIterator[tuple[Served, str]]:
+        async with (self._gate_for(name) if name else self.gate).bind() as served:
+            yield served, name or served.names[0]
+
+    async def run(self) -> NoReturn:
+        turn_ends = 0.0
+        try:
+            while True:
+                await self._asked.wait()
+                await self._finish_turn(turn_ends)
+                revision, (assignment, queue) = next(iter(self._queues.items()))
+                began = time.monotonic()
+                # Unless its clients have all hung up.
+                if queue.num_held:
+                    await self._load(assignment, queue)
+                    took = time.monotonic() - began
+                    turn_ends = time.monotonic() + max(_TURN_PER_LOAD * took, _LEAST_TURN_SECONDS)
+                del self._queues[revision]
+                if not self._queues:
+                    self._asked.clear()
+        finally:
+            for _, queue in self._queues.values():
+                queue.refuse("The server is shutting down.")
+
+    def _known(self) -> dict[str, Assignment]:
+        own = self._manager.own
+        return {**self._catalog, **(dict.fromkeys(names_of(own.wanted.model, own), own) if own else {})}
+
+    def _gate_for(self, name: str) -> Gate:
+        known, served = self._known(), self.gate.served
+        if name not in known:
+            raise unknown_model(name, known)
+        revision = known[name].wanted.id
+        # Also while the next is being prepared. The switch does not wait for a pause.
+        if served is not None and served.revision.id == revision:
+            return self.gate
+        failed_at, why = self._failures.get(revision, (-_FAILURE_SECONDS, ""))
+        if time.monotonic() - failed_at < _FAILURE_SECONDS:
+            raise ApiError(503, why, code="model_unavailable")
+        if revision not in self._queues:
+            queue = Gate()
+            queue.limits = known[name].rollout
+            queue.hold()
+            self._queues[revision] = known[name], queue
+            self._asked.set()
+        return self._queues[revision][1]
+
+    async def _finish_turn(self, ends: float) -> None:
+        while (served := self.gate.served) and time.monotonic() < ends and served.users.idle_seconds < _IDLE_SECONDS:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+    async def _load(self, assignment: Assignment, queue: Gate) -> None:
+        failure, served = await self._manager.switch(assignment), self.gate.served
+        if served is not None and served.revision.id == assignment.wanted.id:
+            queue.open(served)
+            return
+        why = f"{assignment.wanted.model.source} cannot be loaded. {failure.message if failure else ''}".strip()
+        self._failures[assignment.wanted.id] = time.monotonic(), why
+        queue.refuse(why)

@@ -1,0 +1,122 @@
+"""A request to generate, in any API. A subclass says how its prompts are made."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from hotseat_engine.errors import RequestError
+from hotseat_engine.params import MAX_LOGPROBS, SamplingParams
+from hotseat_server.errors import ApiError
+from hotseat_server.generation.fields import SamplingFields, aliased
+from hotseat_server.generation.guides import Guide, GuideFields
+from hotseat_server.switching.served import Served
+from hotseat_spec.settings import ServerSettings
+
+MAX_CHOICES = 128
+MAX_SEQUENCES = 1024
+# The token ids and characters that one request sends to the engine, over all its sequences.
+_MAX_VOLUME = 4 << 20
+_FIELD_OF: Mapping[str, str] = {"banned_tokens": "custom_token_bans"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    params: SamplingParams
+
+
+class Ask(SamplingFields, GuideFields):
+    model: str | None = None
+    max_tokens: int | None = aliased("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int = Field(0, ge=0, le=MAX_CHOICES)
+    use_beam_search: bool = False
+    length_penalty: float = Field(1, ge=-10, le=10)
+    stream: bool = False
+
+    @abstractmethod
+    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]: ...
+
+    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
+        """Arguments for SamplingParams that only this API has."""
+        return {}
+
+    def default_max_tokens(self) -> int | None:
+        return None
+
+    @property
+    def width(self) -> int:
+        """Sequences for each prompt."""
+        return max(self.n, self.best_of)
+
+    def guide(self) -> Guide | None:
+        guides = self.guides()
+        if len(guides) > 1:
+            raise ApiError(400, f"{guides[0].param} and {guides[1].param} cannot be used together.", guides[1].param)
+        return guides[0] if guides else None
+
+    def prompts(self, served: Served, settings: ServerSettings, grammar: str | None) -> list[Prompt]:
+        """All checked, so that the engine can run them. This is the slow part of a request, and belongs on a thread."""
+        prepared = served.engine.prepared
+        defaults = {**(prepared.sampling_defaults if settings.generation_config == "auto" else {})}
+        defaults |= settings.sampling_defaults.as_params()
+        # Only a default gives way to a long prompt.
+        usual = int(defaults.pop("max_tokens", 0)) or self.default_max_tokens()
+        try:
+            fields = self.sampling(defaults) | self.bans(served) | self.own_params(served, settings)
+            fields["grammar"] = grammar
+            max_tokens = fields.pop("max_tokens", self.max_tokens)
+            params = SamplingParams(**fields, max_tokens=max_tokens)
+            self._check_choices(params)
+            tokenized = self.tokenize(served, settings)
+            self._check_volume(tokenized, params)
+            prompts = []
+            for tokens in tokenized:
+                if max_tokens is None and usual:
+                    room = max(prepared.plan.max_model_len - len(tokens), 1)
+                    params = SamplingParams(**fields, max_tokens=min(max(usual, params.min_tokens), room))
+                prepared.check(tokens, params)
+                prompts.append(Prompt(tokens, params))
+        except RequestError as error:
+            raise self.renamed(error) from None
+        return prompts
+
+    def renamed(self, error: RequestError) -> ApiError:
+        """The engine's error, about the field as the client spelled it."""
+        if not error.param:
+            return ApiError(400, str(error), None, error.code)
+        name = self.spelled(_FIELD_OF.get(error.param, error.param))
+        if error.param == "grammar" and (guide := self.guide()):
+            name = guide.param
+        is_prose = error.param in ("prompt", "grammar")
+        return ApiError(400, str(error) if is_prose else str(error).replace(error.param, name, 1), name, error.code)
+
+    def _check_choices(self, params: SamplingParams) -> None:
+        if 0 < self.best_of < self.n:
+            raise ApiError(400, f"best_of must be at least n, which is {self.n}.", "best_of")
+        if not self.use_beam_search:
+            return
+        if 2 * self.width > MAX_LOGPROBS:
+            raise ApiError(400, f"With use_beam_search, n and best_of may be {MAX_LOGPROBS // 2} at most.", "n")
+        bans = (params.banned_tokens, params.banned_strings, params.token_ban_ranges)
+        if params.grammar or params.logit_bias or any(bans):
+            problem = "use_beam_search cannot be used with structured output, logit_bias or bans."
+            raise ApiError(400, problem, "use_beam_search")
+
+    def _check_volume(self, prompts: list[list[int]], params: SamplingParams) -> None:
+        if (count := len(prompts) * self.width) > MAX_SEQUENCES:
+            raise ApiError(400, f"A request may have {MAX_SEQUENCES} sequences, and this one has {count}.", "n")
+        texts = (*params.stop, *params.banned_strings, *params.dry_sequence_breakers, params.grammar or "")
+        each = sum(map(len, texts)) + sum(len(tokens) for _, tokens in params.token_lists())
+        if count * each + self.width * sum(map(len, prompts)) > _MAX_VOLUME:
+            problem = f"Its {count} sequences have over {_MAX_VOLUME} tokens and characters of prompts and rules"
+            raise ApiError(400, f"The request is too large. {problem}.", "n")
+
+
+def keep_end(tokens: list[int], count: int, start: list[int]) -> list[int]:
+    """The last `count` tokens. If they began with `start`, such as BOS, they still do."""
+    head = start[: max(count - 1, 0)] if tokens[: len(start)] == start else []
+    return tokens if len(tokens) <= count else head + tokens[len(tokens) - count + len(head) :]

@@ -1,0 +1,90 @@
+"""Beam search, as one-token requests. The prefix cache makes each cheap, and the scheduler need not know."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from hotseat_engine.output import Output
+from hotseat_engine.params import SamplingParams
+from hotseat_engine.request import Delta, Sample
+from hotseat_server.generation.ask import Prompt
+from hotseat_server.switching.served import Served
+
+Submit = Callable[[list[tuple[list[int], SamplingParams]]], AsyncGenerator[tuple[int, Delta], None]]
+
+
+@dataclass(frozen=True)
+class _Beam:
+    samples: tuple[Sample, ...] = ()
+    logprob: float = 0.0
+
+    @property
+    def tokens(self) -> list[int]:
+        return [sample.token for sample in self.samples]
+
+
+async def search_beams(submit: Submit, served: Served, prompt: Prompt, width: int, penalty: float) -> list[list[Delta]]:
+    """The deltas of the best outputs, by their logprob over their length to the power of `penalty`."""
+    params, tokenizer = prompt.params, served.tokenizer
+    rules = Output(served.engine.prepared, tokenizer, prompt.tokens, params)
+    longest_stop = max((len(stop.encode()) for stop in params.stop), default=0)
+    # Twice the width, so that enough go on even if half of them end here.
+    count = max(2 * width, params.logprobs or 0)
+    step = SamplingParams(
+        max_tokens=1, temperature=0, logprobs=count, priority=params.priority, cache_salt=params.cache_salt
+    )
+
+    def score(beam: _Beam) -> float:
+        return float(beam.logprob / len(beam.samples) ** penalty)
+
+    def has_ended(beam: _Beam) -> bool:
+        if beam.samples[-1].token in rules.end_tokens:
+            return True
+        tail = tokenizer.decode(beam.tokens[-longest_stop - 1 :], params.skip_special_tokens) if params.stop else ""
+        return len(beam.samples) > params.min_tokens and any(stop in tail for stop in params.stop)
+
+    first: Delta | None = None
+    running, ended = [_Beam()], []
+    for length in range(rules.max_tokens):
+        asked = step if first else replace(step, prompt_logprobs=params.prompt_logprobs)
+        options: list[list[_Beam]] = [[] for _ in running]
+        async with aclosing(submit([(prompt.tokens + beam.tokens, asked) for beam in running])) as deltas:
+            async for index, delta in deltas:
+                assert delta.sample is not None
+                first, beam, top = first or delta, running[index], delta.sample.top_logprobs
+                options[index] = [
+                    _Beam((*beam.samples, Sample(token, logprob, top[: params.logprobs])), beam.logprob + logprob)
+                    for token, logprob in top
+                    if length >= params.min_tokens or token not in rules.end_tokens
+                ]
+        ranked, longer = sorted((beam for each in options for beam in each), key=lambda beam: -beam.logprob), []
+        for rank, beam in enumerate(ranked[: 2 * width]):
+            if not has_ended(beam):
+                longer.append(beam)
+            elif rank < width:
+                ended.append(beam)
+        ended, running = sorted(ended, key=score, reverse=True)[:width], longer[:width] if ranked else running
+        if not longer or (len(ended) == width and score(ended[-1]) >= score(running[0])):
+            running = [] if ended else running
+            break
+    assert first is not None
+    best = sorted((beam for beam in ended + running if beam.samples), key=score, reverse=True)[:width]
+    return [
+        _replay(beam, first, Output(served.engine.prepared, tokenizer, prompt.tokens, params)) for beam in best
+    ] or [[replace(first, sample=None, text="", finish_reason="length")]]
+
+
+def _replay(beam: _Beam, first: Delta, output: Output) -> list[Delta]:
+    deltas: list[Delta] = []
+    for sample in beam.samples:
+        text = output.add(sample.token)
+        reason = output.finish_reason or ("length" if sample is beam.samples[-1] else None)
+        scores = None if deltas else first.prompt_samples
+        deltas.append(
+            Delta(0, sample, text, reason, first.cached_tokens, output.stop_reason, scores, first.queue_seconds)
+        )
+        if reason:
+            break
+    return deltas

@@ -1,0 +1,184 @@
+"""The fields that say how to sample, under all the names and in all the forms that clients use."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator
+
+from hotseat_engine.params import SAMPLER_ORDER, SamplingParams
+from hotseat_server.errors import ApiError
+from hotseat_server.http.body import Body, Items
+from hotseat_server.switching.served import Served
+
+# Each API numbers its samplers in its own way. The place in the list is the number.
+_KOBOLD_IDS = ("top_k", "top_a", "top_p min_p", "tfs", "typical_p", "temperature quadratic top_nsigma", "penalties")
+_APHRODITE_IDS = (
+    *("top_k top_p", "top_a", "min_p", "tfs", "typical_p", "temperature", "penalties", "dry", "no_repeat_ngram"),
+    *("top_nsigma", "eta_cutoff", "epsilon_cutoff", "quadratic", "xtc"),
+)
+_NAMES: Mapping[str, str] = {"top_p_top_k": "top_k top_p"} | {name: name for name in SAMPLER_ORDER}
+# A banned string shorter than this bans the tokens that contain it, which saves taking each of them back.
+_SHORT_BYTES = 12
+
+
+def aliased(*names: str, default: Any = None) -> Any:
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+def _listed(value: Any) -> Any:
+    """A list may come as JSON in a string, or with commas between its items."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(json.dumps(json.loads(value), ensure_ascii=False).encode())
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, list) else [item for item in value.split(",") if item]
+
+
+Strings = Annotated[
+    Items[str],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
+]
+
+
+class SamplingFields(Body):
+    """A field that is None takes its default from the server, the model or SamplingParams, in that order."""
+
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = aliased("seed", "sampler_seed")
+    stop: Strings = aliased("stop", "stop_sequence", "stopping_strings", default=[])
+    stop_token_ids: Items[int] | None = None
+    include_stop_str_in_output: bool = False
+    trim_stop: bool = True
+    ignore_eos: bool | None = aliased("ignore_eos", "bypass_eos")
+    skip_special_tokens: bool = True
+    render_special: bool = False
+    priority: int | None = None
+    cache_salt: str = Field("", max_length=1024)
+    extra_key: str = Field("", max_length=1024)
+
+    logit_bias: dict[int, float] = {}
+    custom_token_bans: Annotated[Items[int], BeforeValidator(_listed)] = []
+    token_ban_ranges: Items[tuple[Items[int], int, int]] | None = None
+    banned_strings: Strings = aliased("banned_strings", "banned_tokens", "banned_phrases", default=[])
+    ban_eos_token: bool | None = None
+    use_default_badwordsids: bool = False
+
+    sampler_priority: Items[int | str] = Field([], max_length=64)
+    sampler_order: Items[int | str] = Field([], max_length=64)
+    temperature_last: bool = False
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_range: int | None = aliased("dry_range", "dry_penalty_last_n")
+    dry_sequence_breakers: Annotated[Items[str], BeforeValidator(_listed)] | None = None
+    repetition_penalty: float | None = aliased("repetition_penalty", "rep_pen", "repeat_penalty")
+    repetition_range: int | None = aliased("rep_pen_range")
+    repetition_slope: float | None = aliased("rep_pen_slope")
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    dynatemp_min: float | None = None
+    dynatemp_max: float | None = None
+    dynatemp_exponent: float | None = None
+    dynamic_temperature: bool = False
+    dynatemp_low: float = 0
+    dynatemp_high: float = 0
+    dynatemp_range: float = Field(0, ge=-100, le=100)
+    nsigma: float | None = aliased("nsigma", "top_n_sigma")
+    top_a: float | None = None
+    min_p: float | None = None
+    tfs: float | None = None
+    eta_cutoff: float | None = None
+    epsilon_cutoff: float | None = None
+    typical_p: float | None = aliased("typical_p", "typical")
+    smoothing_factor: float | None = None
+    smoothing_curve: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    skew: float | None = None
+    mirostat_mode: int | None = aliased("mirostat_mode", "mirostat")
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+
+    @field_validator("logit_bias", mode="plain", json_schema_input_type=dict[str, float])
+    @classmethod
+    def _clamped(cls, value: Any) -> dict[int, float]:
+        try:
+            return {int(token): min(max(float(bias), -100.0), 100.0) for token, bias in dict(value).items()}
+        except (ValueError, TypeError, OverflowError):
+            raise ValueError("must be an object of token ids and numbers") from None
+
+    def sampling(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments for SamplingParams, but for those that depend on the model."""
+        given = {name: getattr(self, name) for name in _SHARED if getattr(self, name) is not None}
+        fields = {**defaults, **given}
+        fields |= self._dynamic_temperature(fields.get("temperature", 1.0))
+        if self.dry_sequence_breakers:
+            fields["dry_sequence_breakers"] = list(filter(None, self.dry_sequence_breakers))
+        # Where sliders go past the range, they mean what KoboldCpp takes them for.
+        for name, least in (("dry_range", 0), ("repetition_range", 1), ("nsigma", 0)):
+            if name in fields:
+                fields[name] = max(fields[name], least)
+        return fields | {
+            "seed": None if self.seed == -1 else self.seed,
+            "stop": list(filter(None, self.stop)),
+            "include_stop_str_in_output": self.include_stop_str_in_output or not self.trim_stop,
+            "skip_special_tokens": self.skip_special_tokens and not self.render_special,
+            # As JSON, no two pairs read the same.
+            "cache_salt": json.dumps([self.cache_salt, self.extra_key]) if self.cache_salt or self.extra_key else "",
+            "sampler_order": self._order(),
+        }
+
+    def bans(self, served: Served) -> dict[str, Any]:
+        """The rest of them. This may search the vocabulary, and so be slow."""
+        prepared, tokenizer = served.engine.prepared, served.tokenizer
+        strings = list(filter(None, self.banned_strings))
+        SamplingParams(banned_strings=strings)
+        parts, words = [string for string in strings if len(string.encode()) < _SHORT_BYTES], []
+        by_default = self.use_default_badwordsids and self.ban_eos_token is None
+        if by_default and prepared.bad_words is None:
+            parts += "[]"
+        elif by_default:
+            words = prepared.bad_words or []
+        tokens = tokenizer.tokens_containing(parts) if parts else set()
+        tokens = {token for token in tokens if token < prepared.config.vocab_size}
+        tokens.update(self.custom_token_bans, (word[0] for word in words if len(word) == 1))
+        if by_default or self.ban_eos_token:
+            tokens |= prepared.eos_tokens
+        longer = [word for word in words if len(word) > 1]
+        return {"banned_strings": strings, "banned_tokens": sorted(tokens), "banned_sequences": longer}
+
+    def _dynamic_temperature(self, middle: float) -> dict[str, float]:
+        if self.dynatemp_min or self.dynatemp_max:
+            return {}
+        if self.dynamic_temperature and (self.dynatemp_low or self.dynatemp_high):
+            return {"dynatemp_min": self.dynatemp_low, "dynatemp_max": self.dynatemp_high}
+        if spread := self.dynatemp_range:
+            return {"dynatemp_min": max(middle - spread, 0.0), "dynatemp_max": max(middle + spread, 0.0)}
+        return {}
+
+    def _order(self) -> list[str]:
+        field, order = ("sampler_priority", self.sampler_priority)
+        if not order:
+            field, order = "sampler_order", self.sampler_order
+        if not order:
+            last = [*(name for name in SAMPLER_ORDER if name != "temperature"), "temperature"]
+            return last if self.temperature_last else []
+        is_kobold = field == "sampler_order" and all(each in range(len(_KOBOLD_IDS)) for each in order)
+        known: dict[int | str, str] = {**dict(enumerate(_KOBOLD_IDS if is_kobold else _APHRODITE_IDS))}
+        known.update(_NAMES)
+        names = ["dry", "no_repeat_ngram"] if is_kobold else []
+        for each in order:
+            if (found := known.get(each.lower() if isinstance(each, str) else each)) is None:
+                raise ApiError(400, f"{field} has {each!r:.40}, which is no sampler. Use {', '.join(_NAMES)}.", field)
+            names += found.split()
+        return list(dict.fromkeys(names))
+
+
+_SHARED = tuple(name for name in SamplingFields.model_fields if name in SamplingParams.__struct_fields__)

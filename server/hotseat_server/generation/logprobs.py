@@ -1,0 +1,63 @@
+"""Logprobs in the shapes that clients read."""
+
+import codecs
+from collections.abc import Sequence
+
+from hotseat_engine.request import Sample
+from hotseat_engine.tokenizer import Tokenizer
+from hotseat_server.http.reply import Json
+
+
+class Logprobs:
+    """Writes one choice's, at once or in pieces."""
+
+    def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def for_completion(self, samples: Sequence[Sample]) -> Json:
+        offsets = []
+        for sample in samples:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(sample.token)))
+        return {
+            "tokens": [self._name(sample.token) for sample in samples],
+            "token_logprobs": [sample.logprob for sample in samples],
+            "top_logprobs": [None if sample.logprob is None else self._top(sample) for sample in samples],
+            "text_offset": offsets,
+        }
+
+    def for_chat(self, samples: Sequence[Sample]) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}
+
+        return {
+            "content": [
+                entry(sample.token, sample.logprob) | {"top_logprobs": [entry(*top) for top in sample.top_logprobs]}
+                for sample in samples
+            ]
+        }
+
+    def for_prompt(self, samples: Sequence[Sample], count: int) -> list[Json | None]:
+        """vLLM's `prompt_logprobs`."""
+
+        def by_id(sample: Sample) -> Json:
+            ranked = [(*top, rank) for rank, top in enumerate(sample.top_logprobs[:count], 1)]
+            return {
+                str(token): {"logprob": logprob, "rank": rank, "decoded_token": self._name(token)}
+                for token, logprob, rank in [(sample.token, sample.logprob, sample.rank), *ranked]
+            }
+
+        return [None if sample.logprob is None else by_id(sample) for sample in samples]
+
+    def _top(self, sample: Sample) -> Json:
+        top: Json = {}
+        for token, logprob in [*sample.top_logprobs, (sample.token, sample.logprob)]:
+            # Of tokens that read the same, the likeliest keeps the key.
+            top.setdefault(self._name(token), logprob)
+        return top
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids else self._tokenizer.token_bytes(token).decode(errors="replace")

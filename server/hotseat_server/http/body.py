@@ -1,0 +1,103 @@
+"""Reads a request's body, up to a limit. Unknown fields are ignored, and null means absent."""
+
+import asyncio
+import re
+from typing import Annotated, Any, Self, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from starlette.requests import Request
+
+from hotseat_server.errors import ApiError
+
+# A prompt of a million token ids fits.
+MAX_BODY_BYTES = 8 << 20
+_BODY_SECONDS = 60
+# A larger body is checked on a thread.
+_SMALL_BODY_BYTES = 32 << 10
+# Matches each escape, so that an escaped backslash is not taken for the start of one.
+_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list whose first bad item is its only error, since a million errors would take long to word."""
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    # Such a client sends nothing until it is told to. Others do not listen until they have sent it all.
+    if "expect" in request.headers and int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The request's body did not arrive within {_BODY_SECONDS} s.") from None
+    return bytes(body)
+
+
+def parse_object(content: bytes) -> dict[str, Any]:
+    # JavaScript cuts strings in the middle of an emoji, and writes the half that is left as an escape.
+    if b"\\ud" in content or b"\\uD" in content:
+        content = _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], content)
+    try:
+        data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        problem = "it is nested over 200 deep" if "recursion" in str(error) else error
+        raise ApiError(400, f"The request's body must be a JSON object, but {problem}.") from None
+    if not isinstance(data, dict):
+        raise ApiError(400, "The request's body must be a JSON object.")
+    return data
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class Body(Fields):
+    _given: frozenset[str] = PrivateAttr(frozenset())
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        content = await read_body(request)
+        return cls.parse(content) if len(content) < _SMALL_BODY_BYTES else await asyncio.to_thread(cls.parse, content)
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        data = parse_object(content)
+        try:
+            body = cls.model_validate(data)
+        except ValidationError as error:
+            raise _invalid(error) from None
+        body._given = frozenset(key for key, value in data.items() if value is not None)
+        return body
+
+    def spelled(self, name: str) -> str:
+        """The name under which the client gave a field."""
+        field = type(self).model_fields.get(name)
+        aliases = getattr(field and field.validation_alias, "choices", ())
+        return next((str(alias) for alias in aliases if alias in self._given), name)
+
+    @classmethod
+    def openapi(cls) -> dict[str, Any]:
+        """For a route's `openapi_extra`. `make_app` moves the definitions to where the references point."""
+        schema = cls.model_json_schema(ref_template="#/components/schemas/{model}")
+        return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    problem = error.errors(include_input=False)[0]
+    text = problem["msg"].removeprefix("Value error, ")
+    # The location also names the members of unions, which are not fields.
+    parts = [part for part in problem["loc"] if not re.fullmatch(r"str|int|bool|.*\[.*\]|[A-Z]\w+", str(part))]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in parts).removeprefix(".")
+    return ApiError(400, f"{param} is required." if problem["type"] == "missing" else f"{param}: {text}.", param)

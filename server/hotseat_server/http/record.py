@@ -1,0 +1,88 @@
+"""What is known of one request, from its arrival to its line in the log."""
+
+import json
+import logging
+import re
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hotseat_spec.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+_KEY = "hotseat.record"
+# Machines ask for these many times a minute.
+_POLLED = ("/health", "/ready", "/status", "/metrics", "/api/extra/generate/check")
+# nginx's status for a client that left before it had an answer.
+_HUNG_UP = 499
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
+
+
+@dataclass
+class Record:
+    id: str
+    path: str
+    headers: Headers
+    arrived: float = field(default_factory=time.monotonic)
+    has_key: bool = False
+    """It came with a valid one."""
+    is_admin: bool = False
+    facts: dict[str, object] = field(default_factory=dict)
+    """For the log line."""
+
+    @staticmethod
+    def of(scope: Scope) -> "Record":
+        if _KEY not in scope:
+            headers = Headers(scope=scope)
+            given = headers.get("x-request-id", "")
+            name = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
+            scope[_KEY] = Record(name, route_path(scope), headers)
+        record: Record = scope[_KEY]
+        return record
+
+
+class LogRequests:
+    """Middleware that returns each request's id, and logs its line when it is over."""
+
+    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings]) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record, status = Record.of(scope), _HUNG_UP
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", record.id.encode())]}
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if not self._settings().disable_log_requests and record.path not in _POLLED:
+                self._log(scope["method"], status, record)
+
+    def _log(self, method: str, status: int, record: Record) -> None:
+        head = {"id": record.id, "method": method, "path": record.path[:200], "status": status}
+        fields = head | record.facts | {"seconds": round(time.monotonic() - record.arrived, 3)}
+        if self._settings().request_log_format == "json":
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            logger.info("%s", json.dumps({"time": now} | fields), extra={"bare": True})
+        else:
+            logger.info("Request %s", " ".join(f"{name}={_quoted(value)}" for name, value in fields.items()))
+
+
+def _quoted(value: object) -> str:
+    """So that nothing a client sends can start a line or a field of its own."""
+    return value if isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value, re.ASCII) else json.dumps(value)

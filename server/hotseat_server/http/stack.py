@@ -1,0 +1,71 @@
+"""The middleware around the routes. It reads the settings for each request, since they change while the server runs."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hotseat_engine.errors import one_line
+from hotseat_server.http.access import Keys, RequireKey
+from hotseat_server.http.record import LogRequests
+from hotseat_spec.manifest import SpecError
+from hotseat_spec.settings import ServerSettings
+
+Middleware = Callable[[ASGIApp], ASGIApp]
+
+
+def import_middleware(name: str) -> Middleware:
+    """An ASGI class, or an async function of the request and `call_next`. Raises SpecError."""
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:  # importing runs the owner's code
+        raise SpecError(f"--middleware {name} cannot be imported: {one_line(error)}.") from None
+    if inspect.isclass(found):
+        return cast(Middleware, found)
+    if inspect.iscoroutinefunction(found):
+        return functools.partial(BaseHTTPMiddleware, dispatch=found)
+    raise SpecError(f"--middleware {name} is neither a class nor an async function.")
+
+
+def wrap(app: ASGIApp, keys: Keys, middleware: Sequence[Middleware], settings: Callable[[], ServerSettings]) -> ASGIApp:
+    """From the inside out. CORS is outside all that can fail, so that a browser may read every error."""
+    # Keys are checked last, on the very path that is routed, whatever the owner's middleware has made of it.
+    app = RequireKey(app, keys)
+    for each in middleware:
+        app = each(app)
+    return _under_root(LogRequests(_with_cors(app, settings), settings), settings)
+
+
+def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
+    @functools.lru_cache(maxsize=1)
+    def configured(now: ServerSettings) -> ASGIApp:
+        return CORSMiddleware(
+            app,
+            allow_origins=now.allowed_origins,
+            allow_methods=now.allowed_methods,
+            allow_headers=now.allowed_headers,
+            allow_credentials=now.allow_credentials,
+            expose_headers=("X-Request-Id", "Retry-After"),
+        )
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        await configured(settings())(scope, receive, send)
+
+    return call
+
+
+def _under_root(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
+    """Some proxies strip the root path and some do not, so both forms are served."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        if root := (settings().root_path or "").rstrip("/"):
+            path = scope["path"]
+            scope["root_path"], scope["path"] = root, path if f"{path}/".startswith(f"{root}/") else root + path
+        await app(scope, receive, send)
+
+    return call

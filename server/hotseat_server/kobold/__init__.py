@@ -1,0 +1,1 @@
+"""The KoboldAI API, as KoboldCpp has it: `requests` and `routes`, and the `jobs` that a genkey finds."""

@@ -1,0 +1,1 @@
+"""Prometheus metrics, under the names that gateways and dashboards know from vLLM. They outlive any one engine."""

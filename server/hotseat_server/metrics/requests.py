@@ -1,0 +1,128 @@
+"""The metrics that each request adds to, which may carry the client's own labels."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from hotseat_engine.request import Delta
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+_SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_MOST_LABEL_SETS = 64
+_LONGEST_VALUE = 64
+
+_HISTOGRAMS: Mapping[str, tuple[str, tuple[float, ...]]] = {
+    "vllm:time_to_first_token_seconds": ("From arrival to first token.", SECONDS),
+    "vllm:inter_token_latency_seconds": ("From one token to the next.", _SHORT_SECONDS),
+    "vllm:time_per_output_token_seconds": ("The former name of inter_token_latency_seconds.", _SHORT_SECONDS),
+    "vllm:request_time_per_output_token_seconds": ("A request's mean time between tokens.", _SHORT_SECONDS),
+    "vllm:e2e_request_latency_seconds": ("From arrival to last token.", SECONDS),
+    "vllm:request_queue_time_seconds": ("From reaching the engine to the first step.", SECONDS),
+    "vllm:request_inference_time_seconds": ("From the first step to the last token.", SECONDS),
+    "vllm:request_prefill_time_seconds": ("From the first step to the first token.", SECONDS),
+    "vllm:request_decode_time_seconds": ("From the first token to the last.", SECONDS),
+    "vllm:request_prompt_tokens": ("Tokens in a prompt.", TOKENS),
+    "vllm:request_generation_tokens": ("Tokens in an output.", TOKENS),
+    "vllm:request_max_num_generation_tokens": ("Tokens in a request's longest output.", TOKENS),
+    "hotseat_request_validation_seconds": ("Reading, checking and tokenizing a request.", _SHORT_SECONDS),
+    "hotseat_request_held_seconds": ("How long a request waited for its model to be loaded.", SECONDS),
+}
+
+
+class RequestMetrics:
+    def __init__(self, custom: tuple[str, ...]) -> None:
+        """`custom` names the labels that a client may set."""
+        self.custom = custom
+        self.registry = CollectorRegistry()
+        labels = ("model_name", *custom)
+        self._finished = Counter(
+            "vllm:request_success", "Requests that finished.", (*labels, "finished_reason"), registry=self.registry
+        )
+        self._histograms = {
+            name: Histogram(name, text, labels, buckets=buckets, registry=self.registry)
+            for name, (text, buckets) in _HISTOGRAMS.items()
+        }
+        self._series: dict[tuple[str, ...], Series] = {}
+
+    def series(self, model_name: str, header: str = "") -> "Series":
+        """Labels that cannot be read are left empty, and past a bound all new ones count as `other`."""
+        try:
+            given = dict(json.loads(header)) if header and self.custom else {}
+        except (ValueError, TypeError, RecursionError):
+            given = {}
+        values = [str(given.get(name, ""))[:_LONGEST_VALUE].encode(errors="replace").decode() for name in self.custom]
+        if any(values) and (model_name, *values) not in self._series and len(self._series) > _MOST_LABEL_SETS:
+            values = ["other"] * len(values)
+        labels = (model_name, *values)
+        if labels not in self._series:
+            self._series[labels] = Series(
+                {name: histogram.labels(*labels) for name, histogram in self._histograms.items()},
+                {reason: self._finished.labels(*labels, reason) for reason in ("stop", "length", "abort")},
+            )
+        return self._series[labels]
+
+
+@dataclass(frozen=True)
+class Series:
+    """The metrics of one set of labels."""
+
+    histograms: Mapping[str, Histogram]
+    finished: Mapping[str, Counter]
+
+
+@dataclass(slots=True)
+class _Progress:
+    first_at: float
+    last_at: float
+    tokens: int = 0
+    is_finished: bool = False
+
+
+class Timer:
+    """Follows one request from the moment that it goes to the engine. Times are by time.monotonic."""
+
+    def __init__(self, series: Series, arrived: float, held_seconds: float) -> None:
+        self.first_token_seconds: float | None = None
+        self._series, self._arrived, self._submitted = series, arrived, time.monotonic()
+        self._sequences: dict[int, _Progress] = {}
+        series.histograms["hotseat_request_validation_seconds"].observe(self._submitted - arrived - held_seconds)
+        series.histograms["hotseat_request_held_seconds"].observe(held_seconds)
+
+    def count(self, sequence: int, prompt_tokens: int, delta: Delta) -> None:
+        now = time.monotonic()
+        if progress := self._sequences.get(sequence):
+            self._observe("inter_token_latency_seconds", now - progress.last_at)
+            self._observe("time_per_output_token_seconds", now - progress.last_at)
+        else:
+            progress = self._sequences[sequence] = _Progress(now, now)
+            self.first_token_seconds = self.first_token_seconds or now - self._arrived
+            self._observe("time_to_first_token_seconds", now - self._arrived)
+        progress.last_at, progress.tokens = now, progress.tokens + (delta.sample is not None)
+        if delta.finish_reason is None:
+            return
+        progress.is_finished = True
+        began, decoding = self._submitted + delta.queue_seconds, now - progress.first_at
+        self._series.finished[delta.finish_reason].inc()
+        self._observe("e2e_request_latency_seconds", now - self._arrived)
+        self._observe("request_queue_time_seconds", delta.queue_seconds)
+        self._observe("request_inference_time_seconds", now - began)
+        self._observe("request_prefill_time_seconds", progress.first_at - began)
+        self._observe("request_decode_time_seconds", decoding)
+        self._observe("request_prompt_tokens", prompt_tokens)
+        self._observe("request_generation_tokens", progress.tokens)
+        if progress.tokens > 1:
+            self._observe("request_time_per_output_token_seconds", decoding / (progress.tokens - 1))
+
+    def finish(self) -> None:
+        begun = self._sequences.values()
+        if begun and all(progress.is_finished for progress in begun):
+            self._observe("request_max_num_generation_tokens", max(progress.tokens for progress in begun))
+        else:
+            self._series.finished["abort"].inc()
+
+    def _observe(self, name: str, value: float) -> None:
+        self._series.histograms[f"vllm:{name}"].observe(value)

@@ -1,0 +1,95 @@
+"""Tool calls and reasoning, as models write them, in every way of cutting the text."""
+
+import random
+
+import pytest
+
+from hotseat_server.openai.calls import FORMATS, Call, CallReader, detect_format
+from hotseat_server.openai.reasoning import ReasoningReader
+
+A = '{"name": "a", "arguments": {"x": "</tool_call> }", "y": 1e999}}'
+CALL_A, CALL_B = Call("a", '{"x": "</tool_call> }", "y": 1e999}'), Call("b", "{}")
+
+
+def cuts(text):
+    rng = random.Random(0)
+    yield from ([text], list(text))
+    for _ in range(30):
+        places = sorted(rng.choices(range(len(text) + 1), k=4))
+        yield [text[start:end] for start, end in zip([0, *places], [*places, None], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        ("hermes", f"<tool_call>\n{A}\n</tool_call>", "", [CALL_A]),
+        (
+            "hermes",
+            f'Sure.\n<tool_call>{A}</tool_call>\n<tool_call>{{"name": "b"}}</tool_call>\n',
+            "Sure.",
+            [CALL_A, CALL_B],
+        ),
+        ("hermes", f"<tool_call>\n{A}\n</tool_", "", [CALL_A]),
+        ("hermes", f"One <tool_call>{A}</tool_call> two", "One two", [CALL_A]),
+        ("hermes", '<tool_call>{"name": "b", "arguments": "{}"}</tool_call>', "", [CALL_B]),
+        ("llama3_json", A.replace("arguments", "parameters"), "", [CALL_A]),
+        ("llama3_json", f'<|python_tag|>{A}; {{"name": "b", "parameters": {{}}}}', "", [CALL_A, CALL_B]),
+        ("llama3_json", f"\n{A}\n{A}", "", [CALL_A, CALL_A]),
+        ("mistral", f'[TOOL_CALLS] [{A}, {{"name": "b", "arguments": {{}}}}]', "", [CALL_A, CALL_B]),
+        ("mistral", f"Well[TOOL_CALLS]a[ARGS]{CALL_A.arguments}[TOOL_CALLS]b{{}}", "Well", [CALL_A, CALL_B]),
+    ],
+)
+def test_calls_are_found(form, text, content, calls):
+    for pieces in cuts(text):
+        reader = CallReader(FORMATS[form], {"a", "b"})
+        parts = [part for piece in pieces for part in reader.feed(piece)]
+        assert [part for part in parts if isinstance(part, Call)] == calls
+        assert "".join(part for part in parts if isinstance(part, str)) + reader.finish() == content
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        " Plain <tool text [TOOL \n",
+        '{"name": "Ada", "age": 36} is JSON',
+        f"Not at the start: {A}",
+        '<tool_call>{"name": "a", "arguments": {"cut',
+        "<tool_call>nonsense</tool_call> more",
+        '[TOOL_CALLS][1, 2] <tool_call>{"name": 5}</tool_call> <|python_tag|>print(1)',
+        '<tool_call>{"name": "a", "arguments": {"x": NaN}}',
+    ],
+)
+def test_what_is_no_call_comes_out_whole(form, text):
+    for pieces in cuts(text):
+        reader = CallReader(FORMATS[form], {"a", "b"})
+        assert "".join(part for piece in pieces for part in reader.feed(piece)) + reader.finish() == text
+
+
+def test_plain_text_is_not_held_back():
+    assert CallReader(FORMATS["hermes"], ()).feed("a < b <tool") == ["a < b"]
+
+
+def test_the_format_is_told_by_the_template_unless_it_is_set():
+    templates = ("<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "")
+    assert [detect_format(each, "auto") for each in templates] == [*FORMATS.values(), FORMATS["hermes"]]
+    assert detect_format("<tool_call>", "mistral") == FORMATS["mistral"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning", "content"),
+    [
+        ("", "\n<think>\nIs it </b>?\n\nYes.\n</think>\n\nIt is. ", "Is it </b>?\n\nYes.", "It is. "),
+        ("", "<think>\n\n</think>\n\nHi", "", "Hi"),
+        ("", "<think>cut </thi", "cut </thi", ""),
+        ("", " <thing> <think>no</think>", "", " <thing> <think>no</think>"),
+        ("", " <thi", "", " <thi"),
+        ("assistant\n<think>\n", "Hm.</think>Hi", "Hm.", "Hi"),
+        ("assistant\n<think>\n\n</think>\n\n", "Hi", "", "Hi"),
+    ],
+)
+def test_reasoning_is_split_from_content(prompt, text, reasoning, content):
+    for pieces in cuts(text):
+        reader = ReasoningReader(prompt)
+        parts = [*map(reader.feed, pieces), reader.finish()]
+        assert tuple(map("".join, zip(*parts, strict=True))) == (reasoning, content)

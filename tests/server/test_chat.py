@@ -1,0 +1,116 @@
+"""Templates, structured output and forced tools, through the official client's helpers, on a real model."""
+
+import json
+import re
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    is_capital: bool
+
+
+class Forecast(pydantic.BaseModel):
+    """Gives the weather."""
+
+    place: Place
+    days: int = pydantic.Field(ge=1, le=5)
+
+
+TOOLS = [openai.pydantic_function_tool(Forecast), {"type": "function", "function": {"name": "now", "strict": True}}]
+
+
+def chat(server, **fields):
+    asked = {"model": "smol", "messages": QUESTION, "extra_body": {"temperature": 0, "max_tokens": 30} | fields}
+    return server.openai.chat.completions.create(**asked).choices[0]
+
+
+def prompt_of(server, **fields):
+    tokens = server.http.post("/tokenize", json=fields).json()["tokens"]
+    return server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+
+
+def test_the_stream_helper(server):
+    with server.openai.chat.completions.stream(model="smol", messages=QUESTION, temperature=0, n=2) as stream:
+        said = [event.content for event in stream if event.type == "content.done"]
+        final = stream.get_final_completion()
+    assert said == [choice.message.content for choice in final.choices] == [chat(server).message.content] * 2
+
+
+def test_parse_gives_the_model_that_was_asked_for(server):
+    answer = server.openai.chat.completions.parse(model="smol", messages=QUESTION, response_format=Place, temperature=0)
+    assert answer.choices[0].message.parsed.city == "Paris"
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"109": 100}}, r"\{.*\}"),
+        ({"guided_json": json.dumps(Place.model_json_schema())}, r'\{"city": "Paris", "is_capital": \w+\}'),
+        ({"guided_json": {"const": [1, 2]}, "guided_whitespace_pattern": "_"}, r"\[_?1_?,_?2_?\]"),
+        ({"guided_regex": r"[A-Z]{2}\d"}, r"[A-Z]{2}\d"),
+        ({"guided_choice": ["Oslo", "Paris"], "guided_json": {}, "guided_grammar": ""}, "Paris"),
+        ({"guided_grammar": 'root ::= "Answer: " ("yes" | "no")'}, "Answer: (yes|no)"),
+        ({"structured_outputs": {"choice": ["Oslo"]}}, "Oslo"),
+    ],
+)
+def test_structured_output(server, fields, pattern):
+    choice = chat(server, **fields)
+    assert re.fullmatch(pattern, choice.message.content)
+    assert choice.finish_reason == "stop"
+
+
+def test_a_named_tool_is_called_streamed_or_not_and_its_result_can_be_sent_back(server):
+    asked = {"model": "smol", "messages": QUESTION, "tools": TOOLS, "temperature": 0}
+    asked["tool_choice"] = {"type": "function", "function": {"name": "Forecast"}}
+    whole = server.openai.chat.completions.parse(**asked).choices[0]
+    with server.openai.chat.completions.stream(**asked) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    for choice in (whole, streamed):
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.type, call.function.name) == ("tool_calls", "function", "Forecast")
+        assert call.function.parsed_arguments == Forecast.model_validate_json(call.function.arguments)
+        assert not choice.message.content
+    assert whole.message.tool_calls[0].function.arguments == call.function.arguments
+
+    history = [*QUESTION, whole.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
+    prompt = prompt_of(server, messages=history, tools=TOOLS)
+    assert "Gives the weather." in prompt
+    assert f'<tool_call>\n{{"name": "Forecast", "arguments": {call.function.arguments}}}\n</tool_call>' in prompt
+    assert "user\n<tool_response>\nSunny\n</tool_response>" in prompt
+
+
+def test_a_required_call_is_one_of_the_tools(server):
+    answer = server.openai.chat.completions.create(
+        model="smol", messages=QUESTION, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=6, seed=0
+    )
+    for choice in answer.choices:
+        (call,) = choice.message.tool_calls
+        if call.function.name == "now":
+            assert call.function.arguments == "{}"
+        else:
+            Forecast.model_validate_json(call.function.arguments)
+
+
+def test_tool_choice_none_gives_the_plain_answer(server):
+    assert chat(server, tools=TOOLS, tool_choice="none") == chat(server)
+
+
+def test_roles_and_null_content(server):
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "assistant", "content": None}]
+    expected = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"
+    assert prompt_of(server, messages=messages, add_generation_prompt=False) == expected
+
+
+def test_the_last_message_can_be_continued_and_echoed(server):
+    begun = {"messages": [*QUESTION, {"role": "assistant", "content": "It is, of course,"}], "max_tokens": 1}
+    assert chat(server, **begun, continue_final_message=True).message.content == " Paris"
+    assert chat(server, **begun, continue_final_message=True, echo=True).message.content == "It is, of course, Paris"
+    with pytest.raises(openai.BadRequestError, match="cannot both be true"):
+        chat(server, **begun, continue_final_message=True, add_generation_prompt=True)
