@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV := .venv
 INSTALLED := $(VENV)/installed
+CLIENTS := $(VENV)/clients
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: run test e2e lint generate install
+.PHONY: run test clients e2e lint generate install
 
 # Serve examples/chat.yaml on this machine. ARGS adds flags, as in `make run ARGS='--port 8080'`.
 run: $(INSTALLED)
@@ -12,6 +13,10 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(VENV)/bin/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+# Test with other people's clients, a fuzzer and a soak.
+clients: $(INSTALLED) $(CLIENTS)/installed
+	$(VENV)/bin/pytest tests/clients --numprocesses=2 --dist=loadgroup $(ARGS)
 
 # Build the images, install the chart and test on a real cluster. tools/e2e says which one.
 e2e: $(INSTALLED)
@@ -33,4 +38,10 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Apart, so that what these tools require cannot change the versions that we test and ship.
+$(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt | $(INSTALLED)
+	test -x $(CLIENTS)/bin/pip || $(VENV)/bin/python -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --constraint constraints.txt --requirement $<
 	touch $@
