@@ -77,6 +77,9 @@ def _explain(problem: Any) -> str:
 def _fields_at(location: Sequence[str | int]) -> list[str]:
     model: Any = ModelServerSpec
     for part in location:
-        model = get_args(model)[0] if isinstance(part, int) else model.model_fields[part].annotation
+        if isinstance(part, int):
+            model = get_args(model)[0]
+        else:
+            model = next(field for name, field in model.model_fields.items() if part in (name, field.alias)).annotation
     assert issubclass(model, BaseModel)
     return [field.alias or name for name, field in model.model_fields.items()]

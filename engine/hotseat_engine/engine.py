@@ -31,8 +31,7 @@ class Engine:
         plan = prepared.plan
         self._prepared = prepared
         self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
-        vocab_size = max(prepared.config.vocab_size, self.tokenizer.vocab_size)
-        self._matchers = Matchers(prepared.tokenizer.definition, vocab_size, prepared.eos_tokens)
+        self._matchers = Matchers(self.tokenizer, prepared.config.vocab_size, prepared.eos_tokens)
         self._scheduler = Scheduler(plan.num_blocks, plan.max_num_seqs, plan.max_num_batched_tokens)
         self._generations: dict[int, Generation] = {}
         self._generated_tokens = 0

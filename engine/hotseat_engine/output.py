@@ -14,19 +14,17 @@ class Output:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.max_tokens = prepared.plan.max_model_len - len(prompt) if params.max_tokens is None else params.max_tokens
-        self._stop_tokens = frozenset(params.stop_token_ids)
+        hidden = tokenizer.special_ids.difference(params.shown_tokens) if params.skip_special_tokens else frozenset()
+        # A hidden token never shows in the text, yet clients give such tags as stop strings.
+        tags = {token: stop for stop in params.stop if (token := tokenizer.backend.token_to_id(stop)) in hidden}
+        tags = {token: stop for token, stop in tags.items() if token < prepared.config.vocab_size}
+        self._stop_tokens: dict[int, str | int] = tags | {token: token for token in params.stop_token_ids}
         # Once a grammar is complete, nothing else may follow.
         eos = () if params.ignore_eos and params.grammar is None else prepared.eos_tokens
-        self.end_tokens = self._stop_tokens.union(eos)
+        self.end_tokens = frozenset((*self._stop_tokens, *eos))
         self._params = params
         self._count = 0
-        self._text = TextStream(
-            tokenizer.backend,
-            prompt,
-            params.stop,
-            keep_stop=params.include_stop_str_in_output,
-            hidden=tokenizer.special_ids.difference(params.shown_tokens) if params.skip_special_tokens else (),
-        )
+        self._text = TextStream(tokenizer.backend, prompt, params.stop, params.include_stop_str_in_output, hidden)
 
     def add(self, token: int) -> str:
         self._count += 1
@@ -37,7 +35,7 @@ class Output:
             text += self._text.finish()
         if ended or self._text.stopped is not None:
             self.finish_reason = "stop"
-            self.stop_reason = self._text.stopped or (token if token in self._stop_tokens else None)
+            self.stop_reason = self._text.stopped or self._stop_tokens.get(token)
         elif full:
             self.finish_reason = "length"
         return text

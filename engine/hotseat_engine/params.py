@@ -68,6 +68,7 @@ _STRINGS: Mapping[str, tuple[int, int]] = {
     "dry_sequence_breakers": (256, 256),
 }
 _MOST_ENTRIES: Mapping[str, int] = {"token_ban_ranges": 256, "banned_sequences": 4096}
+_MOST_RANGED_BANS = 1 << 18
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -165,6 +166,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise _must("logit_bias", "between -100 and 100")
         if not all(0 <= start <= _WHOLE and 0 <= length <= _WHOLE for _, start, length in self.token_ban_ranges):
             raise _must("token_ban_ranges", "a list of [token ids, start, length], with no negative number")
+        if sum(len(tokens) for tokens, _, _ in self.token_ban_ranges) > _MOST_RANGED_BANS:
+            raise _must("token_ban_ranges", f"of at most {_MOST_RANGED_BANS} token ids in all")
         if not all(self.banned_sequences):
             raise _must("banned_sequences", "a list of lists that are not empty")
         if not set(self.sampler_order) <= set(SAMPLER_ORDER) or len(set(self.sampler_order)) < len(self.sampler_order):

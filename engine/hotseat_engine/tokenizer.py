@@ -9,7 +9,6 @@ import contextlib
 import functools
 import itertools
 import re
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +16,6 @@ import tokenizers
 from msgspec import Struct
 
 from hotseat_engine.errors import RequestError, one_line
-
-# Texts of more characters than this are tokenized one at a time, for the memory that it takes.
-_LARGE_TEXT = 200_000
 
 
 class TokenizerData(Struct, frozen=True):
@@ -48,7 +44,6 @@ class Tokenizer:
         )
         self._context = context
         self._bytes: dict[int, bytes] = {}
-        self._large_text = threading.Lock()
 
     @functools.cached_property
     def start_tokens(self) -> list[int]:
@@ -80,9 +75,8 @@ class Tokenizer:
     def encode_all(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # A text that spells out its BOS must not get a second one.
         add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
-        with self._large_text if len(text) > _LARGE_TEXT else contextlib.nullcontext():
-            # The batch form is the one that lets other threads run.
-            return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        # The batch form is the one that lets other threads run.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=skip_special_tokens)[0])

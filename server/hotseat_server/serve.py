@@ -98,7 +98,9 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     by_flags = ServerSettings.model_validate(setup.overrides.get("server", {}))
 
     def settings() -> ServerSettings:
-        return supervisor.assignment.server if supervisor.assignment else by_flags
+        """The owner's, and never those of a model that a client asked for."""
+        assignment = supervisor.assignment if setup.follow else manager.own
+        return assignment.server if assignment else by_flags
 
     def status() -> ServerStatus:
         now = supervisor.status()

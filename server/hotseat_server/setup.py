@@ -77,6 +77,10 @@ def _without_manifest(setup: Setup, arguments: argparse.Namespace) -> Setup:
         raise SpecError("--models needs --allow-inline-model-loading.")
     if source:
         return replace(setup, catalog=catalog, first=follow.from_flags(source, setup.overrides))
+    if len(arguments.api_keys) > 1:
+        raise SpecError(
+            "MODEL may have been taken for a key. Put it before --api-keys, or put commas between the keys."
+        )
     if "model" in setup.overrides:
         raise SpecError(f"There is no MODEL for the setting {next(iter(setup.overrides['model']))} to apply to.")
     if not catalog:

@@ -11,6 +11,9 @@ import transformers
 
 from hotseat_engine import LLM, RequestError, SamplingParams
 from hotseat_engine.grammars import translate
+from hotseat_engine.request import Sample
+from hotseat_engine.sampling import batch
+from hotseat_engine.sampling.chain import Chain
 from hotseat_engine.sampling.matcher import Matchers
 from hotseat_engine.sampling.phrases import Phrases
 from tests.support.models import EOS, saying, write_tiny
@@ -135,6 +138,25 @@ def test_output_matches_its_grammar_even_against_bans(llm, kind, text, pattern):
     completions = llm.generate(["Hello"] * 8, asked)
     assert all(re.fullmatch(pattern, each.text) and each.finish_reason == "stop" for each in completions)
     assert len({each.text for each in completions}) > 1
+
+
+def test_a_grammar_that_needs_a_token_which_only_the_tokenizer_has_fails_alone(tmp_path):
+    folder = write_tiny(tmp_path, vocab_size=257)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(folder)
+    llm = LLM(folder, device="cpu")
+    with pytest.raises(RequestError, match="no token that this model has"):
+        run(llm, grammar=translate("grammar", "start: <pad>"))
+    assert run(llm, stop=["<pad>"], min_tokens=60).finish_reason == "length"
+
+
+def test_a_fault_in_one_chain_spoils_no_other():
+    def chain(tokens):
+        return Chain(SamplingParams(temperature=0, dry_multiplier=1), tokens, (), None)
+
+    draws = [batch.Draw(SamplingParams(), 0, 0, chain(tokens)) for tokens in ([1, 1, 1], [1])]
+    assert batch.sample(torch.tensor([[0.0, 1.0]] * 2), draws) == [None, Sample(1)]
 
 
 def test_a_slow_grammar_delays_only_its_own_request(llm, monkeypatch):

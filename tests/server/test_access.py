@@ -92,6 +92,7 @@ def test_admin_routes_need_the_admin_key(guarded):
 
 def test_cors_has_a_keyless_preflight_and_covers_errors(guarded):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    asking["Access-Control-Request-Private-Network"] = "true"
     preflight = guarded.keyless.options("/v1/completions", headers=ORIGIN | asking)
     errors = [client.post("/v1/completions", headers=ORIGIN) for client in (guarded.keyless, guarded.http)]
     assert [response.status_code for response in (preflight, *errors)] == [200, 401, 400]
@@ -151,6 +152,7 @@ def test_switches_that_are_not_needed_get_a_notice(guarded):
         (["-f", "chat.yaml", "--allow-inline-model-loading"], "where a manifest says"),
         (["--allow-inline-model-loading", "--models", "gone.yaml"], "gone.yaml cannot be read"),
         (["--allow-inline-model-loading", "--models", "/a/same", "/b/same"], "have the name same"),
+        (["--api-key", "secret", "org/model"], "may have been taken for a key"),
         (["--dtype", "float16"], "no MODEL"),
     ],
 )

@@ -62,6 +62,11 @@ def test_a_load_fails_no_request_and_a_bad_one_changes_nothing(empty, tiny, othe
             ({"model": other_tiny, "trust_remote_code": True}, 400, "trust_remote_code cannot be turned on"),
             ({"model": other_tiny, "max_model_length": 5}, 400, "did you mean max_model_len?"),
             ({"model": other_tiny, "max_num_seqs": 0}, 400, "maxNumSeqs"),
+            (
+                {"model": other_tiny, "sampling_defaults": {"temp": 1}},
+                400,
+                "samplingDefaults.temp is not a known field",
+            ),
             ({}, 400, "model is required"),
         ):
             response = load(empty, **settings)
@@ -89,10 +94,11 @@ def test_admin_routes_are_closed_without_a_key(server):
 def inline(tmp_path_factory, tiny, other_tiny):
     folder = tmp_path_factory.mktemp("inline")
     (folder / "models").mkdir()
+    own = {"samplingDefaults": {"maxNewTokens": 7}, "noUi": True}
     broken = shutil.copytree(tiny, folder / "broken")
     (broken / "model.safetensors").write_bytes(b"")
     (folder / "models/chat.yaml").write_text(
-        manifest(other_tiny, {"maxModelLen": 200}, rollout={"strategy": "Replace"})
+        manifest(other_tiny, {"maxModelLen": 200}, rollout={"strategy": "Replace"}, server=own)
     )
     models = (folder / "models", write_tiny(folder / "third", seed=2), broken)
     with Server(folder, tiny, "--allow-inline-model-loading", "--models", *models) as server:
@@ -119,6 +125,18 @@ def test_a_name_switches_the_model_and_any_other_unloads_nothing(inline, other_t
         response = inline.complete(model="broken")
         assert (response.status_code, "broken cannot be loaded" in response.text, serving()) == (503, True, "tiny")
     assert inline.metric("hotseat_switches_total", result="failed") == failures + 1
+
+
+def test_a_manifests_settings_are_for_its_model_alone(inline):
+    def length(name):
+        return inline.complete(model=name, max_tokens=None, ignore_eos=True).json()["usage"]["completion_tokens"]
+
+    assert length("tiny") == 16
+    with ThreadPoolExecutor() as threads:
+        switching = threads.submit(length, "chat")
+        while not switching.done() and inline.status()["serving"]:
+            assert length("tiny") == 16
+    assert (switching.result(), length("chat"), inline.http.get("/").status_code) == (7, 7, 200)
 
 
 def test_clients_of_different_models_take_turns_without_starving_or_thrashing(inline):

@@ -4,8 +4,12 @@ import random
 
 import pytest
 
+from hotseat_engine.tokenizer import Tokenizer, TokenizerData
 from hotseat_server.openai.calls import FORMATS, Call, CallReader, detect_format
+from hotseat_server.openai.conversation import Conversation
 from hotseat_server.openai.reasoning import ReasoningReader
+from hotseat_spec.settings import ServerSettings
+from tests.support.models import byte_tokenizer
 
 A = '{"name": "a", "arguments": {"x": "</tool_call> }", "y": 1e999}}'
 CALL_A, CALL_B = Call("a", '{"x": "</tool_call> }", "y": 1e999}'), Call("b", "{}")
@@ -32,6 +36,9 @@ def cuts(text):
         ("hermes", f"<tool_call>\n{A}\n</tool_", "", [CALL_A]),
         ("hermes", f"One <tool_call>{A}</tool_call> two", "One two", [CALL_A]),
         ("hermes", '<tool_call>{"name": "b", "arguments": "{}"}</tool_call>', "", [CALL_B]),
+        ("hermes", '<tool_call>{"name": "b", "arguments": null}</tool_call>', "", [CALL_B]),
+        ("hermes", f"Use the <tool_call> tag. <tool_call>{A}</tool_call>", "Use the <tool_call> tag.", [CALL_A]),
+        ("hermes", f"<tool_call>{{oops}}</tool_call><tool_call>{A}", "<tool_call>{oops}</tool_call>", [CALL_A]),
         ("llama3_json", A.replace("arguments", "parameters"), "", [CALL_A]),
         ("llama3_json", f'<|python_tag|>{A}; {{"name": "b", "parameters": {{}}}}', "", [CALL_A, CALL_B]),
         ("llama3_json", f"\n{A}\n{A}", "", [CALL_A, CALL_A]),
@@ -68,6 +75,15 @@ def test_what_is_no_call_comes_out_whole(form, text):
 
 def test_plain_text_is_not_held_back():
     assert CallReader(FORMATS["hermes"], ()).feed("a < b <tool") == ["a < b"]
+
+
+def test_a_template_that_takes_one_call_to_a_message_gets_that():
+    template = (
+        "<|start_header_id|>{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
+    )
+    tokenizer = Tokenizer(TokenizerData(byte_tokenizer().to_str(), template, {}), 100)
+    message = {"role": "assistant", "content": "Hm", "tool_calls": [{"function": {"name": "a"}}] * 2}
+    assert Conversation(messages=[message]).render(tokenizer, ServerSettings()).endswith("Hm11")
 
 
 def test_the_format_is_told_by_the_template_unless_it_is_set():

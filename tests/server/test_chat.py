@@ -88,7 +88,14 @@ def test_a_named_tool_is_called_streamed_or_not_and_its_result_can_be_sent_back(
 
 def test_a_required_call_is_one_of_the_tools(server):
     answer = server.openai.chat.completions.create(
-        model="smol", messages=QUESTION, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=6, seed=0
+        model="smol",
+        messages=QUESTION,
+        tools=TOOLS,
+        tool_choice="required",
+        parallel_tool_calls=False,
+        n=6,
+        seed=0,
+        stop="a",
     )
     for choice in answer.choices:
         (call,) = choice.message.tool_calls

@@ -64,6 +64,14 @@ def test_overflow_keeps_the_memory_and_the_end_of_the_prompt(server):
     assert generate(server, max_length=1)["prompt_tokens"] == 1
 
 
+def test_memory_and_prompt_that_fit_are_one_text_and_a_tag_can_be_a_stop(server):
+    memory, prompt = "You are a pirate.\n", "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    asked = {"temperature": 0, "max_length": 5}
+    assert generate(server, memory=memory, prompt=prompt, **asked) == generate(server, prompt=memory + prompt, **asked)
+    result = generate(server, prompt="a", stop_sequence=["<|im_start|>"], logit_bias={"1": 100}, **asked)
+    assert (result["finish_reason"], result["completion_tokens"]) == ("stop", 1)
+
+
 def test_default_bad_words_are_brackets_and_the_end(server):
     fields = {"prompt": "numbers = [1, 2, 3", "temperature": 0, "max_length": 4, "logit_bias": {"77": 50, "2": 100}}
     assert generate(server, **fields) | {"text": "", "finish_reason": "stop"} == generate(server, **fields)

@@ -150,6 +150,9 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(server):
         ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),
         ("chat/completions", {"chat_template_kwargs": {"tools": 1}}, "messages", "tools"),
         ("chat/completions", {"messages": [{"role": "user", "content": "a " * 5000}]}, "messages", "context holds"),
+        ("chat/completions", {"tool_choice": {"type": "function"}}, "tool_choice.function", "is required"),
+        ("chat/completions", {"n": 128, "logprobs": True, "top_logprobs": 20}, "logprobs", "over 2097152 logprobs"),
+        ("completions", {"token_ban_ranges": [[[1] * 300_000, 0, 9]]}, "token_ban_ranges", "ids in all"),
         ("detokenize", {"tokens": [-1]}, "tokens", "is not among this model's"),
         ("tokenize", {}, "prompt", "either prompt or messages"),
         ("completions", {"temperature": "hot"}, "temperature", "valid number"),
@@ -183,12 +186,13 @@ def test_a_body_that_is_no_json_object_is_a_400(server, body):
 
 
 def test_half_an_emoji_is_read_as_a_replacement_character(server):
-    body = rb'{"prompt": "\ud83d \\ud83d \ud83d\ude00", "echo": true, "max_tokens": 0}'
-    assert server.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == "\ufffd \\ud83d 😀"
+    body = rb'{"prompt": "\ud83d \\ud83d \ud83d\ude00 \ude00", "echo": true, "max_tokens": 0}'
+    assert server.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == "\ufffd \\ud83d 😀 \ufffd"
 
 
 def test_a_request_that_is_too_large_is_refused(server):
     assert server.complete(prompt="a" * 2**23).status_code == 413
+    assert server.complete(unknown=[[]] * 600_000).status_code == 413
     assert server.complete(prompt="ab cd " * 10**6).json()["error"]["code"] == "context_length_exceeded"
     assert "may have 1024 prompts" in server.complete(prompt=["a"] * 1025).text
 

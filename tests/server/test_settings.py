@@ -167,6 +167,13 @@ def test_a_slow_template_or_grammar_does_not_stall_others_and_a_deep_one_kills_n
     assert (small.workers(), small.complete().status_code) == ([engine], 200)
 
 
+def test_a_root_path_may_be_the_start_of_a_route(small):
+    small.configure(rootPath="/api")
+    paths = ("/api/v1/model", "/api/api/v1/model", "/v1/models", "/api/v1/models")
+    assert [small.http.get(path).status_code for path in paths] == [200] * 4
+    small.configure()
+
+
 def test_an_error_in_a_stream_is_its_last_event(small):
     stuck = {"grammar": 'root ::= "xyab"', "banned_strings": ["ab"], "stream": True, "max_tokens": 9}
     *_, error, done, _ = small.complete(**stuck).text.split("\n\n")
@@ -184,17 +191,20 @@ def test_past_the_queues_depth_the_answer_is_429_at_once(small):
         try:
             admitted = threads.submit(small.complete, n=6)
             wait_for(lambda: small.http.get("/api/extra/perf").json()["queue"] == 6)
-            refused = small.complete()
+            refused, with_grammar = small.complete(), small.complete(guided_regex="never compiled(")
+            urgent = threads.submit(small.complete, priority=-1)
+            wait_for(lambda: small.http.get("/api/extra/perf").json()["queue"] == 7)
         finally:
             engine.resume()
     assert (refused.status_code, refused.headers["retry-after"], admitted.result().status_code) == (429, "5", 200)
+    assert (with_grammar.status_code, urgent.result().status_code) == (429, 200)
     assert small.complete(n=7).status_code == 200
 
 
 def test_a_client_that_stops_reading_frees_its_blocks(small):
     small.configure(sendTimeout="200ms")
     before = small.metric("vllm:generation_tokens_total")
-    fields = {"prompt": ["a"] * 1000, "max_tokens": 250, "ignore_eos": True, "stream": True, "logprobs": 20}
+    fields = {"prompt": ["a"] * 1000, "max_tokens": 250, "ignore_eos": True, "stream": True, "logprobs": 5}
     with socket.create_connection((small.http.base_url.host, small.http.base_url.port)) as connection:
         body = json.dumps(fields)
         connection.sendall(

@@ -5,6 +5,7 @@ depends neither on the rest of the batch nor on preemption.
 """
 
 import hashlib
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,6 +18,9 @@ from hotseat_engine.params import GREEDY_BELOW, SamplingParams
 from hotseat_engine.request import Sample
 from hotseat_engine.sampling.chain import Chain
 
+logger = logging.getLogger(__name__)
+
+_FAILED = -1
 # Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
 _FIRST_CANDIDATES = 128
 
@@ -34,7 +38,7 @@ class Draw:
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-    """One sample for each float32 row, or None where the row holds NaN or has no finite best."""
+    """One sample for each float32 row, or None where the row holds NaN or has no finite best, or its chain failed."""
     groups: defaultdict[Callable[[Tensor, Sequence[Draw]], Tensor], list[int]] = defaultdict(list)
     for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
         if math.isfinite(peak):
@@ -45,7 +49,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
         tokens = method(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
         for row, token in zip(rows, tokens.flatten().tolist(), strict=True):
             count = draws[row].params.logprobs
-            samples[row] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
+            if token != _FAILED:
+                samples[row] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
     return samples
 
 
@@ -73,10 +78,15 @@ def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], T
 
 
 def _chained(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    rows = zip(logits.cpu().numpy(), draws, strict=True)
-    return torch.tensor(
-        [draw.chain.pick(row, draw.uniform(), draw.uniform("coin")) for row, draw in rows if draw.chain]
-    )
+    tokens = []
+    for row, draw in zip(logits.cpu().numpy(), draws, strict=True):
+        assert draw.chain is not None
+        try:
+            tokens.append(draw.chain.pick(row, draw.uniform(), draw.uniform("coin")))
+        except Exception:  # a fault of ours, but one request's settings must not end the others
+            logger.exception("A request's samplers failed")
+            tokens.append(_FAILED)
+    return torch.tensor(tokens)
 
 
 def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

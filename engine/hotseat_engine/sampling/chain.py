@@ -1,5 +1,6 @@
 """One request's bans and samplers, in the order that it asked for. They work on its own row, on the host."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -43,6 +44,7 @@ class Chain:
         self._biases = np.array(list(params.logit_bias.values()), np.float64)
         ranges = (*params.token_ban_ranges, (list(end_tokens), 0, params.min_tokens), (params.banned_tokens, 0, 2**63))
         self._bans = [(np.array(ids, np.int64), range(start, start + length)) for ids, start, length in ranges if ids]
+        self._mask: tuple[list[bool], NDArray[np.bool_] | None] = [False] * len(self._bans), None
         self._rejected: defaultdict[int, list[int]] = defaultdict(list)
         # Mirostat's bound on surprise at each position of the output, so that a rewind finds it again.
         self._bounds = [2 * params.mirostat_tau]
@@ -54,14 +56,13 @@ class Chain:
 
     def candidates(self, logits: NDArray[np.float32], coin: float) -> Candidates:
         """What is left to draw from. The best logit must be finite."""
-        if self.allowed is None:
-            tokens = np.flatnonzero(logits > -np.inf)
-        else:
-            tokens = np.flatnonzero(self.allowed[: len(logits)])
+        tokens = np.flatnonzero(logits > -np.inf if self.allowed is None else self.allowed)
         candidates = Candidates(tokens, logits[tokens].astype(np.float64).clip(min=-1e30))
         candidates.add(self._biased, self._biases)
-        if len(banned := self._banned_now()):
-            candidates.drop(banned)
+        if (permitted := self._permitted(len(logits))) is not None:
+            candidates.keep(permitted[candidates.tokens])
+        if banned := self._banned_here():
+            candidates.drop(np.array(banned))
         context = Context(self._params, self._tokens, self._prompt_length, self._token_bytes, coin)
         for step in self._steps:
             step(candidates, context)
@@ -86,15 +87,24 @@ class Chain:
     def _output_length(self) -> int:
         return len(self._tokens) - self._prompt_length
 
-    def _banned_now(self) -> NDArray[np.int64]:
+    def _permitted(self, vocab_size: int) -> NDArray[np.bool_] | None:
+        """The lists of bans may be long, so they are gone through only when one starts or ends."""
+        active = [self._output_length in positions for _, positions in self._bans]
+        if active != self._mask[0]:
+            permitted = np.ones(vocab_size, np.bool_)
+            for ids, _ in itertools.compress(self._bans, active):
+                permitted[ids] = False
+            self._mask = active, permitted
+        return self._mask[1]
+
+    def _banned_here(self) -> list[int]:
         tokens = self._tokens
         completing = [
             each[-1]
             for each in self._params.banned_sequences
             if len(each) == 1 or tokens[1 - len(each) :] == list(each[:-1])
         ]
-        single = np.array([*completing, *self._rejected.get(len(tokens), ())], np.int64)
-        return np.concatenate([single, *(ids for ids, positions in self._bans if self._output_length in positions)])
+        return [*completing, *self._rejected.get(len(tokens), ())]
 
     def _limit_surprise(self, candidates: Candidates, vocab_size: int) -> None:
         bound = self._bounds[self._output_length] * math.log(2)

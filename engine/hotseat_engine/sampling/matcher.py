@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from hotseat_engine.grammars import explain
+from hotseat_engine.tokenizer import Tokenizer
 
 _THREADS = 8
 
@@ -16,18 +17,20 @@ _THREADS = 8
 class Matchers:
     """What an engine's matchers share. It starts no thread and builds nothing until there is one."""
 
-    def __init__(self, tokenizer_definition: str, vocab_size: int, eos_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
+        self.vocab_size = vocab_size
+        """The model's. Its tokenizer may have more tokens, or fewer."""
         # Apart, so that grammars which are slow to compile do not hold up those that run.
         self.compiling = ThreadPoolExecutor(_THREADS // 4, "compile")
         self.matching = ThreadPoolExecutor(_THREADS, "match")
-        self._definition, self._vocab_size, self._eos_tokens = tokenizer_definition, vocab_size, sorted(eos_tokens)
+        self._arguments = tokenizer.data.definition, max(vocab_size, tokenizer.vocab_size), sorted(eos_tokens) or None
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
 
     def compile(self, grammar: str) -> LLMatcher:
         with self._lock:
             if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(self._definition, self._vocab_size, self._eos_tokens or None)
+                self._tokenizer = LLTokenizer(*self._arguments)
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
@@ -57,4 +60,7 @@ class Matcher:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(explain(matcher.get_error()))
-        return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=self._shared.vocab_size, bitorder="little")
+        if not allowed.any():
+            raise ValueError("it allows no token that this model has")
+        return allowed.view(np.bool_)

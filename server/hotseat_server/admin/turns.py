@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import NoReturn
 
 from hotseat_server.admin.manager import Manager
@@ -49,8 +50,15 @@ class Turns(Models):
 
     @asynccontextmanager
     async def bind(self, name: str | None) -> AsyncIterator[tuple[Served, str]]:
-        async with (self._gate_for(name) if name else self.gate).bind() as served:
-            yield served, name or served.names[0]
+        if not name:
+            async with super().bind(name) as bound:
+                yield bound
+            return
+        if name not in (known := self._known()):
+            raise unknown_model(name, known)
+        async with self._gate_for(known[name]).bind() as served:
+            # Two manifests may have one revision, and each its own settings.
+            yield replace(served, settings=known[name].server), name
 
     async def run(self) -> NoReturn:
         turn_ends = 0.0
@@ -76,11 +84,8 @@ class Turns(Models):
         own = self._manager.own
         return {**self._catalog, **(dict.fromkeys(names_of(own.wanted.model, own), own) if own else {})}
 
-    def _gate_for(self, name: str) -> Gate:
-        known, served = self._known(), self.gate.served
-        if name not in known:
-            raise unknown_model(name, known)
-        revision = known[name].wanted.id
+    def _gate_for(self, assignment: Assignment) -> Gate:
+        revision, served = assignment.wanted.id, self.gate.served
         # Also while the next is being prepared. The switch does not wait for a pause.
         if served is not None and served.revision.id == revision:
             return self.gate
@@ -89,9 +94,9 @@ class Turns(Models):
             raise ApiError(503, why, code="model_unavailable")
         if revision not in self._queues:
             queue = Gate()
-            queue.limits = known[name].rollout
+            queue.limits = assignment.rollout
             queue.hold()
-            self._queues[revision] = known[name], queue
+            self._queues[revision] = assignment, queue
             self._asked.set()
         return self._queues[revision][1]
 

@@ -13,12 +13,14 @@ from hotseat_server.errors import ApiError
 from hotseat_server.generation.fields import SamplingFields, aliased
 from hotseat_server.generation.guides import Guide, GuideFields
 from hotseat_server.switching.served import Served
-from hotseat_spec.settings import ServerSettings
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024
 # The token ids and characters that one request sends to the engine, over all its sequences.
 _MAX_VOLUME = 4 << 20
+# Each takes a few hundred bytes until the answer is sent.
+_MAX_LOGPROBS = 2 << 20
+_LONG_ANSWER = 32_768
 _FIELD_OF: Mapping[str, str] = {"banned_tokens": "custom_token_bans"}
 
 
@@ -38,14 +40,18 @@ class Ask(SamplingFields, GuideFields):
     stream: bool = False
 
     @abstractmethod
-    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]: ...
+    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+        """`max_tokens` is what the answer will want of the context."""
 
-    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
+    def own_params(self, served: Served) -> dict[str, Any]:
         """Arguments for SamplingParams that only this API has."""
         return {}
 
     def default_max_tokens(self) -> int | None:
         return None
+
+    def count_prompts(self) -> int:
+        return 1
 
     @property
     def width(self) -> int:
@@ -58,20 +64,20 @@ class Ask(SamplingFields, GuideFields):
             raise ApiError(400, f"{guides[0].param} and {guides[1].param} cannot be used together.", guides[1].param)
         return guides[0] if guides else None
 
-    def prompts(self, served: Served, settings: ServerSettings, grammar: str | None) -> list[Prompt]:
+    def prompts(self, served: Served, grammar: str | None) -> list[Prompt]:
         """All checked, so that the engine can run them. This is the slow part of a request, and belongs on a thread."""
-        prepared = served.engine.prepared
+        prepared, settings = served.engine.prepared, served.settings
         defaults = {**(prepared.sampling_defaults if settings.generation_config == "auto" else {})}
         defaults |= settings.sampling_defaults.as_params()
         # Only a default gives way to a long prompt.
         usual = int(defaults.pop("max_tokens", 0)) or self.default_max_tokens()
         try:
-            fields = self.sampling(defaults) | self.bans(served) | self.own_params(served, settings)
+            fields = self.sampling(defaults) | self.bans(served) | self.own_params(served)
             fields["grammar"] = grammar
             max_tokens = fields.pop("max_tokens", self.max_tokens)
             params = SamplingParams(**fields, max_tokens=max_tokens)
             self._check_choices(params)
-            tokenized = self.tokenize(served, settings)
+            tokenized = self.tokenize(served, usual if max_tokens is None else max_tokens)
             self._check_volume(tokenized, params)
             prompts = []
             for tokens in tokenized:
@@ -80,6 +86,7 @@ class Ask(SamplingFields, GuideFields):
                     params = SamplingParams(**fields, max_tokens=min(max(usual, params.min_tokens), room))
                 prepared.check(tokens, params)
                 prompts.append(Prompt(tokens, params))
+            self._check_logprobs(tokenized, params, min(prepared.plan.max_model_len, _LONG_ANSWER))
         except RequestError as error:
             raise self.renamed(error) from None
         return prompts
@@ -114,6 +121,15 @@ class Ask(SamplingFields, GuideFields):
         if count * each + self.width * sum(map(len, prompts)) > _MAX_VOLUME:
             problem = f"Its {count} sequences have over {_MAX_VOLUME} tokens and characters of prompts and rules"
             raise ApiError(400, f"The request is too large. {problem}.", "n")
+
+    def _check_logprobs(self, prompts: list[list[int]], params: SamplingParams, usual_tokens: int) -> None:
+        count = 0 if params.prompt_logprobs is None else sum(map(len, prompts)) * (params.prompt_logprobs + 1)
+        if params.logprobs is not None:
+            answer = usual_tokens if params.max_tokens is None else params.max_tokens
+            count += len(prompts) * answer * (params.logprobs + 1)
+        if self.width * count > _MAX_LOGPROBS:
+            problem = f"The request may come to over {_MAX_LOGPROBS} logprobs. Ask for fewer, or lower n or max_tokens."
+            raise ApiError(400, problem, "logprobs")
 
 
 def keep_end(tokens: list[int], count: int, start: list[int]) -> list[int]:

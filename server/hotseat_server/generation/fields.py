@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from hotseat_engine.params import SAMPLER_ORDER, SamplingParams
 from hotseat_server.errors import ApiError
-from hotseat_server.http.body import Body, Items
+from hotseat_server.http.body import Body, Items, T
 from hotseat_server.switching.served import Served
 
 # Each API numbers its samplers in its own way. The place in the list is the number.
@@ -37,6 +37,7 @@ def _listed(value: Any) -> Any:
     return parsed if isinstance(parsed, list) else [item for item in value.split(",") if item]
 
 
+Listed = Annotated[Items[T], BeforeValidator(_listed)]
 Strings = Annotated[
     Items[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
@@ -63,7 +64,7 @@ class SamplingFields(Body):
     extra_key: str = Field("", max_length=1024)
 
     logit_bias: dict[int, float] = {}
-    custom_token_bans: Annotated[Items[int], BeforeValidator(_listed)] = []
+    custom_token_bans: Listed[int] = []
     token_ban_ranges: Items[tuple[Items[int], int, int]] | None = None
     banned_strings: Strings = aliased("banned_strings", "banned_tokens", "banned_phrases", default=[])
     ban_eos_token: bool | None = None
@@ -76,7 +77,7 @@ class SamplingFields(Body):
     dry_base: float | None = None
     dry_allowed_length: int | None = None
     dry_range: int | None = aliased("dry_range", "dry_penalty_last_n")
-    dry_sequence_breakers: Annotated[Items[str], BeforeValidator(_listed)] | None = None
+    dry_sequence_breakers: Listed[str] | None = None
     repetition_penalty: float | None = aliased("repetition_penalty", "rep_pen", "repeat_penalty")
     repetition_range: int | None = aliased("rep_pen_range")
     repetition_slope: float | None = aliased("rep_pen_slope")

@@ -91,6 +91,8 @@ class GuideFields(Body):
         return [Guide(kind, self._text(name, kind, value), name) for name, kind, value in given if value]
 
     def _text(self, name: str, kind: Kind, value: Any) -> str:
+        if isinstance(value, str):
+            _check_length(value, name)
         if kind == "json_schema":
             try:
                 schema = parse_object(value.encode()) if isinstance(value, str) else value
@@ -108,8 +110,7 @@ class Grammars:
         self._known: OrderedDict[Guide, tuple[str | None, str | None]] = OrderedDict()
 
     async def translate(self, guide: Guide) -> str:
-        if len(guide.text) > MAX_GRAMMAR_LENGTH:
-            raise ApiError(400, f"{guide.param} is longer than {MAX_GRAMMAR_LENGTH} characters.", guide.param)
+        _check_length(guide.text, guide.param)
         if guide not in self._known:
             async with self._slots:
                 self._known[guide] = self._known.get(guide) or await _compile(guide)
@@ -120,6 +121,11 @@ class Grammars:
         if grammar is None:
             raise ApiError(400, f"{guide.param} cannot be used: {problem}.", guide.param)
         return grammar
+
+
+def _check_length(text: str, param: str) -> None:
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        raise ApiError(400, f"{param} is longer than {MAX_GRAMMAR_LENGTH} characters.", param)
 
 
 async def _compile(guide: Guide) -> tuple[str | None, str | None]:

@@ -15,13 +15,18 @@ class Logprobs:
         self._tokenizer = tokenizer
         self._as_ids = as_ids
         self._offset = 0
+        self._prompt, self._prompt_tokens = "", 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def for_completion(self, samples: Sequence[Sample]) -> Json:
+    def expect_prompt(self, text: str, count: int) -> None:
+        """The next `count` samples are of the prompt, which is shown as this text."""
+        self._prompt, self._prompt_tokens = text, count
+
+    def for_completion(self, samples: Sequence[Sample], hides_special: bool = True) -> Json:
         offsets = []
         for sample in samples:
             offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(sample.token)))
+            self._advance(sample.token, hides_special)
         return {
             "tokens": [self._name(sample.token) for sample in samples],
             "token_logprobs": [sample.logprob for sample in samples],
@@ -51,6 +56,20 @@ class Logprobs:
             }
 
         return [None if sample.logprob is None else by_id(sample) for sample in samples]
+
+    def _advance(self, token: int, hides_special: bool) -> None:
+        text, is_special = (
+            self._decoder.decode(self._tokenizer.token_bytes(token)),
+            token in self._tokenizer.special_ids,
+        )
+        if not self._prompt_tokens:
+            self._offset += 0 if is_special and hides_special else len(text)
+            return
+        # The tokenizer may have added BOS, and a space before a word.
+        if not self._prompt.startswith(text, self._offset):
+            text = "" if is_special else text.removeprefix(" ")
+        self._prompt_tokens -= 1
+        self._offset = min(self._offset + len(text), len(self._prompt)) if self._prompt_tokens else len(self._prompt)
 
     def _top(self, sample: Sample) -> Json:
         top: Json = {}

@@ -1,6 +1,7 @@
 """The one path from a request to its tokens, which each API translates to and from."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
@@ -14,6 +15,8 @@ from hotseat_server.errors import ApiError
 from hotseat_server.generation.ask import Ask, Prompt
 from hotseat_server.generation.beams import search_beams
 from hotseat_server.generation.guides import Grammars
+from hotseat_server.generation.load import Queue, Threads
+from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.record import Record
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
@@ -111,25 +114,24 @@ class Generator:
     def __init__(self, models: Models, metrics: Metrics, settings: Callable[[], ServerSettings]) -> None:
         self.models = models
         self.settings = settings
-        self.num_sequences = 0
-        """Running, waiting or being tokenized."""
+        self.queue = Queue(self._most_sequences)
+        self.threads = Threads()
         self._metrics = metrics
         self._grammars = Grammars()
 
     @asynccontextmanager
     async def run(self, ask: Ask, record: Record) -> AsyncIterator[Run]:
         """The request, checked against the revision that will answer it. That stays loaded until the block ends."""
-        guide = ask.guide()
-        grammar = await self._grammars.translate(guide) if guide else None
+        priority = ask.priority or 0
+        with self.queue.enter(ask.width, priority):
+            guide = await self.threads.run(ask, ask.guide) if ask.size > SMALL_BODY_BYTES else ask.guide()
+            grammar = await self._grammars.translate(guide) if guide else None
         checked = time.monotonic()
         async with self.models.bind(ask.model) as (served, name):
-            settings, held, reserved = self.settings(), time.monotonic() - checked, 0
+            settings, held = self.settings(), time.monotonic() - checked
             record.facts.update(model=name, revision=served.revision.id)
-            try:
-                # The first claim refuses at once, before the work of tokenizing.
-                reserved += self._reserve(ask.width, reserved, served)
-                prompts = await asyncio.to_thread(ask.prompts, served, settings, grammar)
-                reserved += self._reserve(ask.width * (len(prompts) - 1), reserved, served)
+            with self.queue.enter(ask.width * ask.count_prompts(), priority):
+                prompts = await self.threads.run(ask, lambda: ask.prompts(served, grammar))
                 if settings.log_prompts:
                     texts = (served.tokenizer.decode(each.tokens[: settings.max_log_len]) for each in prompts)
                     record.facts["prompt"] = await asyncio.to_thread(lambda: "\n".join(texts)[: settings.max_log_len])
@@ -147,14 +149,8 @@ class Generator:
                         held_seconds=round(held, 3),
                         first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),
                     )
-            finally:
-                self.num_sequences -= reserved
 
-    def _reserve(self, count: int, own: int, served: Served) -> int:
-        """A request that has the server to itself is never too many."""
-        most = served.engine.prepared.plan.max_num_seqs + self.settings().max_waiting_requests
-        if count and self.num_sequences > own and self.num_sequences + count > most:
-            problem = f"The server is full: {self.num_sequences - own} requests are running or waiting."
-            raise ApiError(429, problem, code="queue_full")
-        self.num_sequences += count
-        return count
+    def _most_sequences(self) -> float:
+        """While no model serves, it is the gate that bounds what waits."""
+        served = self.models.gate.served
+        return served.engine.prepared.plan.max_num_seqs + self.settings().max_waiting_requests if served else math.inf

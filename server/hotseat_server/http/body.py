@@ -14,9 +14,9 @@ from hotseat_server.errors import ApiError
 MAX_BODY_BYTES = 8 << 20
 _BODY_SECONDS = 60
 # A larger body is checked on a thread.
-_SMALL_BODY_BYTES = 32 << 10
-# Matches each escape, so that an escaped backslash is not taken for the start of one.
-_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+SMALL_BODY_BYTES = 32 << 10
+_MOST_BRACKETS = 500_000
+_HALF_A_CHARACTER = re.compile(rb"\\u(?:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)", re.IGNORECASE)
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -41,9 +41,13 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_object(content: bytes) -> dict[str, Any]:
+    # Nothing else runs while it is parsed, and lists and objects are what takes the time.
+    if content.count(b"[") + content.count(b"{") > _MOST_BRACKETS:
+        raise ApiError(413, f"The request's body has over {_MOST_BRACKETS} opening brackets.")
     # JavaScript cuts strings in the middle of an emoji, and writes the half that is left as an escape.
     if b"\\ud" in content or b"\\uD" in content:
-        content = _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], content)
+        # An escaped backslash is first spelled otherwise, so that it is not taken for the start of an escape.
+        content = _HALF_A_CHARACTER.sub(rb"\\ufffd", content.replace(rb"\\", rb"\u005c"))
     try:
         data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
@@ -65,11 +69,17 @@ class Fields(BaseModel):
 
 class Body(Fields):
     _given: frozenset[str] = PrivateAttr(frozenset())
+    _size: int = PrivateAttr(0)
+
+    @property
+    def size(self) -> int:
+        """In bytes, as it was sent."""
+        return self._size
 
     @classmethod
     async def read(cls, request: Request) -> Self:
         content = await read_body(request)
-        return cls.parse(content) if len(content) < _SMALL_BODY_BYTES else await asyncio.to_thread(cls.parse, content)
+        return cls.parse(content) if len(content) < SMALL_BODY_BYTES else await asyncio.to_thread(cls.parse, content)
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -79,6 +89,7 @@ class Body(Fields):
         except ValidationError as error:
             raise _invalid(error) from None
         body._given = frozenset(key for key, value in data.items() if value is not None)
+        body._size = len(content)
         return body
 
     def spelled(self, name: str) -> str:
@@ -95,7 +106,11 @@ class Body(Fields):
 
 
 def _invalid(error: ValidationError) -> ApiError:
-    problem = error.errors(include_input=False)[0]
+    problems = error.errors(include_input=False)
+    # Of a union's members, the one that got furthest is the one that was meant.
+    problem = max(
+        (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda each: len(each["loc"])
+    )
     text = problem["msg"].removeprefix("Value error, ")
     # The location also names the members of unions, which are not fields.
     parts = [part for part in problem["loc"] if not re.fullmatch(r"str|int|bool|.*\[.*\]|[A-Z]\w+", str(part))]

@@ -6,8 +6,10 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import cast
 
+from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_engine.errors import one_line
@@ -32,13 +34,15 @@ def import_middleware(name: str) -> Middleware:
     raise SpecError(f"--middleware {name} is neither a class nor an async function.")
 
 
-def wrap(app: ASGIApp, keys: Keys, middleware: Sequence[Middleware], settings: Callable[[], ServerSettings]) -> ASGIApp:
+def wrap(
+    routes: Starlette, keys: Keys, middleware: Sequence[Middleware], settings: Callable[[], ServerSettings]
+) -> ASGIApp:
     """From the inside out. CORS is outside all that can fail, so that a browser may read every error."""
     # Keys are checked last, on the very path that is routed, whatever the owner's middleware has made of it.
-    app = RequireKey(app, keys)
+    app: ASGIApp = RequireKey(routes, keys)
     for each in middleware:
         app = each(app)
-    return _under_root(LogRequests(_with_cors(app, settings), settings), settings)
+    return _under_root(LogRequests(_with_cors(app, settings), settings), routes, settings)
 
 
 def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
@@ -50,6 +54,8 @@ def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
             allow_methods=now.allowed_methods,
             allow_headers=now.allowed_headers,
             allow_credentials=now.allow_credentials,
+            # Lite's public site calls a server on the user's own machine.
+            allow_private_network=True,
             expose_headers=("X-Request-Id", "Retry-After"),
         )
 
@@ -59,13 +65,18 @@ def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
     return call
 
 
-def _under_root(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
+def _under_root(app: ASGIApp, routes: Starlette, settings: Callable[[], ServerSettings]) -> ASGIApp:
     """Some proxies strip the root path and some do not, so both forms are served."""
+
+    def is_route(scope: Scope) -> bool:
+        return any(route.matches(dict(scope))[0] != Match.NONE for route in routes.routes)
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         if root := (settings().root_path or "").rstrip("/"):
             path = scope["path"]
-            scope["root_path"], scope["path"] = root, path if f"{path}/".startswith(f"{root}/") else root + path
+            # The root may itself be the start of a route, as /api is.
+            is_whole = f"{path}/".startswith(f"{root}/") and not is_route(scope)
+            scope["root_path"], scope["path"] = root, path if is_whole else root + path
         await app(scope, receive, send)
 
     return call

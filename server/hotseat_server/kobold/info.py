@@ -37,7 +37,7 @@ def kobold_info_routes(gate: Gate, settings: Callable[[], ServerSettings], is_pr
 
     @versioned.get("/config/max_length")
     async def max_length() -> Json:
-        return {"value": settings().max_length}
+        return {"value": (gate.served.settings if gate.served else settings()).max_length}
 
     @router.get("/api/extra/true_max_context_length")
     @versioned.get("/config/max_context_length")

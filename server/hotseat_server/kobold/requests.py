@@ -5,10 +5,9 @@ from typing import Any
 from pydantic import Field, field_validator, model_validator
 
 from hotseat_server.generation.ask import Ask
-from hotseat_server.generation.fields import aliased
+from hotseat_server.generation.fields import Listed, aliased
 from hotseat_server.http.body import Items
 from hotseat_server.switching.served import Served
-from hotseat_spec.settings import ServerSettings
 
 _PENALTY_NAMES = ("rep_pen", "repetition_penalty", "repeat_penalty")
 _TOP_LOGPROBS = 5
@@ -26,6 +25,7 @@ class GenerateRequest(Ask):
     sampler_order: Items[int | str] = Field([6, 0, 1, 3, 4, 2, 5], max_length=64)
     repetition_range: int | None = aliased("rep_pen_range", default=320)
     dry_range: int | None = aliased("dry_range", "dry_penalty_last_n", default=320)
+    dry_sequence_breakers: Listed[str] | None = Field([])
     xtc_threshold: float | None = 0.2
 
     @model_validator(mode="before")
@@ -40,28 +40,30 @@ class GenerateRequest(Ask):
     def _random_unless_positive(cls, seed: int) -> int | None:
         return seed if seed > 0 else None
 
-    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]:
-        tokenizer, prepared = served.tokenizer, served.engine.prepared
-        context, answer = self._lengths(served, settings)
-        bos = tokenizer.data.special_tokens.get("bos_token", "")
-        is_spelled_out = bool(bos) and (self.memory or self.prompt).startswith(bos)
-        start = tokenizer.encode_all(bos, False) if is_spelled_out else tokenizer.start_tokens
-        memory, prompt = (tokenizer.encode_end(text.removeprefix(bos), False) for text in (self.memory, self.prompt))
-        room = max(context - answer - len(start), 0)
-        # A memory that leaves no room for the latest words would make every answer the same.
-        memory = _last(memory, room - min(len(prompt), -(-room // 10)))
-        tokens = (start + memory + _last(prompt, room - len(memory)))[: context - answer]
+    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+        tokenizer, room = served.tokenizer, self._context(served) - (max_tokens or 0)
+        bos, start = tokenizer.data.special_tokens.get("bos_token", ""), tokenizer.start_tokens
+        # Where the tokenizer adds no BOS, that token may be a mere tag that the prompt needs.
+        tokens = tokenizer.encode_end(self.memory + self.prompt.removeprefix(bos if start else ""))
+        if len(tokens) > room:
+            memory, start = tokenizer.encode_end(self.memory)[len(start) :], start[: room - 1]
+            room -= len(start)
+            # A memory that leaves no room for the latest words would make every answer the same.
+            latest = len(tokenizer.encode_end(self.prompt, False))
+            memory = _last(memory, room - min(latest, -(-room // 10)))
+            tokens = start + memory + _last(tokens, room - len(memory))
         # A model cannot start from nothing, and has seen texts start after either of these.
-        return [tokens or tokenizer.encode_all(bos, False) or sorted(prepared.eos_tokens)[:1]]
+        return [tokens or tokenizer.encode_all(bos, False) or sorted(served.engine.prepared.eos_tokens)[:1]]
 
-    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
-        return {"max_tokens": self._lengths(served, settings)[1], "logprobs": _TOP_LOGPROBS if self.logprobs else None}
+    def own_params(self, served: Served) -> dict[str, Any]:
+        context = self._context(served)
+        # A fifth is left for the input.
+        max_tokens = min(self.max_length or served.settings.max_length, context - max(context // 5, 1))
+        return {"max_tokens": max_tokens, "logprobs": _TOP_LOGPROBS if self.logprobs else None}
 
-    def _lengths(self, served: Served, settings: ServerSettings) -> tuple[int, int]:
-        """Of the context and of the answer, which leaves a fifth for the input."""
+    def _context(self, served: Served) -> int:
         limit = served.engine.prepared.plan.max_model_len
-        context = max(min(self.max_context_length or limit, limit), 2)
-        return context, min(self.max_length or settings.max_length, context - max(context // 5, 1))
+        return max(min(self.max_context_length or limit, limit), 2)
 
 
 def _last(tokens: list[int], count: int) -> list[int]:

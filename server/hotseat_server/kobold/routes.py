@@ -18,7 +18,7 @@ from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json, Reply
 from hotseat_server.kobold.jobs import Job, Jobs
 from hotseat_server.kobold.requests import GenerateRequest
-from hotseat_server.openai.tokens import MAX_TEXT_LENGTH, decode, encode, on_tokenizer
+from hotseat_server.openai.tokens import MAX_TEXT_LENGTH, ForModel, decode, encode, on_tokenizer
 from hotseat_server.switching.served import Served
 
 
@@ -32,14 +32,12 @@ class Genkey(Body):
         return cls.parse(content).genkey if content.strip() else request.query_params.get("genkey", "")
 
 
-class CountRequest(Body):
-    model: str | None = None
+class CountRequest(ForModel):
     prompt: str = ""
     special: bool = True
 
 
-class IdsRequest(Body):
-    model: str | None = None
+class IdsRequest(ForModel):
     ids: Items[StrictInt] = Field([], max_length=MAX_TEXT_LENGTH)
 
 
@@ -53,7 +51,7 @@ class Generations:
         self._latest |= {"last_seed": -1, "stop_reason": -1}
 
     def performance(self) -> Json:
-        load = self._generator.num_sequences
+        load = len(self._generator.queue)
         uptime = round(time.monotonic() - self._started, 1)
         return self._latest | {"total_gens": self._total, "queue": load, "idle": int(not load), "uptime": uptime}
 
@@ -163,12 +161,12 @@ def kobold_routes(generator: Generator) -> APIRouter:
             ids = encode(served, body.prompt, body.special)
             return {"value": len(ids), "ids": ids}
 
-        return on_tokenizer(generator, body.model, work)
+        return on_tokenizer(generator, body, work)
 
     @router.post("/extra/detokenize", openapi_extra=IdsRequest.openapi())
     async def detokenize_ids(request: Request) -> Response:
         body = await IdsRequest.read(request)
-        return on_tokenizer(generator, body.model, lambda at: {"result": decode(at, body.ids, "ids"), "success": True})
+        return on_tokenizer(generator, body, lambda at: {"result": decode(at, body.ids, "ids"), "success": True})
 
     @router.get("/extra/perf")
     async def performance() -> Json:

@@ -19,6 +19,8 @@ class CallFormat:
     """An answer that starts with a call's JSON needs no opener."""
     id_length: int | None = None
     """The template takes only ids of this length."""
+    one_to_a_message: bool = False
+    """The template takes no message with several calls."""
 
     def write(self, call: str) -> str:
         if self.may_be_bare:
@@ -31,13 +33,16 @@ class CallFormat:
 
 FORMATS: Mapping[str, CallFormat] = {
     "hermes": CallFormat("<tool_call>", "</tool_call>"),
-    "llama3_json": CallFormat("<|python_tag|>", may_be_bare=True),
+    "llama3_json": CallFormat("<|python_tag|>", may_be_bare=True, one_to_a_message=True),
     "mistral": CallFormat("[TOOL_CALLS]", id_length=9),
 }
 # What only that format's templates hold.
 _SIGNS = (("<tool_call>", "hermes"), ("[TOOL_CALLS]", "mistral"), ("<|start_header_id|>", "llama3_json"))
 # Newer Mistral models write the name before the arguments, and not inside the JSON.
 _NAME_FIRST = re.compile(r"\s*(?:([\w.-]+)(?:\[ARGS\])?\s*)?(?=[{\[])")
+_NAME_SO_FAR = re.compile(r"\s*[\w.-]*\s*")
+# Of those in JSON that are an error until they are whole, such as -Infinity.
+_LONGEST_WORD = 10
 
 
 def detect_format(template: str, setting: str) -> CallFormat:
@@ -111,13 +116,17 @@ class CallReader:
 
 
 def _parse(text: str, start: int) -> tuple[list[Call], int] | None:
-    """The calls in the JSON value that comes next, and where it ends. None until it is complete."""
+    """The calls in the JSON value that comes next, and where it ends. None while it may yet become one."""
+    not_a_call: tuple[list[Call], int] = [], max(start, 1)
     if (head := _NAME_FIRST.match(text, start)) is None:
-        return None
+        return None if _NAME_SO_FAR.fullmatch(text, start) else not_a_call
     try:
         _, end = json.JSONDecoder().raw_decode(text, head.end())
+    except json.JSONDecodeError as error:
+        is_cut = error.msg.startswith("Unterminated") or len(text) - error.pos <= _LONGEST_WORD
+        return None if is_cut else not_a_call
     except (ValueError, RecursionError):
-        return None
+        return not_a_call
     value = text[head.end() : end]
     if head[1]:
         return [Call(head[1], value)] if value.startswith("{") else [], end
@@ -130,5 +139,7 @@ def _parse(text: str, start: int) -> tuple[list[Call], int] | None:
 
 def _call(written: _Written) -> Call:
     arguments = bytes(written.arguments or written.parameters).decode()
+    if arguments == "null":
+        return Call(written.name, "{}")
     # Some models quote the arguments, as the API does.
     return Call(written.name, msgspec.json.decode(arguments) if arguments.startswith('"') else arguments)

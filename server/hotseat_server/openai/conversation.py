@@ -96,6 +96,8 @@ class Conversation(Body):
         template = self.template(tokenizer)
         call_format = detect_format(template, settings.tool_call_parser)
         messages = [message.for_template(call_format.id_length) for message in self.messages]
+        if call_format.one_to_a_message:
+            messages = [part for message in messages for part in _with_one_call_each(message)]
         tools = [{"type": "function", "function": tool.function.for_template()} for tool in self.tools]
         if not re.search(r"\btools\b", template):
             described = [json.dumps(tool, ensure_ascii=False) for tool in tools if self.tool_choice != "none"]
@@ -111,3 +113,10 @@ class Conversation(Body):
             continue_final_message=self.continue_final_message,
             variables=self.chat_template_kwargs,
         )
+
+
+def _with_one_call_each(message: dict[str, Any]) -> list[dict[str, Any]]:
+    first, *others = message.get("tool_calls") or [None]
+    if not others:
+        return [message]
+    return [message | {"tool_calls": [first]}, *(message | {"content": "", "tool_calls": [call]} for call in others)]

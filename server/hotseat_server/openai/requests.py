@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, StrictInt, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, StrictInt, field_validator
 
 from hotseat_engine.errors import RequestError
 from hotseat_engine.params import MAX_LOGPROBS
@@ -16,7 +16,6 @@ from hotseat_server.openai.calls import FORMATS, CallFormat, detect_format
 from hotseat_server.openai.conversation import Conversation
 from hotseat_server.openai.tools import forcing_grammar
 from hotseat_server.switching.served import Served
-from hotseat_spec.settings import ServerSettings
 
 
 def _refuse(value: object) -> None:
@@ -47,15 +46,22 @@ class OpenAIRequest(Ask):
     functions: Unsupported = None
     allowed_token_ids: Unsupported = None
 
-    def _fitted(self, prompt: str | list[int], served: Served, add_special_tokens: bool) -> list[int]:
+    _most_tokens: int | None = PrivateAttr(None)
+
+    def may_be_cut(self, tokens: list[int]) -> bool:
+        return len(tokens) == self._most_tokens
+
+    def _fitted(self, prompt: str | list[int], served: Served, max_tokens: int | None, add_special: bool) -> list[int]:
         tokenizer, context = served.tokenizer, served.engine.prepared.plan.max_model_len
-        count, answer = self.truncate_prompt_tokens, self.max_tokens or 1
+        count = self.truncate_prompt_tokens
         if count == 0:
             raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
         if count == -1 or (count is None and self.truncation_length):
-            count = max(min(self.truncation_length or context, context) - answer, 1)
+            total = min(self.truncation_length or context, context)
+            count = max(total - (total // 5 if max_tokens is None else max_tokens), 1)
+        self._most_tokens = count
         encode: Callable[[str, bool], list[int]] = tokenizer.encode if count is None else tokenizer.encode_end
-        tokens = encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        tokens = encode(prompt, add_special) if isinstance(prompt, str) else prompt
         return tokens if count is None else keep_end(tokens, count, tokenizer.start_tokens)
 
 
@@ -85,12 +91,15 @@ class CompletionRequest(OpenAIRequest):
             raise ApiError(400, f"A request may have {MAX_SEQUENCES} prompts, and this one has {count}.", "prompt")
         return prompt
 
-    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]:
-        return [self._fitted(prompt, served, self.add_special_tokens) for prompt in self.given_prompts()]
+    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+        return [self._fitted(prompt, served, max_tokens, self.add_special_tokens) for prompt in self.given_prompts()]
 
-    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
+    def own_params(self, served: Served) -> dict[str, Any]:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         return {"logprobs": self.logprobs, "prompt_logprobs": max(counts, default=None)}
+
+    def count_prompts(self) -> int:
+        return len(self.given_prompts())
 
     def default_max_tokens(self) -> int:
         return 16
@@ -108,28 +117,31 @@ class ChatRequest(OpenAIRequest, Conversation):
         # A call is no answer, so a response_format has nothing to shape.
         return [Guide("grammar", forcing_grammar(forced, self.may_call_several), "tools")]
 
-    def tokenize(self, served: Served, settings: ServerSettings) -> list[list[int]]:
-        return [self._fitted(self.render(served.tokenizer, settings), served, self.add_special_tokens)]
+    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+        return [
+            self._fitted(self.render(served.tokenizer, served.settings), served, max_tokens, self.add_special_tokens)
+        ]
 
-    def own_params(self, served: Served, settings: ServerSettings) -> dict[str, Any]:
+    def own_params(self, served: Served) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        found = self.call_format(served, settings)
+        found = self.call_format(served)
         marks = ("<think>", "</think>", *((found.opener, found.closer) if found else ()))
         ids = [served.tokenizer.backend.token_to_id(mark) for mark in marks if mark]
-        return {
+        # A stop would cut a forced call short.
+        return ({"stop": [], "stop_token_ids": []} if self.forced_tools() else {}) | {
             "logprobs": self.top_logprobs if self.logprobs else None,
             "prompt_logprobs": self.prompt_logprobs,
             "shown_tokens": [at for at in ids if at is not None and at < served.engine.prepared.config.vocab_size],
         }
 
-    def call_format(self, served: Served, settings: ServerSettings) -> CallFormat | None:
+    def call_format(self, served: Served) -> CallFormat | None:
         """How the answer's tool calls are written, or None if it is to have none."""
         if self.forced_tools():
             return FORMATS["llama3_json"]
         if not self.tools or self.tool_choice == "none":
             return None
-        return detect_format(self.template(served.tokenizer), settings.tool_call_parser)
+        return detect_format(self.template(served.tokenizer), served.settings.tool_call_parser)
 
     def renamed(self, error: RequestError) -> ApiError:
         problem = super().renamed(error)

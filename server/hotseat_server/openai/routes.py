@@ -56,7 +56,7 @@ async def _answer(generator: Generator, record: Record, body: Any, shape: type[C
     outputs: defaultdict[int, list[Delta]] = defaultdict(list)
     choices: dict[int, Choice] = {}
     async with generator.run(body, record) as run, aclosing(run.deltas()) as deltas:
-        settings, options = generator.settings(), body.stream_options
+        options = body.stream_options
         head = {
             "id": f"{shape.id_prefix}-{record.id}",
             "object": shape.chunk_object if body.stream else shape.whole_object,
@@ -69,14 +69,14 @@ async def _answer(generator: Generator, record: Record, body: Any, shape: type[C
                 outputs[index].append(delta)
                 continue
             if index not in choices:
-                choices[index] = shape(body, run, settings, index)
+                choices[index] = shape(body, run, index)
             write = choices[index].write
             # The logprobs of a whole prompt or a whole answer take a while to write.
             if choice := await asyncio.to_thread(write, [delta]) if delta.prompt_samples else write([delta]):
                 yield head | {"choices": [choice]} | ({"usage": usage(run)} if options.continuous_usage_stats else {})
 
     def write_all() -> list[Json | None]:
-        return [shape(body, run, settings, index).write(outputs[index]) for index in sorted(outputs)]
+        return [shape(body, run, index).write(outputs[index]) for index in sorted(outputs)]
 
     if not body.stream:
         whole = await asyncio.to_thread(write_all)

@@ -13,7 +13,6 @@ from hotseat_server.http.reply import Json
 from hotseat_server.openai.calls import Call, CallReader, detect_format
 from hotseat_server.openai.reasoning import ReasoningReader
 from hotseat_server.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
-from hotseat_spec.settings import ServerSettings
 
 
 class Choice(ABC):
@@ -23,8 +22,8 @@ class Choice(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: OpenAIRequest, run: Run, settings: ServerSettings, index: int) -> None:
-        as_ids = body.return_tokens_as_token_ids
+    def __init__(self, body: OpenAIRequest, run: Run, index: int) -> None:
+        as_ids, settings = body.return_tokens_as_token_ids, run.served.settings
         self._index = index
         self._prompt = run.prompts[index // body.n]
         self._prompt_logprobs = body.prompt_logprobs
@@ -53,21 +52,27 @@ class TextChoice(Choice):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, run: Run, settings: ServerSettings, index: int) -> None:
-        super().__init__(body, run, settings, index)
+    def __init__(self, body: CompletionRequest, run: Run, index: int) -> None:
+        super().__init__(body, run, index)
         self._body = body
         self._echo = ""
         if body.echo:
             given = body.given_prompts()[index // body.n]
-            is_whole = isinstance(given, str) and body.truncate_prompt_tokens is None and not body.truncation_length
+            is_whole = isinstance(given, str) and not body.may_be_cut(self._prompt.tokens)
             self._echo = str(given) if is_whole else run.served.tokenizer.decode(self._prompt.tokens)
 
     def _fill(self, choice: Json, text: str, samples: list[Sample], scores: list[Sample]) -> bool:
         count = self._body.logprobs
         if self._body.echo and self._is_first:
             text = self._echo + text
+            self._logprobs.expect_prompt(self._echo, len(scores))
             samples = [replace(score, top_logprobs=score.top_logprobs[:count]) for score in scores] + samples
-        choice.update(text=text, logprobs=None if count is None else self._logprobs.for_completion(samples))
+        choice.update(
+            text=text,
+            logprobs=None
+            if count is None
+            else self._logprobs.for_completion(samples, self._prompt.params.skip_special_tokens),
+        )
         return bool(text)
 
 
@@ -76,16 +81,16 @@ class ChatChoice(Choice):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, run: Run, settings: ServerSettings, index: int) -> None:
-        super().__init__(body, run, settings, index)
-        tokenizer, last = run.served.tokenizer, body.messages[-1]
+    def __init__(self, body: ChatRequest, run: Run, index: int) -> None:
+        super().__init__(body, run, index)
+        tokenizer, settings, last = run.served.tokenizer, run.served.settings, body.messages[-1]
         self._body = body
         self._role = settings.response_role if body.starts_a_message else last.role
         self._echo = last.content if body.echo and last.role == self._role else ""
         # A grammar leaves no room to think.
         may_think = settings.reasoning_parser != "none" and self._prompt.params.grammar is None
         self._reasoning = ReasoningReader(tokenizer.decode(self._prompt.tokens[-16:])) if may_think else None
-        form = body.call_format(run.served, settings)
+        form = body.call_format(run.served)
         self._calls = CallReader(form, {tool.function.name for tool in body.tools}) if form else None
         self._new_id = detect_format(body.template(tokenizer), settings.tool_call_parser).new_id
         self._num_calls = 0

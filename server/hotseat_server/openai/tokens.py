@@ -1,6 +1,5 @@
 """The tokenizer's routes, as vLLM and Aphrodite have them."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 
 from fastapi import APIRouter, Request, Response
@@ -17,10 +16,13 @@ from hotseat_server.switching.served import Served
 MAX_TEXT_LENGTH = 1 << 20
 
 
-class TokenizeRequest(Conversation):
+class ForModel(Body):
+    model: str | None = None
+
+
+class TokenizeRequest(ForModel, Conversation):
     """Either a prompt or messages."""
 
-    model: str | None = None
     prompt: str | None = None
     messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
     add_special_tokens: bool | None = None
@@ -28,17 +30,16 @@ class TokenizeRequest(Conversation):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Body):
-    model: str | None = None
+class DetokenizeRequest(ForModel):
     tokens: Items[StrictInt] = Field(max_length=MAX_TEXT_LENGTH)
 
 
-def on_tokenizer(generator: Generator, name: str | None, work: Callable[[Served], Json]) -> Response:
+def on_tokenizer(generator: Generator, body: ForModel, work: Callable[[Served], Json]) -> Response:
     """Answers with what `work` returns, on a thread."""
 
     async def answer() -> AsyncGenerator[Json, None]:
-        async with generator.models.bind(name) as (served, _):
-            result = await asyncio.to_thread(work, served)
+        async with generator.models.bind(body.model) as (served, _):
+            result = await generator.threads.run(body, lambda: work(served))
         yield result
 
     return Reply(answer())
@@ -66,7 +67,7 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
             raise ApiError(400, "Give either prompt or messages.", "prompt")
 
         def work(served: Served) -> Json:
-            text = body.render(served.tokenizer, generator.settings()) if body.prompt is None else body.prompt
+            text = body.render(served.tokenizer, served.settings) if body.prompt is None else body.prompt
             special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
             tokens = encode(served, text, special, "messages" if body.messages else "prompt")
             answer = {
@@ -78,12 +79,12 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
                 answer["token_strs"] = list(map(served.tokenizer.backend.id_to_token, tokens))
             return answer
 
-        return on_tokenizer(generator, body.model, work)
+        return on_tokenizer(generator, body, work)
 
     @router.post("/detokenize", openapi_extra=DetokenizeRequest.openapi())
     async def detokenize(request: Request) -> Response:
         body = await DetokenizeRequest.read(request)
-        return on_tokenizer(generator, body.model, lambda served: {"prompt": decode(served, body.tokens, "tokens")})
+        return on_tokenizer(generator, body, lambda served: {"prompt": decode(served, body.tokens, "tokens")})
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Json:

@@ -10,7 +10,7 @@ from hotseat_engine.sources.locate import model_name
 from hotseat_engine.tokenizer import Tokenizer
 from hotseat_server.errors import unknown_model
 from hotseat_spec.assignment import Assignment, Revision
-from hotseat_spec.settings import Check, ModelSettings
+from hotseat_spec.settings import Check, ModelSettings, ServerSettings
 
 
 class Users:
@@ -57,6 +57,8 @@ class Served:
     """The previous revision's, which keep answering so that a switch fails no client."""
     shared_names: tuple[str, ...] = ()
     """Those that other replicas may answer to."""
+    settings: ServerSettings = field(default_factory=ServerSettings)
+    """As they were when it was last the wanted one. What they say of defaults and formats is about this model."""
 
     def name_for(self, requested: str | None) -> str:
         """The name to answer under. Raises a 404 for a model that is not this one."""

@@ -276,7 +276,8 @@ class Supervisor:
         # Clients cannot choose their replica, so each answers to what the others may.
         others = (assignment.fallback.model if assignment.fallback else None, assignment.previous)
         shared = tuple(name for model in others if model for name in names_of(model, assignment))
-        self._good = replace(served, names=names, former_names=former, shared_names=shared)
+        settings = good.settings if good and served.revision.id != assignment.wanted.id else assignment.server
+        self._good = replace(served, names=names, former_names=former, shared_names=shared, settings=settings)
         if served.revision.id == assignment.wanted.id:
             self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
         self._metrics.model_name = assignment.name or self._metrics.model_name or names[0]
