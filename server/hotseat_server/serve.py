@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import signal
@@ -24,7 +25,7 @@ from hotseat_server.app import make_app, status_routes
 from hotseat_server.console import ProgressDisplay, log_throughput
 from hotseat_server.generation.path import Generator
 from hotseat_server.http import stack
-from hotseat_server.http.connections import Recycle
+from hotseat_server.http.connections import Recycle, TimedConnection
 from hotseat_server.kobold.info import kobold_info_routes
 from hotseat_server.kobold.routes import kobold_routes
 from hotseat_server.metrics.server import Metrics
@@ -44,15 +45,22 @@ logger = logging.getLogger(__name__)
 # For the error events of requests that were cut off to reach their clients.
 _FAREWELL_SECONDS = 2
 _LINGER_SECONDS = 1
-# Enough that a few slow templates or long texts leave others a thread.
-_THREADS = 32
+# Enough that a few slow templates or long texts leave others a thread. Each keeps half a megabyte of caches.
+_THREADS = 8
 
 
 class _Listener(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings], tls: ssl.SSLContext | None = None) -> None:
-        # Proxy headers would hide which connection a request came on.
         super().__init__(
-            uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False)
+            uvicorn.Config(
+                app,
+                http=TimedConnection,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                proxy_headers=False,
+            )
         )
         self.config.load()
         self.config.ssl = tls
@@ -124,6 +132,8 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     logger.info(
         "Probes: %s/health, /ready, /status and /metrics", _url(setup.status_socket) if setup.status_socket else url
     )
+    # Else a full collection is slow and rare, and what failed requests leave in cycles piles up until then.
+    gc.freeze()
     supervising = asyncio.create_task(supervisor.run())
     jobs = [
         setup.follow(supervisor) if setup.follow else manager.start(),

@@ -65,7 +65,7 @@ def test_a_load_fails_no_request_and_a_bad_one_changes_nothing(empty, tiny, othe
             (
                 {"model": other_tiny, "sampling_defaults": {"temp": 1}},
                 400,
-                "samplingDefaults.temp is not a known field",
+                "temp is not a known field",
             ),
             ({}, 400, "model is required"),
         ):

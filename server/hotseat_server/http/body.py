@@ -49,7 +49,7 @@ def parse_object(content: bytes) -> dict[str, Any]:
         # An escaped backslash is first spelled otherwise, so that it is not taken for the start of an escape.
         content = _HALF_A_CHARACTER.sub(rb"\\ufffd", content.replace(rb"\\", rb"\u005c"))
     try:
-        data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         problem = "it is nested over 200 deep" if "recursion" in str(error) else error
         raise ApiError(400, f"The request's body must be a JSON object, but {problem}.") from None

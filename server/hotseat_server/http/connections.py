@@ -1,33 +1,34 @@
 """Asks clients to reconnect. A Service balances connections, not requests, so a kept one never finds another pod."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-_MOST_TRACKED = 20_000
+_OPENED = "hotseat_connection_opened"
+
+
+class TimedConnection(HttpToolsProtocol):
+    """Tells each request when its connection was opened, which ASGI does not."""
+
+    def __init__(self, *, app_state: dict[str, Any], **arguments: Any) -> None:
+        super().__init__(app_state=app_state | {_OPENED: time.monotonic()}, **arguments)
 
 
 class Recycle:
-    """Middleware that answers with `Connection: close` once a connection is `max_age()` seconds old."""
+    """Middleware that answers with `Connection: close` once a TimedConnection is `max_age()` seconds old."""
 
     def __init__(self, app: ASGIApp, max_age: Callable[[], float]) -> None:
         self._app = app
         self._max_age = max_age
-        # ASGI does not say when a connection ends. A new one from the port of an old one is merely closed early.
-        self._first_seen: OrderedDict[object, float] = OrderedDict()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = scope["client"]
-        first_seen = self._first_seen.setdefault(client, time.monotonic())
-        self._first_seen.move_to_end(client)
-        if len(self._first_seen) > _MOST_TRACKED:
-            self._first_seen.popitem(last=False)
+        opened = scope["state"][_OPENED]
 
         async def send_marked(message: Message) -> None:
-            if message["type"] == "http.response.start" and time.monotonic() - first_seen >= self._max_age():
-                self._first_seen.pop(client, None)
+            if message["type"] == "http.response.start" and time.monotonic() - opened >= self._max_age():
                 message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
             await send(message)
 
