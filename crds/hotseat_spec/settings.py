@@ -21,6 +21,8 @@ class ModelSettings(Settings):
     """A Jinja chat template, or the path of a file that holds one, in place of the model's own."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto means the checkpoint's own, but float16 for float32 on a GPU."""
+    quantization: Literal["none", "int8"] = "none"
+    """int8 rounds the weights to 8 bits as they load, which halves their memory and is faster. It is for a CPU."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt plus its answer. Unset means the model's limit, or less if memory is short."""
 
@@ -40,6 +42,9 @@ class EngineSettings(Settings):
     """The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights leave on a GPU."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of the GPU's memory to use for weights, activations and KV cache together."""
+    speculative_tokens: int | None = Field(None, ge=0, le=15)
+    """The most tokens that a step guesses by finding the latest ones earlier in the text, while few requests run. It
+    changes no output. 0 turns it off. Unset means 5 on a CPU and 0 on a GPU."""
     cpu_threads: int | None = Field(None, ge=1, le=1024)
     """Threads that run the model on a CPU. Unset means the physical cores, within the container's CPU limit."""
 

@@ -34,7 +34,6 @@ class Engine:
         self._matchers = Matchers(self.tokenizer, prepared.config.vocab_size, prepared.eos_tokens)
         self._scheduler = Scheduler(plan.num_blocks, plan.max_num_seqs, plan.max_num_batched_tokens)
         self._generations: dict[int, Generation] = {}
-        self._generated_tokens = 0
         try:
             self._runner = Runner(prepared, on_progress)
             self._warm_up()
@@ -42,7 +41,7 @@ class Engine:
             raise ModelError("OutOfMemory", f"Memory ran out while loading: {one_line(error)}.") from None
         logger.info(
             "Loaded on %s as %s, with the kernel back end %s. Context: %d tokens. KV cache: %d tokens in %s.",
-            *(plan.device, plan.dtype, self._runner.kernels.describe(), plan.max_model_len),
+            *(plan.device, "int8" if plan.int8 else plan.dtype, self._runner.kernels.describe(), plan.max_model_len),
             *(plan.num_blocks * BLOCK_SIZE, size_text(plan.cache_bytes)),
         )
 
@@ -55,7 +54,7 @@ class Engine:
         return not self._generations
 
     def stats(self) -> Stats:
-        return self._scheduler.stats(self._generated_tokens)
+        return self._scheduler.stats()
 
     def add(self, request: Request) -> None:
         """Queues a request under an id that no unfinished one has, or raises RequestError."""
@@ -75,6 +74,7 @@ class Engine:
     def step(self) -> list[Delta]:
         """A delta for each new token. There may be none while a long prompt is read or a grammar is compiled."""
         deltas = self._await_grammars()
+        self._guess()
         began, chunks = time.monotonic(), self._scheduler.schedule()
         if not chunks:
             return deltas
@@ -93,13 +93,45 @@ class Engine:
                 logits = logits[len(chunk.scored) :]
             if chunk.is_last:
                 ready.append(generation)
-        for generation, picked in zip(ready, sample(logits, [each.draw() for each in ready]), strict=True):
-            if not generation.finished:
-                deltas += [generation.fail()] if picked is None else generation.accept(picked, self._scheduler)
+        deltas += self._sample(ready, logits[: len(ready)])
+        logits = logits[len(ready) :]
+        for chunk in chunks:
+            if chunk.guess:
+                deltas += self._check_guess(self._generations[chunk.sequence_id], chunk.guess, logits)
+                logits = logits[len(chunk.guess) :]
         for delta in deltas:
-            self._generated_tokens += delta.sample is not None
+            self._scheduler.counts.generated_tokens += delta.sample is not None
             if delta.finish_reason:
                 self.abort(delta.request_id)
+        return deltas
+
+    def _sample(self, generations: list[Generation], logits: Tensor) -> list[Delta]:
+        deltas = []
+        for generation, picked in zip(generations, sample(logits, [each.draw() for each in generations]), strict=True):
+            if not generation.finished:
+                deltas += [generation.fail()] if picked is None else generation.accept(picked, self._scheduler)
+        return deltas
+
+    def _guess(self) -> None:
+        """Shares out the rows that a step can take on at little cost, since it is waiting for memory anyway."""
+        if (
+            self._generations
+            and (most := (self._prepared.plan.speculative_tokens + 1) // len(self._generations) - 1) > 0
+        ):
+            for generation in self._generations.values():
+                generation.guess(most)
+
+    def _check_guess(self, generation: Generation, guess: tuple[int, ...], logits: Tensor) -> list[Delta]:
+        """For as long as the token just sampled is the one that was guessed, the next row of logits is the true one."""
+        assert generation.lookup is not None
+        deltas, right, sequence = [], 0, generation.sequence
+        while right < len(guess) and not generation.finished and sequence.tokens[-1] == guess[right]:
+            deltas += self._sample([generation], logits[right : right + 1])
+            right += 1
+        self._scheduler.confirm(sequence)
+        self._scheduler.counts.guessed_tokens += len(guess)
+        self._scheduler.counts.right_guesses += right
+        generation.lookup.learn(len(guess), right, len(sequence.tokens))
         return deltas
 
     def _score(self, generation: Generation, positions: range, logits: Tensor) -> list[Delta]:

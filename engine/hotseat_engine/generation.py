@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from hotseat_engine.errors import RequestError
+from hotseat_engine.lookup import Lookup
 from hotseat_engine.output import Output
 from hotseat_engine.prepared import Prepared
 from hotseat_engine.request import Delta, FinishReason, Request, Sample
@@ -35,6 +36,8 @@ class Generation:
         if needs_chain(params):
             self._chain = Chain(params, self.sequence.tokens, self._output.end_tokens, tokenizer.token_bytes)
         self._phrases = Phrases(params.banned_strings) if params.banned_strings else None
+        # A grammar's next tokens are not known in time, and a rewind would take back what was guessed from.
+        self.lookup = Lookup() if self.matcher is None and self._phrases is None else None
         self._held: list[Sample] = []
         self._rewinds = 0
         self._prompt_samples = None
@@ -52,6 +55,12 @@ class Generation:
         assert self._prompt_samples is not None
         self._prompt_samples += samples
         self.sequence.to_score = self.sequence.to_score[len(samples) :]
+
+    def guess(self, most: int) -> None:
+        sequence = self.sequence
+        room = self._output.max_tokens - (len(sequence.tokens) - self._prompt_length) - 1
+        if self.lookup is not None and sequence.num_computed >= self._prompt_length and room > 0:
+            sequence.guess = self.lookup.guess(sequence.tokens, min(most, room))
 
     def draw(self) -> Draw:
         if self._chain is not None and self.matcher is not None:

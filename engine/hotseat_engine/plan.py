@@ -7,7 +7,7 @@ from msgspec import Struct
 from hotseat_engine.errors import ModelError, size_text
 from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.scheduler import SCORES_PER_STEP
-from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
 from hotseat_spec.settings import EngineSettings
 
 # The HTTP process and the standby, which an engine shares torch with.
@@ -35,6 +35,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     device: Literal["cpu", "cuda"]
     backend: Literal["auto", "cpu", "triton", "reference"]
     dtype: Dtype
+    int8: bool
+    speculative_tokens: int
     threads: int
     max_model_len: int
     max_num_seqs: int
@@ -63,7 +65,12 @@ def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine
 
 
 def make_plan(
-    config: DecoderConfig, dtype: Dtype, max_model_len: int | None, settings: EngineSettings, machine: Machine
+    config: DecoderConfig,
+    dtype: Dtype,
+    max_model_len: int | None,
+    settings: EngineSettings,
+    machine: Machine,
+    int8: bool = False,
 ) -> Plan:
     """Raises ModelError if the model, or the context or cache that the user set, does not fit."""
     if max_model_len and max_model_len > config.max_positions:
@@ -71,13 +78,17 @@ def make_plan(
             "BadConfig", f"maxModelLen is {max_model_len}, but the model's limit is {config.max_positions}."
         )
     on_gpu = machine.gpu_bytes is not None
+    if int8 and on_gpu:
+        raise ModelError(
+            "UnsupportedModel", "quantization int8 runs only on a CPU. Unset it, or set engine.device to cpu."
+        )
     step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
     item = 4 if dtype == "float32" else 2
     # On a CPU, only our C++ multiplies by 16-bit weights.
-    weight_item = item if on_gpu or settings.backend in ("auto", "cpu") else 4
+    weight_item = (1 + 2 / INT8_GROUP if int8 else item) if on_gpu or settings.backend in ("auto", "cpu") else 4
     activations = 4 * step_tokens * (8 * config.hidden_size + 3 * config.mlp_size)
     logits = 16 * min(settings.max_num_seqs + SCORES_PER_STEP, step_tokens) * config.vocab_size
-    fixed = config.num_parameters() * weight_item + activations + logits
+    fixed = int(config.num_parameters() * weight_item) + activations + logits
     if machine.gpu_bytes is None:
         fixed += _PROCESS_BYTES
         limit, where = machine.memory_bytes - _SERVER_BYTES, "memory left beside the server"
@@ -110,6 +121,8 @@ def make_plan(
         device="cuda" if on_gpu else "cpu",
         backend=settings.backend,
         dtype=dtype,
+        int8=int8,
+        speculative_tokens=(0 if on_gpu else 5) if settings.speculative_tokens is None else settings.speculative_tokens,
         threads=settings.cpu_threads or machine.threads,
         max_model_len=min(length, num_blocks * BLOCK_SIZE),
         max_num_seqs=settings.max_num_seqs,

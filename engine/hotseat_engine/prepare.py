@@ -36,7 +36,8 @@ def prepare(
     """
 
     def plan_for(config: DecoderConfig, stored: Dtype) -> Plan:
-        return make_plan(config, choose_dtype(model.dtype, stored, machine), model.max_model_len, engine, machine)
+        dtype = choose_dtype(model.dtype, stored, machine)
+        return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
 
     def check(folder: Path) -> None:
         # What does not fit even in 16 bits is not worth downloading.

@@ -65,6 +65,8 @@ class Stats(Struct, array_like=True):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    guessed_tokens: int = 0
+    right_guesses: int = 0
     step_tokens: int = 0
     """How many the latest step computed."""
 

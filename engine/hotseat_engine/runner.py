@@ -1,10 +1,13 @@
 """Owns the model and its KV cache, and turns the scheduler's chunks into logits."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hotseat_engine.errors import ModelError
@@ -15,6 +18,19 @@ from hotseat_engine.scheduler import Chunk
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_kernels.interface import Sequences
 from hotseat_kernels.select import select_kernels
+
+# In a step of more tokens than this, the Python between kernels no longer counts.
+_MOST_RECORDED_ROWS = 64
+_MOST_RECORDINGS = 128
+
+Inputs = tuple[NDArray[np.int32], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Recording:
+    inputs: Inputs
+    logits: Tensor
+    replay: Callable[[], None]
 
 
 class Runner:
@@ -33,34 +49,59 @@ class Runner:
             on_progress("Loading", loaded * dtype.itemsize, total * dtype.itemsize)
 
         checkpoint = Checkpoint(Path(prepared.folder), config)
-        self._decoder = Decoder(config, checkpoint, self.kernels, plan.max_model_len, on_loaded)
+        self._decoder = Decoder(config, checkpoint, self.kernels, plan.max_model_len, plan.int8, on_loaded)
         self._caches = [
             self.kernels.new_cache(plan.num_blocks, config.kv_heads, config.head_size) for _ in range(config.layers)
         ]
+        self._table_width = -(-plan.max_model_len // BLOCK_SIZE)
+        self._recordings: OrderedDict[tuple[int, ...], _Recording] = OrderedDict()
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
-        """A row of logits for each position that is scored, and after those, one for each chunk that is last."""
-        return self._decoder.forward(self._batch(chunks), self._caches)
+        """Rows of logits, valid until the next call.
 
-    def _batch(self, chunks: Sequence[Chunk]) -> Batch:
-        counts = np.array([len(chunk.tokens) for chunk in chunks])
-        starts = np.array([chunk.start for chunk in chunks])
-        ends = counts.cumsum()
-        tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
-        for table, chunk in zip(tables, chunks, strict=True):
-            table[: len(chunk.blocks)] = chunk.blocks
-        owners = np.repeat(np.arange(len(chunks)), counts)
-        offsets = starts - (ends - counts)
-        positions = np.arange(ends[-1]) + offsets[owners]
-        scored = [position - offsets[index] for index, chunk in enumerate(chunks) for position in chunk.scored]
+        First come the positions that are scored, then the end of each sequence that a chunk reaches, then the guesses.
+        """
+        inputs = _lay_out(chunks)
+        tokens, *_, tables, output_rows = inputs
+        if not self.kernels.can_record or len(tokens) > _MOST_RECORDED_ROWS:
+            return self._forward(inputs)
+        shape = (len(tokens), len(tables), len(output_rows))
+        if recording := self._recordings.get(shape):
+            for fixed, new in zip(recording.inputs, inputs, strict=True):
+                fixed[..., : new.shape[-1]] = new
+            recording.replay()
+            self._recordings.move_to_end(shape)
+            return recording.logits
+        inputs = (*inputs[:-2], np.pad(tables, ((0, 0), (0, self._table_width - tables.shape[1]))), output_rows)
+        recording = self._recordings[shape] = _Recording(inputs, *self.kernels.record(lambda: self._forward(inputs)))
+        if len(self._recordings) > _MOST_RECORDINGS:
+            self._recordings.popitem(last=False)
+        return recording.logits
 
-        def tensor(values: object) -> Tensor:
-            return torch.from_numpy(np.asarray(values, np.int32)).to(self.kernels.device)
+    def _forward(self, inputs: Inputs) -> Tensor:
+        # On a CPU these share the arrays' memory.
+        tensors = (torch.from_numpy(each).to(self.kernels.device) for each in inputs)
+        tokens, positions, slots, starts, lengths, tables, output_rows = tensors
+        sequences = Sequences(starts, lengths, tables, int(np.diff(inputs[3]).max()))
+        return self._decoder.forward(Batch(tokens, positions, slots, sequences, output_rows), self._caches)
 
-        return Batch(
-            tokens=tensor([token for chunk in chunks for token in chunk.tokens]),
-            positions=tensor(positions),
-            slots=tensor(tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE),
-            sequences=Sequences(tensor([0, *ends]), tensor(starts + counts), tensor(tables), int(counts.max())),
-            output_rows=tensor([*scored, *(ends - 1)[[chunk.is_last for chunk in chunks]]]),
-        )
+
+def _lay_out(chunks: Sequence[Chunk]) -> Inputs:
+    """The chunks' tokens end to end, and what else a Batch has."""
+    tokens, positions, slots, starts, lengths, scored, ends, guessed = (list[int]() for _ in range(8))
+    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
+    for table, chunk in zip(tables, chunks, strict=True):
+        blocks, first = chunk.blocks, len(tokens)
+        table[: len(blocks)] = blocks
+        tokens += chunk.tokens
+        scored += [first + position - chunk.start for position in chunk.scored]
+        ends += [len(tokens) - 1] * chunk.is_last
+        guessed += range(len(tokens), len(tokens) + len(chunk.guess))
+        tokens += chunk.guess
+        own = range(chunk.start, chunk.start + len(tokens) - first)
+        positions += own
+        slots += [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in own]
+        starts.append(first)
+        lengths.append(own.stop)
+    lists = (tokens, positions, slots, [*starts, len(tokens)], lengths)
+    return *(np.array(each, np.int32) for each in lists), tables, np.array(scored + ends + guessed, np.int32)

@@ -8,6 +8,8 @@ head start, and preemption sets the count back to zero.
 import bisect
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hotseat_engine.blocks import BlockPool, block_hash, root_hash
 from hotseat_engine.request import Stats
 from hotseat_kernels import BLOCK_SIZE
@@ -27,6 +29,8 @@ class Sequence:
     """Positions of the prompt whose logits are still wanted. The caller shortens it as they come."""
     paused: bool = False
     """It keeps its blocks, but takes no step."""
+    guess: tuple[int, ...] = ()
+    """Tokens that may come next. The next step computes as many as it has room for."""
     num_computed: int = 0
     num_cached: int | None = None
     """Prompt tokens that the cache held when the sequence first ran. None until then."""
@@ -53,6 +57,8 @@ class Chunk:
     """It reaches the end of the sequence, so the next token is to be sampled."""
     scored: range = range(0)
     """The other positions whose logits are wanted."""
+    guess: tuple[int, ...] = ()
+    """More tokens, past the sequence's end. They count as computed only once the caller confirms them."""
 
 
 class Scheduler:
@@ -67,7 +73,7 @@ class Scheduler:
         # Both are in order of priority.
         self._waiting: list[Sequence] = []
         self._running: list[Sequence] = []
-        self._counts = Stats()
+        self.counts = Stats()
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self._waiting, sequence, key=lambda each: (each.priority, each.id))
@@ -87,18 +93,25 @@ class Scheduler:
                 newcomer = self._first_waiting() if self._admit(newcomer, place) else None
             if place == len(self._running):
                 break
-            sequence, preemptions = self._running[place], self._counts.preemptions
+            sequence, preemptions = self._running[place], self.counts.preemptions
             if not self._grow(sequence):
                 break
             # A step that had to preempt has no room for newcomers.
-            if self._counts.preemptions > preemptions:
+            if self.counts.preemptions > preemptions:
                 newcomer = None
             if not sequence.paused and (scores or not sequence.to_score):
                 chunks.append(self._advance(sequence, budget, scores))
-                budget, scores = budget - len(chunks[-1].tokens), scores - len(chunks[-1].scored)
+                budget, scores = (
+                    budget - len(chunks[-1].tokens) - len(chunks[-1].guess),
+                    scores - len(chunks[-1].scored),
+                )
             place += 1
         self.num_scheduled = self._token_budget - budget
         return chunks
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Says that the tokens which were appended since the step, all but the last, are those that it guessed."""
+        self._set_computed(sequence, len(sequence.tokens) - 1)
 
     def restart(self) -> None:
         """For a step that was scheduled but not run: forgets the cache's content, and queues every sequence again."""
@@ -106,16 +119,12 @@ class Scheduler:
             self._preempt()
         self.pool = BlockPool(self.pool.size)
 
-    def stats(self, generated_tokens: int) -> Stats:
-        counts = self._counts
-        return Stats(
+    def stats(self) -> Stats:
+        return replace(
+            self.counts,
             running=len(self._running),
             waiting=len(self._waiting),
             cache_usage=1 - self.pool.num_free / self.pool.size,
-            prompt_tokens=counts.prompt_tokens,
-            cached_tokens=counts.cached_tokens,
-            generated_tokens=generated_tokens,
-            preemptions=counts.preemptions,
             step_tokens=self.num_scheduled,
         )
 
@@ -130,8 +139,8 @@ class Scheduler:
             self._preempt()
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
-            self._counts.prompt_tokens += len(sequence.tokens)
-            self._counts.cached_tokens += sequence.num_cached
+            self.counts.prompt_tokens += len(sequence.tokens)
+            self.counts.cached_tokens += sequence.num_cached
         self._waiting.remove(sequence)
         self._running.insert(place, sequence)
         return True
@@ -153,9 +162,7 @@ class Scheduler:
     def _grow(self, sequence: Sequence) -> bool:
         """Makes room for a running sequence's newest token. The last ones give way, which may be this one."""
         while len(sequence.blocks) * BLOCK_SIZE < len(sequence.tokens):
-            if block := self.pool.take(1):
-                sequence.blocks += block
-            elif self._preempt() is sequence:
+            if not self._add_block(sequence) and self._preempt() is sequence:
                 return False
         return True
 
@@ -163,7 +170,7 @@ class Scheduler:
         last = self._running.pop()
         self._release(last)
         self.add(last)
-        self._counts.preemptions += 1
+        self.counts.preemptions += 1
         return last
 
     def _advance(self, sequence: Sequence, budget: int, scores: int) -> Chunk:
@@ -171,15 +178,26 @@ class Scheduler:
         end = min(len(sequence.tokens), start + budget)
         if len(wanted) > scores:
             end = min(end, wanted.start + scores)
-        sequence.num_computed = end
+        self._set_computed(sequence, end)
+        is_last, guess = end == len(sequence.tokens), sequence.guess[: budget - (end - start)]
+        sequence.guess = ()
+        # A guess is not worth a preemption.
+        if not is_last or (end + len(guess) > len(sequence.blocks) * BLOCK_SIZE and not self._add_block(sequence)):
+            guess = ()
+        scored = range(wanted.start, min(wanted.stop, end))
+        return Chunk(sequence.id, start, sequence.tokens[start:end], sequence.blocks, is_last, scored, guess)
+
+    def _set_computed(self, sequence: Sequence, count: int) -> None:
         # Blocks are published before they are computed, so requests that arrive together share them. That is safe
         # because each layer writes the whole step's keys before any sequence attends to them.
-        for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
+        for index in range(sequence.num_computed // BLOCK_SIZE, count // BLOCK_SIZE):
             self.pool.publish(sequence.blocks[index], sequence.hash_blocks(index + 1)[index])
-        scored = range(wanted.start, min(wanted.stop, end))
-        return Chunk(
-            sequence.id, start, sequence.tokens[start:end], sequence.blocks, end == len(sequence.tokens), scored
-        )
+        sequence.num_computed = count
+
+    def _add_block(self, sequence: Sequence) -> bool:
+        block = self.pool.take(1)
+        sequence.blocks += block or []
+        return block is not None
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

@@ -1,6 +1,7 @@
 // Packing weights into panels, and multiplying by them.
 #pragma once
 
+#include "int8.h"
 #include "tile.h"
 
 namespace hotseat {
@@ -28,6 +29,7 @@ void pack(const Matrix& packed, const void* source, Size panel) {
 }
 
 void embed(const Matrix& weight, Size id, float* out) {
+  if (weight.type == Type::int8) return embed_row(static_cast<const Group*>(weight.data), weight.in, id, out);
   with_type(weight.type, weight.data, [&](auto* data) {
     auto* panel = data + id / kPanel * kPanel * weight.in;
     for (Size k = 0; k < weight.in; k++) {
@@ -41,43 +43,49 @@ void embed(const Matrix& weight, Size id, float* out) {
 template <int R, int P, class T>
 __attribute__((noinline)) void multiply(const Linear& op, const T* panels, Size row, Size column, Lookahead ahead) {
   const float* x[R];
-  float* out[R];
-  UNROLL for (int r = 0; r < R; r++) {
-    x[r] = op.x.data + (row + r) * op.x.stride;
-    out[r] = op.out.data + (row + r) * op.out.stride;
-  }
-  Size width = min(P * kPanel, op.weight.out - column);
+  UNROLL for (int r = 0; r < R; r++) x[r] = op.x.data + (row + r) * op.x.stride;
   Tile<R, P> tile;
   tile.add(x, 0, panels, op.weight.in * kPanel, op.weight.in, ahead);
-  tile.write(out, column, width);
-  if (!op.bias) return;
-  for (int r = 0; r < R; r++) {
-    for (Size i = column; i < column + width; i++) out[r][i] += op.bias[i];
-  }
+  write_output(op, tile, row, column);
 }
+
+// A panel's size in elements of its type, and the bytes of it that a tile reads between two prefetches.
+struct PanelShape {
+  Size size, pace;
+};
+template <class T>
+INLINE PanelShape shape_of(const T*, Size in) {
+  return {kPanel * in, kTwoSteps<T>};
+}
+INLINE PanelShape shape_of(const Group*, Size in) { return {ceil_div(in, kGroup), Size(sizeof(Group)) / (kGroup / 4)}; }
 
 // One tile of rows reads each weight once, so memory sets the pace: stream the panels, fetching a little ahead.
 template <int R, class T>
 void stream_panels(const Linear& op, const T* weights, Size row, Size first_panel, Size end_panel) {
+  constexpr Size kBytesAhead = 2048;
+  PanelShape shape = shape_of(weights, op.weight.in);
   for_panels<R>(first_panel, end_panel, [&](auto panels, Size panel) {
-    const T* from = weights + panel * kPanel * op.weight.in;
-    Lookahead ahead = {from + 64 * kPanel, kTwoSteps<T>};
-    multiply<R, decltype(panels)::value>(op, from, row, panel * kPanel, ahead);
+    constexpr int P = decltype(panels)::value;
+    const T* from = weights + panel * shape.size;
+    const char* next = reinterpret_cast<const char*>(from) + kBytesAhead / P;
+    multiply<R, P>(op, from, row, panel * kPanel, {next, shape.pace});
   });
 }
 
 // Several tiles reuse a panel from the cache. Each fetches its share of the next panel meanwhile.
 template <class T>
 void reuse_panels(const Linear& op, const T* weights, Size first_row, Size rows, Size first_panel, Size end_panel) {
-  Size tiles = ceil_div(rows, kTileRows), panel_size = kPanel * op.weight.in;
-  Size step = ceil_div(kTwoSteps<T>, tiles), share = panel_size / tiles;
+  PanelShape shape = shape_of(weights, op.weight.in);
+  Size tiles = ceil_div(rows, kTileRows);
+  Size step = ceil_div(shape.pace, tiles), share = shape.size * sizeof(T) / tiles;
   Size least = rows / tiles, longer = rows % tiles;  // 16 rows go as 6 + 5 + 5
   for (Size panel = first_panel; panel < end_panel; panel++) {
-    const T* from = weights + panel * panel_size;
+    const T* from = weights + panel * shape.size;
+    const char* next = reinterpret_cast<const char*>(from + shape.size);
     for (Size tile = 0, row = first_row; tile < tiles; tile++) {
       Size count = least + (tile < longer);
       with_rows(count, [&](auto r) {
-        multiply<decltype(r)::value, 1>(op, from, row, panel * kPanel, {from + panel_size + tile * share, step});
+        multiply<decltype(r)::value, 1>(op, from, row, panel * kPanel, {next + tile * share, step});
       });
       row += count;
     }
@@ -85,11 +93,13 @@ void reuse_panels(const Linear& op, const T* weights, Size first_row, Size rows,
 }
 
 void linear(const Linear& op, Size first_row, Size end_row, Size first_panel, Size end_panel) {
-  with_type(op.weight.type, op.weight.data, [&](auto* weights) {
+  auto multiply_by = [&](auto* weights) {
     Size rows = end_row - first_row;
     if (rows > kTileRows) return reuse_panels(op, weights, first_row, rows, first_panel, end_panel);
     with_rows(rows, [&](auto r) { stream_panels<decltype(r)::value>(op, weights, first_row, first_panel, end_panel); });
-  });
+  };
+  if (op.weight.type == Type::int8) return multiply_by(static_cast<const Group*>(op.weight.data));
+  with_type(op.weight.type, op.weight.data, multiply_by);
 }
 
 }  // namespace

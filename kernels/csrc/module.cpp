@@ -1,12 +1,15 @@
 // The Python module: cuts each operation into tasks for the pool, and checks every index that it is given.
 //
 // Tensors arrive as plain addresses, which the Python side vouches for. That costs a fraction of a DLPack
-// exchange, and the module links no libtorch. The GIL stays held, and so keeps the pool to one caller.
+// exchange, and the module links no libtorch. One thread at a time may call it.
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <cstring>
+#include <functional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "pool.h"
@@ -39,8 +42,20 @@ const Routines& best_routines() {
   return portable_routines;
 }
 
+// Calls that were made once, to be made again on what their addresses hold by then.
+struct Tape {
+  std::vector<std::function<void()>> calls;
+
+  void play() const {
+    for (const auto& call : calls) call();
+  }
+};
+
 class Cpu {
  public:
+  // Where calls are noted, if anywhere.
+  Tape* tape = nullptr;
+
   Cpu(int threads, bool portable)
       : routines_(portable ? portable_routines : best_routines()), pool_(std::max(threads, 1)), scores_(pool_.size()) {}
 
@@ -57,15 +72,32 @@ class Cpu {
 
   void linear(const Matrix& weight, Address x, Size stride, Size rows, Address bias, Address out) {
     if (rows == 0) return;
-    Linear op = {{floats(x), stride}, {floats(out), weight.out}, weight, floats(bias)};
+    Linear op = {{floats(x), stride}, {floats(out), weight.out}, weight, floats(bias), nullptr, nullptr};
+    Size item = sizeof(float);
+    if (weight.type == Type::int8) {
+      Size width = ceil_div(weight.in, kGroup) * kGroup;
+      whole_.resize(std::max<size_t>(whole_.size(), rows * width));
+      scales_.resize(std::max<size_t>(scales_.size(), rows));
+      for_rows(rows, width, [&](Size row) {
+        scales_[row] = routines_.quantize_row(floats(x) + row * stride, weight.in, &whole_[row * width]);
+      });
+      op.whole = whole_.data(), op.scales = scales_.data(), item = sizeof(int16_t);
+    }
     // A band of rows stays in the second-level cache while the panels pass by.
-    Size band_tiles = std::max<Size>(kBandBytes / (kTileRows * weight.in * sizeof(float)), 4);
+    Size band_tiles = std::max<Size>(kBandBytes / (kTileRows * weight.in * item), 4);
     Size tiles = ceil_div(rows, kTileRows), bands = ceil_div(tiles, band_tiles);
     Size band = ceil_div(tiles, bands) * kTileRows;
     Size panels = ceil_div(weight.out, kPanel), group = rows == 1 ? 4 : 2, groups = ceil_div(panels, group);
     pool_.run(ceil_div(rows, band) * groups, [&](Size task, int) {
       Size row = task / groups * band, panel = task % groups * group;
       routines_.linear(op, row, std::min(row + band, rows), panel, std::min(panel + group, panels));
+    });
+  }
+
+  void take(Address x, Size stride, Size rows, Size width, Address chosen, Size count, Address out) {
+    check_indices(ints(chosen), count, rows, "row");
+    for_rows(count, width, [&](Size row) {
+      std::memcpy(floats(out) + row * width, floats(x) + ints(chosen)[row] * stride, width * sizeof(float));
     });
   }
 
@@ -147,7 +179,18 @@ class Cpu {
   Pool pool_;
   std::vector<AttentionTile> tiles_;
   std::vector<std::vector<float>> scores_;  // one for each thread
+  std::vector<int16_t> whole_;
+  std::vector<float> scales_;
 };
+
+// The method, which also goes on the tape if there is one.
+template <class... Arguments>
+auto taped(void (Cpu::*method)(Arguments...)) {
+  return [method](Cpu& cpu, Arguments... arguments) {
+    if (cpu.tape) cpu.tape->calls.push_back([&cpu, method, arguments...] { (cpu.*method)(arguments...); });
+    (cpu.*method)(arguments...);
+  };
+}
 
 }  // namespace
 }  // namespace hotseat
@@ -155,10 +198,12 @@ class Cpu {
 NB_MODULE(_native, m) {
   using namespace hotseat;
   m.attr("PANEL") = kPanel;
+  m.attr("GROUP") = kGroup;
   nb::enum_<Type>(m, "Type")
       .value("float32", Type::float32)
       .value("float16", Type::float16)
-      .value("bfloat16", Type::bfloat16);
+      .value("bfloat16", Type::bfloat16)
+      .value("int8", Type::int8);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -171,15 +216,18 @@ NB_MODULE(_native, m) {
         Size value_size = ceil_div(head_size, kPanel) * kPanel;
         new (self) Cache{floats(keys), floats(values), type, blocks, kv_heads, head_size, value_size};
       });
+  nb::class_<Tape>(m, "Tape").def(nb::init<>()).def("play", &Tape::play, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Cpu>(m, "Cpu")
       .def(nb::init<int, bool>())
+      .def("record", [](Cpu& cpu, Tape* tape) { cpu.tape = tape; }, nb::arg("tape").none())
       .def_prop_ro("instruction_set", &Cpu::instruction_set)
       .def("pack", &Cpu::pack)
-      .def("embed", &Cpu::embed)
-      .def("linear", &Cpu::linear)
-      .def("add_norm", &Cpu::add_norm)
-      .def("activate", &Cpu::activate)
-      .def("rope", &Cpu::rope)
-      .def("write_kv", &Cpu::write_kv)
-      .def("attention", &Cpu::attention);
+      .def("embed", taped(&Cpu::embed))
+      .def("linear", taped(&Cpu::linear))
+      .def("take", taped(&Cpu::take))
+      .def("add_norm", taped(&Cpu::add_norm))
+      .def("activate", taped(&Cpu::activate))
+      .def("rope", taped(&Cpu::rope))
+      .def("write_kv", taped(&Cpu::write_kv))
+      .def("attention", taped(&Cpu::attention));
 }

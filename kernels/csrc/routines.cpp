@@ -8,6 +8,6 @@
 
 namespace hotseat {
 
-const Routines ROUTINES = {pack, embed, linear, add_norm, activate, rope, write_kv, attend};
+const Routines ROUTINES = {pack, embed, quantize_row, linear, add_norm, activate, rope, write_kv, attend};
 
 }  // namespace hotseat

@@ -15,7 +15,10 @@ constexpr Size kPanel = 16;
 // The most rows in a tile. Its 6 x 2 accumulators leave four of AVX2's registers for operands.
 constexpr Size kTileRows = 6;
 
-enum class Type { float32, float16, bfloat16 };
+// Inputs that share a scale in an int8 matrix. Their products with 16-bit integers cannot overflow 32 bits.
+constexpr Size kGroup = 64;
+
+enum class Type { float32, float16, bfloat16, int8 };
 enum class Activation { silu, gelu, gelu_tanh };
 
 // Float32 rows that lie `stride` elements apart.
@@ -24,7 +27,7 @@ struct Rows {
   Size stride;
 };
 
-// [panels][in][kPanel], with the last panel padded by zeros.
+// [panels][in][kPanel], with the last panel padded by zeros. For int8 it is [panels][groups] of int8.h's Group.
 struct Matrix {
   void* data;
   Type type;
@@ -43,6 +46,9 @@ struct Linear {
   Rows x, out;
   Matrix weight;
   const float* bias;
+  // For int8 weights: x as integers, padded to whole groups, and each row's scale.
+  const int16_t* whole;
+  const float* scales;
 };
 
 struct Norm {
@@ -70,6 +76,7 @@ struct AttentionTile {
 struct Routines {
   void (*pack)(const Matrix& packed, const void* source, Size panel);
   void (*embed)(const Matrix& weight, Size id, float* out);
+  float (*quantize_row)(const float* x, Size width, int16_t* to);
   void (*linear)(const Linear&, Size first_row, Size end_row, Size first_panel, Size end_panel);
   void (*add_norm)(const Norm&, float* residual, const float* x, float* out);
   void (*activate)(Activation, const float* gate, const float* up, float* out, Size width);

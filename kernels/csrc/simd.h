@@ -138,13 +138,13 @@ INLINE Vec exp(Vec x) {
   return series * Vec((Bits(shifted) + 127) << 23);
 }
 
-// Calls `body` with `data` as a pointer to the type that it is stored in.
+// Calls `body` with `data` as a pointer to the float type that it is stored in.
 template <class Body>
 INLINE void with_type(Type type, void* data, Body body) {
   switch (type) {
     case Type::float32: return body(static_cast<float*>(data));
     case Type::float16: return body(static_cast<Half*>(data));
-    case Type::bfloat16: return body(static_cast<Brain*>(data));
+    default: return body(static_cast<Brain*>(data));
   }
 }
 

@@ -69,6 +69,18 @@ struct Tile {
   }
 };
 
+template <int R, int P>
+INLINE void write_output(const Linear& op, const Tile<R, P>& tile, Size row, Size column) {
+  float* out[R];
+  UNROLL for (int r = 0; r < R; r++) out[r] = op.out.data + (row + r) * op.out.stride;
+  Size width = min(P * kPanel, op.weight.out - column);
+  tile.write(out, column, width);
+  if (!op.bias) return;
+  for (int r = 0; r < R; r++) {
+    for (Size i = column; i < column + width; i++) out[r][i] += op.bias[i];
+  }
+}
+
 template <int N>
 struct Count {
   static constexpr int value = N;

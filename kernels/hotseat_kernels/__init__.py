@@ -6,3 +6,6 @@ Kernels know no architecture. Importing this package itself does not import torc
 
 BLOCK_SIZE = 16
 """Tokens in one block of the KV cache: two AVX2 vectors, and the smallest tile that tensor cores multiply."""
+
+INT8_GROUP = 64
+"""Inputs of an int8 matrix that share a scale."""

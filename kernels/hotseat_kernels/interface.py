@@ -5,6 +5,7 @@ Activations are one row per token, with the tokens of all sequences laid end to 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -49,6 +50,7 @@ class Kernels(ABC):
     """A back end, bound to a device and to the type that weights are kept in."""
 
     name: ClassVar[str]
+    can_record: ClassVar[bool] = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -65,6 +67,22 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, weight: Tensor) -> Matrix:
         """Copy a [out_features, in_features] CPU tensor of any float type to the device, rounded to `dtype`."""
+
+    @abstractmethod
+    def pack_int8(self, weight: Tensor) -> Matrix:
+        """Like `pack`, but rounded as `hotseat_kernels.int8` does. Only the cpu back end saves memory by it."""
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+        """Does `work`, and gives its result and a way to repeat its kernel calls on what their inputs then hold.
+
+        The work may make views, but must compute with kernels alone. The caller keeps its inputs alive. The result is
+        valid until the next recording or repeat, of this work or another.
+        """
+        raise NotImplementedError
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """A copy of the rows with these int32 numbers."""
+        return x.index_select(0, rows)
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:

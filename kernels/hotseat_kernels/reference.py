@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels.int8 import quantize
 from hotseat_kernels.interface import Activation, Kernels, KVCache, Matrix, Sequences
 
 
@@ -16,6 +17,11 @@ class ReferenceKernels(Kernels):
     def pack(self, weight: Tensor) -> Matrix:
         data = weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
         return Matrix(data, weight.shape[0], weight.shape[1])
+
+    def pack_int8(self, weight: Tensor) -> Matrix:
+        whole, scales = quantize(weight)
+        data = (whole * scales.float()).flatten(1)[:, : weight.shape[1]]
+        return Matrix(data.to(self.device, self.activation_dtype).contiguous(), weight.shape[0], weight.shape[1])
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight.data, bias)

@@ -54,6 +54,19 @@ def test_tiny_model_on_triton(tmp_path, family):
     check_tiny(write_tiny(tmp_path, family), "triton", count=4)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_int8_on_the_cpu_back_end_is_int8_on_the_reference(tmp_path, family):
+    folder, asked = write_tiny(tmp_path, family), SamplingParams(max_tokens=0, prompt_logprobs=0)
+
+    def logprobs(**settings):
+        (completion,) = LLM(folder, device="cpu", **settings).generate([list(range(60))], asked)
+        return [sample.logprob for sample in completion.prompt_samples[1:]]
+
+    rounded = logprobs(quantization="int8")
+    assert rounded == pytest.approx(logprobs(quantization="int8", backend="reference"), abs=5e-3)
+    assert rounded != pytest.approx(logprobs(), abs=5e-3)
+
+
 def test_config_as_older_releases_wrote_it(tmp_path):
     path = write_tiny(tmp_path, head_dim=8, num_key_value_heads=6) / "config.json"
     fields = json.loads(path.read_text())

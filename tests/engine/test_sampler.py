@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 from collections import Counter
@@ -12,11 +13,12 @@ from hotseat_engine.sampling.batch import Draw, sample
 def by_the_formula(logits, temperature=1.0, top_k=0, top_p=1.0):
     ranked = sorted(enumerate(logits), key=lambda pair: -pair[1])[: top_k if top_k > 0 else None]
     weights = [(token, math.exp(logit / temperature)) for token, logit in ranked]
-    total, kept = sum(weight for _, weight in weights), {}
+    total, kept, so_far = sum(weight for _, weight in weights), {}, 0
     for token, weight in weights:
-        if not kept or sum(kept.values()) < top_p * total:
+        if not kept or so_far < top_p * total:
             kept[token] = weight
-    return {token: weight / sum(kept.values()) for token, weight in kept.items()}
+            so_far += weight
+    return {token: weight / so_far for token, weight in kept.items()}
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,18 @@ def test_a_pick_does_not_depend_on_the_rest_of_the_batch():
     choices = {"temperature": [0, 0.7, 3], "top_k": [0, 3, 500], "top_p": [1, 0.9], "logprobs": [None, 2]}
     draws = [Draw(SamplingParams(**{k: rng.choice(v) for k, v in choices.items()}), row, 5) for row in range(60)]
     assert sample(logits, draws) == [sample(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 40, "top_p": 0.9}, {"top_p": 0.5}, {"top_p": 0.99}], ids=str)
+def test_a_large_vocabulary_with_ties_is_sampled_by_the_formula_and_whatever_the_batch(settings):
+    logits = (torch.randn(40, 32_768, generator=torch.Generator().manual_seed(2)) * 16).round() / 4
+    draws = [Draw(SamplingParams(**settings), row, 0) for row in range(39)] + [Draw(SamplingParams(top_k=900), 0, 0)]
+    picks = sample(logits, draws)
+    assert picks == [sample(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+    for row, draw, pick in zip(logits[:5].tolist(), draws, picks, strict=False):
+        shares = by_the_formula(row, **settings)
+        sums = zip(shares, itertools.accumulate(shares.values()), strict=True)
+        assert row[pick.token] == row[next(token for token, total in sums if total > draw.uniform())]
 
 
 def test_logprobs_are_the_models_own_and_finite():

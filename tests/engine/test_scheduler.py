@@ -59,7 +59,7 @@ def test_the_youngest_is_preempted_and_comes_back_first():
     old.tokens.append(0)
     young.tokens.append(0)
     assert spans(scheduler.schedule()) == [(0, 16, 1)]
-    assert scheduler.stats(0).preemptions == 1
+    assert scheduler.stats().preemptions == 1
     scheduler.remove(old)
     assert spans(scheduler.schedule()) == [(1, 0, 17)]
 

@@ -76,6 +76,59 @@ def test_linear_and_embed(pair, seed):
 
 
 @seeds
+@pytest.mark.parametrize("portable", [False, True])
+def test_int8_linear_and_embed(seed, portable):
+    kernels, reference = CpuKernels(torch.bfloat16, 3, portable), ReferenceKernels(CPU, torch.bfloat16)
+    rng = draw(seed)
+    outputs, inputs = rng.randint(2, 300), [1, 7, 64, 129, 301, 3000][seed]
+    weight = torch.randn(inputs, outputs).T / inputs**0.5
+    weight[0] = 0
+    packed, plain = kernels.pack_int8(weight), reference.pack_int8(weight)
+    assert (plain.data - weight).abs().max() <= weight.abs().max() / 250
+    for count in [0, *range(1, 8), 16, rng.randint(17, 150)]:
+        x, bias = rows(kernels, count, inputs), rows(kernels, 1, outputs)[0] if count % 2 else None
+        assert_close(kernels.linear(x, packed, bias), reference.linear(x, plain, bias), 3e-4)
+    ids = ints(kernels, [rng.randrange(outputs) for _ in range(40)])
+    assert torch.equal(kernels.embed(ids, packed), reference.embed(ids, plain))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_int8_does_not_overflow_and_does_not_hide_what_is_no_number(portable):
+    kernels, weight = CpuKernels(torch.bfloat16, 2, portable), torch.ones(3, 4096)
+    weight[1, 5], weight[2, 5] = torch.nan, torch.inf
+    x = torch.tensor([-1e30, 0, 1, 1]).unsqueeze(1).repeat(1, 4096)
+    x[2, 9], x[3, 9] = torch.nan, torch.inf
+    out = kernels.linear(x, kernels.pack_int8(weight))
+    assert out[:2, 0].tolist() == pytest.approx([-4096e30, 0], rel=0.01)
+    assert not out[2:].isfinite().any()
+    assert not out[:, 1:].isfinite().any()
+
+
+def test_a_replay_computes_on_what_its_inputs_hold_by_then():
+    draw(0)
+    kernels = CpuKernels(torch.float16, 2)
+    weight = kernels.pack(torch.randn(40, 40))
+
+    def work(x, chosen):
+        # A view outlives the tensor that it is of, whose memory must then not be given to another.
+        kept = kernels.linear(x, weight)[1:]
+        others = kernels.linear(kernels.linear(x, weight), weight)
+        return kernels.add_norm(kernels.take(kept, chosen), kernels.take(others, chosen), weight_row, None, 1e-5, False)
+
+    weight_row = torch.randn(40)
+    inputs = [(torch.randn(count, 40), ints(kernels, [0, 1])) for count in (4, 5)]
+    recordings = [kernels.record(lambda each=each: work(*each)) for each in inputs]
+    for (x, chosen), (result, replay) in [*zip(inputs, recordings, strict=True)] * 2:
+        x.normal_()
+        chosen[0] = 2
+        replay()
+        assert torch.equal(result, work(x, chosen))
+    chosen[0] = 9
+    with pytest.raises(IndexError):
+        replay()
+
+
+@seeds
 @pytest.mark.parametrize("centre", [False, True])
 def test_add_norm(pair, seed, centre):
     kernels, reference = pair

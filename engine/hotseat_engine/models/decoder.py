@@ -41,6 +41,7 @@ class Decoder:
         checkpoint: Checkpoint,
         kernels: Kernels,
         max_length: int,
+        int8: bool,
         on_loaded: Callable[[int], None],
     ) -> None:
         """Loads the weights, and tells `on_loaded` how many numbers each one had."""
@@ -62,7 +63,8 @@ class Decoder:
             return vector(f"{module}.weight"), bias(module)
 
         def linear(module: str) -> tuple[Matrix, Tensor | None]:
-            return kernels.pack(read(f"{module}.weight")), bias(module)
+            pack = kernels.pack_int8 if int8 and module != "positions" else kernels.pack
+            return pack(read(f"{module}.weight")), bias(module)
 
         self._embedding, _ = linear("embedding")
         self._positions = linear("positions")[0] if config.rope is None else None
@@ -93,7 +95,7 @@ class Decoder:
             x = self._attend(kernels.linear(x, *layer.qkv), batch, cache)
             if layer is self._layers[-1]:
                 # The cache has all that later steps need of the other tokens.
-                residual, x = residual.index_select(0, batch.output_rows), x.index_select(0, batch.output_rows)
+                residual, x = kernels.take(residual, batch.output_rows), kernels.take(x, batch.output_rows)
             x = kernels.linear(x, *layer.out)
             x = kernels.add_norm(residual, x, *layer.mlp_norm, *norm_kind)
             x = kernels.activate(kernels.linear(x, *layer.up), config.activation, config.gated)

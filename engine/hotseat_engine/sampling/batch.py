@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _FAILED = -1
 # Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
 _FIRST_CANDIDATES = 128
+_FOLDS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +40,14 @@ class Draw:
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     """One sample for each float32 row, or None where the row holds NaN or has no finite best, or its chain failed."""
-    groups: defaultdict[Callable[[Tensor, Sequence[Draw]], Tensor], list[int]] = defaultdict(list)
+    groups: defaultdict[tuple[Callable[[Tensor, Sequence[Draw]], Tensor], int], list[int]] = defaultdict(list)
     for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
         if math.isfinite(peak):
-            groups[_method(draw, logits.shape[1])].append(row)
+            # Tokens with equal logits may come in another order for another k, so each k goes by itself.
+            groups[_method(draw, logits.shape[1]), draw.params.top_k].append(row)
 
     samples: list[Sample | None] = [None] * len(draws)
-    for method, rows in groups.items():
+    for (method, _), rows in groups.items():
         tokens = method(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
         for row, token in zip(rows, tokens.flatten().tolist(), strict=True):
             count = draws[row].params.logprobs
@@ -99,21 +101,34 @@ def _unfiltered(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _top_k(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    best, tokens = logits.topk(max(draw.params.top_k for draw in draws))
+    best, tokens = _best(logits, draws[0].params.top_k)
     mass = _running_mass(best, draws)
-    total = mass.gather(1, _column([draw.params.top_k - 1 for draw in draws], logits, torch.int64))
-    return tokens.gather(1, _pick(mass, total * _column([draw.params.top_p for draw in draws], logits), draws))
+    return tokens.gather(1, _pick(mass, mass[:, -1:] * _column([draw.params.top_p for draw in draws], logits), draws))
 
 
 def _top_p(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     wanted = _running_mass(logits, draws)[:, -1:] * _column([draw.params.top_p for draw in draws], logits)
-    width = _FIRST_CANDIDATES
-    while True:
-        best, tokens = logits.topk(min(width, logits.shape[1]))
-        mass = _running_mass(best, draws)
-        if width >= logits.shape[1] or bool((mass[:, -1:] >= wanted).all()):
-            return tokens.gather(1, _pick(mass, wanted, draws))
-        width *= 16
+    return _holding(logits, wanted, draws, _FIRST_CANDIDATES)
+
+
+def _holding(logits: Tensor, wanted: Tensor, draws: Sequence[Draw], width: int) -> Tensor:
+    best, tokens = _best(logits, min(width, logits.shape[1]))
+    mass = _running_mass(best, draws)
+    picked = tokens.gather(1, _pick(mass, wanted, draws))
+    if width < logits.shape[1] and (short := (mass[:, -1] < wanted[:, 0]).nonzero().flatten().tolist()):
+        picked[short] = _holding(logits[short], wanted[short], [draws[row] for row in short], 16 * width)
+    return picked
+
+
+def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow on a CPU. With a row folded up, the best tokens lie in the columns with the best peaks."""
+    rows, width = logits.shape
+    if width % _FOLDS or 4 * count * _FOLDS > width:
+        return logits.topk(count)
+    columns = logits.view(rows, _FOLDS, -1).amax(1).topk(count).indices
+    tokens = (columns.unsqueeze(1) + torch.arange(0, width, width // _FOLDS, device=logits.device)[:, None]).flatten(1)
+    best, places = logits.gather(1, tokens).topk(count)
+    return best, tokens.gather(1, places)
 
 
 def _running_mass(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

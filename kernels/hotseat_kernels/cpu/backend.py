@@ -1,16 +1,23 @@
 """Passes tensors to the C++ module by address, after checking that they are what it will take them for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
 from hotseat_kernels.cpu import _native
 from hotseat_kernels.cpu.arena import Arena
+from hotseat_kernels.cpu.buffers import Buffers
+from hotseat_kernels.int8 import quantize
 from hotseat_kernels.interface import Activation, Kernels, KVCache, Matrix, Sequences
 
-assert _native.PANEL == BLOCK_SIZE
+assert (_native.PANEL, _native.GROUP) == (BLOCK_SIZE, INT8_GROUP)
+
+# Rounding takes several float32 copies, so it goes a few panels at a time.
+_PANELS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +34,7 @@ class _Cache(KVCache):
 
 class CpuKernels(Kernels):
     name = "cpu"
+    can_record = True
 
     def __init__(self, dtype: torch.dtype, threads: int, portable: bool = False) -> None:
         """`portable` forces the code for CPUs that have no AVX2."""
@@ -34,6 +42,8 @@ class CpuKernels(Kernels):
         self._cpu = _native.Cpu(threads, portable)
         self._threads = threads
         self._arena = Arena()
+        self._buffers = Buffers()
+        self._empty: Callable[..., Tensor] = _new_floats
 
     def describe(self) -> str:
         return f"{self.name} ({self._cpu.instruction_set}, {self._threads} threads)"
@@ -46,18 +56,50 @@ class CpuKernels(Kernels):
         self._cpu.pack(native, source.data_ptr())
         return _Packed(data, out_features, in_features, native)
 
+    def pack_int8(self, weight: Tensor) -> Matrix:
+        """In the layout of Group in int8.h."""
+        out_features, in_features = weight.shape
+        groups, half = -(-in_features // INT8_GROUP), BLOCK_SIZE // 2
+        data = self._arena.empty((_panels(out_features), groups, 1 + INT8_GROUP // 2, BLOCK_SIZE), torch.int16)
+        for first in range(0, len(data), _PANELS_AT_ONCE):
+            end = first + _PANELS_AT_ONCE
+            panels, rows = data[first:end], weight[first * BLOCK_SIZE : end * BLOCK_SIZE]
+            whole, scales = quantize(F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_SIZE)))
+            pairs = whole.contiguous().view(torch.int16)
+            panels[:, :, 0] = scales.view(torch.int16).view(-1, 2, half, groups).permute(0, 3, 2, 1).flatten(2)
+            panels[:, :, 1:] = pairs.view(-1, BLOCK_SIZE, groups, INT8_GROUP // 2).permute(0, 2, 3, 1)
+        native = _native.Matrix(data.data_ptr(), _native.Type.int8, out_features, in_features)
+        return _Packed(data, out_features, in_features, native)
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+        tape = _native.Tape()
+        self._cpu.record(tape)
+        self._empty = self._buffers.empty
+        try:
+            result = work()
+        finally:
+            self._cpu.record(None)
+            self._empty = _new_floats
+        return self._buffers.alias(result), tape.play
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        count, width = x.shape
+        out = self._empty(len(rows), width)
+        self._cpu.take(*_rows(x, count, width), count, width, _ints(rows, len(rows)), len(rows), out.data_ptr())
+        return out
+
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         assert isinstance(weight, _Packed)
         rows = x.shape[0]
         address, stride = _rows(x, rows, weight.in_features)
-        out = x.new_empty(rows, weight.out_features)
+        out = self._empty(rows, weight.out_features)
         self._cpu.linear(weight.native, address, stride, rows, _floats(bias, weight.out_features), out.data_ptr())
         return out
 
     def embed(self, ids: Tensor, weight: Matrix) -> Tensor:
         assert isinstance(weight, _Packed)
         rows = ids.shape[0]
-        out = ids.new_empty(rows, weight.in_features, dtype=torch.float32)
+        out = self._empty(rows, weight.in_features)
         self._cpu.embed(weight.native, _ints(ids, rows), rows, out.data_ptr())
         return out
 
@@ -65,7 +107,7 @@ class CpuKernels(Kernels):
         self, residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
     ) -> Tensor:
         rows, width = residual.shape
-        out = residual.new_empty(rows, width)
+        out = self._empty(rows, width)
         self._cpu.add_norm(
             *_rows(residual, rows, width),
             *((0, 0) if x is None else _rows(x, rows, width)),
@@ -76,7 +118,7 @@ class CpuKernels(Kernels):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         rows, columns = x.shape
         width = columns // 2 if gated else columns
-        out = x.new_empty(rows, width)
+        out = self._empty(rows, width)
         self._cpu.activate(*_rows(x, rows, columns), rows, width, _native.Activation[activation], gated, out.data_ptr())
         return out
 
@@ -110,7 +152,7 @@ class CpuKernels(Kernels):
         if heads % cache.kv_heads:
             raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} KV heads evenly")
         count, width = sequences.block_tables.shape
-        out = queries.new_empty(rows, heads, cache.head_size)
+        out = self._empty(rows, heads, cache.head_size)
         self._cpu.attention(
             cache.native,
             *_heads(queries, rows, heads, cache.head_size),
@@ -118,6 +160,10 @@ class CpuKernels(Kernels):
             *(_ints(sequences.block_tables, count * width), width, scale, out.data_ptr()),
         )
         return out
+
+
+def _new_floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def _panels(width: int) -> int:

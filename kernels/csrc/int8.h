@@ -1,0 +1,112 @@
+// Multiplying by 8-bit weights. The rows become 16-bit integers, so sums within a group are exact, and one
+// multiplication takes two inputs at once. Groups are added up in order, whatever the tile.
+#pragma once
+
+#include "rowwise.h"
+#include "tile.h"
+
+namespace hotseat {
+namespace {
+
+// kGroup inputs of one panel. Each pair of inputs is a step of kPanel pairs of weights.
+struct Group {
+  Brain scales[kPanel];
+  int8_t steps[kGroup / 2][kPanel][2];
+};
+
+#ifdef __AVX2__
+
+INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
+// Spelled out, since GCC would otherwise gather products in registers that the sums need.
+INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
+  Ints product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+}
+
+#else
+
+INLINE Ints load_pairs(const int8_t* from) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(32)));
+  return Ints(__builtin_convertvector(read<Bytes>(from), Shorts));
+}
+INLINE Ints low_halves(Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; }
+INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
+  sum += low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16);
+}
+
+#endif
+
+// Returns the scale, which is not a number if some input is not. `to` is padded with zeros to whole groups.
+__attribute__((flatten)) float quantize_row(const float* x, Size width, int16_t* to) {
+  // As integers, sizes compare as floats do, and NaN is the largest.
+  Ints peaks = {};
+  for_lanes(width, [&](Size i, Size lanes) {
+    Ints sizes = Ints(load(x + i, lanes)) & 0x7fffffff;
+    peaks = sizes > peaks ? sizes : peaks;
+  });
+  int32_t bits = 0;
+  for (Size i = 0; i < kLanes; i++) bits = peaks[i] > bits ? peaks[i] : bits;
+  float peak = read<float>(&bits), inverse = peak > 1e-30f ? 32767.f / peak : 0.f;
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  for (Size i = 0; i < ceil_div(width, kGroup) * kGroup; i += kLanes) {
+    // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+    Vec shifted = (i < width ? load(x + i, width - i) : Vec{}) * inverse + 0x1.8p23f;
+    Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
+    std::memcpy(to + i, &rounded, sizeof rounded);
+  }
+  return peak / 32767.f;
+}
+
+void embed_row(const Group* panels, Size width, Size id, float* out) {
+  const Group* groups = panels + id / kPanel * ceil_div(width, kGroup);
+  for (Size k = 0; k < width; k++) {
+    const Group& group = groups[k / kGroup];
+    uint32_t scale = uint32_t(group.scales[place_in_step(group.scales, id % kPanel)].bits) << 16;
+    out[k] = read<float>(&scale) * group.steps[k % kGroup / 2][id % kPanel][k % 2];
+  }
+}
+
+template <int R, int P>
+__attribute__((noinline)) void multiply(const Linear& op, const Group* panels, Size row, Size column, Lookahead ahead) {
+  const Size groups = ceil_div(op.weight.in, kGroup), stride = groups * kGroup;
+  const int16_t* x = op.whole + row * stride;
+  const char* next = static_cast<const char*>(ahead.next);
+  Tile<R, P> tile;
+  for (const Group* group = panels; group < panels + groups; group++, x += kGroup) {
+    Ints sums[R][2 * P];
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = Ints{};
+    }
+    _Pragma("GCC unroll 1") for (Size first = 0; first < kGroup / 2; first += 2, next += ahead.step) {
+      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(next + p * groups * sizeof(Group), 0, 2);
+      UNROLL for (Size step = first; step < first + 2; step++) {
+        UNROLL for (int p = 0; p < P; p++) {
+          const auto& pairs = group[p * groups].steps[step];
+          Ints low = load_pairs(pairs[0]), high = load_pairs(pairs[kLanes]);
+          UNROLL for (int r = 0; r < R; r++) {
+            Ints pair = Ints{} + read<int32_t>(x + r * stride + 2 * step);
+            accumulate_pairs(sums[r][2 * p], pair, low);
+            accumulate_pairs(sums[r][2 * p + 1], pair, high);
+          }
+        }
+      }
+    }
+    UNROLL for (int p = 0; p < P; p++) {
+      Vec scales[2];
+      load_step(group[p * groups].scales, scales[0], scales[1]);
+      UNROLL for (int r = 0; r < R; r++) {
+        UNROLL for (int v = 2 * p; v < 2 * p + 2; v++) {
+          tile.sums[r][v] = fma(__builtin_convertvector(sums[r][v], Vec), scales[v % 2], tile.sums[r][v]);
+        }
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < R; r++) {
+    UNROLL for (int v = 0; v < 2 * P; v++) tile.sums[r][v] *= op.scales[row + r];
+  }
+  write_output(op, tile, row, column);
+}
+
+}  // namespace
+}  // namespace hotseat

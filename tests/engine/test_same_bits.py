@@ -1,0 +1,106 @@
+"""A request's tokens and logprobs depend on nothing but the request and the model."""
+
+import math
+import random
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+from hotseat_engine import LLM, SamplingParams
+from hotseat_engine.lookup import Lookup
+from tests.support.models import SMOL, real, write_tiny
+
+ALONE = {"cpu_threads": 1, "speculative_tokens": 0, "max_num_seqs": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Wide enough for several groups of int8 weights, the last of them partly filled."""
+    return write_tiny(tmp_path_factory.mktemp("bits"), hidden_size=96, intermediate_size=150, dtype=torch.bfloat16)
+
+
+def random_request(rng, stems):
+    prompt = rng.choice(stems)[: rng.randint(1, 90)] + rng.choices(range(256), k=rng.randint(0, 9))
+    # With few tokens to choose from, the text repeats itself and guesses are often right.
+    few = {"logit_bias": dict.fromkeys(range(3), 30)}
+    sampler = rng.choice(
+        [{"temperature": 0}, {"top_k": 9, "top_p": 0.9}, {"top_p": 0.8}, {}, few, few | {"mirostat_mode": 2}]
+    )
+    fields = {"max_tokens": rng.randint(1, 70), "logprobs": 2, "prompt_logprobs": rng.choice([None, None, 1])}
+    return prompt, SamplingParams(
+        **fields, **sampler, seed=rng.randrange(99), ignore_eos=True, priority=rng.randrange(2)
+    )
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model, quantization):
+    rng = random.Random(0)
+    stems = [rng.choices(range(count), k=90) for count in (3, 256)]
+    requests = [random_request(rng, stems) for _ in range(20)]
+    # A fresh engine for each, so that it finds nothing cached.
+    expected = [LLM(model, device="cpu", quantization=quantization, **ALONE).generate([p], s)[0] for p, s in requests]
+    totals = []
+    for _ in range(8):
+        settings = {
+            "cpu_threads": rng.randint(1, 4),
+            "max_num_batched_tokens": rng.choice([3, 17, 64, 512]),
+            "kv_cache_memory_bytes": rng.choice([50_000, 10**6]),
+            "speculative_tokens": rng.choice([1, 5, 15]),
+        }
+        llm, order = LLM(model, device="cpu", quantization=quantization, **settings), rng.sample(range(20), 20)
+        while order:
+            batch = [order.pop() for _ in range(min(rng.choice([1, 2, 9]), len(order)))]
+            found = llm.generate(*zip(*(requests[at] for at in batch), strict=True))
+            for at, completion in zip(batch, found, strict=True):
+                assert (completion.samples, completion.prompt_samples) == (
+                    expected[at].samples,
+                    expected[at].prompt_samples,
+                )
+        totals.append(llm.stats())
+        assert totals[-1].cache_usage == 0
+    assert all(
+        sum(getattr(each, name) for each in totals) for name in ("cached_tokens", "preemptions", "right_guesses")
+    )
+    assert any(each.guessed_tokens > each.right_guesses for each in totals)
+
+
+def test_blocks_that_guesses_filled_are_found_again_and_hold_the_right_keys(model):
+    asked = SamplingParams(temperature=0, max_tokens=100, logit_bias={5: 100}, logprobs=1)
+    llm = LLM(model, device="cpu")
+    first = llm.generate([[1, 2]], asked)[0]
+    longer = first.prompt_tokens + first.tokens
+    again = llm.generate([longer], asked)[0]
+    assert (again.cached_tokens, llm.stats().right_guesses > 150) == (96, True)
+    assert again.samples == LLM(model, device="cpu", **ALONE).generate([longer], asked)[0].samples
+
+
+def test_guesses_grow_while_right_and_pause_while_wrong():
+    lookup, tokens = Lookup(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3]
+    assert lookup.guess(tokens, 5) == (4, 5)
+    tokens += [4, 5, 6]
+    lookup.learn(2, 2, len(tokens))
+    assert lookup.guess(tokens, 5) == (7, 8, 9, 1, 2)
+    guesses = 0
+    for _ in range(300):
+        guesses += bool(guess := lookup.guess(tokens, 5))
+        tokens.append(0)
+        if guess:
+            lookup.learn(len(guess), 0, len(tokens))
+    assert 5 < guesses < 12
+
+
+def test_int8_raises_perplexity_on_real_text_by_under_one_percent():
+    licence = (Path(__file__).parents[2] / "LICENSE").read_text()
+    texts = [" ".join(text.split())[:2000] for text in (licence, topics["execmodel"], topics["debugger"])]
+
+    def perplexity(quantization):
+        llm = LLM(real(SMOL), device="cpu", quantization=quantization)
+        completions = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
+        logprobs = [sample.logprob for each in completions for sample in each.prompt_samples[1:]]
+        return math.exp(-sum(logprobs) / len(logprobs))
+
+    rounded, plain = perplexity("int8"), perplexity("none")
+    assert rounded != plain
+    assert rounded < 1.01 * plain
