@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 CLIENTS := $(VENV)/clients
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: run test clients e2e lint generate install
+.PHONY: run test clients e2e bench lint generate install
 
 # Serve examples/chat.yaml on this machine. ARGS adds flags, as in `make run ARGS='--port 8080'`.
 run: $(INSTALLED)
@@ -21,6 +21,10 @@ clients: $(INSTALLED) $(CLIENTS)/installed
 # Build the images, install the chart and test on a real cluster. tools/e2e says which one.
 e2e: $(INSTALLED)
 	tools/e2e $(ARGS)
+
+# Measure against llama.cpp and draw the chart. LLAMA_SERVER is the path of a native build of llama-server.
+bench: $(VENV)/bench-installed
+	$(VENV)/bin/python -m benchmarks.compare $(LLAMA_SERVER) $(or $(ARGS),--chart docs/speed.svg)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
@@ -38,6 +42,10 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(wildcard kernels/csrc/*)
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VENV)/bench-installed: $(INSTALLED)
+	$(VENV)/bin/pip install --constraint constraints.txt gguf matplotlib
 	touch $@
 
 # Apart, so that what these tools require cannot change the versions that we test and ship.

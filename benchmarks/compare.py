@@ -1,40 +1,107 @@
-#!/usr/bin/env python3
-"""Run loadgen's workloads on Hotseat and a peer in turn, and print the medians and their ratio.
+"""Runs loadgen's workloads on Hotseat and on llama.cpp in turn: `make bench LLAMA_SERVER=path/to/llama-server`.
 
-    compare.py HOTSEAT_URL PEER_URL MODEL [--rounds N]
-
-Both servers must be running, and the machine otherwise idle.
+It prints the medians, their ratio and Hotseat's share of this machine's ceiling. The machine must be otherwise idle.
 """
 
 import argparse
 import asyncio
 import random
 import statistics
+from dataclasses import dataclass
+from pathlib import Path
 
-import loadgen
+from benchmarks import loadgen, models, servers
+from benchmarks.ceiling import Ceiling
+
+PEER_FORMATS = {"none": "F16", "int8": "Q8_0"}
 
 
-async def main() -> None:
+@dataclass(frozen=True)
+class Result:
+    quantization: str
+    workload: str
+    ours: float
+    theirs: float
+    ceiling: float
+
+    def row(self) -> str:
+        weights = (
+            f"{'16-bit' if self.quantization == 'none' else self.quantization} / {PEER_FORMATS[self.quantization]}"
+        )
+        figures = (
+            f"{self.ours:.1f} | {self.theirs:.1f} | {self.ours / self.theirs:.2f} | {self.ours / self.ceiling:.0%}"
+        )
+        return f"| {weights} | {self.workload} | {figures} |"
+
+
+async def medians(urls: tuple[str, str], workload: loadgen.Workload, rounds: int) -> list[float]:
+    kind = "prompt" if workload.output_tokens == 1 else "output"
+    rates: dict[str, list[float]] = {url: [] for url in urls}
+    for _ in range(rounds):
+        # The same prompts for both servers, and new ones each time, so that none is already cached.
+        seed = random.getrandbits(64)
+        for url in urls:
+            result = await loadgen.run(url, servers.NAME, workload, random.Random(seed))
+            rates[url].append(result[f"{kind}_tokens_per_s"])
+    return [statistics.median(rates[url]) for url in urls]
+
+
+def draw(results: list[Result], title: str, path: Path) -> None:
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    kinds = list(dict.fromkeys(result.quantization for result in results))
+    figure = Figure(figsize=(4.5 * len(kinds), 3), layout="constrained")
+    figure.suptitle(title)
+    for axes, kind in zip(figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0], kinds, strict=True):
+        shown = [result for result in results if result.quantization == kind]
+        places = range(len(shown))
+        name = f"Hotseat {'16-bit' if kind == 'none' else kind}"
+        ours = axes.bar([at - 0.2 for at in places], [each.ours for each in shown], 0.4, label=name, color="#d9480f")
+        peer = f"llama.cpp {PEER_FORMATS[kind]}"
+        axes.bar([at + 0.2 for at in places], [each.theirs for each in shown], 0.4, label=peer, color="#868e96")
+        axes.bar_label(ours, [f"{each.ours / each.theirs:.1f}x" for each in shown])
+        axes.set_xticks(places, [each.workload for each in shown])
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    figure.axes[0].set_ylabel("tokens/s")
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hotseat"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("urls", nargs=2, metavar="URL")
-    parser.add_argument("model")
+    parser.add_argument("llama_server", type=Path, help="llama-quantize must lie beside it")
+    parser.add_argument("--model", choices=models.SOURCES, default="135M")
+    parser.add_argument("--quantization", choices=PEER_FORMATS, nargs="+", default=list(PEER_FORMATS))
+    parser.add_argument("--workloads", choices=loadgen.WORKLOADS, nargs="+", default=list(loadgen.WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    for url in args.urls:
-        await loadgen.run(url, args.model, loadgen.WARM_UP, random.Random())
-    print("| Workload | Unit | Hotseat | Peer | Ratio |\n|---|---|---|---|---|")
-    for name, workload in loadgen.WORKLOADS.items():
-        kind = "prompt" if workload.output_tokens == 1 else "output"
-        rates: dict[str, list[float]] = {url: [] for url in args.urls}
-        for _ in range(args.rounds):
-            # The same prompts for both servers, and new ones each time, so that none is already cached.
-            seed = random.getrandbits(64)
-            for url in args.urls:
-                result = await loadgen.run(url, args.model, workload, random.Random(seed))
-                rates[url].append(result[f"{kind}_tokens_per_s"])
-        ours, theirs = (statistics.median(rates[url]) for url in args.urls)
-        print(f"| {name} | {kind} tokens/s | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |", flush=True)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    options = parser.parse_args()
+    if not options.llama_server.is_file():
+        parser.error(f"{options.llama_server} is no file. Give the path of a native build of llama-server.")
+    folder = models.checkpoint(options.model)
+    files = {
+        kind: models.gguf(options.model, PEER_FORMATS[kind], options.llama_server) for kind in options.quantization
+    }
+    ceiling, results = Ceiling.measure(), []
+    print(
+        f"{ceiling}\n\n| Weights | Workload | Hotseat | llama.cpp | Ratio | Of the ceiling |\n{'|---' * 6}|", flush=True
+    )
+    for kind, file in files.items():
+        with (
+            servers.hotseat(folder, "--quantization", kind) as ours,
+            servers.llama(options.llama_server, file, ceiling.threads) as theirs,
+        ):
+            asyncio.run(medians((ours.url, theirs.url), loadgen.WARM_UP, 1))
+            for name in options.workloads:
+                workload = loadgen.WORKLOADS[name]
+                rates = asyncio.run(medians((ours.url, theirs.url), workload, options.rounds))
+                results.append(Result(kind, name, *rates, ceiling.rate(folder, workload, kind == "int8")))
+                print(results[-1].row(), flush=True)
+    if options.chart:
+        draw(results, f"{models.SOURCES[options.model].rpartition('/')[2]} on {ceiling.threads} cores", options.chart)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

@@ -87,6 +87,13 @@ spec:
                     - float16
                     - float32
                     type: string
+                  quantization:
+                    description: 'int8 rounds the weights to 8 bits as they load, which halves their memory and is faster.
+                      It is for a CPU. Default: none.'
+                    enum:
+                    - none
+                    - int8
+                    type: string
                   maxModelLen:
                     description: The most tokens in a prompt plus its answer. Unset means the model's limit, or less if
                       memory is short.
@@ -146,6 +153,12 @@ spec:
                     maximum: 1
                     type: number
                     minimum: 0
+                  speculativeTokens:
+                    description: The most tokens that a step guesses by finding the latest ones earlier in the text, while
+                      few requests run. It changes no output. 0 turns it off. Unset means 5 on a CPU and 0 on a GPU.
+                    maximum: 15
+                    minimum: 0
+                    type: integer
                   cpuThreads:
                     description: Threads that run the model on a CPU. Unset means the physical cores, within the container's
                       CPU limit.

@@ -1,0 +1,59 @@
+"""Starts the servers that are measured, on free loopback ports."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+NAME = "measured"
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    pid: int
+
+    def processes(self) -> list[psutil.Process]:
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
+
+
+def hotseat(model: Path, *flags: str) -> AbstractContextManager[Running]:
+    return _run([sys.executable, "-m", "hotseat_server", "serve", model, "--served-model-name", NAME, *flags], "/ready")
+
+
+def llama(program: Path, model: Path, threads: int) -> AbstractContextManager[Running]:
+    """With the best of the settings that were tried."""
+    return _run([program, "-m", model, "-t", str(threads), "-np", "16", "-c", "32768", "-fa", "on"], "/health")
+
+
+@contextmanager
+def _run(command: list[str | Path], probe: str) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        try:
+            while not _answers(f"http://127.0.0.1:{port}{probe}"):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} ended:\n{log.read()[-2000:]}")
+                time.sleep(0.5)
+            yield Running(f"http://127.0.0.1:{port}", process.pid)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _answers(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).is_success
+    return False
