@@ -17,7 +17,7 @@ import httpx
 
 from benchmarks import loadgen, models, servers
 from hotseat_engine.models.families import read_config
-from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
 
 Figures = Iterator[dict[str, object]]
 
@@ -41,7 +41,7 @@ def speculation(model: Path) -> Figures:
         for name, prompts, temperature in (("copying", COPYING, 0), ("free", FREE, 0), ("free", FREE, 0.8)):
             seconds: dict[servers.Running, list[float]] = {on: [], off: []}
             outputs = set()
-            for _, server in itertools.product(range(4), (on, off)):
+            for server in (on, off, off, on) * 3:
                 began = time.perf_counter()
                 asked = {"max_tokens": 90, "ignore_eos": True, "temperature": temperature, "seed": 0}
                 chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
@@ -61,30 +61,30 @@ def speculation(model: Path) -> Figures:
 
 def growth(model: Path) -> Figures:
     """Throughput and memory at more and more streams, and then the processor time of doing nothing."""
+    for kind, bytes_each in (("none", 2), ("int8", 1 + 2 / INT8_GROUP)):
+        yield from ({"quantization": kind} | figures for figures in _growth(model, kind, bytes_each))
+
+
+def _growth(model: Path, quantization: str, bytes_each: float) -> Figures:
     config, blocks = read_config(model), 0
     block_bytes = 4 * config.layers * config.kv_heads * config.head_size * BLOCK_SIZE
-    with servers.hotseat(model) as server:
-        for streams in (16, 64, 160):
+    with servers.hotseat(model, "--quantization", quantization) as server:
+        # The first is to warm up.
+        for streams in (16, 16, 64, 160):
             load = loadgen.Workload(streams, streams, 0, 16, 48)
-            result = asyncio.run(loadgen.run(server.url, servers.NAME, load, random.Random(streams)))
-            # Blocks stay in use as the prefix cache.
-            blocks += streams * (load.own_tokens + load.output_tokens) // BLOCK_SIZE
+            rate = asyncio.run(loadgen.run(server.url, servers.NAME, load, random.Random()))["output_tokens_per_s"]
+            # Full blocks stay in use, as the prefix cache.
+            blocks += streams * ((load.own_tokens + load.output_tokens - 1) // BLOCK_SIZE)
             total = sum(process.memory_full_info().pss for process in server.processes())
-            rest = total - 2 * config.num_parameters() - blocks * block_bytes
-            rate = result["output_tokens_per_s"]
-            yield {
-                "streams": streams,
-                "tokens_per_s": rate,
-                "pss_mb": total // 10**6,
-                "besides_weights_and_cache_mb": rest // 10**6,
-            }
+            rest = total - int(bytes_each * config.num_parameters()) - blocks * block_bytes
+            yield {"streams": streams, "tokens_per_s": rate, "pss_mb": total // 10**6, "overhead_mb": rest // 10**6}
 
         def busy_seconds() -> float:
             return sum(sum(process.cpu_times()[:2]) for process in server.processes())
 
         before = busy_seconds()
-        time.sleep(20)
-        yield {"idle_percent_of_a_core": round(100 * (busy_seconds() - before) / 20, 2)}
+        time.sleep(10)
+        yield {"idle_percent_of_a_core": round(100 * (busy_seconds() - before) / 10, 2)}
 
 
 def stall(model: Path) -> Figures:

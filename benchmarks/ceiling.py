@@ -1,5 +1,6 @@
 """The rates that memory and arithmetic allow on this machine, if nothing else took any time."""
 
+import math
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -30,17 +31,20 @@ class Ceiling:
         return f"{self.threads} threads read {self.bytes_per_s / 1e9:.1f} GB/s and do {self.flops / 1e9:.0f} GFLOP/s."
 
     def rate(self, model: Path, load: Workload, int8: bool) -> float:
-        """In the workload's unit. Multiplying 16-bit integers in pairs is twice as fast as float32."""
+        """In the workload's unit. int8 gets twice the rate of float32, as each multiplication takes two inputs."""
         config = read_config(model)
         weights, head = config.num_parameters(), config.vocab_size * config.hidden_size
+        # Of a prompt's tokens, the last layer needs only the keys and values.
+        shapes = config.weight_shapes()
+        skipped = head + sum(math.prod(shapes[f"0.{name}.weight"]) for name in ("out", "up", "down"))
         length = load.shared_tokens + load.own_tokens
 
         def computing(parameters: int, context: float) -> float:
             attending = 4 * config.layers * config.heads * config.head_size * context
             return (2 * parameters / (2 if int8 else 1) + attending) / self.flops
 
-        shared = load.shared_tokens * computing(weights - head, load.shared_tokens / 2)
-        own = load.requests * load.own_tokens * computing(weights - head, length - load.own_tokens / 2)
+        shared = load.shared_tokens * computing(weights - skipped, load.shared_tokens / 2)
+        own = load.requests * load.own_tokens * computing(weights - skipped, length - load.own_tokens / 2)
         reading = weights * (1 + 2 / INT8_GROUP if int8 else 2) / self.bytes_per_s
         step = max(reading, load.concurrency * computing(weights, length + load.output_tokens / 2))
         seconds = shared + own + step * (load.output_tokens - 1) * load.requests / load.concurrency

@@ -14,6 +14,7 @@ from benchmarks import loadgen, models, servers
 from benchmarks.ceiling import Ceiling
 
 PEER_FORMATS = {"none": "F16", "int8": "Q8_0"}
+_RIGHT_GUESSES = "vllm:spec_decode_num_accepted_tokens_total"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Result:
     ours: float
     theirs: float
     ceiling: float
+    guessed: float
+    """The share of our tokens that prompt lookup had right. The ceiling does not allow for those."""
 
     def row(self) -> str:
         weights = (
@@ -31,16 +34,16 @@ class Result:
         figures = (
             f"{self.ours:.1f} | {self.theirs:.1f} | {self.ours / self.theirs:.2f} | {self.ours / self.ceiling:.0%}"
         )
-        return f"| {weights} | {self.workload} | {figures} |"
+        return f"| {weights} | {self.workload} | {figures} | {self.guessed:.0%} |"
 
 
 async def medians(urls: tuple[str, str], workload: loadgen.Workload, rounds: int) -> list[float]:
     kind = "prompt" if workload.output_tokens == 1 else "output"
     rates: dict[str, list[float]] = {url: [] for url in urls}
-    for _ in range(rounds):
+    for number in range(rounds):
         # The same prompts for both servers, and new ones each time, so that none is already cached.
         seed = random.getrandbits(64)
-        for url in urls:
+        for url in reversed(urls) if number % 2 else urls:
             result = await loadgen.run(url, servers.NAME, workload, random.Random(seed))
             rates[url].append(result[f"{kind}_tokens_per_s"])
     return [statistics.median(rates[url]) for url in urls]
@@ -86,7 +89,8 @@ def main() -> None:
     }
     ceiling, results = Ceiling.measure(), []
     print(
-        f"{ceiling}\n\n| Weights | Workload | Hotseat | llama.cpp | Ratio | Of the ceiling |\n{'|---' * 6}|", flush=True
+        f"{ceiling}\n\n| Weights | Workload | Hotseat | llama.cpp | Ratio | Of the ceiling | Guessed |\n{'|---' * 7}|",
+        flush=True,
     )
     for kind, file in files.items():
         with (
@@ -96,8 +100,11 @@ def main() -> None:
             asyncio.run(medians((ours.url, theirs.url), loadgen.WARM_UP, 1))
             for name in options.workloads:
                 workload = loadgen.WORKLOADS[name]
+                before = ours.count(_RIGHT_GUESSES)
                 rates = asyncio.run(medians((ours.url, theirs.url), workload, options.rounds))
-                results.append(Result(kind, name, *rates, ceiling.rate(folder, workload, kind == "int8")))
+                tokens = options.rounds * workload.requests * workload.output_tokens
+                guessed = (ours.count(_RIGHT_GUESSES) - before) / tokens
+                results.append(Result(kind, name, *rates, ceiling.rate(folder, workload, kind == "int8"), guessed))
                 print(results[-1].row(), flush=True)
     if options.chart:
         draw(results, f"{models.SOURCES[options.model].rpartition('/')[2]} on {ceiling.threads} cores", options.chart)

@@ -21,6 +21,10 @@ class Running:
     url: str
     pid: int
 
+    def count(self, metric: str) -> float:
+        lines = httpx.get(f"{self.url}/metrics", trust_env=False).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(metric))
+
     def processes(self) -> list[psutil.Process]:
         parent = psutil.Process(self.pid)
         return [parent, *parent.children(recursive=True)]

@@ -43,8 +43,8 @@ class EngineSettings(Settings):
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of the GPU's memory to use for weights, activations and KV cache together."""
     speculative_tokens: int | None = Field(None, ge=0, le=15)
-    """The most tokens that a step guesses by finding the latest ones earlier in the text, while few requests run. It
-    changes no output. 0 turns it off. Unset means 5 on a CPU and 0 on a GPU."""
+    """The most tokens that a step guesses by finding the latest ones earlier in the text, while few requests run. 0
+    turns it off. Unset means 5 on the cpu back end, where it changes no bit of the output, and 0 on others."""
     cpu_threads: int | None = Field(None, ge=1, le=1024)
     """Threads that run the model on a CPU. Unset means the physical cores, within the container's CPU limit."""
 

@@ -114,12 +114,10 @@ class Engine:
 
     def _guess(self) -> None:
         """Shares out the rows that a step can take on at little cost, since it is waiting for memory anyway."""
-        if (
-            self._generations
-            and (most := (self._prepared.plan.speculative_tokens + 1) // len(self._generations) - 1) > 0
-        ):
-            for generation in self._generations.values():
-                generation.guess(most)
+        running = self._scheduler.running
+        if running and (most := (self._prepared.plan.speculative_tokens + 1) // len(running) - 1) > 0:
+            for sequence in running:
+                self._generations[sequence.id].guess(most)
 
     def _check_guess(self, generation: Generation, guess: tuple[int, ...], logits: Tensor) -> list[Delta]:
         """For as long as the token just sampled is the one that was guessed, the next row of logits is the true one."""

@@ -85,7 +85,8 @@ def make_plan(
     step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
     item = 4 if dtype == "float32" else 2
     # On a CPU, only our C++ multiplies by 16-bit weights.
-    weight_item = (1 + 2 / INT8_GROUP if int8 else item) if on_gpu or settings.backend in ("auto", "cpu") else 4
+    is_ours = not on_gpu and settings.backend in ("auto", "cpu")
+    weight_item = (1 + 2 / INT8_GROUP if int8 else item) if on_gpu or is_ours else 4
     activations = 4 * step_tokens * (8 * config.hidden_size + 3 * config.mlp_size)
     logits = 16 * min(settings.max_num_seqs + SCORES_PER_STEP, step_tokens) * config.vocab_size
     fixed = int(config.num_parameters() * weight_item) + activations + logits
@@ -122,7 +123,9 @@ def make_plan(
         backend=settings.backend,
         dtype=dtype,
         int8=int8,
-        speculative_tokens=(0 if on_gpu else 5) if settings.speculative_tokens is None else settings.speculative_tokens,
+        speculative_tokens=(5 if is_ours else 0)
+        if settings.speculative_tokens is None
+        else settings.speculative_tokens,
         threads=settings.cpu_threads or machine.threads,
         max_model_len=min(length, num_blocks * BLOCK_SIZE),
         max_num_seqs=settings.max_num_seqs,

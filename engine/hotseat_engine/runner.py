@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +25,6 @@ _MOST_RECORDINGS = 128
 Inputs = tuple[NDArray[np.int32], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class _Recording:
-    inputs: Inputs
-    logits: Tensor
-    replay: Callable[[], None]
-
-
 class Runner:
     def __init__(self, prepared: Prepared, on_progress: OnProgress) -> None:
         config, plan = prepared.config, prepared.plan
@@ -53,8 +45,10 @@ class Runner:
         self._caches = [
             self.kernels.new_cache(plan.num_blocks, config.kv_heads, config.head_size) for _ in range(config.layers)
         ]
-        self._table_width = -(-plan.max_model_len // BLOCK_SIZE)
-        self._recordings: OrderedDict[tuple[int, ...], _Recording] = OrderedDict()
+        self._recordings: OrderedDict[tuple[int, ...], tuple[Tensor, Callable[[], None]]] = OrderedDict()
+        # Every recording reads its inputs from the start of these.
+        rows, table_width = _MOST_RECORDED_ROWS + 1, -(-plan.max_model_len // BLOCK_SIZE)
+        self._fixed = [np.zeros(shape, np.int32) for shape in (*[rows] * 5, (rows, table_width), rows)]
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """Rows of logits, valid until the next call.
@@ -66,17 +60,17 @@ class Runner:
         if not self.kernels.can_record or len(tokens) > _MOST_RECORDED_ROWS:
             return self._forward(inputs)
         shape = (len(tokens), len(tables), len(output_rows))
-        if recording := self._recordings.get(shape):
-            for fixed, new in zip(recording.inputs, inputs, strict=True):
-                fixed[..., : new.shape[-1]] = new
-            recording.replay()
+        fixed = tuple(array[: len(new)] for array, new in zip(self._fixed, inputs, strict=True))
+        for array, new in zip(fixed, inputs, strict=True):
+            array[..., : new.shape[-1]] = new
+        if shape in self._recordings:
             self._recordings.move_to_end(shape)
-            return recording.logits
-        inputs = (*inputs[:-2], np.pad(tables, ((0, 0), (0, self._table_width - tables.shape[1]))), output_rows)
-        recording = self._recordings[shape] = _Recording(inputs, *self.kernels.record(lambda: self._forward(inputs)))
+            self._recordings[shape][1]()
+        else:
+            self._recordings[shape] = self.kernels.record(lambda: self._forward(fixed))
         if len(self._recordings) > _MOST_RECORDINGS:
             self._recordings.popitem(last=False)
-        return recording.logits
+        return self._recordings[shape][0]
 
     def _forward(self, inputs: Inputs) -> Tensor:
         # On a CPU these share the arrays' memory.

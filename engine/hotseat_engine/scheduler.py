@@ -6,6 +6,7 @@ head start, and preemption sets the count back to zero.
 """
 
 import bisect
+import dataclasses
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -36,6 +37,10 @@ class Sequence:
     """Prompt tokens that the cache held when the sequence first ran. None until then."""
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_computed == len(self.tokens) - 1
 
     def hash_blocks(self, count: int) -> list[bytes]:
         """The hashes of at least the first `count` blocks."""
@@ -75,6 +80,10 @@ class Scheduler:
         self._running: list[Sequence] = []
         self.counts = Stats()
 
+    @property
+    def running(self) -> list[Sequence]:
+        return self._running
+
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self._waiting, sequence, key=lambda each: (each.priority, each.id))
 
@@ -86,6 +95,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. Its tokens count as computed from now, so the caller must run it or `restart`."""
         chunks: list[Chunk] = []
+        stepping: list[Sequence] = []
         budget, scores, place = self._token_budget, SCORES_PER_STEP, 0
         newcomer = self._first_waiting()
         while budget > 0:
@@ -100,12 +110,15 @@ class Scheduler:
             if self.counts.preemptions > preemptions:
                 newcomer = None
             if not sequence.paused and (scores or not sequence.to_score):
-                chunks.append(self._advance(sequence, budget, scores))
-                budget, scores = (
-                    budget - len(chunks[-1].tokens) - len(chunks[-1].guess),
-                    scores - len(chunks[-1].scored),
-                )
+                chunks.append(self._advance(sequence, self._share(place, budget), scores))
+                budget, scores = budget - len(chunks[-1].tokens), scores - len(chunks[-1].scored)
+                stepping.append(sequence)
             place += 1
+        # Guesses get only what nobody else had a use for.
+        for at, sequence in enumerate(stepping):
+            guess, sequence.guess = sequence.guess[:budget], ()
+            if guess and chunks[at].is_last and self._has_room(sequence, len(guess)):
+                chunks[at], budget = dataclasses.replace(chunks[at], guess=guess), budget - len(guess)
         self.num_scheduled = self._token_budget - budget
         return chunks
 
@@ -161,8 +174,8 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Makes room for a running sequence's newest token. The last ones give way, which may be this one."""
-        while len(sequence.blocks) * BLOCK_SIZE < len(sequence.tokens):
-            if not self._add_block(sequence) and self._preempt() is sequence:
+        while not self._has_room(sequence):
+            if self._preempt() is sequence:
                 return False
         return True
 
@@ -173,19 +186,22 @@ class Scheduler:
         self.counts.preemptions += 1
         return last
 
+    def _share(self, place: int, budget: int) -> int:
+        """An urgent prompt leaves a token for each stream behind it, up to half of the budget."""
+        if self._running[place].is_decoding:
+            return budget
+        return budget - min(sum(each.is_decoding for each in self._running[place + 1 :]), budget // 2)
+
     def _advance(self, sequence: Sequence, budget: int, scores: int) -> Chunk:
         start, wanted = sequence.num_computed, sequence.to_score
         end = min(len(sequence.tokens), start + budget)
         if len(wanted) > scores:
             end = min(end, wanted.start + scores)
         self._set_computed(sequence, end)
-        is_last, guess = end == len(sequence.tokens), sequence.guess[: budget - (end - start)]
-        sequence.guess = ()
-        # A guess is not worth a preemption.
-        if not is_last or (end + len(guess) > len(sequence.blocks) * BLOCK_SIZE and not self._add_block(sequence)):
-            guess = ()
         scored = range(wanted.start, min(wanted.stop, end))
-        return Chunk(sequence.id, start, sequence.tokens[start:end], sequence.blocks, is_last, scored, guess)
+        return Chunk(
+            sequence.id, start, sequence.tokens[start:end], sequence.blocks, end == len(sequence.tokens), scored
+        )
 
     def _set_computed(self, sequence: Sequence, count: int) -> None:
         # Blocks are published before they are computed, so requests that arrive together share them. That is safe
@@ -194,7 +210,10 @@ class Scheduler:
             self.pool.publish(sequence.blocks[index], sequence.hash_blocks(index + 1)[index])
         sequence.num_computed = count
 
-    def _add_block(self, sequence: Sequence) -> bool:
+    def _has_room(self, sequence: Sequence, more: int = 0) -> bool:
+        """For its tokens and `more`, which takes one new block at most."""
+        if len(sequence.tokens) + more <= len(sequence.blocks) * BLOCK_SIZE:
+            return True
         block = self.pool.take(1)
         sequence.blocks += block or []
         return block is not None

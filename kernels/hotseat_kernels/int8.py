@@ -10,7 +10,6 @@ from hotseat_kernels import INT8_GROUP
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 [out, groups, INT8_GROUP] and bfloat16 [out, groups, 1], whose product is the weight padded with zeros."""
     groups = F.pad(weight, (0, -weight.shape[1] % INT8_GROUP)).float().reshape(len(weight), -1, INT8_GROUP)
-    # A little more than the peak asks for, since bfloat16 may round it down.
-    scales = (groups.abs().amax(-1, keepdim=True) * (1.002 / 127)).bfloat16()
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
     # A group of zeros, or one that is not a number, is all in its scale.
     return (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127).to(torch.int8), scales

@@ -29,6 +29,14 @@ def test_auto_keeps_the_checkpoints_type_where_the_device_is_fast_in_it():
     assert choose_dtype("float16", "float32", cpu) == "float16"
 
 
+def test_int8_is_planned_at_half_the_size_and_only_for_a_cpu_whose_back_end_alone_guesses():
+    cpu, gpu = Machine(12 * GIB, 4), Machine(64 * GIB, 4, 80 * GIB)
+    assert make_plan(LLAMA_8B, "float16", None, EngineSettings(), cpu, int8=True).host_bytes < 11 * GIB
+    with pytest.raises(ModelError, match="runs only on a CPU"):
+        make_plan(LLAMA_8B, "float16", None, EngineSettings(), gpu, int8=True)
+    assert [each.speculative_tokens for each in (plan(), plan(gpu=80), plan(backend="reference"))] == [5, 0, 0]
+
+
 def test_an_unset_context_shrinks_to_the_cache_and_a_set_one_grows_it():
     assert (plan().cache_bytes, plan().max_model_len) == (2 * GIB, 16384)
     assert (plan(length=65536).cache_bytes, plan(length=65536).max_model_len) == (8 * GIB, 65536)

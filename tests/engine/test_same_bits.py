@@ -1,5 +1,6 @@
 """A request's tokens and logprobs depend on nothing but the request and the model."""
 
+import functools
 import math
 import random
 from pathlib import Path
@@ -8,9 +9,10 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from hotseat_engine import LLM, SamplingParams
+from hotseat_engine import LLM, SamplingParams, runner
 from hotseat_engine.lookup import Lookup
-from tests.support.models import SMOL, real, write_tiny
+from hotseat_kernels.cpu import backend
+from tests.support.models import EOS, SMOL, real, saying, write_tiny
 
 ALONE = {"cpu_threads": 1, "speculative_tokens": 0, "max_num_seqs": 1}
 
@@ -34,8 +36,12 @@ def random_request(rng, stems):
     )
 
 
+@pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("quantization", ["none", "int8"])
-def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model, quantization):
+def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model, monkeypatch, quantization, portable):
+    monkeypatch.setattr(backend, "CpuKernels", functools.partial(backend.CpuKernels, portable=portable))
+    # So that recordings are also dropped and made again.
+    monkeypatch.setattr(runner, "_MOST_RECORDINGS", 4)
     rng = random.Random(0)
     stems = [rng.choices(range(count), k=90) for count in (3, 256)]
     requests = [random_request(rng, stems) for _ in range(20)]
@@ -74,6 +80,18 @@ def test_blocks_that_guesses_filled_are_found_again_and_hold_the_right_keys(mode
     again = llm.generate([longer], asked)[0]
     assert (again.cached_tokens, llm.stats().right_guesses > 150) == (96, True)
     assert again.samples == LLM(model, device="cpu", **ALONE).generate([longer], asked)[0].samples
+
+
+@pytest.mark.parametrize(
+    "ending", [{}, {"stop": ["cabcabcabca"]}, {"stop_token_ids": [ord("!")]}, {"max_tokens": None}]
+)
+def test_an_output_ends_in_the_middle_of_a_guess_where_it_would_have(model, ending):
+    text, prompt = "abc" * 7 + "!abc", list(b"abc" * 7 + b"!abc") + [EOS, 1, 2] + [0] * 190
+    rules = {"logit_bias": {0: 100}} if "max_tokens" in ending else saying(text)
+    asked = SamplingParams(**{"max_tokens": 30, "seed": 0, "logprobs": 0} | rules | ending)
+    llm = LLM(model, device="cpu")
+    assert llm.generate([prompt], asked) == LLM(model, device="cpu", **ALONE).generate([prompt], asked)
+    assert (llm.stats().right_guesses > 3, llm.stats().cache_usage) == (True, 0)
 
 
 def test_guesses_grow_while_right_and_pause_while_wrong():

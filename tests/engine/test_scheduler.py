@@ -88,6 +88,29 @@ def test_a_lower_priority_number_gets_the_budget_before_a_long_prompt_that_runs(
     assert spans(scheduler.schedule()) == [(1, 0, 10), (0, 30, 20)]
 
 
+def test_an_urgent_long_prompt_does_not_stall_streams():
+    scheduler = Scheduler(num_blocks=40, max_sequences=8, token_budget=30)
+    (stream,) = added(scheduler, [1] * 5)
+    scheduler.schedule()
+    stream.tokens.append(0)
+    scheduler.add(Sequence(1, [2] * 200, priority=-1))
+    assert spans(scheduler.schedule()) == [(1, 0, 29), (0, 5, 1)]
+
+
+@pytest.mark.parametrize(("blocks", "budget", "expected"), [(9, 99, (7, 8, 9)), (9, 3, (7,)), (3, 99, ())])
+def test_a_guess_takes_no_block_and_no_budget_that_another_needs(blocks, budget, expected):
+    scheduler = Scheduler(blocks, 8, budget)
+    first, second = added(scheduler, [1] * 15, [2] * 16)
+    while second.num_computed < 16:
+        first.paused = first.num_computed == 15
+        scheduler.schedule()
+    first.tokens.append(0)
+    second.tokens.append(0)
+    first.paused, first.guess = False, (7, 8, 9)
+    assert [chunk.guess for chunk in scheduler.schedule()] == [expected, ()]
+    assert scheduler.stats().preemptions == 0
+
+
 def test_only_the_same_salt_shares_a_prefix():
     scheduler = Scheduler(num_blocks=20, max_sequences=8, token_budget=1000)
     sequences = [Sequence(number, [1] * 33, salt=salt) for number, salt in enumerate(["", "a", "b", "a", ""])]

@@ -90,7 +90,7 @@ def test_a_prompt_can_be_cut_to_its_end(server):
 
     assert texts(seen(truncate_prompt_tokens=3)) == [" of France is"]
     assert seen(truncation_length=41).usage.prompt_tokens == 41
-    assert complete(server, "word " * 99, truncation_length=50).usage.prompt_tokens == 34
+    assert complete(server, "word " * 99, truncation_length=50).usage.prompt_tokens == 40
 
 
 def test_no_two_pairs_of_salt_and_key_share_a_prefix(server):

@@ -94,6 +94,15 @@ def test_kobold_clients_generate(server, body):
     assert "".join(event["token"] for event in events(streamed)) == " 4, 5, "
 
 
+def test_lite_may_call_a_private_address_and_any_other_site_may_not(server):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Private-Network": "true"}
+    origins = ("https://lite.koboldai.net", "https://other.example")
+    statuses = [
+        server.http.options("/api/v1/generate", headers=asking | {"Origin": each}).status_code for each in origins
+    ]
+    assert statuses == [200, 400]
+
+
 def test_lite_connects(server):
     def get(path):
         response = server.http.get(path, headers={"Origin": "https://lite.koboldai.net"})

@@ -155,7 +155,8 @@ spec:
                     minimum: 0
                   speculativeTokens:
                     description: The most tokens that a step guesses by finding the latest ones earlier in the text, while
-                      few requests run. It changes no output. 0 turns it off. Unset means 5 on a CPU and 0 on a GPU.
+                      few requests run. 0 turns it off. Unset means 5 on the cpu back end, where it changes no bit of
+                      the output, and 0 on others.
                     maximum: 15
                     minimum: 0
                     type: integer

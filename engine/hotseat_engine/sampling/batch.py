@@ -44,7 +44,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
         if math.isfinite(peak):
             # Tokens with equal logits may come in another order for another k, so each k goes by itself.
-            groups[_method(draw, logits.shape[1]), draw.params.top_k].append(row)
+            method = _method(draw, logits.shape[1])
+            groups[method, draw.params.top_k if method is _top_k else 0].append(row)
 
     samples: list[Sample | None] = [None] * len(draws)
     for (method, _), rows in groups.items():
@@ -121,7 +122,7 @@ def _holding(logits: Tensor, wanted: Tensor, draws: Sequence[Draw], width: int) 
 
 
 def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`, which is slow on a CPU. With a row folded up, the best tokens lie in the columns with the best peaks."""
+    """As `topk`, which is slow on a CPU. In a folded row, the best tokens are in the columns with the best peaks."""
     rows, width = logits.shape
     if width % _FOLDS or 4 * count * _FOLDS > width:
         return logits.topk(count)

@@ -1,5 +1,6 @@
 """Passes tensors to the C++ module by address, after checking that they are what it will take them for."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -73,14 +74,18 @@ class CpuKernels(Kernels):
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         tape = _native.Tape()
-        self._cpu.record(tape)
-        self._empty = self._buffers.empty
         try:
+            self._cpu.record(tape)
+            self._empty = self._buffers.empty
             result = work()
         finally:
             self._cpu.record(None)
             self._empty = _new_floats
-        return self._buffers.alias(result), tape.play
+        return self._buffers.alias(result), functools.partial(self._play, tape)
+
+    def _play(self, tape: _native.Tape) -> None:
+        """A method, so that whoever holds a tape keeps the threads and the buffers that it uses."""
+        tape.play()
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         count, width = x.shape

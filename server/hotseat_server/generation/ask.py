@@ -41,7 +41,7 @@ class Ask(SamplingFields, GuideFields):
 
     @abstractmethod
     def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
-        """`max_tokens` is what the answer will want of the context."""
+        """`max_tokens` is set if the request fixes the length of the answer."""
 
     def own_params(self, served: Served) -> dict[str, Any]:
         """Arguments for SamplingParams that only this API has."""
@@ -52,6 +52,11 @@ class Ask(SamplingFields, GuideFields):
 
     def count_prompts(self) -> int:
         return 1
+
+    def count_sequences(self) -> int:
+        if (count := self.count_prompts() * self.width) > MAX_SEQUENCES:
+            raise ApiError(400, f"A request may have {MAX_SEQUENCES} sequences, and this one has {count}.", "n")
+        return count
 
     @property
     def width(self) -> int:
@@ -77,7 +82,7 @@ class Ask(SamplingFields, GuideFields):
             max_tokens = fields.pop("max_tokens", self.max_tokens)
             params = SamplingParams(**fields, max_tokens=max_tokens)
             self._check_choices(params)
-            tokenized = self.tokenize(served, usual if max_tokens is None else max_tokens)
+            tokenized = self.tokenize(served, max_tokens)
             self._check_volume(tokenized, params)
             prompts = []
             for tokens in tokenized:
@@ -114,8 +119,7 @@ class Ask(SamplingFields, GuideFields):
             raise ApiError(400, problem, "use_beam_search")
 
     def _check_volume(self, prompts: list[list[int]], params: SamplingParams) -> None:
-        if (count := len(prompts) * self.width) > MAX_SEQUENCES:
-            raise ApiError(400, f"A request may have {MAX_SEQUENCES} sequences, and this one has {count}.", "n")
+        count = self.count_sequences()
         texts = (*params.stop, *params.banned_strings, *params.dry_sequence_breakers, params.grammar or "")
         each = sum(map(len, texts)) + sum(len(tokens) for _, tokens in params.token_lists())
         if count * each + self.width * sum(map(len, prompts)) > _MAX_VOLUME:

@@ -130,7 +130,7 @@ class Generator:
         async with self.models.bind(ask.model) as (served, name):
             settings, held = self.settings(), time.monotonic() - checked
             record.facts.update(model=name, revision=served.revision.id)
-            with self.queue.enter(ask.width * ask.count_prompts(), priority):
+            with self.queue.enter(ask.count_sequences(), priority):
                 prompts = await self.threads.run(ask, lambda: ask.prompts(served, grammar))
                 if settings.log_prompts:
                     texts = (served.tokenizer.decode(each.tokens[: settings.max_log_len]) for each in prompts)

@@ -14,11 +14,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_engine.errors import one_line
 from hotseat_server.http.access import Keys, RequireKey
-from hotseat_server.http.record import LogRequests
+from hotseat_server.http.record import LogRequests, Record
 from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import ServerSettings
 
 Middleware = Callable[[ASGIApp], ASGIApp]
+
+_LITE = "https://lite.koboldai.net"
 
 
 def import_middleware(name: str) -> Middleware:
@@ -46,21 +48,23 @@ def wrap(
 
 
 def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
-    @functools.lru_cache(maxsize=1)
-    def configured(now: ServerSettings) -> ASGIApp:
+    @functools.lru_cache(maxsize=2)
+    def configured(now: ServerSettings, is_named: bool) -> ASGIApp:
         return CORSMiddleware(
             app,
             allow_origins=now.allowed_origins,
             allow_methods=now.allowed_methods,
             allow_headers=now.allowed_headers,
             allow_credentials=now.allow_credentials,
-            # Lite's public site calls a server on the user's own machine.
-            allow_private_network=True,
+            allow_private_network=is_named,
             expose_headers=("X-Request-Id", "Retry-After"),
         )
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        await configured(settings())(scope, receive, send)
+        now = settings()
+        # Where a browser keeps public sites from the user's own machine, `*` is no reason to let them all in.
+        is_named = Record.of(scope).headers.get("origin") in (_LITE, *now.allowed_origins)
+        await configured(now, is_named)(scope, receive, send)
 
     return call
 
