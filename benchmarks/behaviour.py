@@ -36,27 +36,23 @@ def post(server: servers.Running, route: str, **fields: object) -> dict:
 
 
 def speculation(model: Path) -> Figures:
-    """Output tokens a second with prompt lookup and without, in turns. Prompts are cached by a first round."""
+    """Time without prompt lookup over time with it. Each pair runs back to back, since a machine's speed drifts."""
+
+    def timed(server: servers.Running, prompt: str, temperature: float, seed: int) -> tuple[float, object]:
+        began, chat = time.perf_counter(), [{"role": "user", "content": prompt}]
+        asked = {"max_tokens": 90, "ignore_eos": True, "temperature": temperature, "seed": seed}
+        choices = post(server, "/v1/chat/completions", messages=chat, **asked)["choices"]
+        return time.perf_counter() - began, choices
+
     with servers.hotseat(model) as on, servers.hotseat(model, "--speculative-tokens", "0") as off:
         for name, prompts, temperature in (("copying", COPYING, 0), ("free", FREE, 0), ("free", FREE, 0.8)):
-            seconds: dict[servers.Running, list[float]] = {on: [], off: []}
-            outputs = set()
-            for server in (on, off, off, on) * 3:
-                began = time.perf_counter()
-                asked = {"max_tokens": 90, "ignore_eos": True, "temperature": temperature, "seed": 0}
-                chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
-                answers = [post(server, "/v1/chat/completions", messages=chat, **asked)["choices"] for chat in chats]
-                seconds[server].append(time.perf_counter() - began)
-                outputs.add(json.dumps(answers))
-            rates = [round(90 * len(prompts) / statistics.median(each[1:]), 1) for each in seconds.values()]
-            ratio = round(rates[0] / rates[1], 3)
-            yield {
-                "task": name,
-                "temperature": temperature,
-                "on_and_off": rates,
-                "ratio": ratio,
-                "same": len(outputs) == 1,
-            }
+            ratios, same = [], True
+            for seed, prompt in enumerate(prompts * 7):
+                pair = {each: timed(each, prompt, temperature, seed) for each in ((on, off), (off, on))[seed % 2]}
+                ratios.append(pair[off][0] / pair[on][0])
+                same &= pair[on][1] == pair[off][1]
+            quartiles = [round(ratio, 3) for ratio in statistics.quantiles(ratios)]
+            yield {"task": name, "temperature": temperature, "quartiles": quartiles, "same_output": same}
 
 
 def growth(model: Path) -> Figures:

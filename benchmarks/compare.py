@@ -79,6 +79,7 @@ def main() -> None:
     parser.add_argument("--quantization", choices=PEER_FORMATS, nargs="+", default=list(PEER_FORMATS))
     parser.add_argument("--workloads", choices=loadgen.WORKLOADS, nargs="+", default=list(loadgen.WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-guesses", action="store_true", help="run Hotseat without prompt lookup")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     options = parser.parse_args()
     if not options.llama_server.is_file():
@@ -87,6 +88,7 @@ def main() -> None:
     files = {
         kind: models.gguf(options.model, PEER_FORMATS[kind], options.llama_server) for kind in options.quantization
     }
+    flags = ["--speculative-tokens", "0"] if options.no_guesses else []
     ceiling, results = Ceiling.measure(), []
     print(
         f"{ceiling}\n\n| Weights | Workload | Hotseat | llama.cpp | Ratio | Of the ceiling | Guessed |\n{'|---' * 7}|",
@@ -94,7 +96,7 @@ def main() -> None:
     )
     for kind, file in files.items():
         with (
-            servers.hotseat(folder, "--quantization", kind) as ours,
+            servers.hotseat(folder, "--quantization", kind, *flags) as ours,
             servers.llama(options.llama_server, file, ceiling.threads) as theirs,
         ):
             asyncio.run(medians((ours.url, theirs.url), loadgen.WARM_UP, 1))
