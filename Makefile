@@ -49,7 +49,7 @@ $(VENV)/bench-installed: $(INSTALLED)
 	touch $@
 
 # Apart, so that what these tools require cannot change the versions that we test and ship.
-$(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt | $(INSTALLED)
-	test -x $(CLIENTS)/bin/pip || $(VENV)/bin/python -m venv $(CLIENTS)
+$(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt
+	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --constraint constraints.txt --requirement $<
 	touch $@

@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from hotseat_engine import LLM, SamplingParams, runner
 from hotseat_engine.lookup import Lookup
@@ -45,8 +46,10 @@ def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model,
     rng = random.Random(0)
     stems = [rng.choices(range(count), k=90) for count in (3, 256)]
     requests = [random_request(rng, stems) for _ in range(20)]
-    # A fresh engine for each, so that it finds nothing cached.
-    expected = [LLM(model, device="cpu", quantization=quantization, **ALONE).generate([p], s)[0] for p, s in requests]
+    alone = LLM(model, device="cpu", quantization=quantization, **ALONE)
+    # With a salt of its own, each finds nothing cached.
+    expected = [alone.generate([p], replace(s, cache_salt=str(at)))[0] for at, (p, s) in enumerate(requests)]
+    assert alone.stats().cached_tokens == 0
     totals = []
     for _ in range(8):
         settings = {
