@@ -49,6 +49,8 @@ LITE = CLASSIC | {
     **{"quiet": True, "bypass_eos": False, "dry_multiplier": 0.8, "dry_base": 1.75, "dry_allowed_length": 2},
     **{"dry_penalty_last_n": 360, "dry_sequence_breakers": BREAKERS, "xtc_threshold": 0.2, "xtc_probability": 0},
 }
+# These clients send no seed, so where a test expects one text, it leaves them one token to draw from.
+SURE = {"top_k": 1}
 
 
 def events(response):
@@ -59,6 +61,7 @@ def events(response):
 
 @pytest.mark.parametrize("body", [APHRODITE, KOBOLDCPP, APHRODITE | OLDER, KOBOLDCPP | OLDER])
 def test_sillytavern_text_completion(server, body):
+    body = body | SURE
     assert server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] == " 4, 5, "
     chunks = events(server.http.post("/v1/completions", json=body | {"stream": True, "logprobs": 10}))
     assert not any(chunk.keys() & {"error", "message", "detail"} for chunk in chunks)
@@ -72,7 +75,7 @@ def test_sillytavern_with_its_sliders_at_their_ends(server, body):
     ends = {"top_p": 0, "tfs": 0, "typical_p": 0, "dry_base": 1, "dry_multiplier": 5, "skew": -5, "top_k": -1}
     dynamic = {"dynamic_temperature": True, "dynatemp_low": 0, "dynatemp_high": 5, "dynatemp_range": 2.5}
     more = {"eta_cutoff": 20, "epsilon_cutoff": 9, "smoothing_factor": 10, "smoothing_curve": 10, "xtc_probability": 1}
-    bans = {"ban_eos_token": True, "logit_bias": {"2": 100}, "stop": [], "max_tokens": 3}
+    bans = {"ban_eos_token": True, "logit_bias": {"2": 100}, "stop": [], "max_tokens": 3, "seed": 1}
     answer = server.http.post("/v1/completions", json=body | ends | dynamic | more | bans).json()
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 3)
 
@@ -88,6 +91,7 @@ def test_sillytavern_connects_and_counts(server):
 
 @pytest.mark.parametrize("body", [CLASSIC, LITE])
 def test_kobold_clients_generate(server, body):
+    body = body | SURE
     assert server.http.post("/api/v1/generate", json=body).json()["results"][0]["text"] == " 4, 5, "
     streamed = server.http.post("/api/extra/generate/stream", json=body)
     assert "[DONE]" not in streamed.text
