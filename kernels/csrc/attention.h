@@ -24,30 +24,44 @@ void write_kv(const Cache& cache, const float* keys, const float* values, Size s
   (cache.type == Type::float32 ? write_slot<float> : write_slot<Half>)(cache, keys, values, slot);
 }
 
-// Turns the first `visible` scores into weights that are not yet normalised, and returns their sum.
-// The rest of `padded` become zeros, which add nothing to any sum: a row cannot tell which tile it is in.
-float soften(float* scores, Size visible, Size padded, float scale) {
-  Size whole = visible / kLanes * kLanes;
-  Ints tail = first_lanes(visible - whole);
-  Vec peaks = splat(scores[0]);
-  for (Size i = 0; i < visible; i += kLanes) {
-    Vec next = i < whole ? load(scores + i) : choose(tail, load(scores + i), peaks);
-    peaks = choose(next > peaks, next, peaks);
+// The keys from `first` up to `end`.
+struct Span {
+  Size first, end;
+};
+
+INLINE Span visible_to(const Attention& op, const AttentionTile& at, Size row) {
+  Size end = op.causal ? at.first_position + row / op.group + 1 : at.context;
+  return {max(end - op.window, 0), end};
+}
+
+// Turns the visible scores into weights that are not yet normalised, and returns their sum. The rest of `padded`
+// become zeros, which add nothing to any sum, and a key keeps its lane: a row cannot tell which tile it is in.
+float soften(const Attention& op, float* scores, Span visible, Size padded) {
+  const Size first = visible.first / kLanes * kLanes, last = (visible.end - 1) / kLanes * kLanes;
+  float scale = op.scale;
+  if (op.cap != 0.f) {
+    for (Size i = first; i <= last; i += kLanes) store(scores + i, tanh(load(scores + i) * (op.scale / op.cap)));
+    scale = op.cap;
   }
+  const Vec hidden = splat(-__builtin_inff());
+  store(scores + first, choose(first_lanes(visible.first - first), hidden, load(scores + first)));
+  store(scores + last, choose(first_lanes(visible.end - last), load(scores + last), hidden));
+
+  Vec peaks = hidden;
+  for (Size i = first; i <= last; i += kLanes) peaks = larger(load(scores + i), peaks);
   float peak = peaks[0];
   for (Size i = 1; i < kLanes; i++) peak = peaks[i] > peak ? peaks[i] : peak;
 
   Vec total = {};
-  Size i = 0;
-  for (; i < visible; i += kLanes) {
+  for (Size i = 0; i < first; i += kLanes) store(scores + i, Vec{});
+  for (Size i = first; i <= last; i += kLanes) {
     Vec weights = exp((load(scores + i) - peak) * scale);
     // Weights this small change no sum, but their products would be subnormal, which is slow on some CPUs.
     weights = choose(weights < 1e-20f, Vec{}, weights);
-    if (i >= whole) weights = choose(tail, weights, Vec{});
     store(scores + i, weights);
     total += weights;
   }
-  for (; i < padded; i += kLanes) store(scores + i, Vec{});
+  for (Size i = last + kLanes; i < padded; i += kLanes) store(scores + i, Vec{});
   return sum(total);
 }
 
@@ -55,19 +69,19 @@ template <int R, class T>
 void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
   const Cache& cache = op.cache;
   const Size size = cache.head_size;
-  const Size length = at.first_position + (at.first_row + R - 1) / op.group + 1;
-  const Size blocks = ceil_div(length, kPanel);
-  auto page = [&](Size block) { return Size(at.blocks[min(block, blocks - 1)]) * cache.kv_heads + at.kv_head; };
+  // From here on, keys are counted from the first block that some row sees.
+  const Size start = visible_to(op, at, at.first_row).first, skipped = start / kPanel * kPanel;
+  const Size length = visible_to(op, at, at.first_row + R - 1).end - skipped, blocks = ceil_div(length, kPanel);
+  const int32_t* table = at.blocks + start / kPanel;
+  auto page = [&](Size block) { return Size(table[min(block, blocks - 1)]) * cache.kv_heads + at.kv_head; };
 
   const float* queries[R];
   float *scores[R], *out[R];
-  Size visible[R];
   for (int r = 0; r < R; r++) {
     Size token = (at.first_row + r) / op.group, head = at.kv_head * op.group + (at.first_row + r) % op.group;
     queries[r] = op.queries.data + (at.first_token + token) * op.queries.stride + head * size;
     out[r] = op.out.data + (at.first_token + token) * op.out.stride + head * size;
     scores[r] = scratch + r * blocks * kPanel;
-    visible[r] = at.first_position + token + 1;
   }
 
   // Blocks lie anywhere, so the hardware cannot guess the next one.
@@ -80,17 +94,21 @@ void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
   }
 
   float totals[R];
-  for (int r = 0; r < R; r++) totals[r] = soften(scores[r], visible[r], blocks * kPanel, op.scale);
+  for (int r = 0; r < R; r++) {
+    Span visible = visible_to(op, at, at.first_row + r);
+    totals[r] = soften(op, scores[r], {visible.first - skipped, visible.end - skipped}, blocks * kPanel);
+  }
 
   const T* values = static_cast<const T*>(cache.values);
   const Size page_size = kPanel * cache.value_size;
   for_panels<R>(0, cache.value_size / kPanel, [&](auto panels, Size panel) {
     const T* first = values + panel * kPanel * kPanel;
     Tile<R, decltype(panels)::value> tile;
-    for (Size block = 0; block < blocks; block++) {
-      Size tokens = min(kPanel, length - block * kPanel);
+    for (Size block = 0, from = start - skipped; block < blocks; block++, from = 0) {
+      Size tokens = min(kPanel, length - block * kPanel) - from;
       Lookahead ahead = {first + page(block + 4) * page_size, kTwoSteps<T>};
-      tile.add(scores, block * kPanel, first + page(block) * page_size, kPanel * kPanel, tokens, ahead);
+      const T* steps = first + page(block) * page_size + from * kPanel;
+      tile.add(scores, block * kPanel + from, steps, kPanel * kPanel, tokens, ahead);
     }
     tile.write(out, panel * kPanel, size - panel * kPanel);
   });

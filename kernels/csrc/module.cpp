@@ -26,11 +26,11 @@ float* floats(Address address) { return reinterpret_cast<float*>(address); }
 const int32_t* ints(Address address) { return reinterpret_cast<const int32_t*>(address); }
 Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 
-void check_indices(const int32_t* indices, Size count, Size limit, const char* what) {
+void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size least = 0) {
   for (Size i = 0; i < count; i++) {
-    if (indices[i] >= 0 && indices[i] < limit) continue;
-    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is not in the range 0 to " +
-                            std::to_string(limit - 1));
+    if (indices[i] >= least && indices[i] < limit) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is not in the range " +
+                            std::to_string(least) + " to " + std::to_string(limit - 1));
   }
 }
 
@@ -65,9 +65,13 @@ class Cpu {
     pool_.run(ceil_div(packed.out, kPanel), [&](Size panel, int) { routines_.pack(packed, floats(source), panel); });
   }
 
-  void embed(const Matrix& weight, Address ids, Size rows, Address out) {
+  void embed(const Matrix& weight, Address ids, Size rows, float scale, Address out) {
     check_indices(ints(ids), rows, weight.out, "embedding row");
-    for_rows(rows, weight.in, [&](Size row) { routines_.embed(weight, ints(ids)[row], floats(out) + row * weight.in); });
+    for_rows(rows, weight.in, [&](Size row) {
+      float* to = floats(out) + row * weight.in;
+      routines_.embed(weight, ints(ids)[row], to);
+      for (Size i = 0; scale != 1.f && i < weight.in; i++) to[i] *= scale;
+    });
   }
 
   void linear(const Matrix& weight, Address x, Size stride, Size rows, Address bias, Address out) {
@@ -117,47 +121,57 @@ class Cpu {
     });
   }
 
-  void rope(Address x, Size stride, Size rows, Size heads, Size head_size, Address positions, Address table,
-            Size table_rows) {
-    check_indices(ints(positions), rows, table_rows, "position");
-    for_rows(rows, heads * head_size, [&](Size row) {
-      routines_.rope(floats(x) + row * stride, heads, head_size, floats(table) + ints(positions)[row] * head_size);
-    });
-  }
-
-  void write_kv(const Cache& cache, Address keys, Size key_stride, Address values, Size value_stride, Size rows,
-                Address slots) {
-    check_indices(ints(slots), rows, cache.blocks * kPanel, "cache slot");
+  void write_kv(const Cache& cache, Address queries, Size query_stride, Address keys, Size key_stride, Address values,
+                Size value_stride, Size rows, Size heads, Address slots, Address positions, Address table,
+                Size table_rows, Size turned, Address query_norm, Address key_norm, float eps) {
+    check_indices(ints(slots), rows, cache.blocks * kPanel, "cache slot", -1);
+    if (turned) check_indices(ints(positions), rows, table_rows, "position");
+    const Size size = cache.head_size;
+    auto prepare = [&](float* x, Size count, Address weight, Size row) {
+      Norm norm = {floats(weight), nullptr, size, eps, false};
+      for (Size i = 0; weight && i < count; i++) routines_.add_norm(norm, x + i * size, nullptr, x + i * size);
+      if (turned) routines_.rope(x, count, size, floats(table) + ints(positions)[row] * turned, turned);
+    };
     // Tokens of one block share cache lines, so a thread takes a block's worth at a time.
     pool_.run(ceil_div(rows, kPanel), [&](Size task, int) {
       for (Size row = task * kPanel; row < std::min((task + 1) * kPanel, rows); row++) {
-        routines_.write_kv(cache, floats(keys) + row * key_stride, floats(values) + row * value_stride, ints(slots)[row]);
+        prepare(floats(queries) + row * query_stride, heads, query_norm, row);
+        if (ints(slots)[row] < 0) continue;
+        float* key = floats(keys) + row * key_stride;
+        prepare(key, cache.kv_heads, key_norm, row);
+        routines_.write_kv(cache, key, floats(values) + row * value_stride, ints(slots)[row]);
       }
     });
   }
 
   void attention(const Cache& cache, Address queries, Size stride, Size rows, Size heads, Size sequences,
-                 Address query_starts, Address context_lens, Address block_tables, Size table_width, float scale,
-                 Address out) {
-    Attention op = {{floats(queries), stride}, {floats(out), heads * cache.head_size}, cache, heads / cache.kv_heads, scale};
+                 Address query_starts, Address context_lens, Address block_starts, Address blocks, Size block_count,
+                 float scale, float cap, Size window, bool causal, Address out) {
+    Attention op = {{floats(queries), stride}, {floats(out), heads * cache.head_size}, cache, heads / cache.kv_heads,
+                    scale, cap, causal && window > 0 ? window : INT32_MAX, causal};
     check_indices(ints(query_starts), sequences + 1, rows + 1, "query row");
     tiles_.clear();
     Size most_blocks = 0;
     for (Size i = 0; i < sequences; i++) {
       Size first = ints(query_starts)[i], tokens = ints(query_starts)[i + 1] - first, length = ints(context_lens)[i];
-      Size blocks = ceil_div(length, kPanel);
-      if (tokens < 1 || tokens > length || blocks > table_width) {
-        throw std::out_of_range("a sequence's rows, context and block table do not agree");
+      if (tokens == 0) continue;
+      Size start = ints(block_starts)[i], end_block = ceil_div(length, kPanel);
+      if (tokens < 0 || tokens > length || start < 0 || start + end_block > block_count) {
+        throw std::out_of_range("a sequence's rows, context and blocks do not agree");
       }
-      const int32_t* table = ints(block_tables) + i * table_width;
-      check_indices(table, blocks, cache.blocks, "block");
-      most_blocks = std::max(most_blocks, blocks);
+      const int32_t* table = ints(blocks) + start;
+      Size first_block = std::max<Size>(length - tokens + 1 - op.window, 0) / kPanel;
+      check_indices(table + first_block, end_block - first_block, cache.blocks, "block");
+      most_blocks = std::max(most_blocks, end_block - first_block);
       for (Size head = 0; head < cache.kv_heads; head++) {
         for (Size row = 0; row < tokens * op.group; row += kTileRows) {
-          tiles_.push_back({table, first, length - tokens, head, row, std::min(kTileRows, tokens * op.group - row)});
+          Size count = std::min(kTileRows, tokens * op.group - row);
+          tiles_.push_back({table, first, length - tokens, length, head, row, count});
         }
       }
     }
+    // What a buffer held before could be subnormal, and slow down all that follows.
+    std::fill(floats(out) + ints(query_starts)[sequences] * op.out.stride, floats(out) + rows * op.out.stride, 0.f);
     for (auto& scores : scores_) scores.resize(std::max<size_t>(scores.size(), kTileRows * most_blocks * kPanel));
     pool_.run(tiles_.size(), [&](Size task, int thread) { routines_.attend(op, tiles_[task], scores_[thread].data()); });
   }
@@ -227,7 +241,6 @@ NB_MODULE(_native, m) {
       .def("take", taped(&Cpu::take))
       .def("add_norm", taped(&Cpu::add_norm))
       .def("activate", taped(&Cpu::activate))
-      .def("rope", taped(&Cpu::rope))
       .def("write_kv", taped(&Cpu::write_kv))
       .def("attention", taped(&Cpu::attention));
 }

@@ -62,7 +62,9 @@ struct Attention {
   Rows queries, out;
   Cache cache;
   Size group;  // query heads per KV head
-  float scale;
+  float scale, cap;
+  Size window;  // as good as endless if there is none
+  bool causal;
 };
 
 // A sequence has tokens * group query rows for each KV head. A tile is up to kTileRows of them.
@@ -70,6 +72,7 @@ struct AttentionTile {
   const int32_t* blocks;
   Size first_token;     // the sequence's first row in the step
   Size first_position;  // that token's position in the sequence
+  Size context;
   Size kv_head, first_row, rows;
 };
 
@@ -80,9 +83,9 @@ struct Routines {
   void (*linear)(const Linear&, Size first_row, Size end_row, Size first_panel, Size end_panel);
   void (*add_norm)(const Norm&, float* residual, const float* x, float* out);
   void (*activate)(Activation, const float* gate, const float* up, float* out, Size width);
-  void (*rope)(float* x, Size heads, Size head_size, const float* angles);
+  void (*rope)(float* x, Size heads, Size head_size, const float* angles, Size turned);
   void (*write_kv)(const Cache&, const float* keys, const float* values, Size slot);
-  // `scores` has room for kTileRows times the context, rounded up to whole blocks.
+  // `scores` has room for kTileRows times the blocks that the tile sees.
   void (*attend)(const Attention&, const AttentionTile&, float* scores);
 };
 

@@ -53,8 +53,8 @@ __attribute__((flatten)) void activate(Activation kind, const float* gate, const
   });
 }
 
-__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles) {
-  Size half = head_size / 2;
+__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles, Size turned) {
+  Size half = turned / 2;
   for (; heads > 0; heads--, x += head_size) {
     for_lanes(half, [&](Size i, Size lanes) {
       Vec cos = load(angles + i, lanes), sin = load(angles + half + i, lanes);

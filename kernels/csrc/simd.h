@@ -29,6 +29,7 @@ struct Brain {
 };
 
 INLINE Size min(Size a, Size b) { return a < b ? a : b; }
+INLINE Size max(Size a, Size b) { return a > b ? a : b; }
 INLINE Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 
 template <class To>
@@ -57,6 +58,9 @@ INLINE void store(float* to, Vec value, Size count = kLanes) {
 }
 
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return Vec((Ints(yes) & mask) | (Ints(no) & ~mask)); }
+// Where either is not a number, these two give the second.
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Ints first_lanes(Size count) { return Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count); }
 INLINE float sum(Vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
@@ -136,6 +140,15 @@ INLINE Vec exp(Vec x) {
   series = fma(series, r, splat(1.f));
   series = fma(series, r, splat(1.f));
   return series * Vec((Bits(shifted) + 127) << 23);
+}
+
+// Near zero, the form with e^x would lose digits to a subtraction, so a series takes over.
+INLINE Vec tanh(Vec x) {
+  Vec square = x * x, series = splat(62.f / 2835);
+  series = fma(series, square, splat(-17.f / 315));
+  series = fma(series, square, splat(2.f / 15));
+  series = fma(series, square, splat(-1.f / 3));
+  return choose(square < 0.09f, fma(series, square * x, x), 1.f - 2.f / (exp(x + x) + 1.f));
 }
 
 // Calls `body` with `data` as a pointer to the float type that it is stored in.

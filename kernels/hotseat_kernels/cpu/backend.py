@@ -13,7 +13,20 @@ from hotseat_kernels.cpu import _native
 from hotseat_kernels.cpu.arena import Arena
 from hotseat_kernels.cpu.buffers import Buffers
 from hotseat_kernels.int8 import quantize
-from hotseat_kernels.interface import Activation, Kernels, KVCache, Matrix, Sequences
+from hotseat_kernels.interface import (
+    Activation,
+    Adapters,
+    Attention,
+    Experts,
+    HeadNorms,
+    Kernels,
+    KVCache,
+    Matrix,
+    Rotation,
+    Routes,
+    Sequences,
+)
+from hotseat_kernels.quantized import Quantized, Weight
 
 assert (_native.PANEL, _native.GROUP) == (BLOCK_SIZE, INT8_GROUP)
 
@@ -35,7 +48,6 @@ class _Cache(KVCache):
 
 class CpuKernels(Kernels):
     name = "cpu"
-    can_record = True
 
     def __init__(self, dtype: torch.dtype, threads: int, portable: bool = False) -> None:
         """`portable` forces the code for CPUs that have no AVX2."""
@@ -49,7 +61,9 @@ class CpuKernels(Kernels):
     def describe(self) -> str:
         return f"{self.name} ({self._cpu.instruction_set}, {self._threads} threads)"
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Weight) -> Matrix:
+        if isinstance(weight, Quantized):
+            weight = weight.dequantize()
         source = weight.to(self.device, self.dtype).contiguous()
         out_features, in_features = source.shape
         data = self._arena.empty((_panels(out_features), in_features, BLOCK_SIZE), self.dtype)
@@ -101,11 +115,19 @@ class CpuKernels(Kernels):
         self._cpu.linear(weight.native, address, stride, rows, _floats(bias, weight.out_features), out.data_ptr())
         return out
 
-    def embed(self, ids: Tensor, weight: Matrix) -> Tensor:
+    def add_low_rank(self, out: Tensor, x: Tensor, adapters: Adapters, routes: Routes) -> None:
+        raise NotImplementedError
+
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(weight, _Packed)
         rows = ids.shape[0]
         out = self._empty(rows, weight.in_features)
-        self._cpu.embed(weight.native, _ints(ids, rows), rows, out.data_ptr())
+        self._cpu.embed(weight.native, _ints(ids, rows), rows, scale, out.data_ptr())
         return out
 
     def add_norm(
@@ -127,42 +149,52 @@ class CpuKernels(Kernels):
         self._cpu.activate(*_rows(x, rows, columns), rows, width, _native.Activation[activation], gated, out.data_ptr())
         return out
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
-        rows, heads, head_size = x.shape
-        table_rows = table.shape[0]
-        self._cpu.rope(
-            *_heads(x, rows, heads, head_size),
-            *(rows, heads, head_size, _ints(positions, rows), _floats(table, table_rows * head_size), table_rows),
-        )
-
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         keys = torch.empty(num_blocks, kv_heads, head_size, BLOCK_SIZE, dtype=self.cache_dtype)
         values = torch.empty(num_blocks, kv_heads, _panels(head_size), BLOCK_SIZE, BLOCK_SIZE, dtype=self.cache_dtype)
         native = _native.Cache(keys.data_ptr(), values.data_ptr(), _type(keys.dtype), num_blocks, kv_heads, head_size)
         return _Cache(keys, values, native, kv_heads, head_size)
 
-    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    def write_kv(
+        self,
+        cache: KVCache,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        rotation: Rotation | None = None,
+        norms: HeadNorms | None = None,
+    ) -> None:
         assert isinstance(cache, _Cache)
-        rows = keys.shape[0]
+        (rows, heads, _), size = queries.shape, cache.head_size
+        turning = (0, 0, 0, 0)
+        if rotation is not None:
+            length, turned = rotation.table.shape
+            if turned > size or turned % 2:
+                raise ValueError(f"cannot turn {turned} elements of a head of {size}")
+            turning = (_ints(rotation.positions, rows), _floats(rotation.table, length * turned), length, turned)
         self._cpu.write_kv(
             cache.native,
-            *_heads(keys, rows, cache.kv_heads, cache.head_size),
-            *_heads(values, rows, cache.kv_heads, cache.head_size),
-            *(rows, _ints(slots, rows)),
+            *_heads(queries, rows, heads, size),
+            *_heads(keys, rows, cache.kv_heads, size),
+            *_heads(values, rows, cache.kv_heads, size),
+            *(rows, heads, _ints(slots, rows), *turning),
+            *((0, 0, 0.0) if norms is None else (_floats(norms.queries, size), _floats(norms.keys, size), norms.eps)),
         )
 
-    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, scale: float) -> Tensor:
+    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
         assert isinstance(cache, _Cache)
         rows, heads, _ = queries.shape
         if heads % cache.kv_heads:
             raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} KV heads evenly")
-        count, width = sequences.block_tables.shape
+        count, blocks = sequences.context_lens.numel(), sequences.blocks.numel()
         out = self._empty(rows, heads, cache.head_size)
         self._cpu.attention(
             cache.native,
             *_heads(queries, rows, heads, cache.head_size),
             *(rows, heads, count, _ints(sequences.query_starts, count + 1), _ints(sequences.context_lens, count)),
-            *(_ints(sequences.block_tables, count * width), width, scale, out.data_ptr()),
+            *(_ints(sequences.block_starts, count), _ints(sequences.blocks, blocks), blocks),
+            *(kind.scale, kind.cap, kind.window, kind.causal, out.data_ptr()),
         )
         return out
 
