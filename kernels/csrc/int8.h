@@ -37,8 +37,8 @@ INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
 
 #endif
 
-// Returns the scale, which is not a number if some input is not. `to` is padded with zeros to whole groups.
-__attribute__((flatten)) float quantize_row(const float* x, Size width, int16_t* to) {
+// Returns the scale, which is not a number if some input is not. `to` is padded with zeros to whole vectors.
+__attribute__((flatten)) float quantize(const float* x, Size width, int16_t* to) {
   // As integers, sizes compare as floats do, and NaN is the largest.
   Ints peaks = {};
   for_lanes(width, [&](Size i, Size lanes) {
@@ -49,9 +49,9 @@ __attribute__((flatten)) float quantize_row(const float* x, Size width, int16_t*
   for (Size i = 0; i < kLanes; i++) bits = peaks[i] > bits ? peaks[i] : bits;
   float peak = read<float>(&bits), inverse = peak > 1e-30f ? 32767.f / peak : 0.f;
   using Shorts = int16_t __attribute__((vector_size(16)));
-  for (Size i = 0; i < ceil_div(width, kGroup) * kGroup; i += kLanes) {
+  for (Size i = 0; i < width; i += kLanes) {
     // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
-    Vec shifted = (i < width ? load(x + i, width - i) : Vec{}) * inverse + 0x1.8p23f;
+    Vec shifted = load(x + i, width - i) * inverse + 0x1.8p23f;
     Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
     std::memcpy(to + i, &rounded, sizeof rounded);
   }
@@ -70,6 +70,7 @@ void embed_row(const Group* panels, Size width, Size id, float* out) {
 template <int R, int P>
 __attribute__((noinline)) void multiply(const Linear& op, const Group* panels, Size row, Size column, Lookahead ahead) {
   const Size groups = ceil_div(op.weight.in, kGroup), stride = groups * kGroup;
+  // Past its end, a row holds anything. The weights there are zeros.
   const int16_t* x = op.whole + row * stride;
   const char* next = static_cast<const char*>(ahead.next);
   Tile<R, P> tile;
@@ -103,7 +104,7 @@ __attribute__((noinline)) void multiply(const Linear& op, const Group* panels, S
     }
   }
   UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < 2 * P; v++) tile.sums[r][v] *= op.scales[row + r];
+    UNROLL for (int v = 0; v < 2 * P; v++) tile.sums[r][v] *= op.rounding[row + r].scale;
   }
   write_output(op, tile, row, column);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "int8.h"
+#include "quantized.h"
 #include "tile.h"
 
 namespace hotseat {
@@ -49,39 +50,39 @@ __attribute__((noinline)) void multiply(const Linear& op, const T* panels, Size 
   write_output(op, tile, row, column);
 }
 
-// A panel's size in elements of its type, and the bytes of it that a tile reads between two prefetches.
-struct PanelShape {
-  Size size, pace;
-};
+// The bytes of a panel that a tile reads between two prefetches.
 template <class T>
-INLINE PanelShape shape_of(const T*, Size in) {
-  return {kPanel * in, kTwoSteps<T>};
-}
-INLINE PanelShape shape_of(const Group*, Size in) { return {ceil_div(in, kGroup), Size(sizeof(Group)) / (kGroup / 4)}; }
+constexpr Size kPace = kTwoSteps<T>;
+template <>
+constexpr Size kPace<Group> = sizeof(Group) / (kGroup / 4);
+template <>
+constexpr Size kPace<Nibbles> = kLine;
+template <>
+constexpr Size kPace<Bytes> = kLine;
 
 // One tile of rows reads each weight once, so memory sets the pace: stream the panels, fetching a little ahead.
 template <int R, class T>
 void stream_panels(const Linear& op, const T* weights, Size row, Size first_panel, Size end_panel) {
   constexpr Size kBytesAhead = 2048;
-  PanelShape shape = shape_of(weights, op.weight.in);
+  const Size size = op.weight.panel_bytes / sizeof(T);
   for_panels<R>(first_panel, end_panel, [&](auto panels, Size panel) {
     constexpr int P = decltype(panels)::value;
-    const T* from = weights + panel * shape.size;
+    const T* from = weights + panel * size;
     const char* next = reinterpret_cast<const char*>(from) + kBytesAhead / P;
-    multiply<R, P>(op, from, row, panel * kPanel, {next, shape.pace});
+    multiply<R, P>(op, from, row, panel * kPanel, {next, kPace<T>});
   });
 }
 
 // Several tiles reuse a panel from the cache. Each fetches its share of the next panel meanwhile.
 template <class T>
 void reuse_panels(const Linear& op, const T* weights, Size first_row, Size rows, Size first_panel, Size end_panel) {
-  PanelShape shape = shape_of(weights, op.weight.in);
+  const Size size = op.weight.panel_bytes / sizeof(T);
   Size tiles = ceil_div(rows, kTileRows);
-  Size step = ceil_div(shape.pace, tiles), share = shape.size * sizeof(T) / tiles;
+  Size step = ceil_div(kPace<T>, tiles), share = op.weight.panel_bytes / tiles;
   Size least = rows / tiles, longer = rows % tiles;  // 16 rows go as 6 + 5 + 5
   for (Size panel = first_panel; panel < end_panel; panel++) {
-    const T* from = weights + panel * shape.size;
-    const char* next = reinterpret_cast<const char*>(from + shape.size);
+    const T* from = weights + panel * size;
+    const char* next = reinterpret_cast<const char*>(from + size);
     for (Size tile = 0, row = first_row; tile < tiles; tile++) {
       Size count = least + (tile < longer);
       with_rows(count, [&](auto r) {
@@ -99,6 +100,7 @@ void linear(const Linear& op, Size first_row, Size end_row, Size first_panel, Si
     with_rows(rows, [&](auto r) { stream_panels<decltype(r)::value>(op, weights, first_row, first_panel, end_panel); });
   };
   if (op.weight.type == Type::int8) return multiply_by(static_cast<const Group*>(op.weight.data));
+  if (has_spans(op.weight.type)) return with_quantized(op.weight, multiply_by);
   with_type(op.weight.type, op.weight.data, multiply_by);
 }
 

@@ -24,6 +24,7 @@ class Pool {
   // Calls body(task, thread) for each task below `tasks`. Only one thread may call this at a time.
   template <class Body>
   void run(int64_t tasks, const Body& body) {
+    if (tasks == 0) return;
     if (tasks == 1) return body(0, 0);
     auto call = [](const void* job, int64_t task, int thread) { (*static_cast<const Body*>(job))(task, thread); };
     run(tasks, call, &body);

@@ -3,11 +3,14 @@
 #include "routines.h"
 
 #include "attention.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "rowwise.h"
 
 namespace hotseat {
 
-const Routines ROUTINES = {pack, embed, quantize_row, linear, add_norm, activate, rope, write_kv, attend};
+const Routines ROUTINES = {
+    pack, pack_quantized, embed, round_row, linear, add_low_rank, add_scaled, add_norm, activate, rope, write_kv, attend,
+};
 
 }  // namespace hotseat

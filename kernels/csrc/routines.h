@@ -18,8 +18,19 @@ constexpr Size kTileRows = 6;
 // Inputs that share a scale in an int8 matrix. Their products with 16-bit integers cannot overflow 32 bits.
 constexpr Size kGroup = 64;
 
-enum class Type { float32, float16, bfloat16, int8 };
+// A span of a quantized matrix is a multiple of this, and like a group is short enough not to overflow.
+constexpr Size kLeastSpan = 32;
+constexpr Size kMaxRank = 512;
+
+// int8 is what int8.h rounds to. The types after it are those that checkpoints come in, which quantized.h reads.
+enum class Type { float32, float16, bfloat16, int8, nibbles, bytes, float8 };
 enum class Activation { silu, gelu, gelu_tanh };
+
+// Static, for the reason that routines.cpp gives.
+static inline Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
+static inline bool has_spans(Type type) { return type > Type::int8; }
+// The room that a row takes once it is rounded to integers.
+static inline Size whole_width(Size in) { return ceil_div(in, kGroup) * kGroup; }
 
 // Float32 rows that lie `stride` elements apart.
 struct Rows {
@@ -27,11 +38,26 @@ struct Rows {
   Size stride;
 };
 
-// [panels][in][kPanel], with the last panel padded by zeros. For int8 it is [panels][groups] of int8.h's Group.
+// [panels][in][kPanel], with the last panel padded by zeros. int8.h and quantized.h have panels of their own.
 struct Matrix {
   void* data;
   Type type;
-  Size out, in;
+  Size out, in, panel_bytes;
+  Size span;             // neighbouring inputs that share a scale
+  const int32_t* order;  // if set, column k is for the input order[k]
+};
+
+// The rows of a matrix as hotseat_kernels.quantized lays them out. `zeros` may be null.
+struct Quantized {
+  const uint8_t *values, *zeros;
+  const float* scales;
+  Size group;
+};
+
+// Both matrices are of one float type.
+struct LowRank {
+  Size start;
+  Matrix down, up;
 };
 
 // Both halves are panels, ready to be multiplied. Keys are [blocks][kv_heads][head_size][tokens].
@@ -42,13 +68,19 @@ struct Cache {
   Size blocks, kv_heads, head_size, value_size;
 };
 
+// Of floats that were rounded to integers: what 1 stands for, and the integers' sum.
+struct Rounding {
+  float scale;
+  int32_t sum;
+};
+
 struct Linear {
   Rows x, out;
   Matrix weight;
   const float* bias;
-  // For int8 weights: x as integers, padded to whole groups, and each row's scale.
-  const int16_t* whole;
-  const float* scales;
+  // For integer weights, round_row fills in x as integers, and a rounding for each row of int8 or each span of others.
+  int16_t* whole;
+  Rounding* rounding;
 };
 
 struct Norm {
@@ -78,9 +110,12 @@ struct AttentionTile {
 
 struct Routines {
   void (*pack)(const Matrix& packed, const void* source, Size panel);
+  void (*pack_quantized)(const Matrix& packed, const Quantized& source, Size panel);
   void (*embed)(const Matrix& weight, Size id, float* out);
-  float (*quantize_row)(const float* x, Size width, int16_t* to);
+  void (*round_row)(const Linear&, Size row, const float* x);
   void (*linear)(const Linear&, Size first_row, Size end_row, Size first_panel, Size end_panel);
+  void (*add_low_rank)(const LowRank&, Rows x, Rows out, const int32_t* rows, Size count);
+  void (*add_scaled)(float* to, const float* x, float scale, Size width);
   void (*add_norm)(const Norm&, float* residual, const float* x, float* out);
   void (*activate)(Activation, const float* gate, const float* up, float* out, Size width);
   void (*rope)(float* x, Size heads, Size head_size, const float* angles, Size turned);

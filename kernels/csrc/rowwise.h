@@ -14,6 +14,12 @@ INLINE void for_lanes(Size width, Body body) {
   if (i < width) body(i, width - i);
 }
 
+__attribute__((flatten)) void add_scaled(float* to, const float* x, float scale, Size width) {
+  for_lanes(width, [&](Size i, Size lanes) {
+    store(to + i, fma(load(x + i, lanes), splat(scale), load(to + i, lanes)), lanes);
+  });
+}
+
 __attribute__((flatten)) void add_norm(const Norm& op, float* residual, const float* x, float* out) {
   Vec total = {};
   for_lanes(op.width, [&](Size i, Size lanes) {
@@ -36,11 +42,21 @@ __attribute__((flatten)) void add_norm(const Norm& op, float* residual, const fl
   });
 }
 
+// x P(Z < x) is max(x, 0) - |x| P(Z < -|x|). The polynomial is a minimax fit to the logarithm of that tail, which
+// leaves an error of 1e-7 in the result. Past 6, the tail is less than that.
+INLINE Vec gelu(Vec x) {
+  Vec size = smaller(Vec(Bits(x) & 0x7fffffff), splat(6.f)), series = splat(1.96418674e-5f);
+  series = fma(series, size, splat(-5.03948381e-4f));
+  series = fma(series, size, splat(5.50361374e-3f));
+  series = fma(series, size, splat(-0.0368690041f));
+  series = fma(series, size, splat(-0.318112434f));
+  series = fma(series, size, splat(-0.797913501f));
+  series = fma(series, size, splat(-0.693146388f));
+  return fma(-size, exp(series), larger(Vec{}, x));
+}
+
 INLINE Vec activation(Activation kind, Vec x) {
-  if (kind == Activation::gelu) {
-    for (Size i = 0; i < kLanes; i++) x[i] *= 0.5f * (1.f + __builtin_erff(x[i] * 0.707106781f));
-    return x;
-  }
+  if (kind == Activation::gelu) return gelu(x);
   // The tanh form of GELU is x * sigmoid(y) too, as (1 + tanh(y / 2)) / 2 is sigmoid(y).
   Vec y = kind == Activation::silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
   return x / (1.f + exp(-y));

@@ -28,9 +28,14 @@ struct Brain {
   uint16_t bits;
 };
 
+// float8_e4m3fn. It loads as a float that is kFloat8Scale too small, and NaN loads as a number.
+struct Float8 {
+  uint8_t bits;
+};
+constexpr float kFloat8Scale = 256.f;
+
 INLINE Size min(Size a, Size b) { return a < b ? a : b; }
 INLINE Size max(Size a, Size b) { return a > b ? a : b; }
-INLINE Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 
 template <class To>
 INLINE To read(const void* from) {
@@ -58,22 +63,32 @@ INLINE void store(float* to, Vec value, Size count = kLanes) {
 }
 
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return Vec((Ints(yes) & mask) | (Ints(no) & ~mask)); }
-// Where either is not a number, these two give the second.
-INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Ints first_lanes(Size count) { return Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count); }
 INLINE float sum(Vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 #ifdef __AVX2__
 
+// Where either is not a number, these two give the second.
+INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 // Left to choose, GCC also uses the form that overwrites a factor, then runs out of registers and spills the sums.
 INLINE void accumulate(Vec& sum, Vec a, Vec b) { asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); }
 INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void put(Half* to, float x) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
+// Shifted into place, the bits read as a float16, subnormals included.
+INLINE void load_step(const Float8* from, Vec& low, Vec& high) {
+  __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
+  __m256i halves = __m256i(Bits(shifted) & 0xbf80bf80);
+  low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
 #else
 
+INLINE Vec larger(Vec a, Vec b) { return choose(a > b, a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return choose(a < b, a, b); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE void accumulate(Vec& sum, Vec a, Vec b) { sum += a * b; }
 
@@ -85,6 +100,12 @@ INLINE Vec load(const Half* from) {
   // The sum carries into bit 15 only for the exponent of infinity and NaN.
   Bits not_finite = (Bits{} - (((bits & 0x7c00) + 0x400) >> 15)) & 0x7f800000;
   return Vec(magnitude | not_finite | (bits & 0x8000) << 16);
+}
+
+INLINE Vec load(const Float8* from) {
+  using Octets = uint8_t __attribute__((vector_size(8)));
+  Bits bits = __builtin_convertvector(read<Octets>(from), Bits);
+  return Vec((bits & 0x7f) << 20 | (bits & 0x80) << 24) * 0x1p112f;
 }
 
 INLINE void put(Half* to, float x) {
@@ -127,7 +148,7 @@ INLINE Size place_in_step(const Brain*, Size column) { return column % kLanes * 
 
 // e^x to about one part in 10^7, with x held within the range of normal floats.
 INLINE Vec exp(Vec x) {
-  x = choose(x < -87.f, splat(-87.f), choose(x > 88.f, splat(88.f), x));
+  x = larger(splat(-87.f), smaller(splat(88.f), x));
   // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
   Vec shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));
   Vec n = shifted - 0x1.8p23f;

@@ -67,18 +67,31 @@ struct Tile {
     }
     for (int r = 0; r < R; r++) std::memcpy(rows[r] + offset, whole[r], width * sizeof(float));
   }
+
+  // Like `write`, but adds to what is there.
+  INLINE void add_to(float* const* rows, Size offset, Size width) const {
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int v = 0; v < 2 * P; v++) {
+        float* to = rows[r] + offset + v * kLanes;
+        Size lanes = width >= P * kPanel ? kLanes : width - v * kLanes;
+        store(to, load(to, lanes) + sums[r][v], lanes);
+      }
+    }
+  }
 };
 
 template <int R, int P>
-INLINE void write_output(const Linear& op, const Tile<R, P>& tile, Size row, Size column) {
+INLINE void write_output(const Linear& op, Tile<R, P>& tile, Size row, Size column) {
   float* out[R];
   UNROLL for (int r = 0; r < R; r++) out[r] = op.out.data + (row + r) * op.out.stride;
   Size width = min(P * kPanel, op.weight.out - column);
-  tile.write(out, column, width);
-  if (!op.bias) return;
-  for (int r = 0; r < R; r++) {
-    for (Size i = column; i < column + width; i++) out[r][i] += op.bias[i];
+  if (op.bias) {
+    UNROLL for (int v = 0; v < 2 * P; v++) {
+      Vec bias = load(op.bias + column + v * kLanes, width - v * kLanes);
+      UNROLL for (int r = 0; r < R; r++) tile.sums[r][v] += bias;
+    }
   }
+  tile.write(out, column, width);
 }
 
 template <int N>

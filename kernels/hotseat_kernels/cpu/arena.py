@@ -10,21 +10,21 @@ import mmap
 import torch
 from torch import Tensor
 
-_CHUNK_BYTES = 256 << 20
 _ALIGNMENT = 64
 
 
 class Arena:
     """Hands out tensors that lie end to end. A chunk is unmapped when its last tensor goes."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_bytes: int) -> None:
+        self._chunk_bytes = chunk_bytes
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             # Pages that are never touched cost nothing, so the end of the old chunk is no loss.
-            chunk = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
+            chunk = mmap.mmap(-1, max(size, self._chunk_bytes), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):
                 chunk.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(chunk, dtype=torch.uint8)

@@ -1,18 +1,18 @@
-"""Passes tensors to the C++ module by address, after checking that they are what it will take them for."""
+"""Calls the C++ module, to which tensors go by address."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
-from hotseat_kernels.cpu import _native
+from hotseat_kernels import BLOCK_SIZE, INT8_GROUP, MAX_RANK
+from hotseat_kernels.cpu import _native, addresses, packing
 from hotseat_kernels.cpu.arena import Arena
 from hotseat_kernels.cpu.buffers import Buffers
-from hotseat_kernels.int8 import quantize
+from hotseat_kernels.cpu.packing import Packed
 from hotseat_kernels.interface import (
     Activation,
     Adapters,
@@ -21,6 +21,7 @@ from hotseat_kernels.interface import (
     HeadNorms,
     Kernels,
     KVCache,
+    LowRank,
     Matrix,
     Rotation,
     Routes,
@@ -28,15 +29,31 @@ from hotseat_kernels.interface import (
 )
 from hotseat_kernels.quantized import Quantized, Weight
 
-assert (_native.PANEL, _native.GROUP) == (BLOCK_SIZE, INT8_GROUP)
+assert (_native.PANEL, _native.GROUP, _native.MAX_RANK) == (BLOCK_SIZE, INT8_GROUP, MAX_RANK)
 
-# Rounding takes several float32 copies, so it goes a few panels at a time.
-_PANELS_AT_ONCE = 8
+_WEIGHT_CHUNK_BYTES = 256 << 20
+# Adapters come and go, and one that stays keeps all of its chunks.
+_ADAPTER_CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class _Packed(Matrix):
-    native: _native.Matrix
+class _Experts(Experts):
+    native: _native.Experts
+
+
+@dataclass(frozen=True, slots=True)
+class _LowRank(LowRank):
+    native: _native.LowRank
+
+
+@dataclass(frozen=True, slots=True)
+class _Adapters(Adapters):
+    native: _native.Adapters
+
+
+@dataclass(frozen=True, slots=True)
+class _Routes(Routes):
+    count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +71,8 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), dtype)
         self._cpu = _native.Cpu(threads, portable)
         self._threads = threads
-        self._arena = Arena()
+        self._arena = Arena(_WEIGHT_CHUNK_BYTES)
+        self._adapter_arena = Arena(_ADAPTER_CHUNK_BYTES)
         self._buffers = Buffers()
         self._empty: Callable[..., Tensor] = _new_floats
 
@@ -63,28 +81,26 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Weight) -> Matrix:
         if isinstance(weight, Quantized):
-            weight = weight.dequantize()
-        source = weight.to(self.device, self.dtype).contiguous()
-        out_features, in_features = source.shape
-        data = self._arena.empty((_panels(out_features), in_features, BLOCK_SIZE), self.dtype)
-        native = _native.Matrix(data.data_ptr(), _type(self.dtype), out_features, in_features)
-        self._cpu.pack(native, source.data_ptr())
-        return _Packed(data, out_features, in_features, native)
+            return packing.pack_quantized(self._cpu, self._arena, weight)
+        return packing.pack_floats(self._cpu, self._arena, weight, self.dtype)
 
     def pack_int8(self, weight: Tensor) -> Matrix:
-        """In the layout of Group in int8.h."""
-        out_features, in_features = weight.shape
-        groups, half = -(-in_features // INT8_GROUP), BLOCK_SIZE // 2
-        data = self._arena.empty((_panels(out_features), groups, 1 + INT8_GROUP // 2, BLOCK_SIZE), torch.int16)
-        for first in range(0, len(data), _PANELS_AT_ONCE):
-            end = first + _PANELS_AT_ONCE
-            panels, rows = data[first:end], weight[first * BLOCK_SIZE : end * BLOCK_SIZE]
-            whole, scales = quantize(F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_SIZE)))
-            pairs = whole.contiguous().view(torch.int16)
-            panels[:, :, 0] = scales.view(torch.int16).view(-1, 2, half, groups).permute(0, 3, 2, 1).flatten(2)
-            panels[:, :, 1:] = pairs.view(-1, BLOCK_SIZE, groups, INT8_GROUP // 2).permute(0, 2, 3, 1)
-        native = _native.Matrix(data.data_ptr(), _native.Type.int8, out_features, in_features)
-        return _Packed(data, out_features, in_features, native)
+        return packing.pack_int8(self._arena, weight)
+
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Experts:
+        if len({(each.out_features, each.in_features) for each in matrices}) != 1:
+            raise ValueError("experts must have one shape")
+        return _Experts(tuple(matrices), _native.Experts([cast(Packed, each).native for each in matrices]))
+
+    def pack_low_rank(self, start: int, down: Tensor, up: Tensor) -> LowRank:
+        if start < 0 or not 0 < len(down) == up.shape[1] <= MAX_RANK:
+            raise ValueError(f"{tuple(down.shape)} and {tuple(up.shape)} from output {start} are no low-rank update")
+        first, second = (packing.pack_floats(self._cpu, self._adapter_arena, each, self.dtype) for each in (down, up))
+        return _LowRank(start, first, second, _native.LowRank(start, first.native, second.native))
+
+    def pack_adapters(self, updates: Sequence[Sequence[LowRank]]) -> Adapters:
+        native = _native.Adapters([[cast(_LowRank, each).native for each in adapter] for adapter in updates])
+        return _Adapters(tuple(map(tuple, updates)), native)
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         tape = _native.Tape()
@@ -104,30 +120,62 @@ class CpuKernels(Kernels):
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         count, width = x.shape
         out = self._empty(len(rows), width)
-        self._cpu.take(*_rows(x, count, width), count, width, _ints(rows, len(rows)), len(rows), out.data_ptr())
+        self._cpu.take(
+            *addresses.rows(x, count, width), count, width, addresses.ints(rows, len(rows)), len(rows), out.data_ptr()
+        )
         return out
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        assert isinstance(weight, _Packed)
+        assert isinstance(weight, Packed)
         rows = x.shape[0]
-        address, stride = _rows(x, rows, weight.in_features)
+        address, stride = addresses.rows(x, rows, weight.in_features)
         out = self._empty(rows, weight.out_features)
-        self._cpu.linear(weight.native, address, stride, rows, _floats(bias, weight.out_features), out.data_ptr())
+        self._cpu.linear(
+            weight.native, address, stride, rows, addresses.floats(bias, weight.out_features), out.data_ptr()
+        )
         return out
 
+    def route(self, choices: Tensor, count: int) -> Routes:
+        """Grouping the rows takes so little that each call does it."""
+        return _Routes(choices, count)
+
     def add_low_rank(self, out: Tensor, x: Tensor, adapters: Adapters, routes: Routes) -> None:
-        raise NotImplementedError
+        assert isinstance(adapters, _Adapters)
+        assert isinstance(routes, _Routes)
+        (rows, out_width), (_, width) = out.shape, x.shape
+        self._cpu.add_low_rank(
+            adapters.native,
+            *(*addresses.rows(out, rows, out_width), out_width),
+            *(*addresses.rows(x, rows, width), width),
+            *(rows, addresses.ints(routes.choices, rows), routes.count),
+        )
 
     def mix_experts(
         self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
     ) -> Tensor:
-        raise NotImplementedError
+        assert isinstance(up, _Experts)
+        assert isinstance(down, _Experts)
+        (rows, _), experts, first, second = x.shape, len(up.matrices), up.matrices[0], down.matrices[0]
+        width = first.in_features
+        if (len(down.matrices), second.out_features, 2 * second.in_features) != (experts, width, first.out_features):
+            raise ValueError("the experts' up and down matrices do not fit each other")
+        if not 0 < chosen <= experts:
+            raise ValueError(f"cannot choose {chosen} of {experts} experts")
+        out = self._empty(rows, width)
+        self._cpu.mix_experts(
+            up.native,
+            down.native,
+            *addresses.rows(x, rows, width),
+            *addresses.rows(scores, rows, experts),
+            *(rows, _native.Activation[activation], chosen, rescale, out.data_ptr()),
+        )
+        return out
 
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
-        assert isinstance(weight, _Packed)
+        assert isinstance(weight, Packed)
         rows = ids.shape[0]
         out = self._empty(rows, weight.in_features)
-        self._cpu.embed(weight.native, _ints(ids, rows), rows, scale, out.data_ptr())
+        self._cpu.embed(weight.native, addresses.ints(ids, rows), rows, scale, out.data_ptr())
         return out
 
     def add_norm(
@@ -136,9 +184,9 @@ class CpuKernels(Kernels):
         rows, width = residual.shape
         out = self._empty(rows, width)
         self._cpu.add_norm(
-            *_rows(residual, rows, width),
-            *((0, 0) if x is None else _rows(x, rows, width)),
-            *(rows, width, _floats(weight, width), _floats(bias, width), eps, centre, out.data_ptr()),
+            *addresses.rows(residual, rows, width),
+            *((0, 0) if x is None else addresses.rows(x, rows, width)),
+            *(rows, width, addresses.floats(weight, width), addresses.floats(bias, width), eps, centre, out.data_ptr()),
         )
         return out
 
@@ -146,13 +194,19 @@ class CpuKernels(Kernels):
         rows, columns = x.shape
         width = columns // 2 if gated else columns
         out = self._empty(rows, width)
-        self._cpu.activate(*_rows(x, rows, columns), rows, width, _native.Activation[activation], gated, out.data_ptr())
+        self._cpu.activate(
+            *addresses.rows(x, rows, columns), rows, width, _native.Activation[activation], gated, out.data_ptr()
+        )
         return out
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         keys = torch.empty(num_blocks, kv_heads, head_size, BLOCK_SIZE, dtype=self.cache_dtype)
-        values = torch.empty(num_blocks, kv_heads, _panels(head_size), BLOCK_SIZE, BLOCK_SIZE, dtype=self.cache_dtype)
-        native = _native.Cache(keys.data_ptr(), values.data_ptr(), _type(keys.dtype), num_blocks, kv_heads, head_size)
+        values = torch.empty(
+            num_blocks, kv_heads, packing.panels(head_size), BLOCK_SIZE, BLOCK_SIZE, dtype=self.cache_dtype
+        )
+        native = _native.Cache(
+            keys.data_ptr(), values.data_ptr(), packing.float_type(keys.dtype), num_blocks, kv_heads, head_size
+        )
         return _Cache(keys, values, native, kv_heads, head_size)
 
     def write_kv(
@@ -172,14 +226,23 @@ class CpuKernels(Kernels):
             length, turned = rotation.table.shape
             if turned > size or turned % 2:
                 raise ValueError(f"cannot turn {turned} elements of a head of {size}")
-            turning = (_ints(rotation.positions, rows), _floats(rotation.table, length * turned), length, turned)
+            turning = (
+                addresses.ints(rotation.positions, rows),
+                addresses.floats(rotation.table, length * turned),
+                length,
+                turned,
+            )
         self._cpu.write_kv(
             cache.native,
-            *_heads(queries, rows, heads, size),
-            *_heads(keys, rows, cache.kv_heads, size),
-            *_heads(values, rows, cache.kv_heads, size),
-            *(rows, heads, _ints(slots, rows), *turning),
-            *((0, 0, 0.0) if norms is None else (_floats(norms.queries, size), _floats(norms.keys, size), norms.eps)),
+            *addresses.heads(queries, rows, heads, size),
+            *addresses.heads(keys, rows, cache.kv_heads, size),
+            *addresses.heads(values, rows, cache.kv_heads, size),
+            *(rows, heads, addresses.ints(slots, rows), *turning),
+            *(
+                (0, 0, 0.0)
+                if norms is None
+                else (addresses.floats(norms.queries, size), addresses.floats(norms.keys, size), norms.eps)
+            ),
         )
 
     def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
@@ -191,9 +254,15 @@ class CpuKernels(Kernels):
         out = self._empty(rows, heads, cache.head_size)
         self._cpu.attention(
             cache.native,
-            *_heads(queries, rows, heads, cache.head_size),
-            *(rows, heads, count, _ints(sequences.query_starts, count + 1), _ints(sequences.context_lens, count)),
-            *(_ints(sequences.block_starts, count), _ints(sequences.blocks, blocks), blocks),
+            *addresses.heads(queries, rows, heads, cache.head_size),
+            *(
+                rows,
+                heads,
+                count,
+                addresses.ints(sequences.query_starts, count + 1),
+                addresses.ints(sequences.context_lens, count),
+            ),
+            *(addresses.ints(sequences.block_starts, count), addresses.ints(sequences.blocks, blocks), blocks),
             *(kind.scale, kind.cap, kind.window, kind.causal, out.data_ptr()),
         )
         return out
@@ -201,43 +270,3 @@ class CpuKernels(Kernels):
 
 def _new_floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
-def _panels(width: int) -> int:
-    return -(-width // BLOCK_SIZE)
-
-
-def _type(dtype: torch.dtype) -> _native.Type:
-    return _native.Type[str(dtype).removeprefix("torch.")]
-
-
-def _rows(x: Tensor, rows: int, width: int) -> tuple[int, int]:
-    strides = x.stride()
-    if x.dtype is not torch.float32 or x.shape != (rows, width) or (strides[1] != 1 and width > 1):
-        raise _mismatch(x, f"{rows} contiguous float32 rows of {width}")
-    return x.data_ptr(), strides[0]
-
-
-def _heads(x: Tensor, rows: int, heads: int, size: int) -> tuple[int, int]:
-    row, head, element = x.stride()
-    if x.dtype is not torch.float32 or x.shape != (rows, heads, size) or element != 1 or (head != size and heads > 1):
-        raise _mismatch(x, f"{rows} contiguous float32 rows of {heads} heads of {size}")
-    return x.data_ptr(), row
-
-
-def _floats(x: Tensor | None, count: int) -> int:
-    if x is None:
-        return 0
-    if x.dtype is not torch.float32 or x.numel() != count or not x.is_contiguous():
-        raise _mismatch(x, f"{count} contiguous float32 values")
-    return x.data_ptr()
-
-
-def _ints(x: Tensor, count: int) -> int:
-    if x.dtype is not torch.int32 or x.numel() != count or not x.is_contiguous():
-        raise _mismatch(x, f"{count} contiguous int32 values")
-    return x.data_ptr()
-
-
-def _mismatch(x: Tensor, expected: str) -> ValueError:
-    return ValueError(f"expected {expected}, got {x.dtype} with shape {tuple(x.shape)} and strides {x.stride()}")

@@ -1,0 +1,127 @@
+// The operations: each checks every index that it is given, and cuts its work into tasks for the pool.
+//
+// Tensors arrive as plain addresses, which the Python side vouches for. That costs a fraction of a DLPack
+// exchange, and the module links no libtorch. One thread at a time may call it.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "pool.h"
+#include "routines.h"
+
+namespace hotseat {
+
+using Address = uintptr_t;
+
+inline float* floats(Address address) { return reinterpret_cast<float*>(address); }
+inline const int32_t* ints(Address address) { return reinterpret_cast<const int32_t*>(address); }
+
+void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size least = 0);
+
+// Scratch space never shrinks, so a step like the last one allocates nothing.
+template <class T>
+T* room(std::vector<T>& scratch, Size size) {
+  if (Size(scratch.size()) < size) scratch.resize(size);
+  return scratch.data();
+}
+
+// These two are shared, since each tape keeps a copy of a call's arguments.
+struct Experts {
+  std::shared_ptr<const std::vector<Matrix>> matrices;
+};
+struct Adapters {
+  std::shared_ptr<const std::vector<std::vector<LowRank>>> updates;
+};
+
+// Indices, sorted by a key that each has.
+struct Buckets {
+  std::vector<int32_t> starts, members;
+
+  // Keys are below `limit`. An index with a negative key is left out.
+  void fill(const int32_t* keys, Size count, Size limit);
+};
+
+class Cpu {
+ public:
+  Cpu(int threads, bool portable);
+
+  const char* instruction_set() const { return &routines_ == &portable_routines ? "portable" : "avx2"; }
+
+  // cpu.cpp
+  void take(Address x, Size stride, Size rows, Size width, Address chosen, Size count, Address out);
+  void add_norm(Address residual, Size residual_stride, Address x, Size x_stride, Size rows, Size width,
+                Address weight, Address bias, float eps, bool centre, Address out);
+  void activate(Address x, Size stride, Size rows, Size width, Activation kind, bool gated, Address out);
+
+  // cpu_linear.cpp
+  void pack(const Matrix& packed, Address source);
+  void pack_quantized(const Matrix& packed, Address values, Address scales, Address zeros, Size group);
+  void embed(const Matrix& weight, Address ids, Size rows, float scale, Address out);
+  void linear(const Matrix& weight, Address x, Size stride, Size rows, Address bias, Address out);
+
+  // cpu_routed.cpp
+  void add_low_rank(const Adapters& adapters, Address out, Size out_stride, Size out_width, Address x, Size x_stride,
+                    Size x_width, Size rows, Address choices, Size count);
+  void mix_experts(const Experts& up, const Experts& down, Address x, Size x_stride, Address scores, Size score_stride,
+                   Size rows, Activation kind, Size chosen, bool rescale, Address out);
+
+  // cpu_attention.cpp
+  void write_kv(const Cache& cache, Address queries, Size query_stride, Address keys, Size key_stride, Address values,
+                Size value_stride, Size rows, Size heads, Address slots, Address positions, Address table,
+                Size table_rows, Size turned, Address query_norm, Address key_norm, float eps);
+  void attention(const Cache& cache, Address queries, Size stride, Size rows, Size heads, Size sequences,
+                 Address query_starts, Address context_lens, Address block_starts, Address blocks, Size block_count,
+                 float scale, float cap, Size window, bool causal, Address out);
+
+ private:
+  // Fewer elements than this are done sooner than another thread could be told of them.
+  static constexpr Size kTaskElements = 4096;
+
+  // One of several products that share a hand-over to the pool. Its maker fills in the first two fields.
+  struct Product {
+    Linear op;
+    Size rows;
+    Size first_row, first_task, band, group;
+    float* reordered;
+  };
+
+  // A stretch of one adapter's rows, and one of its updates.
+  struct Update {
+    const LowRank* low_rank;
+    const int32_t* rows;
+    Size count;
+  };
+
+  template <class Body>
+  void for_rows(Size rows, Size width, const Body& body) {
+    Size each = ceil_div(kTaskElements, std::max<Size>(width, 1));
+    pool_.run(ceil_div(rows, each), [&](Size task, int) {
+      for (Size row = task * each; row < std::min((task + 1) * each, rows); row++) body(row);
+    });
+  }
+
+  // These two work on products_, whose matrices have one shape.
+  void prepare_inputs();
+  void multiply();
+  void apply_experts(const Experts& experts, Size first, Size end, float* x, float* out);
+
+  const Routines& routines_;
+  Pool pool_;
+
+  std::vector<Product> products_;
+  std::vector<float> reordered_;
+  std::vector<int16_t> whole_;
+  std::vector<Rounding> rounding_;
+
+  Buckets buckets_;
+  std::vector<Update> updates_;
+  std::vector<int32_t> picks_;
+  std::vector<float> shares_, gathered_, gates_, hidden_;
+
+  std::vector<AttentionTile> tiles_;
+  std::vector<std::vector<float>> scores_;  // one for each thread
+};
+
+}  // namespace hotseat

@@ -1,0 +1,36 @@
+"""The addresses of tensors, after a check that they are what the C++ will take them for."""
+
+import torch
+from torch import Tensor
+
+
+def rows(x: Tensor, count: int, width: int) -> tuple[int, int]:
+    strides = x.stride()
+    if x.dtype is not torch.float32 or x.shape != (count, width) or (strides[1] != 1 and width > 1):
+        raise mismatch(x, f"{count} contiguous float32 rows of {width}")
+    return x.data_ptr(), strides[0]
+
+
+def heads(x: Tensor, count: int, each: int, size: int) -> tuple[int, int]:
+    row, head, element = x.stride()
+    if x.dtype is not torch.float32 or x.shape != (count, each, size) or element != 1 or (head != size and each > 1):
+        raise mismatch(x, f"{count} contiguous float32 rows of {each} heads of {size}")
+    return x.data_ptr(), row
+
+
+def floats(x: Tensor | None, count: int) -> int:
+    if x is None:
+        return 0
+    if x.dtype is not torch.float32 or x.numel() != count or not x.is_contiguous():
+        raise mismatch(x, f"{count} contiguous float32 values")
+    return x.data_ptr()
+
+
+def ints(x: Tensor, count: int) -> int:
+    if x.dtype is not torch.int32 or x.numel() != count or not x.is_contiguous():
+        raise mismatch(x, f"{count} contiguous int32 values")
+    return x.data_ptr()
+
+
+def mismatch(x: Tensor, expected: str) -> ValueError:
+    return ValueError(f"expected {expected}, got {x.dtype} with shape {tuple(x.shape)} and strides {x.stride()}")

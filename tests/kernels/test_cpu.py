@@ -1,0 +1,329 @@
+"""What only the cpu back end has or promises. test_backends.py has what it shares with the others."""
+
+import random
+
+import pytest
+import torch
+
+from hotseat_kernels import BLOCK_SIZE, MAX_RANK
+from hotseat_kernels.cpu.backend import CpuKernels
+from hotseat_kernels.interface import Attention, Rotation, Sequences
+from hotseat_kernels.quantized import Quantized
+from hotseat_kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels(torch.device("cpu"), torch.bfloat16)
+FLOAT8 = torch.float8_e4m3fn
+paths = pytest.mark.parametrize("portable", [False, True])
+value_types = pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, FLOAT8], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def rows(count, width):
+    """Random rows that are a slice of wider ones."""
+    return torch.randn(count, width + 24)[:, 8 : 8 + width]
+
+
+def assert_close(actual, expected, tolerance):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def quantized(dtype, outputs, inputs, group, ordered=False):
+    """A matrix that keeps rows at about their size."""
+    grouped = (outputs, -(-inputs // group))
+    zeros = torch.randint(17, grouped, dtype=torch.uint8) if dtype == torch.uint8 else None
+    if dtype == FLOAT8:
+        values, spread = (torch.randn(outputs, inputs) * 50).to(dtype), 50
+    else:
+        low, high, spread = (0, 16, 7) if dtype == torch.uint8 else (-128, 128, 74)
+        values = torch.randint(low, high, (outputs, inputs), dtype=dtype)
+    scales = torch.randn(grouped) / spread / inputs**0.5
+    return Quantized(values, scales, group, zeros, torch.randperm(inputs).int() if ordered else None)
+
+
+def experts(kernels, weights):
+    return kernels.pack_experts([kernels.pack(weight) for weight in weights])
+
+
+def adapters(kernels, weights):
+    return kernels.pack_adapters([[kernels.pack_low_rank(*update) for update in adapter] for adapter in weights])
+
+
+def low_rank(start, outputs, inputs, rank):
+    return start, torch.randn(rank, inputs) / inputs**0.5, torch.randn(outputs, rank) / rank**0.5
+
+
+def assert_same_bits_in_any_batch(compute, count, portable):
+    """compute(kernels) gives a function from a slice of the rows to its results."""
+    together = compute(CpuKernels(torch.bfloat16, 3, portable))(slice(0, count))
+    some = compute(CpuKernels(torch.bfloat16, 1, portable))
+    for size in (1, 2, 5, 13):
+        parts = [some(slice(first, min(first + size, count))) for first in range(0, count, size)]
+        assert torch.equal(torch.cat(parts), together)
+    return together
+
+
+@paths
+@pytest.mark.parametrize("inputs", [1, 7, 64, 129, 301, 3000])
+def test_int8_linear_and_embed(inputs, portable):
+    kernels, rng = CpuKernels(torch.bfloat16, 2, portable), random.Random(inputs)
+    outputs = rng.randint(2, 300)
+    weight = torch.randn(inputs, outputs).T / inputs**0.5
+    weight[0] = 0
+    packed, plain = kernels.pack_int8(weight), REFERENCE.pack_int8(weight)
+    assert (plain.data - weight).abs().max() <= weight.abs().max() / 250
+    for count in [0, *range(1, 8), 16, rng.randint(17, 150)]:
+        x, bias = rows(count, inputs), torch.randn(outputs) if count % 2 else None
+        assert_close(kernels.linear(x, packed, bias), REFERENCE.linear(x, plain, bias), 3e-4)
+    ids = ints([rng.randrange(outputs) for _ in range(40)])
+    assert torch.equal(kernels.embed(ids, packed), REFERENCE.embed(ids, plain))
+
+
+@paths
+def test_int8_does_not_overflow_and_does_not_hide_what_is_no_number(portable):
+    kernels, weight = CpuKernels(torch.bfloat16, 2, portable), torch.ones(3, 4096)
+    weight[1, 5], weight[2, 5] = torch.nan, torch.inf
+    x = torch.tensor([-1e30, 0, 1, 1]).unsqueeze(1).repeat(1, 4096)
+    x[2, 9], x[3, 9] = torch.nan, torch.inf
+    out = kernels.linear(x, kernels.pack_int8(weight))
+    assert out[:2, 0].tolist() == pytest.approx([-4096e30, 0], rel=0.01)
+    assert not out[2:].isfinite().any()
+    assert not out[:, 1:].isfinite().any()
+
+
+@paths
+@value_types
+@pytest.mark.parametrize(
+    ("inputs", "group"), [(3, 3), (64, 32), (203, 64), (301, 301), (400, 96), (700, 160), (600, 256)]
+)
+def test_quantized_linear_is_right_and_the_same_in_any_batch(inputs, group, dtype, portable):
+    weight = quantized(dtype, 85, inputs, group, ordered=inputs % 3)
+    x, bias = rows(20, inputs), torch.randn(85)
+
+    def compute(kernels):
+        packed = kernels.pack(weight)
+        return lambda some: kernels.linear(x[some], packed, bias)
+
+    actual = assert_same_bits_in_any_batch(compute, len(x), portable)
+    assert_close(actual, compute(REFERENCE)(slice(None)), 2e-5 if dtype == FLOAT8 else 1.5e-4)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.uint8, 0.54), (torch.int8, 1.04), (FLOAT8, 1.04)], ids=str)
+def test_a_quantized_matrix_stays_small(dtype, size):
+    assert CpuKernels(torch.bfloat16, 1).pack(quantized(dtype, 64, 512, 128)).data.nbytes <= size * 64 * 512
+
+
+@paths
+def test_every_float8_is_kept_exactly(portable):
+    kernels, every = CpuKernels(torch.bfloat16, 1, portable), torch.arange(256).byte().view(FLOAT8).view(-1, 1)
+    out = kernels.linear(torch.ones(1, 1), kernels.pack(Quantized(every, torch.ones(256, 1), 1)))
+    torch.testing.assert_close(out.T, every.float(), atol=0, rtol=0, equal_nan=True)
+
+
+@paths
+@pytest.mark.parametrize(("dtype", "value", "zero"), [(torch.int8, -128, None), (torch.uint8, 0, 16)], ids=str)
+def test_quantized_integers_neither_overflow_nor_drown_in_one_huge_input(dtype, value, zero, portable):
+    kernels, zeros = CpuKernels(torch.bfloat16, 1, portable), zero and torch.full((1, 1), zero, dtype=torch.uint8)
+    weight = Quantized(torch.full((1, 4096), value, dtype=dtype), torch.ones(1, 1), 4096, zeros)
+    x = torch.ones(3, 4096)
+    x[1, :2], x[1, 2:128], x[2, 9] = torch.tensor([1e6, -1e6]), 0, torch.nan
+    expected = torch.tensor([[4096], [4096 - 128], [torch.nan]]) * (value - (zero or 0))
+    torch.testing.assert_close(kernels.linear(x, kernels.pack(weight)), expected, equal_nan=True)
+
+
+@paths
+def test_gelu_is_exact_to_a_millionth(portable):
+    x = torch.cat([torch.linspace(-9, 9, 20001), torch.tensor([-1e30, 1e30, torch.inf, torch.nan])]).view(1, -1)
+    expected = (x.double() * torch.special.ndtr(x.double())).float()
+    actual = CpuKernels(torch.float32, 1, portable).activate(x, "gelu", gated=False)
+    torch.testing.assert_close(actual, expected, atol=3e-7, rtol=2e-7, equal_nan=True)
+
+
+@paths
+def test_every_float16_is_kept_exactly_and_rounded_as_torch_does(portable):
+    kernels = CpuKernels(torch.float16, 1, portable)
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(-1, 64)
+    unpacked = kernels.embed(ints(range(len(every))), kernels.pack(every))
+    torch.testing.assert_close(unpacked, every.float(), atol=0, rtol=0, equal_nan=True)
+
+    ordered = every[every.isfinite()].float().sort().values
+    ties = (ordered[1:] + ordered[:-1]) / 2
+    values = torch.cat([ties, ties * 1.0001, torch.tensor([65519.0, 65520, -1e9, torch.inf, torch.nan, 1e-10])])
+    cache, head = kernels.new_cache(1, 1, len(values)), values.view(1, 1, -1)
+    kernels.write_kv(cache, head, head, head, ints([0]))
+    torch.testing.assert_close(cache.keys[0, 0, :, 0], values.half(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("pack", [CpuKernels.pack, CpuKernels.pack_int8])
+def test_linear_is_the_same_in_any_batch(pack):
+    weight, x = torch.randn(100, 700), rows(133, 700)
+
+    def compute(kernels):
+        packed = pack(kernels, weight)
+        return lambda some: kernels.linear(x[some], packed)
+
+    assert_same_bits_in_any_batch(compute, len(x), portable=False)
+
+
+@paths
+@pytest.mark.parametrize("group", [1, 3])
+@pytest.mark.parametrize(
+    "kind",
+    [Attention(0.2), Attention(0.2, 1), Attention(0.2, 16), Attention(0.2, 21, 2.0), Attention(0.2, 0, 50.0)],
+    ids=str,
+)
+def test_attention_is_the_same_in_any_chunks_and_reads_nothing_before_its_window(kind, group, portable):
+    queries, keys, values = torch.randn(70, 2 * group + 4, 24).split([2 * group, 2, 2], 1)
+    table = ints([2, 0, 4, 1, 3])
+    slots = (table[:, None] * BLOCK_SIZE + ints(range(BLOCK_SIZE))).flatten()
+
+    def compute(kernels):
+        cache = kernels.new_cache(len(table), 2, 24)
+
+        def attend(some):
+            seen = slice(max(some.start + 1 - (kind.window or 99), 0), some.stop)
+            blocks = table.clone()
+            if kernels is not REFERENCE:
+                cache.keys.fill_(torch.nan)
+                cache.values.fill_(torch.nan)
+                blocks[: seen.start // BLOCK_SIZE] = 10**9
+            kernels.write_kv(cache, queries[seen], keys[seen], values[seen], slots[seen])
+            count = some.stop - some.start
+            sequences = Sequences(ints([0, count]), ints([some.stop]), ints([0]), blocks, count)
+            return kernels.attention(queries[some], cache, sequences, kind)
+
+        return attend
+
+    actual = assert_same_bits_in_any_batch(compute, len(queries), portable)
+    assert_close(actual, compute(REFERENCE)(slice(0, len(queries))), 2e-5)
+
+
+@paths
+def test_low_rank_updates_are_right_and_the_same_in_any_batch(portable):
+    weights = [
+        [low_rank(0, 70, 50, 16), low_rank(70, 13, 50, 3), low_rank(90, 10, 50, 100)],
+        [],
+        [low_rank(3, 97, 50, MAX_RANK)],
+    ]
+    x, base, choices = rows(120, 50), rows(120, 100), torch.randint(-1, 3, (120,), dtype=torch.int32)
+
+    def compute(kernels):
+        packed = adapters(kernels, weights)
+
+        def add(some):
+            out = base[some].clone()
+            kernels.add_low_rank(out, x[some], packed, kernels.route(choices[some], len(weights)))
+            return out
+
+        return add
+
+    assert_close(assert_same_bits_in_any_batch(compute, len(x), portable), compute(REFERENCE)(slice(None)), 2e-5)
+
+
+@paths
+@pytest.mark.parametrize(("dtype", "rescale"), [(None, False), (torch.uint8, True), (FLOAT8, True)], ids=str)
+def test_experts_are_right_and_the_same_in_any_batch(dtype, rescale, portable):
+    def weight(outputs, inputs):
+        return quantized(dtype, outputs, inputs, 32, ordered=True) if dtype else torch.randn(outputs, inputs) / 8
+
+    up, down = [weight(2 * 20, 40) for _ in range(6)], [weight(40, 20) for _ in range(6)]
+    # With ties, an expert that nobody wants, and one that has more rows than a wave.
+    x, scores = rows(540, 40), torch.randint(3, (540, 6)) + torch.tensor([0.0, 3, 0, -9, 0, 0])
+
+    def compute(kernels):
+        packed = experts(kernels, up), experts(kernels, down)
+        return lambda some: kernels.mix_experts(x[some], scores[some], *packed, "silu", 3, rescale)
+
+    actual = assert_same_bits_in_any_batch(compute, len(x), portable)
+    assert_close(actual, compute(REFERENCE)(slice(None)), 5e-4 if dtype == torch.uint8 else 2e-5)
+
+
+def test_a_replay_computes_on_what_its_inputs_hold_by_then():
+    kernels = CpuKernels(torch.float16, 2)
+    weight, router = kernels.pack(torch.randn(40, 40)), kernels.pack(quantized(torch.uint8, 4, 40, 32, ordered=True))
+    updates = adapters(kernels, [[low_rank(0, 40, 40, 4)] for _ in range(3)])
+    up, down = experts(kernels, torch.randn(4, 16, 40)), experts(kernels, torch.randn(4, 40, 8))
+    weight_row = torch.randn(40)
+
+    def work(x, chosen, choices):
+        # A view outlives the tensor that it is of, whose memory must then not be given to another.
+        kept = kernels.linear(x, weight)[1:]
+        others = kernels.mix_experts(kernels.linear(x, weight), kernels.linear(x, router), up, down, "silu", 2, True)
+        kernels.add_low_rank(others, x, updates, kernels.route(choices, 3))
+        return kernels.add_norm(kernels.take(kept, chosen), kernels.take(others, chosen), weight_row, None, 1e-5, False)
+
+    inputs = [(torch.randn(count, 40), ints([0, 1]), ints([-1] * count)) for count in (4, 5)]
+    recordings = [kernels.record(lambda each=each: work(*each)) for each in inputs]
+    for (x, chosen, choices), (result, replay) in [*zip(inputs, recordings, strict=True)] * 2:
+        x.normal_()
+        choices.random_(3)
+        chosen[0] = 2
+        replay()
+        assert torch.equal(result, work(x, chosen, choices))
+    chosen[0] = 9
+    with pytest.raises(IndexError):
+        replay()
+
+
+def test_an_index_that_would_corrupt_memory_is_refused():
+    kernels = CpuKernels(torch.float16, 2)
+    weight, cache, heads = kernels.pack(torch.ones(4, 8)), kernels.new_cache(2, 1, 8), torch.ones(1, 1, 8)
+    updates = adapters(kernels, [[low_rank(0, 8, 8, 2)]])
+
+    def attend(end=1, context=1, start=0, block=0):
+        sequences = Sequences(ints([0, end]), ints([context]), ints([start]), ints([block]), 1)
+        kernels.attention(heads, cache, sequences, Attention(1.0))
+
+    attend()
+    for call in (
+        lambda: kernels.embed(ints([4]), weight),
+        lambda: kernels.embed(ints([-1]), weight),
+        lambda: kernels.write_kv(cache, heads, heads, heads, ints([32])),
+        lambda: kernels.write_kv(cache, heads, heads, heads, ints([-2])),
+        lambda: kernels.write_kv(cache, heads, heads, heads, ints([0]), Rotation(ints([3]), torch.ones(3, 8))),
+        lambda: attend(end=2, context=2),
+        lambda: attend(context=0),
+        lambda: attend(context=17),
+        lambda: attend(start=1),
+        lambda: attend(start=-1),
+        lambda: attend(block=2),
+        lambda: kernels.add_low_rank(heads[0], heads[0], updates, kernels.route(ints([1]), 1)),
+        lambda: kernels.add_low_rank(heads[0], heads[0], updates, kernels.route(ints([-2]), 1)),
+        lambda: kernels.pack(Quantized(torch.ones(1, 2).char(), torch.ones(1, 1), 2, order=ints([0, 2]))),
+    ):
+        with pytest.raises(IndexError):
+            call()
+
+
+def test_a_shape_that_would_corrupt_memory_is_refused():
+    kernels = CpuKernels(torch.float16, 2)
+    weight, x, values = kernels.pack(torch.ones(4, 8)), torch.ones(1, 8), torch.ones(2, 64).char()
+    up, down = experts(kernels, torch.ones(2, 6, 8)), experts(kernels, torch.ones(2, 8, 3))
+    for wrong in (torch.ones(2, 7), torch.ones(2, 8).half(), torch.ones(8, 2).T):
+        with pytest.raises(ValueError, match="expected 2 contiguous float32 rows of 8"):
+            kernels.linear(wrong, weight)
+
+    def update(*shape):
+        kernels.add_low_rank(x, x, adapters(kernels, [[low_rank(*shape)]]), kernels.route(ints([0]), 1))
+
+    for call, reason in (
+        (lambda: update(1, 8, 8, 2), "does not fit"),
+        (lambda: update(0, 8, 9, 2), "does not fit"),
+        (lambda: update(0, 8, 8, MAX_RANK + 1), "no low-rank update"),
+        (lambda: kernels.mix_experts(x, x[:, :2], up, up, "silu", 1, True), "do not fit"),
+        (lambda: kernels.mix_experts(x, x[:, :2], up, down, "silu", 3, True), "cannot choose"),
+        (lambda: kernels.mix_experts(x, x, up, down, "silu", 1, True), "rows of 2"),
+        (lambda: kernels.pack(Quantized(values, torch.ones(2, 1), 32)), "expected scales"),
+        (lambda: kernels.pack(Quantized(values, torch.ones(2, 4), 16)), "a group of 16"),
+        (lambda: kernels.pack(Quantized(values.byte(), torch.ones(2, 1), 64)), "without zeros"),
+        (lambda: kernels.embed(ints([0]), kernels.pack(Quantized(values, torch.ones(2, 1), 64))), "embedding"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            call()
