@@ -2,11 +2,22 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Literal, Self
 
+from pydantic import Field
+
 from hotseat_spec.base import Record
-from hotseat_spec.settings import EngineSettings, ModelServerSpec, ModelSettings, RolloutSettings, ServerSettings
+from hotseat_spec.server_status import RevisionStatus
+from hotseat_spec.settings import (
+    AdapterSettings,
+    EngineSettings,
+    ModelServerSpec,
+    ModelSettings,
+    RolloutSettings,
+    ServerSettings,
+)
 
 CLAIMS_FOLDER = PurePosixPath("/mnt/claims")
 """In a pod, the claim of pvc://CLAIM/FOLDER is mounted at CLAIMS_FOLDER/CLAIM."""
@@ -21,23 +32,53 @@ def split_claim(source: str) -> tuple[str, str] | None:
 
 
 class Revision(Record):
-    """One model with one set of engine settings."""
+    """One model with its adapters and one set of engine settings."""
 
     id: str
     """A hash of the fields that the user set, so a new default in a later release reloads nothing."""
     model: ModelSettings
+    adapters: tuple[AdapterSettings, ...] = ()
     engine: EngineSettings = EngineSettings()
     nonce: str | None = None
     commit: str | None = None
     """The hub commit or the S3 folder's fingerprint to load, once some server has resolved the source. It is no
     part of the hash."""
+    adapter_commits: dict[str, str] = Field(default_factory=dict)
+    """The same for the adapters that are downloaded, by name."""
 
     @classmethod
     def of(cls, spec: ModelServerSpec) -> Self:
-        nonce = {"nonce": spec.rollout.nonce} if spec.rollout.nonce else {}
-        sections = {"model": spec.model.as_set(), "engine": spec.engine.as_set(), **nonce}
+        return cls._of(spec.model, spec.adapters, spec.engine, spec.rollout.nonce)
+
+    def with_adapters(self, adapters: Iterable[AdapterSettings]) -> Self:
+        return self._of(self.model, adapters, self.engine, self.nonce)
+
+    def pinned(self, commit: str | None, adapter_commits: dict[str, str]) -> Self:
+        """With what its sources were resolved to."""
+        pins = {"commit": commit, "adapter_commits": adapter_commits}
+        return self.model_copy(update={name: pin for name, pin in pins.items() if pin or getattr(self, name)})
+
+    def status(self) -> RevisionStatus:
+        commits = self.adapter_commits or None
+        return RevisionStatus(id=self.id, source=self.model.source, commit=self.commit, adapter_commits=commits)
+
+    @classmethod
+    def _of(
+        cls, model: ModelSettings, adapters: Iterable[AdapterSettings], engine: EngineSettings, nonce: str | None
+    ) -> Self:
+        ordered = tuple(sorted(adapters, key=lambda adapter: adapter.name))
+        listed = [adapter.as_set() for adapter in ordered]
+        sections = {"model": model.as_set(), "adapters": listed, "engine": engine.as_set(), "nonce": nonce}
         text = json.dumps({name: fields for name, fields in sections.items() if fields}, sort_keys=True)
-        return cls(id=hashlib.sha256(text.encode()).hexdigest()[:12], model=spec.model, engine=spec.engine, **nonce)
+        optional = {name: value for name, value in (("adapters", ordered), ("nonce", nonce)) if value}
+        return cls(id=hashlib.sha256(text.encode()).hexdigest()[:12], model=model, engine=engine, **optional)
+
+
+def same_revision(one: Revision | RevisionStatus, other: Revision | RevisionStatus) -> bool:
+    """Another commit of the same branch does not count, but one that is not known yet does."""
+    ours, theirs = one.adapter_commits or {}, other.adapter_commits or {}
+    commits = [(one.commit, other.commit), *((commit, theirs.get(name)) for name, commit in ours.items())]
+    return one.id == other.id and all(None in pair or pair[0] == pair[1] for pair in commits)
 
 
 class Assignment(Record):
@@ -50,6 +91,8 @@ class Assignment(Record):
     """The last good revision: served, with no checks, if the wanted one fails and nothing else serves."""
     previous: ModelSettings | None = None
     """The source and aliases of the last good revision's predecessor, whose names a new pod answers to as well."""
+    vector_space: str | None = None
+    """That of the last good embedding model. A server that has never run it must not serve another unasked."""
     attempt: int = 0
     """A server tries a failed revision again when this changes, and repeats it in its status."""
     rollout: RolloutSettings = RolloutSettings()

@@ -14,6 +14,8 @@ class RevisionStatus(Record):
     source: str
     commit: str | None = None
     """The hub commit that the source resolved to."""
+    adapter_commits: dict[str, str] | None = None
+    """The same for the adapters that were downloaded, by name."""
 
 
 class Progress(Record):
@@ -53,5 +55,9 @@ class ServerStatus(Record):
     device: str | None = None
     backend: str | None = None
     """The kernel back end in use."""
+    adapters: tuple[str, ...] = ()
+    """The names of those that answer."""
+    vector_space: str | None = None
+    """Set while an embedding model serves. Two that give the same vectors have the same."""
     error: Failure | None = None
     """Stays until the wanted revision serves, or another attempt is asked for."""

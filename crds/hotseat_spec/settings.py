@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, WithJsonSchema, field_validator
+from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
 from hotseat_spec.base import Bytes, Flag, NoFlag, Seconds, Settings
 
@@ -17,14 +17,41 @@ class ModelSettings(Settings):
     """The branch, tag or commit of a hub model. Unset means its main branch."""
     aliases: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Flag("--served-model-name")] = ()
     """More names that requests may give as `model`."""
+    tokenizer: str | None = Field(None, min_length=1)
+    """A source, written like the model's, whose tokenizer and chat template are used in place of the model's own."""
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template, or the path of a file that holds one, in place of the model's own."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type that weights are kept in. auto means the checkpoint's own, but float16 for float32 on a GPU."""
     quantization: Literal["none", "int8"] = "none"
-    """int8 rounds the weights to 8 bits as they load, which halves their memory and is faster. It is for a CPU."""
+    """int8 rounds the weights to 8 bits as they load, which halves their memory. A quantized checkpoint needs none."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt plus its answer. Unset means the model's limit, or less if memory is short."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model whose type `transformers` does not have. It can do anything."""
+    allow_pickle: bool = False
+    """Load weights from pytorch_model.bin files, if there are no safetensors. Only tensors are read from them."""
+
+
+class AdapterSettings(Settings):
+    """A LoRA adapter or a soft prompt, as PEFT saves them."""
+
+    name: str = Field(min_length=1, max_length=256)
+    """What requests give as `model` to get it."""
+    source: str = Field(min_length=1)
+    """A Hugging Face id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
+    revision: str | None = Field(None, min_length=1)
+    """The branch, tag or commit of an adapter on the hub. Unset means its main branch."""
+    nonce: str | None = Field(None, min_length=1)
+    """Any text. Changing it has the source read again, with no reload of the model."""
+
+    @field_validator("name")
+    @classmethod
+    def _can_be_listed(cls, name: str) -> str:
+        # Gateways read the names from a metric's label, with commas between them.
+        if "," in name or name != name.strip() or not name.isprintable():
+            raise ValueError(f"{name!r} must be printable, with no comma in it and no space around it")
+        return name
 
 
 class EngineSettings(Settings):
@@ -42,6 +69,14 @@ class EngineSettings(Settings):
     """The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights leave on a GPU."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of the GPU's memory to use for weights, activations and KV cache together."""
+    tensor_parallel_size: int = Field(1, ge=1, le=64)
+    """The GPUs that share each layer. On a CPU they are processes."""
+    pipeline_parallel_size: int = Field(1, ge=1, le=64)
+    """The stages that the layers are dealt to, each of tensorParallelSize GPUs. It adds memory, not speed."""
+    enforce_eager: bool = False
+    """Launch every kernel from Python, and replay no CUDA graph or recording. Steps are slower, and loading faster."""
+    torch_compile: bool = False
+    """Use torch.compile for a model that runs as the code that `transformers` has for it."""
     speculative_tokens: int | None = Field(None, ge=0, le=15)
     """The most tokens that a step guesses by finding the latest ones earlier in the text, while few requests run. 0
     turns it off. Unset means 5 on the cpu back end, where it changes no bit of the output, and 0 on others."""
@@ -53,11 +88,24 @@ class Check(Settings):
     """A prompt that a new model must answer well before it gets traffic."""
 
     prompt: str = Field(min_length=1)
-    """Text to complete greedily, with no chat template."""
-    expect: str
+    """Text to complete greedily, with no chat template, or else to embed."""
+    expect: str | None = None
     """A regular expression that must be found in the completion."""
     max_tokens: int = Field(32, ge=1)
     """The most tokens to generate."""
+    adapter: str | None = Field(None, min_length=1)
+    """The name of an adapter to complete it with."""
+    near: str | None = Field(None, min_length=1)
+    """For an embedding model, in place of expect: a text that the prompt must be closer to than it is to `far`."""
+    far: str | None = Field(None, min_length=1)
+    """The text that it must be further from, by cosine."""
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        given = [each is not None for each in (self.expect, self.near, self.far)]
+        if given not in ([True, False, False], [False, True, True]):
+            raise ValueError("needs either expect or, for an embedding model, both near and far")
+        return self
 
     @field_validator("expect")
     @classmethod
@@ -96,6 +144,8 @@ class RolloutSettings(Settings):
     """How long loading, warm-up and checks may take before the model counts as failed. Downloading is not counted."""
     nonce: str | None = Field(None, min_length=1)
     """Any text. Changing it makes a new revision of the same model, so the source is resolved and read again."""
+    allow_embedding_change: bool = False
+    """Let an embedding model give way to one with other vectors. Indexes that were built before must be rebuilt."""
     max_unavailable: Annotated[int | str, WithJsonSchema(_COUNT_OR_PERCENTAGE), NoFlag()] = 1
     """How many replicas may be switching or down at once, as a number or a percentage such as 25%. The first
     replica always switches alone."""
@@ -285,6 +335,10 @@ class ModelServerSpec(Settings):
     """A model, and how to serve it. Only model.source is required."""
 
     model: ModelSettings
+    adapters: tuple[AdapterSettings, ...] = Field(
+        (), json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+    )
+    """LoRA adapters and soft prompts, each as {name, source}. Editing them does not reload the model."""
     engine: EngineSettings = EngineSettings()
     rollout: RolloutSettings = RolloutSettings()
     server: ServerSettings = ServerSettings()
@@ -298,3 +352,18 @@ class ModelServerSpec(Settings):
     image: str | None = Field(None, min_length=1)
     """The server image, in place of the chart's."""
     pod: PodSettings = PodSettings()
+
+    @field_validator("adapters")
+    @classmethod
+    def _have_own_names(cls, adapters: tuple[AdapterSettings, ...]) -> tuple[AdapterSettings, ...]:
+        names = [adapter.name for adapter in adapters]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two have the name {twice[0]}")
+        return adapters
+
+    @model_validator(mode="after")
+    def _checks_have_their_adapters(self) -> Self:
+        for check in self.rollout.checks:
+            if check.adapter not in (None, *(adapter.name for adapter in self.adapters)):
+                raise ValueError(f"rollout.checks names the adapter {check.adapter}, which is not among the adapters")
+        return self

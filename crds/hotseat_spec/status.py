@@ -115,6 +115,8 @@ class ModelServerStatus(Record):
     """The revision and pod template that all running replicas last passed, and return to after a failure."""
     previous: Annotated[ModelSettings, _OPAQUE] | None = None
     """The source and aliases of the revision that was good before that one. Its names still answer."""
+    vector_space: str | None = None
+    """A fingerprint of the last good embedding model. One with another needs rollout.allowEmbeddingChange."""
     next_template: Annotated[Template, _OPAQUE] | None = None
     """The wanted pod template, while it is not the last good one."""
     upgrading: bool = False

@@ -24,11 +24,13 @@ def advance(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
         good=good,
         failure=None if edited else status.failure,
         previous=status.previous,
+        vector_space=status.vector_space,
         room=_room(spec, status, observed),
         upgrading=good is not None and template.id != good.template.id and templates.fits(good.template, spec),
     )
     if _has_succeeded(rollout, observed):
-        return replace(rollout, good=rollout.wanted, previous=_previous(rollout), failure=None, upgrading=False)
+        rollout = replace(rollout, previous=_previous(rollout), vector_space=_vector_space(rollout, observed))
+        return replace(rollout, good=rollout.wanted, failure=None, upgrading=False)
     rollout = replace(rollout, held_back=observed.missing_claim is not None or _is_paused_at_start(rollout, observed))
     # With nothing to return to, pods keep the wanted release and go on reporting its faults themselves.
     if rollout.is_trying and (failure := failures.find(rollout, status, observed)):
@@ -42,6 +44,12 @@ def _previous(rollout: Rollout) -> ModelSettings | None:
         return rollout.previous
     model = rollout.good.revision.model
     return ModelSettings.model_validate(model.model_dump(include={"source", "aliases"}, exclude_unset=True))
+
+
+def _vector_space(rollout: Rollout, observed: Observed) -> str | None:
+    """It outlasts a time with a model that generates, as the users' indexes do."""
+    spaces = {pod.server.vector_space for pod in observed.replicas if pod.server and rollout.passed(pod)}
+    return (spaces.pop() if len(spaces) == 1 else None) or rollout.vector_space
 
 
 def _hash(spec: ModelServerSpec) -> str:
@@ -71,14 +79,16 @@ def _choose_template(spec: ModelServerSpec, status: ModelServerStatus, observed:
 
 
 def _pinned(revision: Revision, status: ModelServerStatus, observed: Observed, edited: bool) -> Revision:
-    """Adds the hub commit of the first pod that passed the revision, so that the others load the same files."""
+    """Adds the hub commits of the first pod that passed the revision, so that the others load the same files."""
     known = [
         status.last_good.revision if status.last_good else None,
         None if edited and status.failure else status.wanted,
         *(pod.server.serving for pod in observed.replicas if pod.server),
     ]
-    commit = next((each.commit for each in known if each and each.id == revision.id and each.commit), None)
-    return revision.model_copy(update={"commit": commit}) if commit else revision
+    first = next(
+        (each for each in known if each and each.id == revision.id and (each.commit or each.adapter_commits)), None
+    )
+    return revision.pinned(first.commit, first.adapter_commits or {}) if first else revision
 
 
 def _room(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) -> int | None:

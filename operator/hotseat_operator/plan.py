@@ -47,16 +47,34 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
         spec = parse_spec(fields)
     except SpecError as error:
         return error
-    for claim in templates.source_claims(spec):
+    for where, claim in templates.claims_by_field(spec).items():
         if not re.fullmatch(CLAIM_NAME, claim):
-            return SpecError(f"spec.model.source: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER")
-    size = len(spec.model_dump_json(exclude_unset=True, include={"model", "engine", "rollout", "server"}).encode())
+            return SpecError(f"{where}: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER")
+    if misfit := _gpu_misfit(spec):
+        return SpecError(misfit)
+    sent = {"model", "adapters", "engine", "rollout", "server"}
+    size = len(spec.model_dump_json(exclude_unset=True, include=sent).encode())
+    # Each adapter may come to have a commit noted beside its name.
+    size += sum(len(adapter.name.encode()) + 46 for adapter in spec.adapters)
     if size > _MAX_SETTINGS_BYTES:
         return SpecError(
-            f"spec.model and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
+            f"spec.model, spec.adapters and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
             f"{_MAX_SETTINGS_BYTES // 1024}; give a long chatTemplate as the path of a mounted file"
         )
     return spec
+
+
+def _gpu_misfit(spec: ModelServerSpec) -> str | None:
+    """Too few could never load the model, and too many would be paid for and left idle."""
+    engine, gpus = spec.engine, templates.count_gpus(spec)
+    ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
+    if not gpus or gpus == ranks or engine.device == "cpu":
+        return None
+    return (
+        f"spec.resources asks for {gpus} {templates.GPU}, but the model runs on {ranks}: engine.tensorParallelSize "
+        f"({engine.tensor_parallel_size}) times engine.pipelineParallelSize ({engine.pipeline_parallel_size}). "
+        "Make the two agree."
+    )
 
 
 def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> Plan:

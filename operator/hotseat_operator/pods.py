@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from hotseat_operator.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, CONTAINER, TEMPLATE_LABEL, Object
-from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import RevisionStatus, ServerStatus
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -97,11 +97,8 @@ class Pod:
         return self.aim is not None and self.aim.id == revision.id
 
     def serves(self, revision: Revision | RevisionStatus) -> bool:
-        """Another commit of the same branch does not count."""
         serving = self.server.serving if self.server else None
-        if serving is None or serving.id != revision.id:
-            return False
-        return None in (serving.commit, revision.commit) or serving.commit == revision.commit
+        return serving is not None and same_revision(serving, revision)
 
     @property
     def is_moving(self) -> bool:

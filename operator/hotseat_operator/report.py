@@ -8,7 +8,7 @@ from hotseat_operator.names import STATUS_PORT, timestamp
 from hotseat_operator.observed import Observed
 from hotseat_operator.pods import Note, Pod
 from hotseat_operator.rollout import Rollout
-from hotseat_spec.server_status import Progress, RevisionStatus
+from hotseat_spec.server_status import Progress
 from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, Switch
 
 # The API server refuses an Event with more.
@@ -129,17 +129,17 @@ def status_of(
         fields["pods"] = tuple(_pod_status(pod, switches.get(pod.name)) for pod in pods)
         count = before.ready.partition("/")[2] if before.ready else len(pods)
         return before.model_copy(update=fields | {"ready": f"{ready}/{count}"})
-    revision = rollout.wanted.revision
     sources = sorted({pod.server.serving.source for pod in pods if pod.server and pod.server.serving})
     return ModelServerStatus(
         **fields,
         model=",".join(sources) or rollout.target.revision.model.source,
         ready=f"{ready}/{rollout.spec.replicas}",
         updated_replicas=sum(map(rollout.passed, pods)),
-        wanted=RevisionStatus(id=revision.id, source=revision.model.source, commit=revision.commit),
+        wanted=rollout.wanted.revision.status(),
         pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed.now)) for pod in pods),
         last_good=rollout.good,
         previous=rollout.previous,
+        vector_space=rollout.vector_space,
         next_template=rollout.wanted.template if rollout.changes_template else None,
         upgrading=rollout.upgrading and rollout.spec.replicas > 0,
         room=rollout.room,

@@ -21,6 +21,8 @@ class Rollout:
     """How many pods could be scheduled before the template changed, if not all."""
     previous: ModelSettings | None = None
     """The names of the revision that was good before `good`."""
+    vector_space: str | None = None
+    """That of the last good embedding model."""
     held_back: bool = False
     """No pod is to be given up for the wanted release yet."""
     upgrading: bool = False
@@ -93,5 +95,5 @@ class Rollout:
             rollout=settings,
             server=self.spec.server,
         )
-        optional = {"cache_size": self.spec.cache.size, "previous": self.previous}
+        optional = {"cache_size": self.spec.cache.size, "previous": self.previous, "vector_space": self.vector_space}
         return assignment.model_copy(update={name: value for name, value in optional.items() if value})

@@ -18,8 +18,8 @@ from hotseat_spec.settings import ModelServerSpec, PodSettings
 from hotseat_spec.status import Template
 
 ASSIGNMENT_FILE = "assignment.json"
+GPU = "nvidia.com/gpu"
 
-_GPU = "nvidia.com/gpu"
 _GROUP_ID = 65532
 _CACHE_FOLDER = "/var/cache/hotseat"
 _KEYS_FOLDER = "/etc/hotseat/keys"
@@ -31,9 +31,22 @@ def config_map_name(name: str, template_id: str) -> str:
     return f"{name}-{template_id}"
 
 
+def claims_by_field(spec: ModelServerSpec) -> dict[str, str]:
+    """The claim of each pvc:// source."""
+    sources = {"spec.model.source": spec.model.source, "spec.model.tokenizer": spec.model.tokenizer or ""}
+    sources |= {f"spec.adapters[{index}].source": adapter.source for index, adapter in enumerate(spec.adapters)}
+    return {field: found[0] for field, source in sources.items() if (found := split_claim(source))}
+
+
 def source_claims(spec: ModelServerSpec) -> tuple[str, ...]:
-    claim_and_folder = split_claim(spec.model.source)
-    return (claim_and_folder[0],) if claim_and_folder else ()
+    return tuple(sorted(set(claims_by_field(spec).values())))
+
+
+def count_gpus(spec: ModelServerSpec) -> int | None:
+    """None if it is not written as a whole number, which is for the API server to judge."""
+    amounts = (spec.resources.get("requests") or {}) | (spec.resources.get("limits") or {})
+    text = str(amounts.get(GPU, 0))
+    return int(text) if text.isdecimal() else None
 
 
 def needed_claims(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
@@ -122,13 +135,12 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
     if spec.auth.secret_name:
         args.append(f"--api-keys-dir={_KEYS_FOLDER}")
     env: list[Object] = [{"name": "HOME", "value": "/tmp"}]
-    limits, requests = spec.resources.get("limits") or {}, spec.resources.get("requests") or {}
-    if str((requests | limits).get(_GPU, 0)) != "0":
+    if count_gpus(spec) != 0:
         args.append("--require-gpu")
     else:
         # Some container runtimes show every GPU of the node to a pod that asked for none.
         env.append({"name": "CUDA_VISIBLE_DEVICES", "value": ""})
-    if "memory" in limits:
+    if "memory" in (spec.resources.get("limits") or {}):
         # The kubelet turns any spelling of the quantity into bytes.
         env.append({"name": "MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}})
         args.append("--memory-limit=$(MEMORY_LIMIT)")
@@ -170,6 +182,8 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
     downward = {"items": [{"path": ASSIGNMENT_FILE, "fieldRef": annotation}]}
     cache_claim = spec.cache.claim_name
     cache: Object = {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
+    # NCCL needs some hundred megabytes for each rank. The limit takes nothing until it is used.
+    shm_limit = {"sizeLimit": f"{gpus}Gi"} if (gpus := count_gpus(spec) or 0) > 1 else {}
     # Name, path, whether it is read-only, and source.
     ours: list[tuple[str, str, bool, Object | None]] = [
         ("current", "/etc/hotseat/current", True, {"downwardAPI": downward}),
@@ -178,7 +192,7 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
         ("cache", _CACHE_FOLDER, False, cache),
         ("tmp", "/tmp", False, {"emptyDir": {}}),
         # A container's own is 64 MB, too small for CUDA's libraries to share buffers in.
-        ("shm", "/dev/shm", False, {"emptyDir": {"medium": "Memory"}}),
+        ("shm", "/dev/shm", False, {"emptyDir": {"medium": "Memory"} | shm_limit}),
     ]
     if spec.auth.secret_name:
         # Optional, so that the server starts, refuses all requests and says why until the Secret exists.

@@ -70,7 +70,9 @@ def test_any_text_reaches_the_pods(create):
 
 
 def test_unschedulable_pod_is_explained(create):
-    server = create("greedy", model=IDLE["model"], resources={"limits": {"nvidia.com/gpu": 64}})
+    server = create(
+        "greedy", model=IDLE["model"], engine={"tensorParallelSize": 64}, resources={"limits": {"nvidia.com/gpu": 64}}
+    )
     eventually(lambda: server.conditions().get("Ready", {}).get("reason") == "Unschedulable", "the explanation")
     assert "Insufficient nvidia.com/gpu" in server.conditions()["Ready"]["message"]
     assert server.holding() == {"Reconciling"}

@@ -176,6 +176,28 @@ def test_gpus_are_required_or_hidden(resources, has_gpu):
     assert ({"name": "CUDA_VISIBLE_DEVICES", "value": ""} in container["env"]) != has_gpu
 
 
+@pytest.mark.parametrize(
+    ("gpus", "engine", "fits"),
+    [
+        (1, {"tensorParallelSize": 2}, False),
+        ("2", {}, False),
+        (4, {"tensorParallelSize": 2, "pipelineParallelSize": 2}, True),
+        (0, {"tensorParallelSize": 2}, True),
+        (3, {"device": "cpu"}, True),
+    ],
+)
+def test_gpus_must_be_as_many_as_the_ranks(gpus, engine, fits):
+    world = World(resources={"limits": {"nvidia.com/gpu": gpus}}, engine=engine)
+    assert bool(world.step().apply) == fits
+    assert fits or f"asks for {gpus} nvidia.com/gpu, but the model runs on" in world.headline()[1]
+
+
+def test_shared_memory_grows_with_the_gpus():
+    world = World(resources={"limits": {"nvidia.com/gpu": 4}}, engine={"tensorParallelSize": 4})
+    world.step()
+    assert {"name": "hotseat-shm", "emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}} in world.pod_spec["volumes"]
+
+
 @pytest.mark.parametrize(("resources", "told"), [(BIGGER, True), ({"requests": {"memory": "1Gi"}}, False)])
 def test_server_is_told_its_memory_limit(resources, told):
     assert any(arg.startswith("--memory-limit") for arg in container_of(resources=resources)["args"]) == told

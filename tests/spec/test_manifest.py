@@ -52,6 +52,10 @@ def test_a_manifest_reads_the_same_however_it_was_saved(content):
         ("  rollout:", "rollout:", "unknown top-level field rollout"),
         ("  rollout:", "  model: {}\n  rollout:", "model is given twice"),
         ("    checks:", "    holdTimeout: soon\n    checks:", "'soon' is not written like 30, 30s or 5m"),
+        ("expect: Paris", "near: Paris", "checks[0]: needs either expect or, for an embedding model, both near"),
+        ("expect: Paris", "expect: Paris\n        adapter: a", "names the adapter a, which is not among"),
+        ("  rollout:", "  adapters: [{name: a, path: b}]\n  rollout:", "spec.adapters[0].path is not a known field"),
+        ("  rollout:", "  adapters: [{name: a, source: b}, {name: a, source: c}]\n  rollout:", "two have the name a"),
         ("model:\n    source:", "model:", "spec.model must be a mapping of fields"),
     ],
 )
@@ -67,6 +71,12 @@ def test_a_revision_is_the_model_and_engine_fields_that_were_set():
     )
     assert revision() != revision(engine={"maxNumSeqs": 256})
     assert revision(engine={"kvCacheMemoryBytes": "1Ki"}) == revision(engine={"kvCacheMemoryBytes": 1024})
+
+
+def test_a_revision_has_its_adapters_in_any_order():
+    one, two = ({"name": name, "source": "a/c"} for name in "12")
+    assert revision(adapters=[]) == revision() != revision(adapters=[one]) != revision(adapters=[one | {"nonce": "1"}])
+    assert revision(adapters=[one, two]) == revision(adapters=[two, one])
 
 
 def test_revisions_keep_their_ids_from_release_to_release():

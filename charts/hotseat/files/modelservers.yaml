@@ -73,6 +73,11 @@ spec:
                       minLength: 1
                       type: string
                     type: array
+                  tokenizer:
+                    description: A source, written like the model's, whose tokenizer and chat template are used in place
+                      of the model's own.
+                    minLength: 1
+                    type: string
                   chatTemplate:
                     description: A Jinja chat template, or the path of a file that holds one, in place of the model's
                       own.
@@ -88,8 +93,8 @@ spec:
                     - float32
                     type: string
                   quantization:
-                    description: 'int8 rounds the weights to 8 bits as they load, which halves their memory and is faster.
-                      It is for a CPU. Default: none.'
+                    description: 'int8 rounds the weights to 8 bits as they load, which halves their memory. A quantized
+                      checkpoint needs none. Default: none.'
                     enum:
                     - none
                     - int8
@@ -99,6 +104,14 @@ spec:
                       memory is short.
                     minimum: 2
                     type: integer
+                  trustRemoteCode:
+                    description: 'Run the Python code that comes with a model whose type `transformers` does not have.
+                      It can do anything. Default: false.'
+                    type: boolean
+                  allowPickle:
+                    description: 'Load weights from pytorch_model.bin files, if there are no safetensors. Only tensors
+                      are read from them. Default: false.'
+                    type: boolean
                 required:
                 - source
                 type: object
@@ -110,6 +123,37 @@ spec:
                   message: source must name a claim or a bucket after ://
                 - rule: '!has(self.revision) || !(self.source.contains(''://'') || self.source.startsWith(''/''))'
                   message: only a model from the hub has a revision; to read another source again, change rollout.nonce
+              adapters:
+                description: LoRA adapters and soft prompts, each as {name, source}. Editing them does not reload the
+                  model.
+                items:
+                  description: A LoRA adapter or a soft prompt, as PEFT saves them.
+                  properties:
+                    name:
+                      description: What requests give as `model` to get it.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    source:
+                      description: A Hugging Face id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER.
+                      minLength: 1
+                      type: string
+                    revision:
+                      description: The branch, tag or commit of an adapter on the hub. Unset means its main branch.
+                      minLength: 1
+                      type: string
+                    nonce:
+                      description: Any text. Changing it has the source read again, with no reload of the model.
+                      minLength: 1
+                      type: string
+                  required:
+                  - name
+                  - source
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               engine:
                 description: How the model runs. Editing it reloads the model in the running pods.
                 properties:
@@ -153,6 +197,25 @@ spec:
                     maximum: 1
                     type: number
                     minimum: 0
+                  tensorParallelSize:
+                    description: 'The GPUs that share each layer. On a CPU they are processes. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  pipelineParallelSize:
+                    description: 'The stages that the layers are dealt to, each of tensorParallelSize GPUs. It adds memory,
+                      not speed. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  enforceEager:
+                    description: 'Launch every kernel from Python, and replay no CUDA graph or recording. Steps are slower,
+                      and loading faster. Default: false.'
+                    type: boolean
+                  torchCompile:
+                    description: 'Use torch.compile for a model that runs as the code that `transformers` has for it.
+                      Default: false.'
+                    type: boolean
                   speculativeTokens:
                     description: The most tokens that a step guesses by finding the latest ones earlier in the text, while
                       few requests run. 0 turns it off. Unset means 5 on the cpu back end, where it changes no bit of
@@ -188,7 +251,7 @@ spec:
                       description: A prompt that a new model must answer well before it gets traffic.
                       properties:
                         prompt:
-                          description: Text to complete greedily, with no chat template.
+                          description: Text to complete greedily, with no chat template, or else to embed.
                           minLength: 1
                           type: string
                         expect:
@@ -198,9 +261,21 @@ spec:
                           description: 'The most tokens to generate. Default: 32.'
                           minimum: 1
                           type: integer
+                        adapter:
+                          description: The name of an adapter to complete it with.
+                          minLength: 1
+                          type: string
+                        near:
+                          description: 'For an embedding model, in place of expect: a text that the prompt must be closer
+                            to than it is to `far`.'
+                          minLength: 1
+                          type: string
+                        far:
+                          description: The text that it must be further from, by cosine.
+                          minLength: 1
+                          type: string
                       required:
                       - prompt
-                      - expect
                       type: object
                     type: array
                   drainTimeout:
@@ -237,6 +312,10 @@ spec:
                       and read again.
                     minLength: 1
                     type: string
+                  allowEmbeddingChange:
+                    description: 'Let an embedding model give way to one with other vectors. Indexes that were built before
+                      must be rebuilt. Default: false.'
+                    type: boolean
                   maxUnavailable:
                     description: 'How many replicas may be switching or down at once, as a number or a percentage such
                       as 25%. The first replica always switches alone. Default: 1.'
@@ -708,6 +787,11 @@ spec:
                   commit:
                     description: The hub commit that the source resolved to.
                     type: string
+                  adapterCommits:
+                    description: The same for the adapters that were downloaded, by name.
+                    type: object
+                    additionalProperties:
+                      type: string
                 required:
                 - id
                 - source
@@ -721,6 +805,9 @@ spec:
                 description: The source and aliases of the revision that was good before that one. Its names still answer.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              vectorSpace:
+                description: A fingerprint of the last good embedding model. One with another needs rollout.allowEmbeddingChange.
+                type: string
               nextTemplate:
                 description: The wanted pod template, while it is not the last good one.
                 type: object
