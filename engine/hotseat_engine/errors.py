@@ -12,6 +12,8 @@ Reason = Literal[
     "UnsupportedModel",
     "BadTokenizer",
     "BadWeights",
+    "BadAdapter",
+    "EmbeddingChanged",
     "DeviceUnavailable",
     "OutOfMemory",
     "CheckFailed",

@@ -5,8 +5,16 @@ import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+import numpy
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from hotseat_engine import vectors
+from hotseat_engine.adapters.info import AdapterInfo
+from hotseat_engine.adapters.read import read_adapter
+from hotseat_engine.embedder import Embedder
 from hotseat_engine.engine import Engine
 from hotseat_engine.errors import ModelError, RequestError
 from hotseat_engine.machine import find_machine
@@ -40,19 +48,35 @@ class Completion:
 
 
 class LLM:
-    """A loaded model, for use by one thread at a time."""
+    """A loaded model, for use by one thread at a time. As a context manager it closes itself."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Loads a hub model or a folder. `settings` are the fields of spec.model and spec.engine, in snake_case."""
         of_model = {name: settings.pop(name) for name in list(settings) if name in ModelSettings.model_fields}
         spec = parse_spec({"model": {**of_model, "source": os.fspath(model)}, "engine": settings})
         cache = WeightCache()
-        self._prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
-        self._engine = Engine(self._prepared)
+        prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
+        self._engine = Embedder(prepared) if prepared.config.pooling else Engine(prepared)
+        self._prepared = self._engine.prepared
         cache.hold_only(())
+        self._model = spec.model
+        self._adapters: dict[str, AdapterInfo] = {}
+        self._is_closed = False
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[Delta]] = {}
         self.tokenizer = self._engine.tokenizer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends any processes that hold parts of the model. It takes no requests after that."""
+        if not self._is_closed:
+            self._is_closed = True
+            self._engine.close()
 
     @property
     def backend(self) -> str:
@@ -61,6 +85,47 @@ class LLM:
 
     def stats(self) -> Stats:
         return self._engine.stats()
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of those that are loaded."""
+        return list(self._adapters)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        """Loads a PEFT LoRA adapter or soft prompt for SamplingParams(adapter=name), in place of any of that name."""
+        self._check_open()
+        fields = {"name": name, "source": os.fspath(source), "revision": revision}
+        (adapter,) = parse_spec({"model": self._model, "adapters": [fields]}).adapters
+        cache = WeightCache()
+        try:
+            info, tensors = read_adapter(adapter, self._prepared, cache, self._model.allow_pickle)
+        finally:
+            cache.hold_only(())
+        assert isinstance(self._engine, Engine)
+        self._engine.load_adapter(info.key, tensors)
+        before, self._adapters[name] = self._adapters.get(name), info
+        self._let_go(before)
+
+    def unload_adapter(self, name: str) -> None:
+        """Streams that have begun with it still end with it."""
+        self._check_open()
+        self._adapter(name)
+        self._let_go(self._adapters.pop(name))
+
+    def embed(
+        self, inputs: Sequence[Prompt], dimensions: int | None = None, truncate: bool = False
+    ) -> NDArray[numpy.float32]:
+        """A row for each text or list of token ids. `truncate` cuts the end off one that is too long."""
+        if self._prepared.config.pooling is None:
+            raise RequestError("This model generates text, and gives no embeddings. Use generate.")
+        if isinstance(inputs, str):
+            raise RequestError("embed takes a list of texts, not one string.", "inputs")
+        vectors.check_dimensions(self._prepared, dimensions)
+        most_tokens, params = self._prepared.plan.max_model_len if truncate else None, SamplingParams()
+        prompts = vectors.tokenize_inputs(self._prepared, self.tokenizer, inputs, most_tokens)
+        requests = [Request(next(self._ids), prompt, params) for prompt in prompts]
+        found = {delta.request_id: delta.embedding or b"" for delta in self._run(requests)}
+        return vectors.as_matrix(self._prepared, [found[request.id] for request in requests], dimensions)
 
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -79,6 +144,7 @@ class LLM:
 
     def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams | None = None) -> Completion:
         """The assistant's next message."""
+        self._check_generates()
         return self.generate([self.tokenizer.encode_chat(messages)], params)[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
@@ -86,11 +152,34 @@ class LLM:
         return self._run([self._request(prompt, params or SamplingParams())])
 
     def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        self._check_generates()
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
-        self._prepared.check(tokens, params)
-        return Request(next(self._ids), tokens, params)
+        adapter = None if params.adapter is None else self._adapter(params.adapter)
+        self._prepared.check(tokens, params, adapter.soft_tokens if adapter else 0)
+        return Request(next(self._ids), tokens, replace(params, adapter=adapter.key) if adapter else params)
+
+    def _check_generates(self) -> None:
+        if self._prepared.config.pooling is not None:
+            raise RequestError("This is an embedding model, and generates no text. Use embed.")
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise RequestError("This LLM is closed.")
+
+    def _adapter(self, name: str) -> AdapterInfo:
+        if name not in self._adapters:
+            loaded = ", ".join(self._adapters) or "none"
+            raise RequestError(f"The adapter {name!r} is not loaded. Loaded: {loaded}.", "adapter")
+        return self._adapters[name]
+
+    def _let_go(self, adapter: AdapterInfo | None) -> None:
+        # Two names may have the same weights.
+        if adapter is not None and all(each.key != adapter.key for each in self._adapters.values()):
+            assert isinstance(self._engine, Engine)
+            self._engine.unload_adapter(adapter.key)
 
     def _run(self, requests: Sequence[Request]) -> Iterator[Delta]:
+        self._check_open()
         inbox: deque[Delta] = deque()
         try:
             for request in requests:
@@ -99,6 +188,7 @@ class LLM:
             unfinished = len(requests)
             while unfinished:
                 while not inbox:
+                    self._check_open()
                     for delta in self._engine.step():
                         self._inboxes[delta.request_id].append(delta)
                 delta = inbox.popleft()

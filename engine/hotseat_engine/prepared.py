@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from hotseat_engine.errors import RequestError
 from hotseat_engine.models.config import DecoderConfig
 from hotseat_engine.params import SamplingParams
 from hotseat_engine.plan import Plan
@@ -39,10 +40,19 @@ class Prepared(Struct, frozen=True, kw_only=True):
     """From generation_config.json, by the names of SamplingParams."""
     bad_words: list[list[int]] | None
     """bad_words_ids of config.json."""
+    vector_space: str | None = None
+    """Of an embedding model that a server is to load. See `vectors.vector_space`."""
 
-    def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
-        """Raises RequestError unless this model can run the request."""
-        check_length(prompt, params.max_tokens, self.plan.max_model_len)
+    def check(self, prompt: Sequence[int], params: SamplingParams, soft_tokens: int = 0) -> None:
+        """Raises RequestError unless this model can run the request, after a soft prompt of so many tokens."""
+        context = self.plan.max_model_len - soft_tokens
+        if self.config.pooling is None or not prompt:
+            check_length(prompt, params.max_tokens, context)
+        elif len(prompt) > context:
+            # A huge text has been tokenized only in part.
+            count = f"over {2 * context}" if len(prompt) > 2 * context else len(prompt)
+            problem = f"This model takes {context} tokens, but the text has {count}."
+            raise RequestError(problem, "prompt", "context_length_exceeded")
         for field, tokens in (("prompt", prompt), *params.token_lists()):
             check_tokens(tokens, self.config.vocab_size, field)
 

@@ -41,8 +41,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--state-dir",
         type=Path,
         metavar="FOLDER",
-        help="Where to note a load, so that one which gets the server killed is not repeated. "
-        "With -f the default is under ~/.local/state/hotseat.",
+        help="Where to note a load, so that one which gets the server killed is not repeated, and which embedding "
+        "model served. With -f the default is under ~/.local/state/hotseat.",
     )
     serve.add_argument(
         "--cache-dir",
@@ -67,6 +67,16 @@ def make_parser() -> argparse.ArgumentParser:
         default=[],
         metavar="ENTRY",
         help="What requests may switch to: manifests, folders of manifests, or models as for MODEL.",
+    )
+    serve.add_argument(
+        *flags.ADAPTER_FLAGS,
+        dest="adapters",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=flags.read_adapter,
+        metavar="NAME=PATH",
+        help='LoRA adapters and soft prompts for MODEL, each from any source. Also as {"name": NAME, "path": PATH}.',
     )
     _add_http(serve)
     flags.add_settings(serve)

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from hotseat_server.arguments import make_parser
@@ -22,10 +22,27 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
     arguments = make_parser().parse_args(argv)
+    if _is_follower(os.environ):
+        _follow(arguments)
     try:
         sys.exit(0 if _serve(arguments) else 1)
     except SpecError as error:
         sys.exit(f"hotseat: {error}")
+
+
+def _is_follower(environment: Mapping[str, str]) -> bool:
+    """torchrun runs the same command for every rank, and only the first serves HTTP."""
+    rank = environment.get("RANK", "")
+    return "WORLD_SIZE" in environment and rank.isdecimal() and int(rank) > 0
+
+
+def _follow(arguments: argparse.Namespace) -> NoReturn:
+    from hotseat_engine.process.environment import Environment
+    from hotseat_engine.sources.cache import WeightCache
+
+    environment = Environment(WeightCache(arguments.cache_dir and arguments.cache_dir.absolute()).kernels)
+    command = [sys.executable, "-P", "-m", "hotseat_engine.parallel.follower"]
+    os.execve(sys.executable, command, environment.variables)
 
 
 def _serve(arguments: argparse.Namespace) -> bool:

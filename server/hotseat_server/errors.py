@@ -25,9 +25,9 @@ class ApiError(Exception):
         return {"Retry-After": "5"} if self.status in (429, 503) else {}
 
 
-def unknown_model(name: str, valid: Iterable[str]) -> ApiError:
+def unknown_model(name: str, valid: Iterable[str], param: str = "model") -> ApiError:
     message = f"The model {name[:200]!r} is not served here. Valid names: {', '.join(valid) or 'none'}."
-    return ApiError(404, message, "model", "model_not_found")
+    return ApiError(404, message, param, "model_not_found")
 
 
 def as_api_error(error: Exception) -> ApiError:

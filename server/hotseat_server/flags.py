@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from hotseat_spec.base import Flag, NoFlag, Settings
 from hotseat_spec.manifest import SpecError
-from hotseat_spec.settings import EngineSettings, ModelSettings, RolloutSettings, ServerSettings
+from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings, RolloutSettings, ServerSettings
 
 SECTIONS: Mapping[str, type[Settings]] = {
     "model": ModelSettings,
@@ -25,6 +25,11 @@ ALWAYS_ON = (
     *("--launch-kobold-api", "--uvloop", "--disable-frontend-multiprocessing"),
 )
 """Switches of other servers that have nothing to switch here."""
+
+ADAPTER_FLAGS = ("--lora-modules", "--prompt-adapters")
+
+PERMISSIONS: Mapping[str, str] = {"trust_remote_code": "trustRemoteCode", "allow_pickle": "allowPickle"}
+"""The model's settings that only whoever starts the server may turn on, and their spelling in a manifest."""
 
 
 def has_flag(field: FieldInfo) -> bool:
@@ -52,7 +57,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
         section, dot, name = key.partition(".")
         if dot:
             given.setdefault(section, {})[name] = value
-    return given
+    return given | ({"adapters": _by_name(arguments.adapters)} if arguments.adapters else {})
 
 
 def settings_from(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -65,8 +70,12 @@ def settings_from(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         for flag in flag_names(name, field)
     }
     found: dict[str, dict[str, Any]] = {}
+    adapters = []
     for name, value in given.items():
         if value is None or _snake_case(name) in map(_snake_case, (*ALWAYS_ON, "--tokenizer-mode")):
+            continue
+        if _snake_case(name) in map(_snake_case, ADAPTER_FLAGS):
+            adapters += value if isinstance(value, list) else [value]
             continue
         if _snake_case(name) not in known:
             hint = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(name[:80], known, n=1))
@@ -74,7 +83,33 @@ def settings_from(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         section, field = known[_snake_case(name)]
         is_one_of_many = get_origin(field.annotation) is tuple and isinstance(value, str)
         found.setdefault(section, {})[str(field.alias)] = [value] if is_one_of_many else value
-    return found
+    try:
+        return found | ({"adapters": _by_name(map(read_adapter, adapters))} if adapters else {})
+    except argparse.ArgumentTypeError as error:
+        raise SpecError(f"An adapter is not given properly: {error}") from None
+
+
+def read_adapter(given: object) -> dict[str, Any]:
+    """An entry of spec.adapters, from NAME=PATH or from vLLM's JSON. It is an argparse type."""
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = checked(dict[str, Any], True)(given)
+    elif isinstance(given, str) and "=" in given:
+        given = dict(zip(("name", "source"), given.split("=", 1), strict=True))
+    if not isinstance(given, dict):
+        raise argparse.ArgumentTypeError(f'{given!r:.200} is neither NAME=PATH nor {{"name": NAME, "path": PATH}}')
+    # There is one model, so its name says nothing.
+    named = ((key, value) for key, value in given.items() if key != "base_model_name")
+    fields = {"source" if key in ("path", "local_path") else key: value for key, value in named}
+    checked(AdapterSettings)(fields)
+    return fields
+
+
+def _by_name(adapters: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for adapter in adapters:
+        if named.setdefault(adapter["name"], adapter) is not adapter:
+            raise SpecError(f"Two adapters have the name {adapter['name']}.")
+    return named
 
 
 def _snake_case(flag: str) -> str:

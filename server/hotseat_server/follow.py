@@ -19,7 +19,7 @@ from hotseat_spec.settings import ModelServerSpec
 Follow = Callable[[Supervisor], Coroutine[Any, Any, None]]
 """Gives the supervisor its assignments. If it returns, the server has failed."""
 Overrides = Mapping[str, Mapping[str, Any]]
-"""The settings that flags gave, by section of the spec."""
+"""The settings that flags gave, by section of the spec. The section `adapters` has each under its name."""
 
 _POLL_SECONDS = 0.1
 # An editor may take several writes to save, and half a manifest can be a valid one: cut within its name,
@@ -30,7 +30,7 @@ _MID_LINE_REST_POLLS = 20
 
 def from_flags(source: str, overrides: Overrides) -> Assignment:
     """Raises SpecError."""
-    return assignment_of(parse_spec(overridden({"model": {"source": source}}, overrides)))
+    return assignment_of(_spec_of({"model": {"source": source}}, overrides))
 
 
 def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
@@ -70,7 +70,7 @@ def overridden(fields: Mapping[str, Any], overrides: Overrides) -> dict[str, Any
 
 def without_model(overrides: Overrides) -> Overrides:
     """The flags that hold for any model."""
-    return {section: values for section, values in overrides.items() if section != "model"}
+    return {section: values for section, values in overrides.items() if section not in ("model", "adapters")}
 
 
 def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
@@ -91,11 +91,17 @@ def read_manifest(path: Path, overrides: Overrides, has_keys: bool, attempt: int
             raise SpecError(
                 "auth.secretName asks for API keys. With no cluster, they must come from --api-keys-dir or --api-keys"
             )
-        return assignment_of(parse_spec(overridden(spec.as_set(), overrides)), name, attempt)
+        return assignment_of(_spec_of(spec.as_set(), overrides), name, attempt)
     except OSError as error:
         raise SpecError(f"{path} cannot be read: {error.strerror}.") from None
     except SpecError as error:
         raise SpecError(f"{path} is not a usable manifest: {str(error).rstrip('.')}.") from None
+
+
+def _spec_of(fields: Mapping[str, Any], overrides: Overrides) -> ModelServerSpec:
+    adapters = {adapter["name"]: adapter for adapter in fields.get("adapters", ())}
+    merged = overridden({**fields, "adapters": adapters}, overrides)
+    return parse_spec(merged | {"adapters": list(merged["adapters"].values())})
 
 
 async def _changes(path: Path, rest_polls: Callable[[], int]) -> AsyncIterator[int]:

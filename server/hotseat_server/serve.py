@@ -18,6 +18,8 @@ from starlette.types import ASGIApp
 
 from hotseat_engine.process.launcher import Launcher
 from hotseat_server.about import about_routes
+from hotseat_server.admin.adapters import adapter_routes
+from hotseat_server.admin.guard import Guard
 from hotseat_server.admin.manager import Manager
 from hotseat_server.admin.routes import admin_routes
 from hotseat_server.admin.turns import Turns
@@ -28,7 +30,9 @@ from hotseat_server.http import stack
 from hotseat_server.http.connections import Recycle, TimedConnection
 from hotseat_server.kobold.info import kobold_info_routes
 from hotseat_server.kobold.routes import kobold_routes
+from hotseat_server.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
 from hotseat_server.metrics.server import Metrics
+from hotseat_server.openai.embeddings import embedding_routes
 from hotseat_server.openai.routes import openai_routes
 from hotseat_server.openai.tokens import tokenizer_routes
 from hotseat_server.setup import Setup
@@ -37,6 +41,7 @@ from hotseat_server.switching.loader import Loader
 from hotseat_server.switching.models import Models
 from hotseat_server.switching.note import AttemptNote
 from hotseat_server.switching.supervisor import Supervisor
+from hotseat_server.switching.vector_space import VectorSpace
 from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ServerSettings
 
@@ -93,7 +98,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     gate = Gate()
     metrics = Metrics(gate)
-    loader = Loader(launcher, metrics, ProgressDisplay())
+    loader = Loader(launcher, metrics, VectorSpace(setup.state), ProgressDisplay())
     supervisor = Supervisor(loader, gate, AttemptNote(setup.state), metrics)
     manager = Manager(supervisor, setup.first)
     turns = None if setup.catalog is None else Turns(gate, manager, setup.catalog)
@@ -167,11 +172,15 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
 
 def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
     settings, tokenizing = generator.settings, tokenizer_routes(generator)
+    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(generator.models.gate)
     routers = [
         openai_routes(generator),
-        kobold_routes(generator),
+        embedding_routes(generator),
+        kobold_routes(generator, soft_prompts),
+        soft_prompt_routes(soft_prompts),
         kobold_info_routes(generator.models.gate, settings, setup.keys.is_needed),
-        admin_routes(manager, setup.overrides, bool(setup.keys.admin), setup.what_to_edit),
+        admin_routes(manager, setup.overrides, guard),
+        adapter_routes(manager, guard),
         about_routes(settings),
         state,
     ]

@@ -34,8 +34,8 @@ class Setup:
     state: Path | None
     overrides: Overrides
     follow: Follow | None = None
-    """Set where a manifest rules, as is what_to_edit."""
-    what_to_edit: str | None = None
+    """Set where a manifest rules, as is `manifest`, which says where to edit it."""
+    manifest: str | None = None
     first: Assignment | None = None
     catalog: Mapping[str, Assignment] | None = None
     """Set if requests may switch the model."""
@@ -61,10 +61,10 @@ def make_setup(
         raise SpecError("Requests cannot switch the model where a manifest says which it is. Give that in --models.")
     if arguments.assignment:
         source = follow.assignments(arguments.assignment, arguments.initial_assignment)
-        return replace(setup, follow=source, what_to_edit="spec.model of its ModelServer, as with kubectl edit")
+        return replace(setup, follow=source, manifest="of its ModelServer, as with kubectl edit")
     source = follow.manifest(arguments.file, overrides, keys.is_needed)
     state = setup.state or _default_state(arguments.file, api)
-    return replace(setup, follow=source, what_to_edit=f"spec.model in {arguments.file}", state=state)
+    return replace(setup, follow=source, manifest=f"in {arguments.file}", state=state)
 
 
 def _without_manifest(setup: Setup, arguments: argparse.Namespace) -> Setup:
@@ -81,8 +81,10 @@ def _without_manifest(setup: Setup, arguments: argparse.Namespace) -> Setup:
         raise SpecError(
             "MODEL may have been taken for a key. Put it before --api-keys, or put commas between the keys."
         )
-    if "model" in setup.overrides:
-        raise SpecError(f"There is no MODEL for the setting {next(iter(setup.overrides['model']))} to apply to.")
+    if stray := [name for name in setup.overrides.get("model", ()) if name not in flags.PERMISSIONS.values()]:
+        raise SpecError(f"There is no MODEL for the setting {stray[0]} to apply to.")
+    if "adapters" in setup.overrides:
+        raise SpecError("There is no MODEL for the adapters to apply to.")
     if not catalog:
         how = "POST /v1/model/load loads one" if setup.keys.admin else "with no --admin-key, none can be loaded"
         logger.warning("No model was given, and %s.", how)

@@ -32,7 +32,7 @@ def test_no_server_error(small, tmp_path, mode, least_share):
         *("--mode", mode, "--seed", 1, "--phases", "fuzzing", "--max-examples", EXAMPLES),
         *("--checks", "not_a_server_error", "--generation-database", "none", "--suppress-health-check", "all"),
         # A load would look for random names on the hub and the disk, and an unload would make the rest 503.
-        *("--exclude-path-regex", "^/v1/model/"),
+        *("--exclude-path-regex", "^/v1/(model/|lora/load|soft_prompt/load|load_lora_adapter)"),
         cwd=tmp_path,
         env={"SCHEMATHESIS_HOOKS": str(HERE / "schemathesis_hooks.py")},
     )

@@ -2,6 +2,7 @@
 
 import time
 
+import httpx
 import pytest
 
 from tests.e2e import kube
@@ -9,9 +10,11 @@ from tests.e2e.kube import eventually
 from tests.e2e.setup import GPUS
 from tests.e2e.toolbox import service_url, wait_for_route
 from tests.e2e.traffic import Traffic, ask
+from tests.support.server import wait_for
 
 SMALL, LARGE = "pvc://models/small", "pvc://models/large"
 CHECKS = [{"prompt": "The capital of France is", "expect": "Paris"}]
+ADAPTERS = [{"name": "tuned", "source": "pvc://models/adapter"}]
 RESOURCES = {"limits": {"nvidia.com/gpu": GPUS, "memory": "6Gi"}, "requests": {"cpu": 0.1, "memory": "0.5Gi"}}
 
 
@@ -130,8 +133,22 @@ def test_hub_model_loads_once_the_hub_is_back(chat, url, toolbox):
     assert chat.restarts() == restarts
 
 
-def test_container_killed_while_loading_returns_on_the_old_model(chat, url, toolbox):
-    (pod,), restarts, old = chat.pods(), chat.restarts(), chat.revision()
+def test_added_adapter_answers_with_no_reload(chat, url):
+    (pod,), plain = chat.pods(), ask(url, "chat").text
+    old, loads = chat.revision(), kube.kubectl("logs", pod["metadata"]["name"]).count("Loaded on")
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        chat.apply(adapters=ADAPTERS)
+        wait_for(lambda: client.get("/status").json()["wanted"]["id"] != old)
+        seen, body = time.monotonic(), {"model": "tuned", "prompt": "Hello", "max_tokens": 1}
+        wait_for(lambda: client.post("/v1/completions", json=body).is_success)
+    print(f"The adapter answered {time.monotonic() - seen:.2f} s after the pod saw the edit")
+    assert ask(url, "tuned").text != plain == ask(url, "chat").text
+    assert kube.kubectl("logs", pod["metadata"]["name"]).count("Loaded on") == loads
+
+
+def test_container_killed_while_loading_returns_on_the_old_model_and_its_adapter(chat, url, toolbox):
+    chat.apply(adapters=ADAPTERS).wait()
+    (pod,), restarts, old, tuned = chat.pods(), chat.restarts(), chat.revision(), ask(url, "tuned")
     # These checks would pass, but keep the switch open for long enough to be sure of hitting it.
     slow = [{"prompt": f"Count upwards: {n}, {n + 1},", "expect": "", "maxTokens": 400} for n in range(32)]
     chat.apply(LARGE, rollout={"strategy": "Replace", "checks": slow})
@@ -144,6 +161,7 @@ def test_container_killed_while_loading_returns_on_the_old_model(chat, url, tool
     assert chat.conditions()["Stalled"]["reason"] == "Killed"
     wait_for_route(url)
     assert ask(url, "chat").fingerprints == {old}
+    assert ask(url, "tuned").text == tuned.text
 
 
 def test_new_operator_and_default_image_write_nothing(chat):

@@ -14,10 +14,12 @@ def download():
 
 
 def write_tiny_ones(folder):
-    """Three random models that load at once, for tests with many pods."""
+    """Three random models that load at once, for tests with many pods, and an adapter for the small model."""
+    from tests.support.adapters import write_lora
     from tests.support.models import write_tiny
 
-    return {f"tiny-{name}": write_tiny(folder / name, seed=seed) for seed, name in enumerate("abc")}
+    models = {f"tiny-{name}": write_tiny(folder / name, seed=seed) for seed, name in enumerate("abc")}
+    return models | {"adapter": write_lora(folder / "adapter", download()["small"], rank=16, size=0.05)}
 
 
 if __name__ == "__main__":

@@ -7,17 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.adapters import write_lora
 from tests.support.models import write_tiny
 from tests.support.server import Server, Traffic, manifest, wait_for
 
 SUCCESS = {"status": "success"}
-
-
-@pytest.fixture(scope="module")
-def empty(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("admin"), "--admin-key", "root", "--max-length", 7, key="root") as server:
-        yield server
-        assert "Traceback" not in server.log
 
 
 def load(server, model=None, **settings):
@@ -60,6 +54,8 @@ def test_a_load_fails_no_request_and_a_bad_one_changes_nothing(empty, tiny, othe
             ({"model": other_tiny, "checks": never, "strategy": "Replace"}, 400, "failed a check"),
             ({"model": other_tiny, "kv_cache_memory_bytes": "1000Ti"}, 507, "more than"),
             ({"model": other_tiny, "trust_remote_code": True}, 400, "trust_remote_code cannot be turned on"),
+            ({"model": other_tiny, "trust-remote-code": "yes"}, 400, "trust_remote_code cannot be turned on"),
+            ({"model": other_tiny, "allow_pickle": True}, 400, "started with --allow-pickle"),
             ({"model": other_tiny, "max_model_length": 5}, 400, "did you mean max_model_len?"),
             ({"model": other_tiny, "max_num_seqs": 0}, 400, "maxNumSeqs"),
             (
@@ -97,8 +93,9 @@ def inline(tmp_path_factory, tiny, other_tiny):
     own = {"samplingDefaults": {"maxNewTokens": 7}, "noUi": True}
     broken = shutil.copytree(tiny, folder / "broken")
     (broken / "model.safetensors").write_bytes(b"")
+    adapters = [{"name": "tuned", "source": str(write_lora(folder / "tuned", other_tiny))}]
     (folder / "models/chat.yaml").write_text(
-        manifest(other_tiny, {"maxModelLen": 200}, rollout={"strategy": "Replace"}, server=own)
+        manifest(other_tiny, {"maxModelLen": 200}, adapters=adapters, rollout={"strategy": "Replace"}, server=own)
     )
     models = (folder / "models", write_tiny(folder / "third", seed=2), broken)
     with Server(folder, tiny, "--allow-inline-model-loading", "--models", *models) as server:
@@ -111,7 +108,7 @@ def test_a_name_switches_the_model_and_any_other_unloads_nothing(inline, other_t
     def serving():
         return inline.status()["serving"]["source"].rpartition("/")[2]
 
-    assert names(inline) == ["tiny", "chat", "third", "broken", "other"]
+    assert names(inline) == ["tiny", "chat", "third", "broken", "other", "tuned"]
     assert (inline.complete(model="chat").json()["model"], serving(), names(inline)[0]) == ("chat", "other", "chat")
     assert (inline.complete().json()["model"], inline.complete(model="other").status_code) == ("chat", 200)
     assert (inline.http.post("/tokenize", json={"model": "tiny", "prompt": "a"}).json()["count"], serving()) == (
@@ -119,12 +116,18 @@ def test_a_name_switches_the_model_and_any_other_unloads_nothing(inline, other_t
         "tiny",
     )
     for name in ("gpt-4", str(other_tiny), "../other"):
-        assert "Valid names: chat" in inline.complete(model=name).json()["error"]["message"]
+        assert "Valid names: tiny, chat" in inline.complete(model=name).json()["error"]["message"]
     failures = inline.metric("hotseat_switches_total", result="failed")
     for _ in range(3):
         response = inline.complete(model="broken")
         assert (response.status_code, "broken cannot be loaded" in response.text, serving()) == (503, True, "tiny")
     assert inline.metric("hotseat_switches_total", result="failed") == failures + 1
+
+
+def test_an_adapters_name_switches_to_its_model(inline):
+    texts = [inline.complete(model=name).json()["choices"][0]["text"] for name in ("tuned", "chat:tuned", "chat")]
+    assert texts[0] == texts[1] != texts[2]
+    assert inline.complete(model="tiny:tuned").status_code == 404
 
 
 def test_a_manifests_settings_are_for_its_model_alone(inline):

@@ -40,7 +40,7 @@ def test_what_cannot_start_says_why_in_one_line(tmp_path):
     (tmp_path / "keyed.yaml").write_text(manifest("model", auth={"secretName": "keys"}))
     assert "must come from --api-keys-dir" in run("-f", tmp_path / "keyed.yaml", "--port", 0)
     assert "--max-num-seqs: Input should be greater than or equal to 1" in run("model", "--max-num-seqs", 0)
-    assert "--checks: expect: Field required" in run("model", "--checks", '{"prompt": "a"}')
+    assert "--checks: needs either expect or" in run("model", "--checks", '{"prompt": "a"}')
     assert f"The model folder {tmp_path}/nope does not exist." in run(tmp_path / "nope", "--port", 0)
 
 

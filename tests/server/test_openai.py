@@ -23,7 +23,7 @@ def complete(server, **fields):
 
 def test_status_and_log_name_the_revision_and_the_back_end(server):
     status = server.status()
-    assert status["serving"] == {"id": status["wanted"]["id"], "source": SMOL, "commit": real(SMOL).name}
+    assert status["serving"] == status["wanted"] | {"source": SMOL, "commit": real(SMOL).name}
     assert (status["phase"], status["error"]) == ("Serving", None)
     assert status["backend"] == {"cpu": "cpu", "cuda": "triton"}[status["device"]]
     assert f"kernel back end {status['backend']}" in server.log
@@ -153,6 +153,7 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(server):
         ("chat/completions", {"tool_choice": {"type": "function"}}, "tool_choice.function", "is required"),
         ("chat/completions", {"n": 128, "logprobs": True, "top_logprobs": 20}, "logprobs", "over 2097152 logprobs"),
         ("completions", {"token_ban_ranges": [[[1] * 300_000, 0, 9]]}, "token_ban_ranges", "ids in all"),
+        ("embeddings", {"input": "a"}, "model", "generates text, and gives no embeddings"),
         ("detokenize", {"tokens": [-1]}, "tokens", "is not among this model's"),
         ("tokenize", {}, "prompt", "either prompt or messages"),
         ("completions", {"temperature": "hot"}, "temperature", "valid number"),

@@ -1,6 +1,7 @@
 """A server as the operator runs it: with assignments, keys from a Secret, and a bounded cache."""
 
 import itertools
+import re
 import shutil
 import time
 from dataclasses import dataclass, field
@@ -10,10 +11,13 @@ import httpx
 import openai
 import pytest
 
+from hotseat_engine.process.environment import Environment
 from hotseat_engine.sources.cache import WeightCache
 from hotseat_server.follow import assignment_of
 from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
+from tests.support.adapters import write_lora
+from tests.support.embedders import write_tiny_embedder
 from tests.support.hub import COMMIT, FaultyHub
 from tests.support.server import Server, wait_for
 
@@ -28,11 +32,18 @@ class Pod:
     attempts: itertools.count = field(default_factory=itertools.count)
 
     def assign(self, source, mode="hold", fallback=None, commit=None, attempt=None, previous=None, **spec):
+        commits, vector_space = spec.pop("adapter_commits", {}), spec.pop("vector_space", None)
         attempt = next(self.attempts) if attempt is None else attempt
         assignment = assignment_of(parse_spec({"model": {"source": str(source)}, **spec}), "chat", attempt)
-        wanted = assignment.wanted.model_copy(update={"commit": commit})
+        wanted = assignment.wanted.pinned(commit, commits)
         assignment = assignment.model_copy(
-            update={"wanted": wanted, "mode": mode, "fallback": fallback, "previous": previous}
+            update={
+                "wanted": wanted,
+                "mode": mode,
+                "fallback": fallback,
+                "previous": previous,
+                "vector_space": vector_space,
+            }
         )
         (self.folder / "next").write_text(assignment.to_json())
         (self.folder / "next").rename(self.folder / "assignment")
@@ -64,7 +75,7 @@ def pod(tmp_path_factory, tiny, other_tiny):
         pod.assign(tiny)
         pod.set_secret(key="none")
         flags = ["--assignment", folder / "assignment", "--api-keys-dir", folder / "keys", "--status-port", 0]
-        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_for_tests"}
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_for_tests", "TRITON_CACHE_DIR": ""}
         with Server(folder, *flags, "--cache-dir", folder / "cache", env=env) as pod.server:
             pod.server.http.headers["x-api-key"] = "none"
             pod.server.settled()
@@ -178,3 +189,53 @@ def test_a_nonce_resolves_again_and_the_cache_keeps_what_serves_and_the_fallback
     assert pod.switch("org/tiny", commit=COMMIT)["serving"]["commit"] == COMMIT
     assert pod.server.complete().json()["system_fingerprint"] == good.wanted.id
     assert "was downloaded before is used" not in pod.server.log
+
+
+def test_declared_adapters_are_pinned_checked_and_rolled_back_with_no_reload(pod, tiny, tmp_path, monkeypatch):
+    def switch(nonce, commits=(), **more):
+        adapters = [{"name": "tuned", "source": "org/tiny", "nonce": nonce}]
+        return pod.switch(tiny, adapters=adapters, adapter_commits=dict(commits), **more)
+
+    def publish(letter, seed):
+        files = write_lora(tmp_path / letter, tiny, seed).iterdir()
+        monkeypatch.setattr(pod.hub, "files", {file.name: file.read_bytes() for file in files})
+        pod.hub.commit, pod.hub.refusal = letter * 40, None
+
+    def text():
+        return pod.server.complete(model="tuned").json()["choices"][0]["text"]
+
+    pod.switch(tiny)
+    engines = pod.server.workers()
+    publish("2", seed=0)
+    status, first = switch("a"), text()
+    assert (status["adapters"], status["serving"]["adapterCommits"]) == (["tuned"], {"tuned": "2" * 40})
+
+    publish("3", seed=1)
+    check = {"prompt": "Hello", "maxTokens": 4, "expect": f"^{re.escape(first)}$", "adapter": "tuned"}
+    failed = switch("b", rollout={"checks": [check]})
+    assert (failed["serving"], text()) == (status["serving"], first)
+    assert "The adapter tuned failed a check" in failed["error"]["message"]
+    assert (switch("b")["error"], text() != first) == (None, True)
+
+    # As a replica that follows the first is told.
+    pod.hub.refusal = 500, "Down"
+    switch("b", {"tuned": "2" * 40})
+    wait_for(lambda: text() == first)
+    assert pod.server.workers() == engines
+
+
+def test_a_pod_that_never_ran_the_last_good_embedder_refuses_another(pod, tmp_path):
+    error = pod.switch(write_tiny_embedder(tmp_path), vector_space="of another")["error"]
+    assert (error["reason"], pod.server.complete().status_code) == ("EmbeddingChanged", 200)
+
+
+def test_compiled_kernels_are_kept_with_the_weights(pod, monkeypatch):
+    kernels = WeightCache(pod.folder / "cache").kernels
+    assert pod.server.standby().environ()["TRITON_CACHE_DIR"] == str(kernels / "triton")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/mine")
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    environment = Environment(pod.folder / "assignment/is no folder")
+    spare = Path(environment.variables["TRITON_CACHE_DIR"]).parent
+    assert (environment.variables["TORCHINDUCTOR_CACHE_DIR"], spare.is_dir()) == ("/mine", True)
+    environment.close()
+    assert not spare.exists()

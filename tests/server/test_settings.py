@@ -70,11 +70,12 @@ def test_where_a_manifest_rules_the_admin_routes_say_what_to_edit(small):
     for response in (small.http.post("/v1/model/load", json={"model": "x"}), small.http.delete("/v1/model/unload")):
         assert response.status_code == 409
         assert re.search(r"edit spec.model in \S+chat.yaml", response.json()["message"])
+    assert "edit spec.adapters in" in small.http.post("/v1/lora/load", json={}).json()["message"]
 
 
 def test_defaults_come_from_the_request_the_server_and_the_model_in_that_order(small):
     def texts(**fields):
-        asked = {"temperature": None, "max_tokens": None, "n": 4, "ignore_eos": True, "logprobs": 0} | fields
+        asked = {"temperature": None, "max_tokens": None, "n": 4, "ignore_eos": True, "logprobs": 0, "seed": 1} | fields
         outputs = {tuple(choice["logprobs"]["token_logprobs"]) for choice in small.complete(**asked).json()["choices"]}
         return len(outputs), len(outputs.pop())
 
@@ -88,7 +89,7 @@ def test_defaults_come_from_the_request_the_server_and_the_model_in_that_order(s
 
 def test_the_models_own_bad_words_replace_the_brackets(small):
     biases = {"97": 100, "98": 70, "91": 40}
-    fields = {"prompt": "x", "max_length": 4, "logit_bias": biases, "use_default_badwordsids": True}
+    fields = {"prompt": "x", "max_length": 4, "logit_bias": biases, "use_default_badwordsids": True, "temperature": 0}
     assert small.http.post("/api/v1/generate", json=fields).json()["results"][0]["text"] == "b[b["
 
 

@@ -4,10 +4,13 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
 
+from msgspec.structs import replace
+
 from hotseat_engine.errors import ModelError
 from hotseat_engine.params import SamplingParams
 from hotseat_engine.prepared import Prepared
 from hotseat_engine.process import messages
+from hotseat_engine.process.adapters import Adapters
 from hotseat_engine.process.link import Link
 from hotseat_engine.request import Delta, Request, Stats
 
@@ -17,10 +20,13 @@ class EngineGone(Exception):
 
 
 class EngineClient:
-    def __init__(self, link: Link, prepared: Prepared, backend: str) -> None:
-        self.prepared = prepared
-        self.backend = backend
+    def __init__(self, link: Link, asked: Prepared, loaded: messages.IsLoaded) -> None:
+        self.asked = asked
+        """What it was loaded from, and another can be."""
+        self.prepared = replace(asked, plan=loaded.plan)
+        self.backend = loaded.backend
         self.stats = Stats()
+        self.adapters = Adapters(link)
         self.gone: str | None = None
         """Why the engine takes no more requests."""
         self.on_death: Callable[[], None] = lambda: None
@@ -67,6 +73,9 @@ class EngineClient:
         try:
             while True:
                 step = await self._link.receive()
+                if isinstance(step, messages.AdapterIsLoaded):
+                    self.adapters.on_loaded(step)
+                    continue
                 assert isinstance(step, messages.Step)
                 self.stats = step.stats
                 self.on_step(step.stats)
@@ -81,6 +90,7 @@ class EngineClient:
 
     def _fail_requests(self, why: str) -> None:
         self.gone = self.gone or why
+        self.adapters.on_end(self.gone)
         self.stats.running, self.stats.waiting, self.stats.cache_usage = 0, 0, 0.0
         for inbox in self._inboxes.values():
             inbox.put_nowait(None)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
-from typing import Self
+from typing import IO, Self
 
 import msgspec
 
@@ -21,19 +21,24 @@ _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Link:
-    def __init__(self, channel: _Streams, lifeline: _Streams) -> None:
+    def __init__(self, channel: _Streams, lifeline: _Streams, files: socket.socket) -> None:
+        self._files = files
         self._reader, self._writer = channel
         self._lifeline = lifeline[1]
         self._exit_code = asyncio.create_task(self._watch(lifeline[0]))
         self._decoder = msgspec.msgpack.Decoder(messages.FromWorker)
 
     @classmethod
-    async def open(cls, channel: socket.socket, lifeline: socket.socket) -> Self:
-        return cls(await asyncio.open_unix_connection(sock=channel), await asyncio.open_unix_connection(sock=lifeline))
+    async def open(cls, channel: socket.socket, lifeline: socket.socket, files: socket.socket) -> Self:
+        connect = asyncio.open_unix_connection
+        return cls(await connect(sock=channel), await connect(sock=lifeline), files)
 
-    def send(self, message: messages.ToWorker) -> None:
+    def send(self, message: messages.ToWorker, file: IO[bytes] | None = None) -> None:
         """Never waits. If the worker is gone, `receive` says so."""
         if not self._writer.is_closing():
+            if file is not None:
+                with contextlib.suppress(ConnectionError):
+                    socket.send_fds(self._files, [b"f"], [file.fileno()])
             self._writer.write(messages.frame(message))
 
     async def receive(self) -> messages.FromWorker:
@@ -53,6 +58,7 @@ class Link:
     async def end(self) -> int | None:
         """Kills the worker, and waits until its memory is free. Returns its exit code, if that is known."""
         self._writer.transport.abort()
+        self._files.close()
         if not self._lifeline.is_closing():
             with contextlib.suppress(OSError):
                 self._lifeline.write_eof()

@@ -5,7 +5,9 @@ import struct
 import msgspec
 from msgspec import Struct
 
+from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.errors import Reason
+from hotseat_engine.plan import Plan
 from hotseat_engine.prepared import Prepared
 from hotseat_engine.request import Delta, Request, Stats
 
@@ -28,8 +30,21 @@ class Prepare(Message, frozen=True):
     memory_limit: int | None
 
 
+class PrepareAdapter(Message, frozen=True):
+    """A worker's first message, with a file. It writes the tensors there and answers AdapterIsPrepared, or Failed."""
+
+    settings: str
+    """As JSON."""
+    commit: str | None
+    prepared: Prepared
+    allow_pickle: bool
+    cache_folder: str | None
+    cache_size: int | None
+    must_resolve: bool
+
+
 class Load(Message, frozen=True):
-    """A worker's first message. It answers with IsLoaded or Failed, then takes Submit and Abort."""
+    """A worker's first message. It answers with IsLoaded or Failed, then takes the four messages below."""
 
     prepared: Prepared
 
@@ -40,6 +55,16 @@ class Submit(Message, frozen=True):
 
 class Abort(Message, frozen=True):
     request_id: int
+
+
+class LoadAdapter(Message, frozen=True):
+    """With the file that PrepareAdapter wrote. The answer is AdapterIsLoaded."""
+
+    key: str
+
+
+class UnloadAdapter(Message, frozen=True):
+    key: str
 
 
 class Log(Message, frozen=True):
@@ -57,8 +82,14 @@ class IsPrepared(Message, frozen=True):
     prepared: Prepared
 
 
+class AdapterIsPrepared(Message, frozen=True):
+    info: AdapterInfo
+
+
 class IsLoaded(Message, frozen=True):
     backend: str
+    plan: Plan
+    """With the cache and the context that there turned out to be room for."""
 
 
 class Failed(Message, frozen=True):
@@ -68,13 +99,19 @@ class Failed(Message, frozen=True):
     text: str
 
 
+class AdapterIsLoaded(Message, frozen=True):
+    key: str
+    failure: Failed | None = None
+    """The engine goes on without it."""
+
+
 class Step(Message, frozen=True):
     deltas: list[Delta]
     stats: Stats
 
 
-ToWorker = Prepare | Load | Submit | Abort
-FromWorker = Log | Progress | IsPrepared | IsLoaded | Failed | Step
+ToWorker = Prepare | PrepareAdapter | Load | Submit | Abort | LoadAdapter | UnloadAdapter
+FromWorker = Log | Progress | IsPrepared | AdapterIsPrepared | IsLoaded | Failed | AdapterIsLoaded | Step
 
 
 def frame(message: Message) -> bytes:

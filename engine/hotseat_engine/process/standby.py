@@ -1,7 +1,8 @@
 """A process that has done the slow imports and forks workers. It has no threads and no CUDA context, so it may.
 
-Each message on the control socket carries two sockets: the worker's channel, and its lifeline. When the caller stops
-writing to the lifeline, the worker is killed. Once the worker is gone, its exit code is written there.
+Each message on the control socket carries three sockets: the worker's channel, its lifeline, and one that hands it open
+files. When the caller stops writing to the lifeline, the worker is killed. Once it is gone, its exit code is written
+there.
 """
 
 import contextlib
@@ -43,14 +44,15 @@ def main(control: socket.socket) -> None:
                 with lifelines.pop(ended[0]) as lifeline, contextlib.suppress(OSError):
                     lifeline.sendall(b"%d" % os.waitstatus_to_exitcode(ended[1]))
         if control in readable:
-            descriptors = socket.recv_fds(control, 1, 2)[1]
+            descriptors = socket.recv_fds(control, 1, 3)[1]
             if not descriptors:
                 break
-            channel, lifeline = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+            channel, lifeline, files = (socket.socket(fileno=descriptor) for descriptor in descriptors)
             if (pid := os.fork()) == 0:
                 # The worker keeps its own lifeline open, so the caller sees it end even if we go first.
-                _become_worker(channel, [control, exits, on_signal, *lifelines.values()])
+                _become_worker(channel, files, [control, exits, on_signal, *lifelines.values()])
             channel.close()
+            files.close()
             lifelines[pid] = lifeline
     for pid in lifelines:
         os.kill(pid, signal.SIGKILL)
@@ -65,14 +67,14 @@ def _import_what_workers_need() -> None:
         CONFIG_MAPPING[family]()
 
 
-def _become_worker(channel: socket.socket, inherited: list[socket.socket]) -> NoReturn:
+def _become_worker(channel: socket.socket, files: socket.socket, inherited: list[socket.socket]) -> NoReturn:
     code = 1
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for each in inherited:
             each.close()
-        worker.run(channel)
+        worker.run(channel, files)
         code = 0
     except BaseException:
         traceback.print_exc()

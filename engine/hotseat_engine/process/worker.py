@@ -1,23 +1,32 @@
-"""One job in a process of its own: prepare a model, or load one and serve its requests."""
+"""One job in a process of its own: prepare a model or an adapter, or load a model and serve its requests."""
 
+import contextlib
 import logging
+import os
 import select
 import socket
 import threading
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
+import safetensors.torch
 import torch
 
+from hotseat_engine.adapters.read import read_adapter
+from hotseat_engine.embedder import Embedder
 from hotseat_engine.engine import Engine
 from hotseat_engine.errors import ModelError, RequestError, one_line
 from hotseat_engine.machine import find_machine
 from hotseat_engine.prepare import prepare
+from hotseat_engine.prepared import Prepared
 from hotseat_engine.process import messages
 from hotseat_engine.request import Delta
 from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.vectors import vector_space
 from hotseat_spec.assignment import Revision
+from hotseat_spec.settings import AdapterSettings
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +41,9 @@ class _CallerGone(BaseException):
 class _Channel(logging.Handler):
     """The connection to the caller. Logs go there too, so that one process writes to the terminal."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, files: socket.socket) -> None:
         super().__init__()
-        self._connection = connection
+        self._connection, self._files = connection, files
         self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
         self._sending = threading.Lock()
         self._last_progress, self._total = 0.0, 0
@@ -46,6 +55,12 @@ class _Channel(logging.Handler):
         (length,) = messages.LENGTH.unpack(self._read(messages.LENGTH.size))
         message: messages.ToWorker = self._decoder.decode(self._read(length))
         return message
+
+    def receive_file(self) -> BinaryIO:
+        """The one that came with the latest message."""
+        if not (descriptors := socket.recv_fds(self._files, 1, 1)[1]):
+            raise _CallerGone
+        return os.fdopen(descriptors[0], "r+b")
 
     def send(self, message: messages.Message) -> None:
         try:
@@ -75,9 +90,9 @@ class _Channel(logging.Handler):
         return data
 
 
-def run(connection: socket.socket) -> None:
+def run(connection: socket.socket, files: socket.socket) -> None:
     """Does the job that the first message names, until it is done or the caller hangs up."""
-    channel = _Channel(connection)
+    channel = _Channel(connection, files)
     for package in ("hotseat_engine", "hotseat_kernels"):
         logging.getLogger(package).addHandler(channel)
         logging.getLogger(package).setLevel(logging.INFO)
@@ -94,39 +109,89 @@ def run(connection: socket.socket) -> None:
 
 
 def _do(job: messages.ToWorker, channel: _Channel) -> None:
-    if isinstance(job, messages.Prepare):
-        revision = Revision.model_validate_json(job.revision)
-        machine = find_machine(revision.engine.device, job.require_gpu, job.memory_limit)
-        cache = WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size, not job.must_resolve)
-        prepared = prepare(revision.model, revision.engine, machine, channel.progress, cache, revision.commit)
-        channel.send(messages.IsPrepared(prepared))
-        # The caller hangs up once it holds the files itself.
-        channel.receive()
-        return
-    assert isinstance(job, messages.Load)
     torch.set_num_threads(1)
-    engine = Engine(job.prepared, channel.progress)
-    # Only the reference kernels have a use for torch's threads, which would spin on the cores that ours need.
-    if engine.backend == "reference":
-        torch.set_num_threads(job.prepared.plan.threads)
-    channel.send(messages.IsLoaded(engine.backend))
-    while True:
-        refused = _obey(channel.receive(), engine) if engine.idle else []
-        # A flood of requests must not keep those that run from their next step.
-        deadline = time.monotonic() + _LISTENING_SECONDS
-        while channel.has_message() and time.monotonic() < deadline:
-            refused += _obey(channel.receive(), engine)
-        channel.send(messages.Step(refused + engine.step(), engine.stats()))
+    if isinstance(job, messages.Prepare):
+        _prepare(job, channel)
+    elif isinstance(job, messages.PrepareAdapter):
+        _prepare_adapter(job, channel)
+    else:
+        assert isinstance(job, messages.Load)
+        _serve(job.prepared, channel)
 
 
-def _obey(message: messages.ToWorker, engine: Engine) -> list[Delta]:
-    """The error delta of a request that cannot be run, or else none."""
-    if isinstance(message, messages.Abort):
-        engine.abort(message.request_id)
-        return []
-    assert isinstance(message, messages.Submit)
+def _cache(job: messages.Prepare | messages.PrepareAdapter) -> WeightCache:
+    return WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size, not job.must_resolve)
+
+
+def _prepare(job: messages.Prepare, channel: _Channel) -> None:
+    revision = Revision.model_validate_json(job.revision)
+    machine = find_machine(revision.engine.device, job.require_gpu, job.memory_limit)
+    # It holds the files for as long as it lives.
+    cache = _cache(job)
+    prepared = prepare(revision.model, revision.engine, machine, channel.progress, cache, revision.commit)
+    channel.send(messages.IsPrepared(msgspec.structs.replace(prepared, vector_space=vector_space(prepared))))
+    # The caller hangs up once it holds the files itself.
+    channel.receive()
+
+
+def _prepare_adapter(job: messages.PrepareAdapter, channel: _Channel) -> None:
+    adapter = AdapterSettings.model_validate_json(job.settings)
+    info, tensors = read_adapter(adapter, job.prepared, _cache(job), job.allow_pickle, job.commit, channel.progress)
     try:
-        engine.add(message.request)
-    except RequestError as error:
-        return [Delta.failure(message.request.id, error)]
+        with channel.receive_file() as file:
+            file.write(safetensors.torch.save(tensors))
+    except OSError as error:
+        problem = f"The adapter {adapter.name} cannot be kept in the folder for temporary files: {error.strerror}."
+        raise ModelError("DiskFull", problem) from None
+    channel.send(messages.AdapterIsPrepared(info))
+
+
+def _serve(prepared: Prepared, channel: _Channel) -> None:
+    def on_loss(error: ModelError) -> None:
+        # The main thread may be waiting for the lost rank, or for a request.
+        with contextlib.suppress(_CallerGone):
+            channel.send(messages.Failed(error.reason, str(error)))
+        os._exit(1)
+
+    engine = (Embedder if prepared.config.pooling else Engine)(prepared, channel.progress, on_loss)
+    with contextlib.closing(engine):
+        # Only the reference kernels have a use for torch's threads, which would spin on the cores that ours need.
+        if engine.backend == "reference":
+            torch.set_num_threads(prepared.plan.threads)
+        channel.send(messages.IsLoaded(engine.backend, engine.prepared.plan))
+        while True:
+            refused = _obey(channel, engine) if engine.idle else []
+            # A flood of requests must not keep those that run from their next step.
+            deadline = time.monotonic() + _LISTENING_SECONDS
+            while channel.has_message() and time.monotonic() < deadline:
+                refused += _obey(channel, engine)
+            channel.send(messages.Step(refused + engine.step(), engine.stats()))
+
+
+def _obey(channel: _Channel, engine: Engine | Embedder) -> list[Delta]:
+    """Acts on the next message. Returns the error delta of a request that cannot be run, or else none."""
+    match channel.receive():
+        case messages.Submit(request):
+            try:
+                engine.add(request)
+            except RequestError as error:
+                return [Delta.failure(request.id, error)]
+        case messages.Abort(request_id):
+            engine.abort(request_id)
+        case messages.LoadAdapter(key) if isinstance(engine, Engine):
+            channel.send(_load_adapter(engine, key, channel.receive_file()))
+        case messages.UnloadAdapter(key) if isinstance(engine, Engine):
+            engine.unload_adapter(key)
+        case other:
+            raise TypeError(f"This engine cannot take {type(other).__name__}")
     return []
+
+
+def _load_adapter(engine: Engine, key: str, file: BinaryIO) -> messages.AdapterIsLoaded:
+    try:
+        # Mapped and not read, so running requests wait only for the engine's own copy to be made.
+        with file:
+            engine.load_adapter(key, safetensors.torch.load_file(f"/dev/fd/{file.fileno()}"))
+    except ModelError as error:
+        return messages.AdapterIsLoaded(key, messages.Failed(error.reason, str(error)))
+    return messages.AdapterIsLoaded(key)

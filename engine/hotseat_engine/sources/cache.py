@@ -3,6 +3,7 @@
     ROOT/models/NAME@COMMIT/   one model at one commit; its file `reserved` holds its full size in bytes
     ROOT/locks/NAME@COMMIT     locked, shared, by whoever needs that model to stay
     ROOT/trash/                what is being deleted
+    ROOT/kernels/              compiled kernels, which are small, and are neither counted nor evicted
 
 All coordination is by flock, so a process that is killed leaves no lock behind.
 """
@@ -36,6 +37,7 @@ class WeightCache:
         self.stands_in = stands_in
         """Whether an earlier download will do when the source cannot be reached."""
         self.root = folder or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotseat")
+        self.kernels = self.root / "kernels"
         self._size = size or DEFAULT_SIZE
         self._holds: dict[str, BinaryIO] = {}
 

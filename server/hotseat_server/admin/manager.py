@@ -1,6 +1,7 @@
 """Asks the supervisor for one model after another, and waits for each outcome."""
 
 import asyncio
+from collections.abc import Callable
 
 from hotseat_server.switching.supervisor import Supervisor
 from hotseat_spec.assignment import Assignment
@@ -24,18 +25,26 @@ class Manager:
 
     async def choose(self, assignment: Assignment | None) -> Failure | None:
         """None unloads."""
-        failure = await self.switch(assignment)
-        if failure is None:
-            self.own = assignment
-        return failure
+        return await self.amend(lambda own: assignment)
+
+    async def amend(self, change: Callable[[Assignment | None], Assignment | None]) -> Failure | None:
+        """`change` sees the owner's model as it is when its turn comes, so changes that come together all count."""
+        async with self._turn:
+            assignment = change(self.own)
+            if (failure := await self._try(assignment)) is None:
+                self.own = assignment
+            return failure
 
     async def switch(self, assignment: Assignment | None) -> Failure | None:
-        """After a failure all is as it was, so that no retry switches the model later, when nobody expects it."""
         async with self._turn:
-            before = self._supervisor.assignment
-            if failure := await self._ask(assignment):
-                await self._ask(before)
-            return failure
+            return await self._try(assignment)
+
+    async def _try(self, assignment: Assignment | None) -> Failure | None:
+        """After a failure all is as it was, so that no retry switches the model later, when nobody expects it."""
+        before = self._supervisor.assignment
+        if failure := await self._ask(assignment):
+            await self._ask(before)
+        return failure
 
     async def _ask(self, assignment: Assignment | None) -> Failure | None:
         numbered = assignment and assignment.model_copy(update={"attempt": self._attempt})

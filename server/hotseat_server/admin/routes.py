@@ -1,6 +1,5 @@
 """POST /v1/model/load and DELETE /v1/model/unload."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -8,28 +7,15 @@ from starlette.datastructures import UploadFile
 from starlette.types import Message
 
 from hotseat_server import flags, follow
+from hotseat_server.admin.guard import Guard, outcome
 from hotseat_server.admin.manager import Manager
 from hotseat_server.errors import ApiError
 from hotseat_server.http.body import parse_object, read_body
-from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_yaml
-from hotseat_spec.server_status import Failure
 
 _MOST_CONFIG_BYTES = 256 << 10
-# Any other reason is a model that cannot be used as it was asked for.
-_STATUS_OF: Mapping[str, int] = {
-    "ModelNotFound": 404,
-    "HubUnreachable": 503,
-    "StorageUnreachable": 503,
-    "Stopping": 503,
-    "DiskFull": 507,
-    "OutOfMemory": 507,
-    "Timeout": 504,
-    "Killed": 500,
-    "EngineFailed": 500,
-}
 _SETTINGS = {
     "type": "object",
     "description": "`model`, and any settings by their flags' names in snake_case.",
@@ -46,40 +32,24 @@ _FORM = {
 _CONTENT = {"application/json": {"schema": _SETTINGS}, "multipart/form-data": {"schema": _FORM}}
 
 
-def admin_routes(manager: Manager, overrides: follow.Overrides, has_key: bool, what_to_edit: str | None) -> APIRouter:
-    """`what_to_edit` is set where a manifest rules."""
+def admin_routes(manager: Manager, overrides: follow.Overrides, guard: Guard) -> APIRouter:
     router = APIRouter(prefix="/v1/model", tags=["Admin"])
-
-    def admit(request: Request) -> None:
-        record = Record.of(request.scope)
-        if not has_key:
-            raise ApiError(403, "The admin routes are closed, since the server has no --admin-key.")
-        if not record.is_admin:
-            raise ApiError(403 if record.has_key else 401, "This route needs the admin key.")
-        if what_to_edit is not None:
-            raise ApiError(409, f"This server follows a manifest. To change the model, edit {what_to_edit}.")
 
     @router.post("/load", openapi_extra={"requestBody": {"required": True, "content": _CONTENT}})
     async def load_model(request: Request) -> Json:
-        admit(request)
+        guard.admit(request, "model")
         try:
             assignment = _assignment(await _read_settings(request), overrides)
         except SpecError as error:
             raise ApiError(400, f"{str(error).rstrip('.')}.") from None
-        return _outcome(await manager.choose(assignment))
+        return outcome(await manager.choose(assignment))
 
     @router.delete("/unload")
     async def unload_model(request: Request) -> Json:
-        admit(request)
-        return _outcome(await manager.choose(None))
+        guard.admit(request, "model")
+        return outcome(await manager.choose(None))
 
     return router
-
-
-def _outcome(failure: Failure | None) -> Json:
-    if failure is not None:
-        raise ApiError(_STATUS_OF.get(failure.reason, 400), failure.message, code=failure.reason)
-    return {"status": "success"}
 
 
 async def _read_settings(request: Request) -> dict[str, Any]:
@@ -106,8 +76,12 @@ async def _read_settings(request: Request) -> dict[str, Any]:
 
 def _assignment(given: dict[str, Any], overrides: follow.Overrides) -> Assignment:
     """The flags that the server was started with still hold, but for those that described its first model."""
-    if given.pop("trust_remote_code", None):
-        raise SpecError("trust_remote_code cannot be turned on through the API")
     if not isinstance(source := given.pop("model", None), str):
         raise SpecError("model is required, and must be a hub id, a folder or an s3:// address")
-    return follow.from_flags(source, follow.overridden(follow.without_model(overrides), flags.settings_from(given)))
+    settings = follow.overridden(follow.without_model(overrides), flags.settings_from(given))
+    assignment = follow.from_flags(source, settings)
+    for name, alias in flags.PERMISSIONS.items():
+        if getattr(assignment.wanted.model, name) and not overrides.get("model", {}).get(alias):
+            flag = f"--{name.replace('_', '-')}"
+            raise SpecError(f"{name} cannot be turned on through the API, unless the server was started with {flag}")
+    return assignment

@@ -15,7 +15,7 @@ from typing import NoReturn
 from hotseat_server.admin.manager import Manager
 from hotseat_server.errors import ApiError, unknown_model
 from hotseat_server.switching.gate import Gate
-from hotseat_server.switching.models import Models
+from hotseat_server.switching.models import Listing, Models, list_adapters
 from hotseat_server.switching.served import Served, names_of
 from hotseat_spec.assignment import Assignment
 
@@ -40,13 +40,23 @@ class Turns(Models):
     def num_held(self) -> int:
         return self.gate.num_held + sum(queue.num_held for _, queue in self._queues.values())
 
-    def contexts(self) -> dict[str, int | None]:
+    def listings(self) -> dict[str, Listing]:
         served, known = self.gate.served, self._known()
-        contexts = {name: each.wanted.model.max_model_len for name, each in known.items()}
+        listings = {name: Listing(each.wanted.model.max_model_len) for name, each in known.items()}
+        for name, each in known.items():
+            for adapter in each.wanted.adapters:
+                listings.setdefault(adapter.name, Listing(None, name))
         loaded = [name for name, each in known.items() if served and each.wanted.id == served.revision.id]
+        if served is None or not loaded:
+            return listings
         # Clients take the first for the current one.
-        first = dict.fromkeys(loaded, served.engine.prepared.plan.max_model_len if served else None)
-        return first | contexts | first
+        first = dict.fromkeys(loaded, Listing(served.engine.prepared.plan.max_model_len))
+        first |= {
+            name: each
+            for name, each in list_adapters(served, loaded[0]).items()
+            if each.parent == listings[name].parent
+        }
+        return first | listings | first
 
     @asynccontextmanager
     async def bind(self, name: str | None) -> AsyncIterator[tuple[Served, str]]:
@@ -54,11 +64,10 @@ class Turns(Models):
             async with super().bind(name) as bound:
                 yield bound
             return
-        if name not in (known := self._known()):
-            raise unknown_model(name, known)
-        async with self._gate_for(known[name]).bind() as served:
-            # Two manifests may have one revision, and each its own settings.
-            yield replace(served, settings=known[name].server), name
+        base, assignment = self._find(name)
+        async with self._gate_for(assignment).bind() as served:
+            # Two manifests may have one revision, and each its own names and settings.
+            yield replace(served, names=(base,), settings=assignment.server), name
 
     async def run(self) -> NoReturn:
         turn_ends = 0.0
@@ -84,6 +93,15 @@ class Turns(Models):
         own = self._manager.own
         return {**self._catalog, **(dict.fromkeys(names_of(own.wanted.model, own), own) if own else {})}
 
+    def _find(self, name: str) -> tuple[str, Assignment]:
+        """The model that has this name or an adapter of this name, and its own name."""
+        if name in (known := self._known()):
+            return name, known[name]
+        for base, each in known.items():
+            if any(name in (adapter.name, f"{base}:{adapter.name}") for adapter in each.wanted.adapters):
+                return base, each
+        raise unknown_model(name, self.listings())
+
     def _gate_for(self, assignment: Assignment) -> Gate:
         revision, served = assignment.wanted.id, self.gate.served
         # Also while the next is being prepared. The switch does not wait for a pause.
@@ -105,7 +123,10 @@ class Turns(Models):
             await asyncio.sleep(0.02)
 
     async def _load(self, assignment: Assignment, queue: Gate) -> None:
-        failure, served = await self._manager.switch(assignment), self.gate.served
+        # Each client gets the embedding model that it names, so no index is in danger.
+        rollout = assignment.rollout.model_copy(update={"allow_embedding_change": True})
+        failure = await self._manager.switch(assignment.model_copy(update={"rollout": rollout}))
+        served = self.gate.served
         if served is not None and served.revision.id == assignment.wanted.id:
             queue.open(served)
             return

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import Field
+from msgspec.structs import replace
+from pydantic import Field, PrivateAttr
 
+from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.errors import RequestError
 from hotseat_engine.params import MAX_LOGPROBS, SamplingParams
-from hotseat_server.errors import ApiError
+from hotseat_server.errors import ApiError, unknown_model
 from hotseat_server.generation.fields import SamplingFields, aliased
 from hotseat_server.generation.guides import Guide, GuideFields
+from hotseat_server.http.body import Items
 from hotseat_server.switching.served import Served
 
 MAX_CHOICES = 128
@@ -28,16 +31,23 @@ _FIELD_OF: Mapping[str, str] = {"banned_tokens": "custom_token_bans"}
 class Prompt:
     tokens: list[int]
     params: SamplingParams
+    room: int
+    """The most tokens that the context leaves for an answer."""
 
 
 class Ask(SamplingFields, GuideFields):
     model: str | None = None
+    lora_path: str | Items[str | None] | None = None
+    """The name of a loaded adapter, or one for each prompt. It counts unless `model` names an adapter."""
     max_tokens: int | None = aliased("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: int = Field(0, ge=0, le=MAX_CHOICES)
     use_beam_search: bool = False
     length_penalty: float = Field(1, ge=-10, le=10)
     stream: bool = False
+
+    _preferred_adapter: str = PrivateAttr("")
+    _adapters: list[str | None] = PrivateAttr([])
 
     @abstractmethod
     def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
@@ -63,6 +73,28 @@ class Ask(SamplingFields, GuideFields):
         """Sequences for each prompt."""
         return max(self.n, self.best_of)
 
+    def prefer_adapter(self, name: str) -> None:
+        """For a request that names none, if its model has this one."""
+        self._preferred_adapter = name
+
+    def choose_adapters(self, served: Served) -> set[str]:
+        """Settles which adapter each prompt gets, and returns their names. It comes before `prompts`."""
+        count, given = self.count_prompts(), served.adapter_for(self.model) or self.lora_path
+        if not given and self._preferred_adapter in served.adapters:
+            given = self._preferred_adapter
+        self._adapters = (given or [None] * count) if isinstance(given, list) else [given] * count
+        if len(self._adapters) != count:
+            raise ApiError(400, f"lora_path has {len(self._adapters)} entries, for {count} prompts.", "lora_path")
+        names = set(filter(None, self._adapters))
+        if unknown := names - served.adapters.keys():
+            raise unknown_model(min(unknown), served.adapters, "lora_path")
+        return names
+
+    def context(self, served: Served, prompt: int = 0) -> int:
+        """The most tokens for this prompt and its answer, which is less after a soft prompt."""
+        adapter = self._adapter(served, prompt)
+        return served.engine.prepared.plan.max_model_len - (adapter.soft_tokens if adapter else 0)
+
     def guide(self) -> Guide | None:
         guides = self.guides()
         if len(guides) > 1:
@@ -85,12 +117,13 @@ class Ask(SamplingFields, GuideFields):
             tokenized = self.tokenize(served, max_tokens)
             self._check_volume(tokenized, params)
             prompts = []
-            for tokens in tokenized:
+            for index, tokens in enumerate(tokenized):
+                room = max(self.context(served, index) - len(tokens), 1)
                 if max_tokens is None and usual:
-                    room = max(prepared.plan.max_model_len - len(tokens), 1)
                     params = SamplingParams(**fields, max_tokens=min(max(usual, params.min_tokens), room))
-                prepared.check(tokens, params)
-                prompts.append(Prompt(tokens, params))
+                adapter = self._adapter(served, index)
+                prepared.check(tokens, params, adapter.soft_tokens if adapter else 0)
+                prompts.append(Prompt(tokens, replace(params, adapter=adapter.key) if adapter else params, room))
             self._check_logprobs(tokenized, params, min(prepared.plan.max_model_len, _LONG_ANSWER))
         except RequestError as error:
             raise self.renamed(error) from None
@@ -105,6 +138,10 @@ class Ask(SamplingFields, GuideFields):
             name = guide.param
         is_prose = error.param in ("prompt", "grammar")
         return ApiError(400, str(error) if is_prose else str(error).replace(error.param, name, 1), name, error.code)
+
+    def _adapter(self, served: Served, prompt: int) -> AdapterInfo | None:
+        name = self._adapters[prompt] if self._adapters else None
+        return served.adapters[name].info if name else None
 
     def _check_choices(self, params: SamplingParams) -> None:
         if 0 < self.best_of < self.n:

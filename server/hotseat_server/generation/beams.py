@@ -32,9 +32,8 @@ async def search_beams(submit: Submit, served: Served, prompt: Prompt, width: in
     longest_stop = max((len(stop.encode()) for stop in params.stop), default=0)
     # Twice the width, so that enough go on even if half of them end here.
     count = max(2 * width, params.logprobs or 0)
-    step = SamplingParams(
-        max_tokens=1, temperature=0, logprobs=count, priority=params.priority, cache_salt=params.cache_salt
-    )
+    step = SamplingParams(max_tokens=1, temperature=0, logprobs=count)
+    step = replace(step, priority=params.priority, cache_salt=params.cache_salt, adapter=params.adapter)
 
     def score(beam: _Beam) -> float:
         return float(beam.logprob / len(beam.samples) ** penalty)
@@ -47,7 +46,7 @@ async def search_beams(submit: Submit, served: Served, prompt: Prompt, width: in
 
     first: Delta | None = None
     running, ended = [_Beam()], []
-    for length in range(rules.max_tokens):
+    for length in range(min(rules.max_tokens, prompt.room)):
         asked = step if first else replace(step, prompt_logprobs=params.prompt_logprobs)
         options: list[list[_Beam]] = [[] for _ in running]
         async with aclosing(submit([(prompt.tokens + beam.tokens, asked) for beam in running])) as deltas:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 
 from msgspec.structs import replace
@@ -116,7 +116,7 @@ class Generator:
         self.settings = settings
         self.queue = Queue(self._most_sequences)
         self.threads = Threads()
-        self._metrics = metrics
+        self.metrics = metrics
         self._grammars = Grammars()
 
     @asynccontextmanager
@@ -130,15 +130,20 @@ class Generator:
         async with self.models.bind(ask.model) as (served, name):
             settings, held = self.settings(), time.monotonic() - checked
             record.facts.update(model=name, revision=served.revision.id)
-            with self.queue.enter(ask.count_sequences(), priority):
+            if served.engine.prepared.config.pooling is not None:
+                problem = f"The model {name} is an embedding model, and generates no text. Use /v1/embeddings."
+                raise ApiError(400, problem, "model", "wrong_route")
+            adapters = ask.choose_adapters(served)
+            record.facts.update({"adapter": ",".join(sorted(adapters))} if adapters else {})
+            keys = [served.adapters[adapter].info.key for adapter in adapters]
+            with self.queue.enter(ask.count_sequences(), priority), served.engine.adapters.using(keys):
                 prompts = await self.threads.run(ask, lambda: ask.prompts(served, grammar))
-                if settings.log_prompts:
-                    texts = (served.tokenizer.decode(each.tokens[: settings.max_log_len]) for each in prompts)
-                    record.facts["prompt"] = await asyncio.to_thread(lambda: "\n".join(texts)[: settings.max_log_len])
-                timer = self._metrics.time_request(record, settings, held)
+                await self.log_prompts(record, served, (prompt.tokens for prompt in prompts))
+                timer = self.metrics.time_request(record, settings, held)
                 run = Run(ask, served, name, prompts, timer)
                 try:
-                    yield run
+                    with self.metrics.adapters.track(adapters, timer):
+                        yield run
                 finally:
                     timer.finish()
                     record.facts.update(
@@ -149,6 +154,11 @@ class Generator:
                         held_seconds=round(held, 3),
                         first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),
                     )
+
+    async def log_prompts(self, record: Record, served: Served, prompts: Iterable[list[int]]) -> None:
+        if (settings := self.settings()).log_prompts:
+            texts = (served.tokenizer.decode(tokens[: settings.max_log_len]) for tokens in prompts)
+            record.facts["prompt"] = await asyncio.to_thread(lambda: "\n".join(texts)[: settings.max_log_len])
 
     def _most_sequences(self) -> float:
         """While no model serves, it is the gate that bounds what waits."""

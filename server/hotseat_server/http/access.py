@@ -101,7 +101,7 @@ class RequireKey:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
-        record.has_key = any(map(self._keys.accepts, digests))
+        record.key = next(filter(self._keys.accepts, digests), None)
         record.is_admin = not self._keys.admin.isdisjoint(digests)
         if record.has_key or not self._keys.is_needed or route_path(scope) in _KEYLESS_PATHS:
             return await self._app(scope, receive, send)

@@ -33,11 +33,15 @@ class Record:
     path: str
     headers: Headers
     arrived: float = field(default_factory=time.monotonic)
-    has_key: bool = False
-    """It came with a valid one."""
+    key: bytes | None = None
+    """The digest of the valid key that it came with."""
     is_admin: bool = False
     facts: dict[str, object] = field(default_factory=dict)
     """For the log line."""
+
+    @property
+    def has_key(self) -> bool:
+        return self.key is not None
 
     @staticmethod
     def of(scope: Scope) -> "Record":

@@ -40,7 +40,7 @@ def _error_body(error: ApiError, record: Record) -> Json:
     """In the shape of the route's API."""
     # The message may quote the prompt, so the log does not get it.
     record.facts["error"] = error.code or error.param or error.status
-    if record.path.startswith("/v1/model/"):
+    if record.path.startswith(("/v1/model/", "/v1/lora/", "/v1/soft_prompt/")):
         return {"status": "error", "message": str(error)}
     if _is_kobold(record):
         kind = _KOBOLD_ERRORS.get(error.status, "bad_input" if error.status < 500 else "server_error")

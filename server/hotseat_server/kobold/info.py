@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request
 
-from hotseat_server.errors import ApiError
-from hotseat_server.http.body import Body
 from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json
 from hotseat_server.switching.gate import Gate
@@ -14,10 +12,6 @@ from hotseat_spec.settings import ServerSettings
 API_VERSION = "1.2.5"
 # Clients choose what to send by this. From 1.88 on, Lite would leave its placeholders for the server to expand.
 _KOBOLDCPP_VERSION = "1.87"
-
-
-class SoftPrompt(Body):
-    value: str = ""
 
 
 def kobold_info_routes(gate: Gate, settings: Callable[[], ServerSettings], is_protected: bool) -> APIRouter:
@@ -43,20 +37,6 @@ def kobold_info_routes(gate: Gate, settings: Callable[[], ServerSettings], is_pr
     @versioned.get("/config/max_context_length")
     async def max_context_length() -> Json:
         return {"value": gate.latest().engine.prepared.plan.max_model_len}
-
-    @versioned.get("/config/soft_prompt")
-    async def soft_prompt() -> Json:
-        return {"value": ""}
-
-    @versioned.put("/config/soft_prompt", openapi_extra=SoftPrompt.openapi())
-    async def choose_soft_prompt(request: Request) -> Json:
-        if (await SoftPrompt.read(request)).value:
-            raise ApiError(400, "value must be empty, since this server has no soft prompts.", "value")
-        return {}
-
-    @versioned.get("/config/soft_prompts_list")
-    async def soft_prompts() -> Json:
-        return {"values": []}
 
     @router.get("/api/extra/version")
     async def features() -> Json:

@@ -62,7 +62,7 @@ class GenerateRequest(Ask):
         return {"max_tokens": max_tokens, "logprobs": _TOP_LOGPROBS if self.logprobs else None}
 
     def _context(self, served: Served) -> int:
-        limit = served.engine.prepared.plan.max_model_len
+        limit = self.context(served)
         return max(min(self.max_context_length or limit, limit), 2)
 
 

@@ -18,6 +18,7 @@ from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json, Reply
 from hotseat_server.kobold.jobs import Job, Jobs
 from hotseat_server.kobold.requests import GenerateRequest
+from hotseat_server.kobold.soft_prompts import SoftPrompts
 from hotseat_server.openai.tokens import MAX_TEXT_LENGTH, ForModel, decode, encode, on_tokenizer
 from hotseat_server.switching.served import Served
 
@@ -42,9 +43,9 @@ class IdsRequest(ForModel):
 
 
 class Generations:
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, soft_prompts: SoftPrompts) -> None:
         self.jobs = Jobs()
-        self._generator = generator
+        self._generator, self._soft_prompts = generator, soft_prompts
         self._started = time.monotonic()
         self._total = 0
         self._latest = {"last_process": 0.0, "last_eval": 0.0, "last_input_count": 0, "last_token_count": 0}
@@ -60,6 +61,7 @@ class Generations:
         outputs: defaultdict[int, list[Delta]] = defaultdict(list)
         news: asyncio.Queue[Delta | None] = asyncio.Queue()
         runs: list[Run] = []
+        body.prefer_adapter(self._soft_prompts.chosen(request))
 
         async def work() -> None:
             began = first = time.monotonic()
@@ -126,8 +128,8 @@ def _result(body: GenerateRequest, run: Run | None, deltas: list[Delta]) -> Json
     }
 
 
-def kobold_routes(generator: Generator) -> APIRouter:
-    router, generations = APIRouter(prefix="/api", tags=["KoboldAI"]), Generations(generator)
+def kobold_routes(generator: Generator, soft_prompts: SoftPrompts) -> APIRouter:
+    router, generations = APIRouter(prefix="/api", tags=["KoboldAI"]), Generations(generator, soft_prompts)
 
     @router.post("/latest/generate", include_in_schema=False)
     @router.post("/v1/generate", openapi_extra=GenerateRequest.openapi())

@@ -11,6 +11,7 @@ from hotseat_engine.process.client import EngineClient
 from hotseat_engine.request import Stats
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_server.http.record import Record
+from hotseat_server.metrics.adapters import AdapterUse
 from hotseat_server.metrics.requests import SECONDS, TOKENS, RequestMetrics, Timer
 from hotseat_server.switching.gate import Gate
 from hotseat_spec.settings import ServerSettings
@@ -23,6 +24,7 @@ class Metrics(Collector):
         self.model_name = ""
         """The label on every series. It is the server's own name, so that a switch does not start new series."""
         self.count_held: Callable[[], int] = lambda: gate.num_held
+        self.adapters = AdapterUse()
         self._gate = gate
         self._engines: set[EngineClient] = set()
         self._ended = Stats()
@@ -112,7 +114,7 @@ class Metrics(Collector):
             blocks = served.engine.prepared.plan.num_blocks
             cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks), "enable_prefix_caching": "True"}
             yield _info("vllm:cache_config_info", "The KV cache's shape.", cache, 1)
-        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        adapters = self.adapters.labels(len(served.adapters) if served else 0)
         yield _info("vllm:lora_requests_info", "The adapters in use, and when that was so.", adapters, time.time())
 
     def _count_step(self, stats: Stats) -> None:

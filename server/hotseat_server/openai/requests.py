@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PrivateAttr, StrictInt, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, StrictInt, WrapValidator, field_validator
 
 from hotseat_engine.errors import RequestError
 from hotseat_engine.params import MAX_LOGPROBS
@@ -26,6 +26,20 @@ def _refuse(value: object) -> None:
 Unsupported = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported.")]
 
 
+def _one_of_four(value: Any, validate: Any) -> Any:
+    try:
+        return validate(value)
+    except ValueError:
+        raise ValueError("must be a string or a list of token ids, or a list of either") from None
+
+
+Texts = Annotated[str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]], WrapValidator(_one_of_four)]
+
+
+def each_of(texts: Any) -> list[str | list[int]]:
+    return [texts] if not isinstance(texts, list) or not texts or isinstance(texts[0], int) else texts
+
+
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -46,37 +60,31 @@ class OpenAIRequest(Ask):
     functions: Unsupported = None
     allowed_token_ids: Unsupported = None
 
-    _most_tokens: int | None = PrivateAttr(None)
+    _cut_lengths: set[int | None] = PrivateAttr(set())
 
     def may_be_cut(self, tokens: list[int]) -> bool:
-        return len(tokens) == self._most_tokens
+        return len(tokens) in self._cut_lengths
 
-    def _fitted(self, prompt: str | list[int], served: Served, max_tokens: int | None, add_special: bool) -> list[int]:
-        tokenizer, context = served.tokenizer, served.engine.prepared.plan.max_model_len
+    def _fitted(
+        self, index: int, prompt: str | list[int], served: Served, max_tokens: int | None, add_special: bool
+    ) -> list[int]:
+        tokenizer, context = served.tokenizer, self.context(served, index)
         count = self.truncate_prompt_tokens
         if count == 0:
             raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
         if count == -1 or (count is None and self.truncation_length):
             total = min(self.truncation_length or context, context)
             count = max(total - (total // 5 if max_tokens is None else max_tokens), 1)
-        self._most_tokens = count
+        self._cut_lengths.add(count)
         encode: Callable[[str, bool], list[int]] = tokenizer.encode if count is None else tokenizer.encode_end
         tokens = encode(prompt, add_special) if isinstance(prompt, str) else prompt
         return tokens if count is None else keep_end(tokens, count, tokenizer.start_tokens)
 
 
 class CompletionRequest(OpenAIRequest):
-    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    prompt: Texts
     logprobs: int | None = None
     add_special_tokens: bool = aliased("add_special_tokens", "add_bos_token", default=True)
-
-    @field_validator("prompt", mode="wrap")
-    @classmethod
-    def _one_of_four(cls, value: Any, validate: Any) -> Any:
-        try:
-            return validate(value)
-        except ValueError:
-            raise ValueError("must be a string or a list of token ids, or a list of either") from None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -84,15 +92,15 @@ class CompletionRequest(OpenAIRequest):
         return None if value is False else value
 
     def given_prompts(self) -> list[str | list[int]]:
-        prompt: Any = self.prompt
-        if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], int):
-            return [prompt]
-        if (count := len(prompt)) > MAX_SEQUENCES:
+        prompts = each_of(self.prompt)
+        if (count := len(prompts)) > MAX_SEQUENCES:
             raise ApiError(400, f"A request may have {MAX_SEQUENCES} prompts, and this one has {count}.", "prompt")
-        return prompt
+        return prompts
 
     def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
-        return [self._fitted(prompt, served, max_tokens, self.add_special_tokens) for prompt in self.given_prompts()]
+        return [
+            self._fitted(*each, served, max_tokens, self.add_special_tokens) for each in enumerate(self.given_prompts())
+        ]
 
     def own_params(self, served: Served) -> dict[str, Any]:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
@@ -118,9 +126,8 @@ class ChatRequest(OpenAIRequest, Conversation):
         return [Guide("grammar", forcing_grammar(forced, self.may_call_several), "tools")]
 
     def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
-        return [
-            self._fitted(self.render(served.tokenizer, served.settings), served, max_tokens, self.add_special_tokens)
-        ]
+        text = self.render(served.tokenizer, served.settings)
+        return [self._fitted(0, text, served, max_tokens, self.add_special_tokens)]
 
     def own_params(self, served: Served) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -16,14 +16,16 @@ from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json, Reply
 from hotseat_server.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.openai.shapes import ChatChoice, Choice, TextChoice, usage
+from hotseat_server.switching.models import Listing
 
 
 def openai_routes(generator: Generator) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
 
-    def card(name: str, context: int | None) -> Json:
-        return {"id": name, "object": "model", "created": started, "owned_by": "hotseat", "max_model_len": context}
+    def card(name: str, listing: Listing) -> Json:
+        more = {"max_model_len": listing.context, "parent": listing.parent}
+        return {"id": name, "object": "model", "created": started, "owned_by": "hotseat"} | more
 
     def reply(request: Request, body: OpenAIRequest, shape: type[Choice]) -> Response:
         bodies = _answer(generator, Record.of(request.scope), body, shape)
@@ -31,14 +33,14 @@ def openai_routes(generator: Generator) -> APIRouter:
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(*pair) for pair in generator.models.contexts().items()]}
+        return {"object": "list", "data": [card(*pair) for pair in generator.models.listings().items()]}
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Json:
-        contexts = generator.models.contexts()
-        if name not in contexts:
-            raise unknown_model(name, contexts)
-        return card(name, contexts[name])
+        listings = generator.models.listings()
+        if name not in listings:
+            raise unknown_model(name, listings)
+        return card(name, listings[name])
 
     @router.post("/completions", openapi_extra=CompletionRequest.openapi())
     async def complete(request: Request) -> Response:

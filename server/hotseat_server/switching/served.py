@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from hotseat_engine.errors import ModelError
+from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.sources.locate import model_name
 from hotseat_engine.tokenizer import Tokenizer
@@ -43,12 +46,14 @@ class Users:
 
 @dataclass(frozen=True)
 class Served:
-    """Two revisions that differ only in their names share the engine and its users."""
+    """Two revisions that differ only in their names and adapters share the engine and its users."""
 
     revision: Revision
-    """With the commit that was loaded."""
+    """With the commits that were loaded."""
     engine: EngineClient
     tokenizer: Tokenizer
+    adapters: Mapping[str, AdapterFile] = field(default_factory=dict)
+    """By name."""
     checks: tuple[Check, ...] = ()
     """Those that it has passed."""
     users: Users = field(default_factory=Users)
@@ -62,12 +67,26 @@ class Served:
 
     def name_for(self, requested: str | None) -> str:
         """The name to answer under. Raises a 404 for a model that is not this one."""
-        if requested in self.names:
+        if requested in self.names or self.adapter_for(requested):
             return str(requested)
         if not requested or requested in self.former_names + self.shared_names:
             return self.names[0]
-        raise unknown_model(requested, self.names)
+        raise unknown_model(requested, [*self.names, *self.adapters])
+
+    def adapter_for(self, requested: str | None) -> str | None:
+        """The adapter that a request's `model` names, by itself or as BASE:ADAPTER. Either may have colons too."""
+        if not requested or requested in self.names:
+            return None
+        bases = self.names + self.former_names + self.shared_names
+        rests = (requested.removeprefix(f"{base}:") for base in bases)
+        return next((name for name in (requested, *rests) if name in self.adapters), None)
 
 
 def names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
+
+
+def check_names(assignment: Assignment) -> None:
+    wanted = assignment.wanted
+    if taken := {adapter.name for adapter in wanted.adapters}.intersection(names_of(wanted.model, assignment)):
+        raise ModelError("BadAdapter", f"The adapter {min(taken)} has a name of the model itself. Give it another.")

@@ -13,15 +13,14 @@ from typing import Literal
 
 from hotseat_engine.errors import ModelError, one_line, size_text
 from hotseat_engine.plan import Plan
-from hotseat_engine.prepared import Prepared
 from hotseat_server.metrics.server import Metrics
 from hotseat_server.switching.checks import run_checks
 from hotseat_server.switching.gate import NO_MODEL, STILL_LOADING, Gate
-from hotseat_server.switching.loader import Loader
+from hotseat_server.switching.loader import Loader, Parts
 from hotseat_server.switching.note import Attempt, AttemptNote
-from hotseat_server.switching.served import Served, names_of
-from hotseat_spec.assignment import Assignment, Revision
-from hotseat_spec.server_status import Failure, Phase, RevisionStatus, ServerStatus
+from hotseat_server.switching.served import Served, check_names, names_of
+from hotseat_spec.assignment import Assignment, Revision, same_revision
+from hotseat_spec.server_status import Failure, Phase, ServerStatus
 from hotseat_spec.settings import Check, RolloutSettings
 
 logger = logging.getLogger(__name__)
@@ -77,6 +76,7 @@ class Supervisor:
             self._cancel_switch()
             return
         self._gate.limits = assignment.rollout
+        self._loader.vector_space.follow(assignment)
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
             self._retry_seconds = _FIRST_RETRY_SECONDS
         if before and (before.wanted.id, before.rollout) != (assignment.wanted.id, assignment.rollout):
@@ -98,12 +98,14 @@ class Supervisor:
             phase="Stopping" if self._stopping else self._loader.phase or at_rest,
             ready=self._gate.accepting and not self.is_leaving,
             attempt=assignment.attempt if assignment else 0,
-            wanted=assignment and _status_of(assignment.wanted),
-            serving=served and _status_of(served.revision),
+            wanted=assignment and assignment.wanted.status(),
+            serving=served and served.revision.status(),
             strategy=self._strategy,
             progress=self._loader.progress,
             device=served and served.engine.prepared.plan.device,
             backend=served and served.engine.backend,
+            adapters=tuple(served.adapters) if served else (),
+            vector_space=served and served.engine.prepared.vector_space,
             error=self._unreadable or (assignment and self._failure_of(assignment)),
         )
 
@@ -156,7 +158,7 @@ class Supervisor:
             if self._good is not None or self._failure_of(assignment):
                 await self._restore(assignment, spare)
             failure = self._failure_of(assignment)
-            if self._good is not None and _same_model(self._good.revision, assignment.wanted, aliases=True):
+            if self._good is not None and same_revision(self._good.revision, assignment.wanted):
                 if self._gate.served is not None:
                     await self._keep(self._gate.served, assignment)
             elif failure is None or failure.transient:
@@ -167,6 +169,8 @@ class Supervisor:
                     await self._restore(assignment, spare)
         finally:
             keep_files()
+            if good := self._good:
+                good.engine.adapters.keep_only([each.info.key for each in good.adapters.values()])
             self._loader.phase, self._replacing = None, False
             self._note.clear()
 
@@ -189,24 +193,25 @@ class Supervisor:
         if old is None:
             self._gate.refuse(STILL_LOADING)
 
-        async def load(prepared: Prepared) -> Served:
-            if not _is_known_good(assignment):
-                self._note.write(Attempt(revision=wanted.id, fallback=self._good and self._good.revision))
-            return await self._loader.load(wanted, prepared, checks, rollout.load_timeout)
+        check_names(assignment)
+
+        async def load(parts: Parts) -> Served:
+            self._note_attempt(assignment)
+            return await self._loader.load(wanted, parts, checks, rollout.load_timeout)
 
         new = None
         with self._cancellable():
-            if old is not None and _same_model(old.revision, wanted, aliases=False):
-                renamed = replace(old, revision=wanted.model_copy(update={"commit": old.revision.commit}))
-                new = await run_checks(renamed, checks)
+            if old is not None and _same_model(old.revision, wanted):
+                self._note_attempt(assignment)
+                new = await self._loader.adapt(old, wanted, checks, rollout.load_timeout)
             else:
                 new_nonce = old is not None and old.revision.nonce != wanted.nonce
-                prepared = await self._loader.prepare(wanted, must_resolve=new_nonce)
+                parts = await self._loader.prepare(wanted, checks, must_resolve=new_nonce)
                 await self._loader.wait_for_drains()
                 if old is not None:
-                    self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, prepared.plan)
+                    self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, parts.prepared.plan)
                 if old is None or self._strategy == "Overlap":
-                    new = await load(prepared)
+                    new = await load(parts)
                 else:
                     await self._ensure_way_back(old)
                     await self._leave()
@@ -215,13 +220,17 @@ class Supervisor:
             self._gate.hold()
             self._loader.retire(old, rollout.drain_timeout)
             await self._loader.wait_for_drains()
-            new, old = await load(prepared), None
-        names = self._serve(new, assignment).names
+            new, old = await load(parts), None
+        names = (*self._serve(new, assignment).names, *new.adapters)
         self._note.clear()
         self._metrics.count_switch(time.monotonic() - started)
         logger.info("Serving %s after %.1f s, as: %s", _describe(wanted), time.monotonic() - started, ", ".join(names))
         if old is not None and old.engine is not new.engine:
             self._loader.retire(old, rollout.drain_timeout)
+
+    def _note_attempt(self, assignment: Assignment) -> None:
+        if not _is_known_good(assignment):
+            self._note.write(Attempt(revision=assignment.wanted.id, fallback=self._good and self._good.revision))
 
     async def _leave(self) -> None:
         """If others can serve, waits until they get the traffic, so that only stragglers have to be held."""
@@ -281,6 +290,7 @@ class Supervisor:
         if served.revision.id == assignment.wanted.id:
             self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
         self._metrics.model_name = assignment.name or self._metrics.model_name or names[0]
+        self._loader.vector_space.note(served.engine.prepared)
         self._replacing = False
         self._gate.open(self._good)
         served.engine.on_death = self._on_death
@@ -363,12 +373,10 @@ def _choose(asked: str, old: Plan, new: Plan) -> Strategy:
     return "Overlap"
 
 
-def _same_model(loaded: Revision, wanted: Revision, aliases: bool) -> bool:
-    """Whether `loaded` is `wanted`, or would be but for its aliases."""
+def _same_model(loaded: Revision, wanted: Revision) -> bool:
+    """Whether `loaded` would be `wanted` but for its aliases and adapters."""
     if wanted.commit and loaded.commit and wanted.commit != loaded.commit:
         return False
-    if aliases:
-        return loaded.id == wanted.id
     unnamed = [
         (each.model.model_dump(exclude={"aliases"}), each.engine.model_dump(), each.nonce) for each in (loaded, wanted)
     ]
@@ -385,7 +393,3 @@ def _as_model_error(error: Exception) -> ModelError:
 
 def _describe(revision: Revision) -> str:
     return f"{revision.model.source} (revision {revision.id})"
-
-
-def _status_of(revision: Revision) -> RevisionStatus:
-    return RevisionStatus(id=revision.id, source=revision.model.source, commit=revision.commit)

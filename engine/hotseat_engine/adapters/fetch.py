@@ -1,0 +1,68 @@
+"""Turns an adapter's source into a folder on this machine, by the same ways and into the same cache as a model's."""
+
+from pathlib import Path
+
+from hotseat_engine.adapters.options import CONFIG_FILE, misfit, read_options
+from hotseat_engine.errors import ModelError
+from hotseat_engine.prepared import OnProgress
+from hotseat_engine.sources import hub
+from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.sources.download import Wanted
+from hotseat_engine.sources.locate import is_s3, local_folder
+from hotseat_spec.settings import AdapterSettings
+
+_SAFETENSORS = "adapter_model.safetensors"
+_PICKLE = "adapter_model.bin"
+
+
+class _AdapterFiles(Wanted):
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return (CONFIG_FILE,)
+
+    def comes_first(self, name: str) -> bool:
+        return name == CONFIG_FILE
+
+    def may_come_last(self, name: str) -> bool:
+        return name == _SAFETENSORS or (self.pickles and name == _PICKLE)
+
+    def is_whole(self, folder: Path) -> bool:
+        return any(self.may_come_last(name) and (folder / name).exists() for name in (_SAFETENSORS, _PICKLE))
+
+
+def fetch(
+    adapter: AdapterSettings, commit: str | None, cache: WeightCache, allow_pickle: bool, report: OnProgress
+) -> tuple[Path, str | None]:
+    """Its folder, and its commit if it was downloaded."""
+    source, wanted = adapter.source, _AdapterFiles(weights=False, pickles=allow_pickle)
+    folder = local_folder(source)
+    if adapter.revision and (folder or is_s3(source)):
+        raise misfit("Only an adapter from the hub has a revision. To read another source again, change its nonce.")
+    if folder:
+        _check_folder(folder)
+        return folder, None
+    if is_s3(source):
+        from hotseat_engine.sources import s3  # boto3 takes a while to import
+
+        return s3.fetch(source, commit, cache, read_options, report, wanted)
+    return hub.fetch(source, commit or adapter.revision, cache, read_options, report, wanted)
+
+
+def weights_file(folder: Path, allow_pickle: bool) -> Path:
+    for name in (_SAFETENSORS, _PICKLE) if allow_pickle else (_SAFETENSORS,):
+        if (folder / name).exists():
+            return folder / name
+    other = f"and no {_PICKLE}" if allow_pickle else f"and a pickled {_PICKLE} is read only with model.allowPickle"
+    raise misfit(f"It has no {_SAFETENSORS}, {other}.")
+
+
+def _check_folder(folder: Path) -> None:
+    try:
+        if not folder.exists():
+            raise ModelError("ModelNotFound", f"The folder {folder} does not exist.")
+        if not (folder / CONFIG_FILE).exists():
+            raise ModelError("ModelNotFound", f"{folder} is not a folder that holds an {CONFIG_FILE}.")
+    except PermissionError:
+        raise ModelError("AccessDenied", f"The server's user may not read the folder {folder}.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError("ModelNotFound", f"Its source cannot be a folder: {error}.") from None

@@ -1,0 +1,12 @@
+"""What is known of an adapter without its weights."""
+
+from msgspec import Struct
+
+
+class AdapterInfo(Struct, frozen=True):
+    key: str
+    """A hash of its weights. The engine and the prefix cache know it by this, and never by a name."""
+    soft_tokens: int
+    """The places that a soft prompt takes in the context. 0 for LoRA."""
+    commit: str | None
+    """Set for one that was downloaded."""
