@@ -15,7 +15,8 @@ void write_slot(const Cache& cache, const float* keys, const float* values, Size
     T* value = static_cast<T*>(cache.values) + page * kPanel * cache.value_size + offset * kPanel;
     for (Size i = 0; i < size; i++) put(key + i * kPanel, keys[head * size + i]);
     for (Size first = 0; first < cache.value_size; first += kPanel, value += kPanel * kPanel) {
-      for (Size i = 0; i < kPanel; i++) put(value + i, first + i < size ? values[head * size + first + i] : 0.f);
+      const float* from = values + head * size + first;
+      for (Size i = 0; i < kPanel; i += kLanes) put(value + i, load(from + i, size - first - i));
     }
   }
 }

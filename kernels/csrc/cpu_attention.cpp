@@ -5,9 +5,9 @@
 
 namespace hotseat {
 
-void Cpu::write_kv(const Cache& cache, Address queries, Size query_stride, Address keys, Size key_stride, Address values,
-                   Size value_stride, Size rows, Size heads, Address slots, Address positions, Address table,
-                   Size table_rows, Size turned, Address query_norm, Address key_norm, float eps) {
+void Cpu::write_kv(const Cache& cache, Address queries, Size query_stride, Address keys, Size key_stride,
+                   Address values, Size value_stride, Size rows, Size heads, Address slots, Address positions,
+                   Address table, Size table_rows, Size turned, Address query_norm, Address key_norm, float eps) {
   check_indices(ints(slots), rows, cache.blocks * kPanel, "cache slot", -1);
   if (turned) check_indices(ints(positions), rows, table_rows, "position");
   const Size size = cache.head_size;

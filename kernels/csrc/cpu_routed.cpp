@@ -63,8 +63,8 @@ void Cpu::add_low_rank(const Adapters& adapters, Address out, Size out_stride, S
     }
   }
   pool_.run(updates_.size(), [&](Size task, int) {
-    const Update& update = updates_[task];
-    routines_.add_low_rank(*update.low_rank, {floats(x), x_stride}, {floats(out), out_stride}, update.rows, update.count);
+    const Update& each = updates_[task];
+    routines_.add_low_rank(*each.low_rank, {floats(x), x_stride}, {floats(out), out_stride}, each.rows, each.count);
   });
 }
 

@@ -18,9 +18,11 @@ struct Group {
 
 INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
 // Spelled out, since GCC would otherwise gather products in registers that the sums need.
+// Without the copy, it may leave the array of sums in memory.
 INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
-  Ints product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  Ints product, copy = sum;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(copy), "=&x"(product) : "x"(a), "x"(b));
+  sum = copy;
 }
 
 #else
@@ -68,7 +70,7 @@ void embed_row(const Group* panels, Size width, Size id, float* out) {
 }
 
 template <int R, int P>
-__attribute__((noinline)) void multiply(const Linear& op, const Group* panels, Size row, Size column, Lookahead ahead) {
+NOINLINE void multiply(const Linear& op, const Group* panels, Size row, Size column, Lookahead ahead) {
   const Size groups = ceil_div(op.weight.in, kGroup), stride = groups * kGroup;
   // Past its end, a row holds anything. The weights there are zeros.
   const int16_t* x = op.whole + row * stride;

@@ -39,13 +39,11 @@ __attribute__((flatten, noinline)) void update_rows(const LowRank& update, const
 }
 
 void add_low_rank(const LowRank& update, Rows x, Rows out, const int32_t* rows, Size count) {
-  for (Size tiles = ceil_div(count, kTileRows); tiles > 0; tiles--) {
-    Size some = ceil_div(count, tiles);
+  for_parts(count, kTileRows, [&](Size first, Size some) {
     with_type(update.down.type, update.down.data, [&](const auto* down) {
-      with_rows(some, [&](auto r) { update_rows<decltype(r)::value>(update, down, x, out, rows); });
+      with_rows(some, [&](auto r) { update_rows<decltype(r)::value>(update, down, x, out, rows + first); });
     });
-    rows += some, count -= some;
-  }
+  });
 }
 
 }  // namespace

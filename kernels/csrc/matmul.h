@@ -42,7 +42,7 @@ void embed(const Matrix& weight, Size id, float* out) {
 }
 
 template <int R, int P, class T>
-__attribute__((noinline)) void multiply(const Linear& op, const T* panels, Size row, Size column, Lookahead ahead) {
+NOINLINE void multiply(const Linear& op, const T* panels, Size row, Size column, Lookahead ahead) {
   const float* x[R];
   UNROLL for (int r = 0; r < R; r++) x[r] = op.x.data + (row + r) * op.x.stride;
   Tile<R, P> tile;
@@ -63,12 +63,15 @@ constexpr Size kPace<Bytes> = kLine;
 // One tile of rows reads each weight once, so memory sets the pace: stream the panels, fetching a little ahead.
 template <int R, class T>
 void stream_panels(const Linear& op, const T* weights, Size row, Size first_panel, Size end_panel) {
-  constexpr Size kBytesAhead = 2048;
+  constexpr Size kBytesAhead = 2048, kMostAhead = 160 << 10;
   const Size size = op.weight.panel_bytes / sizeof(T);
   for_panels<R>(first_panel, end_panel, [&](auto panels, Size panel) {
     constexpr int P = decltype(panels)::value;
     const T* from = weights + panel * size;
-    const char* next = reinterpret_cast<const char*>(from) + kBytesAhead / P;
+    // Several panels are as many streams, which each start cold. Quantized ones are short, so fetch the next ones.
+    const Size bytes = P * op.weight.panel_bytes;
+    const bool short_streams = P > 1 && has_spans(op.weight.type) && bytes <= kMostAhead;
+    const char* next = reinterpret_cast<const char*>(from) + (short_streams ? bytes : kBytesAhead / P);
     multiply<R, P>(op, from, row, panel * kPanel, {next, kPace<T>});
   });
 }
@@ -79,22 +82,20 @@ void reuse_panels(const Linear& op, const T* weights, Size first_row, Size rows,
   const Size size = op.weight.panel_bytes / sizeof(T);
   Size tiles = ceil_div(rows, kTileRows);
   Size step = ceil_div(kPace<T>, tiles), share = op.weight.panel_bytes / tiles;
-  Size least = rows / tiles, longer = rows % tiles;  // 16 rows go as 6 + 5 + 5
   for (Size panel = first_panel; panel < end_panel; panel++) {
     const T* from = weights + panel * size;
     const char* next = reinterpret_cast<const char*>(from + size);
-    for (Size tile = 0, row = first_row; tile < tiles; tile++) {
-      Size count = least + (tile < longer);
+    for_parts(rows, kTileRows, [&](Size row, Size count) {
       with_rows(count, [&](auto r) {
-        multiply<decltype(r)::value, 1>(op, from, row, panel * kPanel, {next + tile * share, step});
+        multiply<decltype(r)::value, 1>(op, from, first_row + row, panel * kPanel, {next, step});
       });
-      row += count;
-    }
+      next += share;
+    });
   }
 }
 
 void linear(const Linear& op, Size first_row, Size end_row, Size first_panel, Size end_panel) {
-  auto multiply_by = [&](auto* weights) {
+  auto multiply_by = [&](const auto* weights) {
     Size rows = end_row - first_row;
     if (rows > kTileRows) return reuse_panels(op, weights, first_row, rows, first_panel, end_panel);
     with_rows(rows, [&](auto r) { stream_panels<decltype(r)::value>(op, weights, first_row, first_panel, end_panel); });

@@ -46,6 +46,8 @@ NB_MODULE(_native, m) {
   using namespace hotseat;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
+  m.attr("LEAST_SPAN") = kLeastSpan;
+  m.attr("MOST_SPAN") = kMostSpan;
   m.attr("MAX_RANK") = kMaxRank;
   nb::enum_<Type>(m, "Type")
       .value("float32", Type::float32)
@@ -59,10 +61,10 @@ NB_MODULE(_native, m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::class_<Matrix>(m, "Matrix").def(
-      "__init__", [](Matrix* self, Address data, Type type, Size out, Size in, Size panel_bytes, Size span, Address order) {
-        new (self) Matrix{floats(data), type, out, in, panel_bytes, span, ints(order)};
-      });
+  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address data, Type type, Size out, Size in,
+                                                     Size panel_bytes, Size span, Address order) {
+    new (self) Matrix{floats(data), type, out, in, panel_bytes, span, ints(order)};
+  });
   nb::class_<LowRank>(m, "LowRank").def(nb::init<Size, Matrix, Matrix>());
   nb::class_<Experts>(m, "Experts").def("__init__", [](Experts* self, std::vector<Matrix> matrices) {
     new (self) Experts{std::make_shared<decltype(matrices)>(std::move(matrices))};

@@ -10,7 +10,8 @@
 namespace hotseat {
 
 const Routines ROUTINES = {
-    pack, pack_quantized, embed, round_row, linear, add_low_rank, add_scaled, add_norm, activate, rope, write_kv, attend,
+    pack, pack_quantized, embed, round_row, linear, add_low_rank,
+    add_scaled, add_norm, activate, rope, write_kv, attend,
 };
 
 }  // namespace hotseat

@@ -18,8 +18,8 @@ constexpr Size kTileRows = 6;
 // Inputs that share a scale in an int8 matrix. Their products with 16-bit integers cannot overflow 32 bits.
 constexpr Size kGroup = 64;
 
-// A span of a quantized matrix is a multiple of this, and like a group is short enough not to overflow.
-constexpr Size kLeastSpan = 32;
+// The bounds of a span of a quantized matrix, which like a group is too short to overflow.
+constexpr Size kLeastSpan = 32, kMostSpan = 128;
 constexpr Size kMaxRank = 512;
 
 // int8 is what int8.h rounds to. The types after it are those that checkpoints come in, which quantized.h reads.

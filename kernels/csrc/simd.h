@@ -10,6 +10,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 // GCC keeps an array of vectors in registers only if every loop over it is unrolled.
 #define UNROLL _Pragma("GCC unroll 8")
 
@@ -27,12 +28,6 @@ struct Half {
 struct Brain {
   uint16_t bits;
 };
-
-// float8_e4m3fn. It loads as a float that is kFloat8Scale too small, and NaN loads as a number.
-struct Float8 {
-  uint8_t bits;
-};
-constexpr float kFloat8Scale = 256.f;
 
 INLINE Size min(Size a, Size b) { return a < b ? a : b; }
 INLINE Size max(Size a, Size b) { return a > b ? a : b; }
@@ -76,13 +71,9 @@ INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE void accumulate(Vec& sum, Vec a, Vec b) { asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); }
 INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void put(Half* to, float x) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
-
-// Shifted into place, the bits read as a float16, subnormals included.
-INLINE void load_step(const Float8* from, Vec& low, Vec& high) {
-  __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(from)), 7);
-  __m256i halves = __m256i(Bits(shifted) & 0xbf80bf80);
-  low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-  high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+INLINE void put(Half* to, Vec x) {
+  __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  std::memcpy(to, &halves, sizeof halves);
 }
 
 #else
@@ -102,12 +93,6 @@ INLINE Vec load(const Half* from) {
   return Vec(magnitude | not_finite | (bits & 0x8000) << 16);
 }
 
-INLINE Vec load(const Float8* from) {
-  using Octets = uint8_t __attribute__((vector_size(8)));
-  Bits bits = __builtin_convertvector(read<Octets>(from), Bits);
-  return Vec((bits & 0x7f) << 20 | (bits & 0x80) << 24) * 0x1p112f;
-}
-
 INLINE void put(Half* to, float x) {
   uint32_t sign = read<uint32_t>(&x) >> 16 & 0x8000;
   float size = __builtin_fabsf(x);
@@ -121,10 +106,14 @@ INLINE void put(Half* to, float x) {
   }
   to->bits = uint16_t(sign | bits);
 }
+INLINE void put(Half* to, Vec x) {
+  for (Size i = 0; i < kLanes; i++) put(to + i, x[i]);
+}
 
 #endif
 
 INLINE void put(float* to, float x) { *to = x; }
+INLINE void put(float* to, Vec x) { store(to, x); }
 
 // One step of a panel: its kPanel elements as two vectors.
 template <class T>

@@ -113,6 +113,13 @@ INLINE void with_rows(Size rows, Body body) {
   }
 }
 
+// Calls body(first, count) for the fewest parts of at most `most`, as even as can be: 16 rows go as 6 + 5 + 5.
+template <class Body>
+INLINE void for_parts(Size count, Size most, Body body) {
+  const Size parts = ceil_div(count, most), least = count / parts, longer = count % parts;
+  for (Size part = 0; part < parts; part++) body(part * least + min(part, longer), least + (part < longer));
+}
+
 // Calls body(Count<P>, panel) over a range of panels. With few rows, taking several panels at once
 // gives enough independent sums to hide the latency of a multiply-add.
 template <int R, class Body>

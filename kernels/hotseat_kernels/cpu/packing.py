@@ -25,7 +25,7 @@ _FORMATS = {
     torch.float8_e4m3fn: (_native.Type.float8, 4),
 }
 # Inputs that share a stored scale. A longer group repeats its scale, which keeps integer sums from overflowing.
-_SPANS = (128, 96, 64, 32)
+_SPANS = range(_native.MOST_SPAN, 0, -_native.LEAST_SPAN)
 
 
 @dataclass(frozen=True, slots=True)
