@@ -9,3 +9,6 @@ BLOCK_SIZE = 16
 
 INT8_GROUP = 64
 """Inputs of an int8 matrix that share a scale."""
+
+MAX_RANK = 512
+"""Of a low-rank update."""

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotseat_kernels import INT8_GROUP
+from hotseat_kernels.quantized import Quantized
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -13,3 +14,8 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
     # A group of zeros, or one that is not a number, is all in its scale.
     return (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127).to(torch.int8), scales
+
+
+def as_quantized(weight: Tensor) -> Quantized:
+    whole, scales = quantize(weight)
+    return Quantized(whole.flatten(1)[:, : weight.shape[1]], scales.flatten(1), INT8_GROUP)

@@ -5,12 +5,15 @@ Activations are one row per token, with the tokens of all sequences laid end to 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
+
+from hotseat_kernels import sampling
+from hotseat_kernels.quantized import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -25,6 +28,37 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
+class Experts:
+    """Matrices of one shape and format. A back end may add a layout of its own."""
+
+    matrices: tuple[Matrix, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LowRank:
+    """Adds x @ down.T @ up.T to a linear layer's outputs from `start` on."""
+
+    start: int
+    down: Matrix
+    up: Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class Adapters:
+    """For one linear layer, the updates of each adapter. Those of one adapter do not overlap, and it may have none."""
+
+    updates: tuple[tuple[LowRank, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """Which adapter each row has. A back end may add the rows of each adapter."""
+
+    choices: Tensor
+    """int32 [rows], with -1 for none."""
+
+
+@dataclass(frozen=True, slots=True)
 class KVCache:
     """One layer's keys and values, in the layout of the back end that made it. Unwritten slots may hold anything."""
 
@@ -33,24 +67,60 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
+class Rotation:
+    """RoPE. It turns the first n elements of each head, pairing element i with element i + n / 2."""
+
+    positions: Tensor
+    """int32 [tokens]."""
+    table: Tensor
+    """float32 [positions, n]: each row's cosines, then its sines."""
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    """RMSNorm of each head, with float32 weights of [head_size]."""
+
+    queries: Tensor
+    keys: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
 class Sequences:
-    """Where each sequence of a step lies among the rows and in the cache. The tensors are int32."""
+    """Where each sequence of a step lies among the rows and in the cache. The tensors are int32.
+
+    A step may be padded, with sequences at the end that have no rows and rows at the end that are of no sequence.
+    """
 
     query_starts: Tensor
-    """[sequences + 1]: sequence i has the rows query_starts[i] to query_starts[i + 1], at least one."""
+    """[sequences + 1]: sequence i has the rows query_starts[i] to query_starts[i + 1]."""
     context_lens: Tensor
     """[sequences]: its tokens in the cache. Its rows are the last of those."""
-    block_tables: Tensor
-    """[sequences, blocks]: its blocks in order. Entries past its context are never read."""
+    block_starts: Tensor
+    """[sequences]: where in `blocks` its own begin."""
+    blocks: Tensor
+    """Each sequence's blocks in order. What lies past a sequence's context is never read."""
     max_query_len: int
-    """The most rows of one sequence, here so that nobody reads it back from a GPU."""
+    """No sequence has more rows. It is here so that nobody reads it back from a GPU."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """How a layer weighs keys."""
+
+    scale: float
+    window: int = 0
+    """If set, a query sees only this many keys, its own being the last."""
+    cap: float = 0.0
+    """If set, a scaled score s becomes cap * tanh(s / cap)."""
+    causal: bool = True
+    """If not, a query sees its sequence's whole context, and there is no window."""
 
 
 class Kernels(ABC):
-    """A back end, bound to a device and to the type that weights are kept in."""
+    """A back end, bound to a device and to the type that weights are kept in. No method waits for a GPU."""
 
     name: ClassVar[str]
-    can_record: ClassVar[bool] = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -65,12 +135,26 @@ class Kernels(ABC):
         return self.name
 
     @abstractmethod
-    def pack(self, weight: Tensor) -> Matrix:
-        """Copy a [out_features, in_features] CPU tensor of any float type to the device, rounded to `dtype`."""
+    def pack(self, weight: Weight) -> Matrix:
+        """Copy a [out_features, in_features] matrix from the CPU or the device.
+
+        Floats of any type are rounded to `dtype`. A quantized matrix stays as small as it is, but in the reference.
+        """
 
     @abstractmethod
     def pack_int8(self, weight: Tensor) -> Matrix:
-        """Like `pack`, but rounded as `hotseat_kernels.int8` does. Only the cpu back end saves memory by it."""
+        """Like `pack`, but rounded as `hotseat_kernels.int8` does."""
+
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Experts:
+        return Experts(tuple(matrices))
+
+    def pack_low_rank(self, start: int, down: Tensor, up: Tensor) -> LowRank:
+        """From floats of [rank, in_features] and [outputs, rank]."""
+        return LowRank(start, self.pack(down), self.pack(up))
+
+    def pack_adapters(self, updates: Sequence[Sequence[LowRank]]) -> Adapters:
+        """It copies no weights. An adapter's place in `updates` is its number."""
+        return Adapters(tuple(map(tuple, updates)))
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         """Does `work`, and gives its result and a way to repeat its kernel calls on what their inputs then hold.
@@ -78,7 +162,12 @@ class Kernels(ABC):
         The work may make views, but must compute with kernels alone. The caller keeps its inputs alive. The result is
         valid until the next recording or repeat, of this work or another.
         """
-        raise NotImplementedError
+        result = work()
+
+        def repeat() -> None:
+            result.copy_(work())
+
+        return result, repeat
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """A copy of the rows with these int32 numbers."""
@@ -88,38 +177,76 @@ class Kernels(ABC):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias."""
 
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
+        """x @ weight.T as float32."""
+        return self.linear(x, weight).float()
+
+    def route(self, choices: Tensor, count: int) -> Routes:
+        """Once a step, for `add_low_rank`. There are `count` adapters."""
+        return Routes(choices)
+
     @abstractmethod
-    def embed(self, ids: Tensor, weight: Matrix) -> Tensor:
-        """The rows of `weight` with the int32 numbers `ids`, so that tied embeddings are stored once."""
+    def add_low_rank(self, out: Tensor, x: Tensor, adapters: Adapters, routes: Routes) -> None:
+        """To `out`, which `linear` or `logits` made of x, add the updates of each row's adapter."""
+
+    @abstractmethod
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
+    ) -> Tensor:
+        """For each row, the sum of down(gated activation of up(x)) over the `chosen` experts with its best scores.
+
+        Each is weighted by the softmax of the row's scores: of the chosen ones if `rescale`, else of all. Of equal
+        scores the first is the better. A row that is not a number spoils no other.
+        """
+
+    @abstractmethod
+    def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
+        """The rows of `weight` with the int32 numbers `ids`, times `scale`. So tied embeddings are stored once.
+
+        The matrix is from `pack_int8`, or of floats.
+        """
 
     @abstractmethod
     def add_norm(
         self, residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
     ) -> Tensor:
-        """Add x to `residual` in place, and return the normalised sum: LayerNorm if `centre`, else RMSNorm."""
+        """Add x to `residual` in place, and return the normalised sum: LayerNorm if `centre`, else RMSNorm.
+
+        The weight and the bias are float32.
+        """
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """activation(x), or if `gated`, the activation of each row's first half times its second half."""
 
     @abstractmethod
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
-        """Rotate x, [tokens, heads, head_size], in place, pairing element i with element i + head_size / 2.
-
-        `positions` is int32. `table` is float32 [positions, head_size]: each row's cosines, then its sines.
-        """
-
-    @abstractmethod
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         """Room for `num_blocks` blocks of BLOCK_SIZE tokens."""
 
     @abstractmethod
-    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """Store keys and values, [tokens, kv_heads, head_size], at the int32 `slots`: block * BLOCK_SIZE + offset."""
+    def write_kv(
+        self,
+        cache: KVCache,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        rotation: Rotation | None = None,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        """Normalise and rotate the queries in place, and the keys, which may be overwritten. Store keys and values.
+
+        Each is [tokens, its heads, head_size]. A slot is int32: block * BLOCK_SIZE + offset, or -1 to store nothing.
+        """
 
     @abstractmethod
-    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, scale: float) -> Tensor:
-        """Causal attention of queries, [tokens, heads, head_size], over a cache that already holds their own keys.
+    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
+        """Attention of queries, [tokens, heads, head_size], over a cache that already holds their own keys.
 
-        Neighbouring query heads share a KV head. The result is contiguous and has the shape of `queries`.
+        Neighbouring query heads share a KV head. The result is contiguous and has the shape of `queries`. Rows of no
+        sequence may hold anything.
         """
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """An int32 token for each float32 row, as `hotseat_kernels.sampling` defines."""
+        return sampling.sample(logits, settings)

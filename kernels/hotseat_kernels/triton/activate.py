@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hotseat_kernels.interface import Activation
-from hotseat_kernels.triton.launch import ceil_div, kernel, padded, rows_per_program
+from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, padded, rows_per_program
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -25,7 +25,6 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
         WIDTH=width,
         TILE_ROWS=tile_rows,
         TILE_COLUMNS=tile_columns,
-        enable_fp_fusion=True,
     )
     return out
 
@@ -41,7 +40,9 @@ def _activate(
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     inside = (row < tokens) & (column < WIDTH)

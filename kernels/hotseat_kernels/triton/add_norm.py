@@ -4,7 +4,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.triton.launch import ceil_div, kernel, padded, rows_per_program
+from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, padded, rows_per_program
 
 
 def add_norm(
@@ -30,7 +30,6 @@ def add_norm(
         TILE_COLUMNS=tile_columns,
         # A whole row stays in registers, so a wide one needs more threads.
         num_warps=min(max(tile_columns // 512, 4), 16),
-        enable_fp_fusion=True,
     )
     return out
 
@@ -50,11 +49,14 @@ def _add_norm(
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = tl.arange(0, TILE_COLUMNS)[None, :]
     in_width = column < WIDTH
     inside = (row < tokens) & in_width
+    factor = tl.load(weight + column, in_width, other=0.0)
+    await_inputs(OVERLAP)
 
     residual_at = residual + row * residual_stride + column
     total = tl.load(residual_at, inside, other=0.0)
@@ -67,8 +69,7 @@ def _add_norm(
     result = total.to(tl.float32)
     if CENTRE:
         result = tl.where(in_width, result - tl.sum(result, 1)[:, None] / WIDTH, 0.0)
-    result *= tl.rsqrt(tl.sum(result * result, 1)[:, None] / WIDTH + eps)
-    result *= tl.load(weight + column, in_width, other=0.0).to(tl.float32)
+    result = result * tl.rsqrt(tl.sum(result * result, 1)[:, None] / WIDTH + eps) * factor
     if bias is not None:
-        result += tl.load(bias + column, in_width, other=0.0).to(tl.float32)
+        result += tl.load(bias + column, in_width, other=0.0)
     tl.store(out + row * WIDTH + column, result, inside)

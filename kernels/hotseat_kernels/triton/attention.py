@@ -1,9 +1,12 @@
 # mypy: disable-error-code="import-untyped"
-"""Causal attention over the paged cache, for any mix of prefill and decode in one launch.
+"""Attention over the paged cache, for any mix of prefill and decode.
 
 For one KV head, a sequence's queries form a matrix with a row for each token and each query head in the group. A
 program takes one tile of those rows, so the group shares every read of the cache and may have any size. It walks the
 context a tile of keys at a time, rescaling a running softmax, so no score ever reaches memory.
+
+The one kernel is launched with short tiles for the sequences that fit in one, and with tall tiles for the others. If
+the short ones are too few to fill the card, several programs share each context and a second kernel merges their parts.
 """
 
 import math
@@ -14,11 +17,11 @@ import triton.language as tl
 from torch import Tensor
 
 from hotseat_kernels import BLOCK_SIZE
-from hotseat_kernels.interface import KVCache, Sequences
-from hotseat_kernels.triton.launch import INTERPRETED, kernel, padded
+from hotseat_kernels.interface import Attention, KVCache, Sequences
+from hotseat_kernels.triton.launch import SMALLEST_SIDE, await_inputs, card, inline, kernel, needs_small_tiles, padded
 
-_SMALLEST_SIDE = 16
-"""Of a tile that tensor cores multiply."""
+_MOST_SPLITS = 32
+_LOG2_E = math.log2(math.e)  # The hardware's exponential is base 2.
 
 
 class _Tiling(NamedTuple):
@@ -28,137 +31,260 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(most_rows: int, tile_columns: int, dtype: torch.dtype) -> _Tiling:
-    """Tiles that fit in registers and in the 99 KB of shared memory that an L4 or an RTX 4090 allows.
+def _tiling(is_short: bool, tile_columns: int, dtype: torch.dtype) -> _Tiling:
+    """Tiles that fit in registers and in the card's shared memory, which is 99 KB on an L4 or an RTX 4090.
 
-    A model meets at most two of them, so warming up with one short and one long step compiles all it needs.
+    Block numbers and the keys they lead to divide the stages between them: it takes five to load one tile of keys
+    while the previous one is multiplied.
     """
     wide = tile_columns > 128
-    # The interpreter takes the 16-bit tiles: they are the ones worth testing, and make fewer programs.
-    if dtype == torch.float32 and not INTERPRETED:
-        # Exact float32 products bypass the tensor cores and keep their operands in registers.
-        return _Tiling(rows=_SMALLEST_SIDE, keys=16 if wide else 32, warps=4, stages=1)
-    # Block numbers and the keys they lead to divide the stages between them: it takes five to load one tile of keys
-    # while the previous one is multiplied.
-    if most_rows <= _SMALLEST_SIDE:
-        return _Tiling(rows=_SMALLEST_SIDE, keys=32 if wide else 64, warps=4, stages=5)
+    if needs_small_tiles(dtype):
+        return _Tiling(rows=SMALLEST_SIDE, keys=16 if wide else 32, warps=4, stages=1)
+    if is_short:
+        return _Tiling(rows=SMALLEST_SIDE, keys=32 if wide else 64, warps=4, stages=5)
     if wide:
         return _Tiling(rows=64, keys=32, warps=8, stages=3)
-    return _Tiling(rows=128, keys=32 if tile_columns > 64 else 64, warps=8, stages=5)
+    return _Tiling(
+        rows=128, keys=32 if tile_columns > 64 and card().shared_bytes < 160 << 10 else 64, warps=8, stages=5
+    )
 
 
-def attention(queries: Tensor, cache: KVCache, sequences: Sequences, scale: float) -> Tensor:
+def _splits(programs: int) -> int:
+    return min(max(2 * card().processors // programs, 1), _MOST_SPLITS)
+
+
+def attention(queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
     tokens, heads, head_size = queries.shape
-    kv_heads = cache.keys.shape[2]
-    group = heads // kv_heads
-    num_sequences = sequences.context_lens.shape[0]
-    tile_columns = max(padded(head_size), _SMALLEST_SIDE)
-    tiling = _tiling(sequences.max_query_len * group, tile_columns, queries.dtype)
+    kv_heads, count = cache.keys.shape[2], sequences.context_lens.shape[0]
+    group, tile_columns = heads // kv_heads, max(padded(head_size), SMALLEST_SIDE)
+    short_rows, most_rows = max(padded(group), SMALLEST_SIDE), sequences.max_query_len * group
     out = queries.new_empty(queries.shape)
-    # Lengths stay on the device, so the grid allows each sequence one partial tile beyond the full ones.
-    _attention[tokens * group // tiling.rows + num_sequences, kv_heads](
-        out,
-        queries,
-        cache.keys,
-        cache.values,
-        sequences.query_starts,
-        sequences.context_lens,
-        sequences.block_tables,
-        queries.stride(0),
-        queries.stride(1),
-        sequences.block_tables.stride(0),
-        num_sequences,
-        scale * math.log2(math.e),  # The hardware's exponential is base 2.
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        HEAD_SIZE=head_size,
-        BLOCK_SIZE=BLOCK_SIZE,
-        TILE_ROWS=tiling.rows,
-        TILE_KEYS=tiling.keys,
-        TILE_COLUMNS=tile_columns,
-        TILE_SEQUENCES=256,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        enable_fp_fusion=True,
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_SIZE": head_size, "TILE_COLUMNS": tile_columns}
+
+    def launch(is_short: bool, splits: int, parts: Tensor | None, logs: Tensor | None) -> None:
+        tiling = _tiling(is_short, tile_columns, queries.dtype)
+        # Lengths stay on the device, so the grid allows each sequence one partial tile beyond the full ones.
+        tiles = count if is_short else tokens * group // tiling.rows + count
+        _attention[tiles * kv_heads, splits](
+            *(out, parts, logs, queries, cache.keys, cache.values),
+            *(sequences.query_starts, sequences.context_lens, sequences.block_starts, sequences.blocks),
+            *(queries.stride(0), queries.stride(1), count),
+            **shape,
+            SCALE=kind.scale * (2 / kind.cap if kind.cap else 1) * _LOG2_E,
+            CAP=kind.cap * _LOG2_E,
+            WINDOW=kind.window if kind.causal else 0,
+            CAUSAL=kind.causal,
+            BLOCK_SIZE=BLOCK_SIZE,
+            IS_SHORT=is_short,
+            SHORT_ROWS=short_rows,
+            TILE_ROWS=short_rows if is_short else tiling.rows,
+            TILE_KEYS=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+
+    if most_rows > short_rows:
+        launch(False, 1, None, None)
+    if (splits := _splits(count * kv_heads)) == 1:
+        launch(True, 1, None, None)
+        return out
+    logs = torch.empty(count * kv_heads, short_rows, splits, dtype=torch.float32, device=out.device)
+    parts = logs.new_empty(*logs.shape, tile_columns)
+    launch(True, splits, parts, logs)
+    _merge[count * kv_heads, min(most_rows, short_rows)](
+        out, parts, logs, sequences.query_starts, splits, **shape, SHORT_ROWS=short_rows, TILE_SPLITS=_MOST_SPLITS
     )
     return out
 
 
-@kernel("query_starts", "context_lens", "block_tables", "table_stride", "num_sequences")
+@kernel("query_starts", "context_lens", "block_starts", "blocks", "num_sequences")
 def _attention(
     out: tl.tensor,
+    parts: tl.tensor,
+    logs: tl.tensor,
     queries: tl.tensor,
-    cached_keys: tl.tensor,
-    cached_values: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
     query_starts: tl.tensor,
     context_lens: tl.tensor,
-    block_tables: tl.tensor,
+    block_starts: tl.tensor,
+    blocks: tl.tensor,
     token_stride: int,
     head_stride: int,
-    table_stride: int,
     num_sequences: int,
-    scale_base2: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    IS_SHORT: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    TILE_SEQUENCES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    await_inputs(OVERLAP)
+    kv_head = tl.program_id(0) % KV_HEADS
+    if IS_SHORT:
+        sequence, first_row = tl.program_id(0) // KV_HEADS, 0
+    else:
+        # Backwards, so that the tiles with the most keys start first.
+        tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+        sequence, first_row = _find_tile(query_starts, num_sequences, tile, GROUP, TILE_ROWS)
+    query_start = tl.load(query_starts + sequence)
+    query_len = tl.load(query_starts + sequence + 1) - query_start
+    context_len = tl.load(context_lens + sequence)
+    table = blocks + tl.load(block_starts + sequence)
+    if (first_row >= query_len * GROUP) | ((query_len * GROUP <= SHORT_ROWS) != IS_SHORT):
+        return
 
-    # Sequence i's tiles begin at query_starts[i] * GROUP // TILE_ROWS + i. Ours is the last to begin by `tile`.
+    row = first_row + tl.arange(0, TILE_ROWS)
+    column = tl.arange(0, TILE_COLUMNS)[None, :]
+    inside = (row < query_len * GROUP)[:, None] & (column < HEAD_SIZE)
+    token = (query_start + row // GROUP).to(tl.int64)[:, None]
+    head = (kv_head * GROUP + row % GROUP).to(tl.int64)[:, None]
+    query = tl.load(queries + token * token_stride + head * head_stride + column, inside, other=0.0)
+
+    # Each row sees the keys up to its `last`. The tile's rows see those from `start` to `end` between them.
+    if CAUSAL:
+        earlier = context_len - query_len
+        last, least_last = earlier + row // GROUP, earlier + first_row // GROUP
+        end = tl.minimum(earlier + (first_row + TILE_ROWS - 1) // GROUP + 1, context_len)
+    else:
+        last, least_last, end = context_len - 1 + 0 * row, context_len - 1, context_len
+    start = tl.maximum(least_last + 1 - WINDOW, 0) // TILE_KEYS * TILE_KEYS if WINDOW else 0
+    if parts is not None:
+        share = tl.cdiv(tl.cdiv(end - start, TILE_KEYS), tl.num_programs(1)) * TILE_KEYS
+        start += tl.program_id(1) * share
+        end = tl.minimum(end, start + share)
+
+    # Finite, since a row may see none of a tile's keys.
+    highest = tl.full([TILE_ROWS], -1e30, tl.float32)
+    total = tl.full([TILE_ROWS], 0.0, tl.float32)
+    weighted = tl.full([TILE_ROWS, TILE_COLUMNS], 0.0, tl.float32)
+    keys += kv_head * HEAD_SIZE
+    values += kv_head * HEAD_SIZE
+    if not IS_SHORT and not WINDOW:
+        # Up to here every row sees every key, and nothing needs a mask.
+        start = (least_last + 1) // TILE_KEYS * TILE_KEYS
+        highest, total, weighted = _walk(
+            highest, total, weighted, query, keys, values, table, 0, start, None,
+            KV_HEADS, HEAD_SIZE, SCALE, CAP, WINDOW, BLOCK_SIZE, TILE_KEYS,
+        )  # fmt: skip
+    highest, total, weighted = _walk(
+        highest, total, weighted, query, keys, values, table, start, end, last,
+        KV_HEADS, HEAD_SIZE, SCALE, CAP, WINDOW, BLOCK_SIZE, TILE_KEYS,
+    )  # fmt: skip
+
+    total = tl.maximum(total, 1e-30)
+    result = weighted / total[:, None]
+    if parts is None:
+        tl.store(out + (token * (KV_HEADS * GROUP) + head) * HEAD_SIZE + column, result, inside)
+    else:
+        part = (tl.program_id(0) * SHORT_ROWS + row) * tl.num_programs(1) + tl.program_id(1)
+        tl.store(logs + part, highest + tl.log2(total), row < query_len * GROUP)
+        tl.store(parts + part[:, None] * TILE_COLUMNS + column, result, inside)
+
+
+@inline
+def _find_tile(
+    query_starts: tl.tensor, num_sequences: int, tile: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Sequence i's tiles begin at query_starts[i] * GROUP // TILE_ROWS + i. Ours is the last to begin by `tile`."""
     sequence = -1
-    for searched in range(0, num_sequences, TILE_SEQUENCES):
-        candidate = searched + tl.arange(0, TILE_SEQUENCES)
+    for searched in range(0, num_sequences, 256):
+        candidate = searched + tl.arange(0, 256)
         exists = candidate < num_sequences
         begins = tl.load(query_starts + candidate, exists, other=0) * GROUP // TILE_ROWS + candidate
         sequence += tl.sum((exists & (begins <= tile)).to(tl.int32), 0)
-    query_start = tl.load(query_starts + sequence)
-    query_len = tl.load(query_starts + sequence + 1) - query_start
-    first_row = (tile - (query_start * GROUP // TILE_ROWS + sequence)) * TILE_ROWS
-    if first_row >= query_len * GROUP:
-        return
+    return sequence, (tile - tl.load(query_starts + sequence) * GROUP // TILE_ROWS - sequence) * TILE_ROWS
 
-    row = first_row + tl.arange(0, TILE_ROWS)[:, None]
-    column = tl.arange(0, TILE_COLUMNS)[None, :]
-    in_head = column < HEAD_SIZE
-    inside = (row < query_len * GROUP) & in_head
-    token = (query_start + row // GROUP).to(tl.int64)
-    head = (kv_head * GROUP + row % GROUP).to(tl.int64)
-    query = tl.load(queries + token * token_stride + head * head_stride + column, inside, other=0.0)
 
-    context_len = tl.load(context_lens + sequence)
-    earlier_tokens = context_len - query_len
-    query_position = earlier_tokens + row // GROUP
-    visible_keys = tl.minimum(earlier_tokens + (first_row + TILE_ROWS - 1) // GROUP + 1, context_len)
-    block_table = block_tables + tl.cast(sequence, tl.int64) * table_stride
-
-    # Every row sees key 0, so `highest` is finite from the first round on.
-    highest = tl.full([TILE_ROWS], float("-inf"), tl.float32)
-    total = tl.full([TILE_ROWS], 0.0, tl.float32)
-    weighted = tl.full([TILE_ROWS, TILE_COLUMNS], 0.0, tl.float32)
-    for first_key in range(0, visible_keys, TILE_KEYS):
+@inline
+def _walk(
+    highest: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    last: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Takes the keys from `start` to `end` into the running softmax. With no `last`, all rows see them all."""
+    column = tl.arange(0, query.shape[1])[None, :]
+    for first_key in range(start, end, TILE_KEYS):
         position = first_key + tl.arange(0, TILE_KEYS)
-        written = position < visible_keys
-        block = tl.load(block_table + position // BLOCK_SIZE, written, other=0).to(tl.int64)
-        slot = block * BLOCK_SIZE + position % BLOCK_SIZE
-        offset = (slot[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + column
-        # Masking the scores is not enough: an unwritten value may be NaN, which a weight of zero does not remove.
-        readable = written[:, None] & in_head
-        key = tl.load(cached_keys + offset, readable, other=0.0).to(query.dtype)
-        value = tl.load(cached_values + offset, readable, other=0.0).to(query.dtype)
+        if last is None:
+            block = tl.load(table + position // BLOCK_SIZE)
+            readable = column < HEAD_SIZE
+        else:
+            block = tl.load(table + position // BLOCK_SIZE, position < end, other=0)
+            # Masking the scores is not enough: an unwritten value may be NaN, which a weight of zero does not remove.
+            readable = (position < end)[:, None] & (column < HEAD_SIZE)
+        slot = block.to(tl.int64) * BLOCK_SIZE + tl.arange(0, TILE_KEYS) % BLOCK_SIZE
+        offset = slot[:, None] * (KV_HEADS * HEAD_SIZE) + column
+        key = tl.load(keys + offset, readable, other=0.0).to(query.dtype)
 
         # "ieee" keeps float32 from being cut to TF32; 16-bit operands use the tensor cores regardless.
-        score = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_base2
-        score = tl.where(position[None, :] <= query_position, score, float("-inf"))
-        new_highest = tl.maximum(highest, tl.max(score, 1))
-        weight = tl.exp2(score - new_highest[:, None])
+        score = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if CAP > 0:
+            # tanh(u) is 1 - 2 / (1 + exp(2u)).
+            score = (CAP - 2 * CAP / (1 + tl.exp2(tl.minimum(score * SCALE, 64.0)))) / SCALE
+        if last is not None:
+            visible = position[None, :] <= last[:, None]
+            if WINDOW:
+                visible &= position[None, :] > last[:, None] - WINDOW
+            score = tl.where(visible, score, float("-inf"))
+        new_highest = tl.maximum(highest, tl.max(score, 1) * SCALE)
+        weight = tl.exp2(score * SCALE - new_highest[:, None])
         fade = tl.exp2(highest - new_highest)
         total = total * fade + tl.sum(weight, 1)
+        value = tl.load(values + offset, readable, other=0.0).to(query.dtype)
         weighted = tl.dot(weight.to(query.dtype), value, weighted * fade[:, None], input_precision="ieee")
         highest = new_highest
+    return highest, total, weighted
 
-    tl.store(out + (token * (KV_HEADS * GROUP) + head) * HEAD_SIZE + column, weighted / total[:, None], inside)
+
+@kernel("query_starts", "splits")
+def _merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    logs: tl.tensor,
+    query_starts: tl.tensor,
+    splits: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    sequence, kv_head, row = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    query_start = tl.load(query_starts + sequence)
+    rows = (tl.load(query_starts + sequence + 1) - query_start) * GROUP
+    if (row < rows) & (rows <= SHORT_ROWS):
+        split, column = tl.arange(0, TILE_SPLITS), tl.arange(0, TILE_COLUMNS)
+        part = (tl.program_id(0) * SHORT_ROWS + row) * splits + split
+        inside = (split < splits)[:, None] & (column < HEAD_SIZE)
+        results = tl.load(parts + part[:, None] * TILE_COLUMNS + column, inside, other=0.0)
+        log = tl.load(logs + part, split < splits, other=float("-inf"))
+        weight = tl.exp2(log - tl.max(log, 0))
+        merged = tl.sum(results * weight[:, None], 0) / tl.sum(weight, 0)
+        head = ((query_start + row // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+        tl.store(out + head * HEAD_SIZE + column, merged, column < HEAD_SIZE)

@@ -1,20 +1,43 @@
 """The default back end on a GPU."""
 
+from collections.abc import Callable, Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, KVCache, Sequences
+from hotseat_kernels.interface import (
+    Activation,
+    Adapters,
+    Attention,
+    Experts,
+    HeadNorms,
+    KVCache,
+    LowRank,
+    Matrix,
+    Rotation,
+    Routes,
+    Sequences,
+)
+from hotseat_kernels.quantized import Quantized, Weight
 from hotseat_kernels.reference import ReferenceKernels
+from hotseat_kernels.triton import experts, low_rank, packed
 from hotseat_kernels.triton.activate import activate
 from hotseat_kernels.triton.add_norm import add_norm
 from hotseat_kernels.triton.attention import attention
+from hotseat_kernels.triton.graphs import Graphs
+from hotseat_kernels.triton.groups import find_groups
 from hotseat_kernels.triton.launch import INTERPRETED
-from hotseat_kernels.triton.rope import rope
+from hotseat_kernels.triton.matmul import MOST_SPLIT_TILES, matmul
+from hotseat_kernels.triton.sample import sample
 from hotseat_kernels.triton.write_kv import write_kv
+
+# With more rows than this, it pays to unpack a quantized matrix and let cuBLAS multiply.
+_MOST_PACKED_ROWS = 128
 
 
 class TritonKernels(ReferenceKernels):
-    """Keeps the reference's layouts and its matmuls, which cuBLAS runs. No method waits for the GPU."""
+    """Keeps the reference's layouts of floats and its dense matmuls, which cuBLAS runs."""
 
     name = "triton"
 
@@ -28,6 +51,49 @@ class TritonKernels(ReferenceKernels):
         if device.type == "cuda" and device.index is not None:
             # Triton launches on the current device, wherever the tensors are.
             torch.cuda.set_device(device)
+        self._graphs = Graphs() if device.type == "cuda" else None
+        self._tickets = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+
+    def pack(self, weight: Weight) -> Matrix:
+        return packed.pack(weight, self.device) if isinstance(weight, Quantized) else super().pack(weight)
+
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Experts:
+        return experts.stack(matrices)
+
+    def pack_low_rank(self, start: int, down: Tensor, up: Tensor) -> LowRank:
+        more = -len(down) % low_rank.RANK_UNIT
+        return super().pack_low_rank(start, F.pad(down, (0, 0, 0, more)), F.pad(up, (0, more)))
+
+    def pack_adapters(self, updates: Sequence[Sequence[LowRank]]) -> Adapters:
+        return low_rank.make_table(updates, self.device)
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+        return super().record(work) if self._graphs is None else self._graphs.record(work)
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return self._multiply(x, weight, bias, x.dtype)
+
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self._multiply(x, weight, None, torch.float32)
+
+    def route(self, choices: Tensor, count: int) -> Routes:
+        return low_rank.GroupedRoutes(choices, find_groups(choices, count))
+
+    def add_low_rank(self, out: Tensor, x: Tensor, adapters: Adapters, routes: Routes) -> None:
+        assert isinstance(adapters, low_rank.AdapterTable)
+        assert isinstance(routes, low_rank.GroupedRoutes)
+        low_rank.add_low_rank(out, x, adapters, routes.groups)
+
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
+    ) -> Tensor:
+        return experts.mix_experts(x, scores, up, down, activation, chosen, rescale, self._tickets)
+
+    def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
+        if not isinstance(weight, packed.Packed):
+            return super().embed(ids, weight, scale)
+        rows = packed.unpack(weight, self.activation_dtype, ids)
+        return rows if scale == 1 else rows * scale
 
     def add_norm(
         self, residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
@@ -37,11 +103,32 @@ class TritonKernels(ReferenceKernels):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return activate(x, activation, gated)
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
-        rope(x, positions, table)
+    def write_kv(
+        self,
+        cache: KVCache,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        rotation: Rotation | None = None,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        write_kv(cache, queries, keys, values, slots, rotation, norms)
 
-    def write_kv(self, cache: KVCache, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        write_kv(cache, keys, values, slots)
+    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
+        return attention(queries, cache, sequences, kind)
 
-    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, scale: float) -> Tensor:
-        return attention(queries, cache, sequences, scale)
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return sample(logits, settings)
+
+    def _multiply(self, x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        data = weight.data
+        if isinstance(weight, packed.Packed):
+            x = x if weight.order is None else x.index_select(1, weight.order)
+            if len(x) <= _MOST_PACKED_ROWS:
+                return matmul(x, weight, bias, dtype, self._tickets)
+            data = packed.unpack(weight, x.dtype)
+        if dtype != x.dtype and x.is_cuda and len(x):
+            # Rounded to 16 bits, many logits would tie.
+            return torch.mm(x, data.T, out_dtype=dtype)
+        return F.linear(x, data, bias).to(dtype)

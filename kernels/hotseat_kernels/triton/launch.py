@@ -1,11 +1,9 @@
 # mypy: disable-error-code="import-untyped"
-"""What all kernels share: how they are declared, and how work is cut up on a GPU and in Triton's interpreter.
+"""What all kernels share: how they are declared, and how work is cut up on a GPU and in Triton's interpreter."""
 
-Every launch passes `enable_fp_fusion`: Triton 3.9 warns without it, as later releases stop fusing multiply and add.
-"""
-
+import functools
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 import triton
@@ -14,20 +12,60 @@ import triton.language as tl
 # Triton reads the variable as it decorates each function, so its own library shows whether it was set in time.
 INTERPRETED: Final[bool] = triton.knobs.runtime.interpret and not isinstance(tl.sum, triton.JITFunction)
 
+SMALLEST_SIDE = 16
+"""Of a tile that tensor cores multiply."""
 
-def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
-    """Like `triton.jit`. `varying` names the arguments whose value or alignment changes from step to step.
+inline: Callable[[Callable[..., Any]], Any] = triton.jit
+"""For a function that kernels call."""
+
+
+class Card(NamedTuple):
+    capability: int
+    processors: int
+    shared_bytes: int
+    """The most that one program may have."""
+
+
+def card() -> Card:
+    """The current one. The interpreter stands in for a small one, so that small tests are split up too."""
+    return Card(80, 4, 99 << 10) if INTERPRETED else _card(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _card(device: int) -> Card:
+    driver = triton.runtime.driver.active
+    found = driver.utils.get_device_properties(device)
+    return Card(driver.get_current_target().arch, found["multiprocessor_count"], found["max_shared_mem"])
+
+
+class Kernel:
+    """Launched as a Triton function is. Its last parameter is OVERLAP, which it hands to `await_inputs`."""
+
+    def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
+        self._jitted = triton.jit(function, do_not_specialize=varying)
+        if not isinstance(self._jitted, triton.JITFunction):
+            self._jitted.add_pre_run_hook(_refuse_bfloat16)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
+        overlap = card().capability >= 90
+        # Triton 3.9 warns unless fusion is asked for, as later releases stop fusing multiply and add.
+        return functools.partial(self._jitted[grid], OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True)
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
+    """`varying` names the arguments whose value or alignment changes from step to step.
 
     Triton would otherwise compile again, in the middle of serving, when one becomes 1 or a multiple of 16.
     """
+    return lambda function: Kernel(function, varying)
 
-    def declare(function: Callable[..., None]) -> Any:
-        jitted = triton.jit(function, do_not_specialize=varying)
-        if not isinstance(jitted, triton.JITFunction):
-            jitted.add_pre_run_hook(_refuse_bfloat16)
-        return jitted
 
-    return declare
+@inline
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """From Hopper on, a kernel starts while the one before still runs. Until this call it may touch only weights."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 def _refuse_bfloat16(*args: object, **kwargs: object) -> None:
@@ -52,3 +90,11 @@ def rows_per_program(rows: int, tile_columns: int) -> int:
         return max(1, min(padded(rows), 65536 // tile_columns))
     # Four warps that load 16 bytes a thread.
     return max(1, 1024 // tile_columns)
+
+
+def needs_small_tiles(dtype: torch.dtype) -> bool:
+    """Exact float32 products bypass the tensor cores and keep their operands in registers.
+
+    The interpreter takes the 16-bit tiles: they are the ones worth testing, and make fewer programs.
+    """
+    return dtype == torch.float32 and not INTERPRETED

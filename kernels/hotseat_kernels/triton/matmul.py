@@ -1,0 +1,190 @@
+# mypy: disable-error-code="import-untyped"
+"""The matmuls that cuBLAS does not have: of quantized weights, and of rows that each have their own expert.
+
+Weights are the left operand, which tensor cores take from registers and in tall tiles. The few rows of a decode step
+are the right one. If there are too few tiles to fill the card, several programs share each tile's inputs, and the last
+to finish adds up their sums in a fixed order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from hotseat_kernels.interface import Matrix
+from hotseat_kernels.triton.groups import Groups, group_tile
+from hotseat_kernels.triton.launch import SMALLEST_SIDE, await_inputs, card, ceil_div, kernel, needs_small_tiles, padded
+from hotseat_kernels.triton.packed import Packed, widen
+
+MOST_SPLIT_TILES = 4096
+_MOST_SPLITS = 8
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    programs: int
+    """For each of the card's processors, if splitting can make so many."""
+
+
+def _tiling(rows_each: int, weight: Matrix, dtype: torch.dtype) -> _Tiling:
+    chunk = weight.chunk if isinstance(weight, Packed) else 0
+    if needs_small_tiles(dtype):
+        return _Tiling(SMALLEST_SIDE, 32, chunk or 32, warps=4, stages=1, programs=2)
+    if rows_each <= SMALLEST_SIDE:
+        return _Tiling(SMALLEST_SIDE, 64, chunk or 128, warps=4, stages=4, programs=4 if chunk else 2)
+    if rows_each <= 64 or chunk:
+        return _Tiling(64, 128 if chunk else 64, chunk or 64, warps=8 if chunk else 4, stages=3, programs=2)
+    return _Tiling(128, 128, 64, warps=8, stages=3, programs=1)
+
+
+def matmul(
+    x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, tickets: Tensor, groups: Groups | None = None
+) -> Tensor:
+    """x @ weight.T + bias as `dtype`. `tickets` is int32 [MOST_SPLIT_TILES], and all zero before and after.
+
+    With groups, the weight's tensors have a first dimension for them, and the result has a row for each item. Items
+    share the rows of x evenly, in order.
+    """
+    rows = len(x) if groups is None else groups.items
+    out = x.new_empty(rows, weight.out_features, dtype=dtype)
+    if not rows:
+        return out
+    tiling = _tiling(rows if groups is None else ceil_div(rows, len(groups.sizes)), weight, x.dtype)
+    row_tiles = ceil_div(rows, tiling.rows) if groups is None else groups.most_tiles(tiling.rows)
+    tiles, chunks = (
+        row_tiles * ceil_div(weight.out_features, tiling.outputs),
+        ceil_div(weight.in_features, tiling.inputs),
+    )
+    splits = max(min(tiling.programs * card().processors // tiles, ceil_div(chunks, 4), _MOST_SPLITS), 1)
+    sums = x.new_empty(tiles * splits * tiling.rows * tiling.outputs if splits > 1 else 1, dtype=torch.float32)
+    _matmul[tiles, splits](
+        *(out, sums, tickets, x, weight.data, bias),
+        *(
+            (weight.scales, weight.zeros, weight.order if groups else None)
+            if isinstance(weight, Packed)
+            else [None] * 3
+        ),
+        *((None, None, 0, 0) if groups is None else (groups.members, groups.sizes, *groups.members.shape)),
+        *(x.stride(0), rows, row_tiles),
+        OUT=weight.out_features,
+        IN=weight.in_features,
+        FORMAT=weight.format if isinstance(weight, Packed) else "float",
+        SHARING=rows // len(x),
+        TILE_ROWS=tiling.rows,
+        TILE_OUT=tiling.outputs,
+        TILE_IN=tiling.inputs,
+        TILE_GROUPS=1 if groups is None else padded(len(groups.sizes)),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return out
+
+
+@kernel("count", "members_stride", "rows", "row_tiles")
+def _matmul(
+    out: tl.tensor,
+    sums: tl.tensor,
+    tickets: tl.tensor,
+    x: tl.tensor,
+    data: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    members: tl.tensor,
+    sizes: tl.tensor,
+    count: int,
+    members_stride: int,
+    x_stride: int,
+    rows: int,
+    row_tiles: int,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SHARING: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUT: tl.constexpr,
+    TILE_IN: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    CHUNKS: tl.constexpr = (IN + TILE_IN - 1) // TILE_IN
+    HALVES: tl.constexpr = 2 if FORMAT == "int4" else 1
+    WIDTH: tl.constexpr = TILE_IN // HALVES
+    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    # Programs that run together cover a band of rows, so that they find both operands in the cache.
+    band, within = tile // (8 * tl.cdiv(OUT, TILE_OUT)), tile % (8 * tl.cdiv(OUT, TILE_OUT))
+    height = tl.minimum(row_tiles - 8 * band, 8)
+    row_tile, output = 8 * band + within % height, within // height * TILE_OUT + tl.arange(0, TILE_OUT)
+    if members is None:
+        group, item = tl.full([], 0, tl.int32), row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        item = tl.where(item < rows, item, -1)
+    else:
+        group, item = group_tile(members, sizes, members_stride, count, row_tile, TILE_ROWS, TILE_GROUPS)
+        if group >= count:
+            return
+    x_rows = x + (item // SHARING).to(tl.int64)[:, None] * x_stride
+    # Outputs past the end read the first ones again, and are not stored.
+    source = output if OUT % TILE_OUT == 0 else output % OUT
+    first, end = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
+
+    total = tl.full([TILE_OUT, TILE_ROWS], 0.0, tl.float32)
+    if FORMAT == "float":
+        weight_rows = data + (group.to(tl.int64) * OUT + source)[:, None] * IN
+        for chunk in range(first, end):
+            column = chunk * TILE_IN + tl.arange(0, TILE_IN)[None, :]
+            inside = column < IN
+            weight = tl.load(weight_rows + column, inside, other=0.0)
+            inputs = tl.load(x_rows + column, (item >= 0)[:, None] & inside, other=0.0)
+            total = tl.dot(weight, tl.trans(inputs), total, input_precision="ieee")
+    else:
+        place = (group.to(tl.int64) * CHUNKS + first) * OUT + source
+        # These are too small for Triton to load ahead by itself.
+        scale = tl.load(scales + place)
+        zero = scale if zeros is None else tl.load(zeros + place)
+        for chunk in range(first, end):
+            raw = tl.load(
+                data + ((group.to(tl.int64) * CHUNKS + chunk) * OUT + source)[:, None] * WIDTH + tl.arange(0, WIDTH)
+            )
+            place += tl.where(chunk + 1 < end, OUT, 0)
+            next_scale = tl.load(scales + place)
+            next_zero = zero if zeros is None else tl.load(zeros + place)
+            product = tl.full([TILE_OUT, TILE_ROWS], 0.0, tl.float32)
+            for half in tl.static_range(HALVES):
+                column = chunk * TILE_IN + half * WIDTH + tl.arange(0, WIDTH)[None, :]
+                inside = column < IN
+                if order is not None:
+                    column = tl.load(order + group * IN + column, inside, other=0)
+                inputs = tl.load(x_rows + column, (item >= 0)[:, None] & inside, other=0.0)
+                product = tl.dot(
+                    widen(raw, zero, FORMAT, half, inputs.dtype), tl.trans(inputs), product, input_precision="ieee"
+                )
+            total += product * scale.to(tl.float32)[:, None]
+            scale, zero = next_scale, next_zero
+
+    if splits > 1:
+        own = (
+            sums
+            + (tile * splits * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]) * TILE_OUT
+            + tl.arange(0, TILE_OUT)[:, None]
+        )
+        tl.store(own + split * (TILE_ROWS * TILE_OUT), total, (item >= 0)[None, :])
+        tl.debug_barrier()
+        if tl.atomic_add(tickets + tile, 1) < splits - 1:
+            return
+        tl.store(tickets + tile, 0)
+        total = tl.full([TILE_OUT, TILE_ROWS], 0.0, tl.float32)
+        for each in tl.static_range(8):
+            wanted = tl.where(each < splits, item, -1)[None, :] >= 0
+            total += tl.load(own + each * (TILE_ROWS * TILE_OUT), wanted, other=0.0, cache_modifier=".cg")
+    if bias is not None:
+        total += tl.load(bias + source).to(tl.float32)[:, None]
+    tl.store(
+        out + item.to(tl.int64)[None, :] * OUT + output[:, None], total, (item >= 0)[None, :] & (output < OUT)[:, None]
+    )

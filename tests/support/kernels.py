@@ -1,0 +1,84 @@
+"""Seeded inputs for the tests of kernels."""
+
+import random
+import sys
+
+import pytest
+import torch
+
+from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels.interface import Attention, Sequences
+from hotseat_kernels.quantized import Quantized
+from hotseat_kernels.reference import ReferenceKernels
+from hotseat_kernels.select import select_kernels
+
+CPU = torch.device("cpu")
+TRITON_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def triton_pair(dtype):
+    if sys.platform != "linux":
+        pytest.skip("Triton is for Linux only")
+    pair = select_kernels("triton", TRITON_DEVICE, dtype, 1), ReferenceKernels(TRITON_DEVICE, dtype)
+    for kernels in pair:
+        kernels.activation_dtype = dtype  # as on a GPU
+    return pair
+
+
+def draw(seed):
+    torch.manual_seed(seed)
+    return random.Random(seed)
+
+
+def rows(kernels, count, *shape, scale=1.0):
+    """Random rows that are a slice of wider ones."""
+    width = torch.Size(shape).numel()
+    wide = (torch.randn(count, width + 32) * scale).to(kernels.device, kernels.activation_dtype)
+    return wide[:, 16 : 16 + width].unflatten(1, shape)
+
+
+def ints(kernels, values):
+    return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def random_weight(kind, outputs, inputs, group=None):
+    """A matrix that keeps its inputs' size, as floats or quantized."""
+    if kind == "float":
+        return torch.randn(outputs, inputs) / inputs**0.5
+    group = group or inputs
+    scales = (torch.rand(outputs, -(-inputs // group)) + 0.5) / inputs**0.5
+    if kind == "int8":
+        return Quantized(torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8), scales / 70, group)
+    if kind == "fp8":
+        # Every number that there is, the subnormal ones too.
+        bits = torch.randint(0, 127, (outputs, inputs)) + 128 * torch.randint(0, 2, (outputs, inputs))
+        return Quantized(bits.byte().view(torch.float8_e4m3fn), scales / 100, group)
+    values, zeros = torch.randint(0, 16, (outputs, inputs)).byte(), torch.randint(0, 17, scales.shape).byte()
+    return Quantized(
+        values, (scales / 7).half(), group, zeros, torch.randperm(inputs).int() if kind == "ordered" else None
+    )
+
+
+def attend(kernels, lengths, queries, keys, values, tables, kind=None):
+    """`lengths` has each sequence's query and context length. Slots that it does not write hold NaN."""
+    cache = kernels.new_cache(max(block for table in tables for block in table) + 1, *keys.shape[1:])
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    slots = [
+        table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+        for table, (_, context) in zip(tables, lengths, strict=True)
+        for position in range(context)
+    ]
+    kernels.write_kv(cache, keys, keys, values, ints(kernels, slots))
+    starts = [sum(query for query, _ in lengths[:end]) for end in range(len(lengths) + 1)]
+    # After each sequence's blocks comes one that does not exist.
+    blocks = [block for table in tables for block in (*table, 10**9)]
+    block_starts = [sum(len(table) + 1 for table in tables[:end]) for end in range(len(tables))]
+    lists = (starts, [context for _, context in lengths], block_starts, blocks)
+    sequences = Sequences(*(ints(kernels, each) for each in lists), max(query for query, _ in lengths))
+    return kernels.attention(queries, cache, sequences, kind or Attention(queries.shape[-1] ** -0.5))[: starts[-1]]
