@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 CLIENTS := $(VENV)/clients
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: run test clients e2e bench lint generate install
+.PHONY: run test clients e2e bench gpu-check lint generate install
 
 # Serve examples/chat.yaml on this machine. ARGS adds flags, as in `make run ARGS='--port 8080'`.
 run: $(INSTALLED)
@@ -25,6 +25,10 @@ e2e: $(INSTALLED)
 # Measure against llama.cpp and draw the chart. LLAMA_SERVER is the path of a native build of llama-server.
 bench: $(VENV)/bench-installed
 	$(VENV)/bin/python -m benchmarks.compare $(LLAMA_SERVER) $(or $(ARGS),--chart docs/speed.svg)
+
+# Test and measure the GPU path. It installs nothing, and uses .venv if there is one. TINY=1 runs on a CPU too.
+gpu-check:
+	PYTHONPATH=crds:engine:kernels:$$PYTHONPATH $(PYTHON) -u -m benchmarks.gpu $(if $(TINY),--tiny) $(ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .

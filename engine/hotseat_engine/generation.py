@@ -1,9 +1,11 @@
 """One request inside the engine: its sequence, its samplers and what it has put out."""
 
+import json
 import secrets
 import time
 from dataclasses import replace
 
+from hotseat_engine.adapters.numbers import NO_ADAPTER, Adapter
 from hotseat_engine.errors import RequestError
 from hotseat_engine.lookup import Lookup
 from hotseat_engine.output import Output
@@ -22,28 +24,41 @@ _REWINDS_PER_TOKEN = 16
 
 
 class Generation:
-    def __init__(self, request: Request, prepared: Prepared, tokenizer: Tokenizer, matchers: Matchers) -> None:
-        params, prompt = request.params, request.prompt
+    def __init__(
+        self,
+        request: Request,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        matchers: Matchers,
+        adapter: Adapter = NO_ADAPTER,
+    ) -> None:
+        params, config = request.params, prepared.config
+        # A soft prompt's tokens are numbered on from the vocabulary's.
+        prompt = [*range(config.vocab_size, config.vocab_size + adapter.soft_tokens), *request.prompt]
         self.params = params
         self.finished = False
-        self.sequence = Sequence(request.id, list(prompt), priority=params.priority, salt=params.cache_salt)
+        self.sequence = Sequence(request.id, prompt, priority=params.priority, adapter=adapter.number)
         self.matcher = None if params.grammar is None else Matcher(matchers, params.grammar)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._tokenizer = tokenizer
-        self._prompt_length = len(prompt)
-        self._output = Output(prepared, tokenizer, prompt, params)
+        self._prompt_length, self._soft_tokens = len(prompt), adapter.soft_tokens
+        self._output = Output(prepared, tokenizer, request.prompt, params, adapter.soft_tokens)
+        self._threshold = config.rope and config.rope.threshold
+        self._fit_to_length()
         self._chain = None
         if needs_chain(params):
             self._chain = Chain(params, self.sequence.tokens, self._output.end_tokens, tokenizer.token_bytes)
         self._phrases = Phrases(params.banned_strings) if params.banned_strings else None
         # A grammar's next tokens are not known in time, and a rewind would take back what was guessed from.
         self.lookup = Lookup() if self.matcher is None and self._phrases is None else None
+        self.runs_ahead = self.matcher is None and (self._chain is None or not self._chain.needs_host)
+        """Its next step can start before the host knows its last token."""
         self._held: list[Sample] = []
         self._rewinds = 0
         self._prompt_samples = None
         if params.prompt_logprobs is not None:
-            self._prompt_samples = [Sample(prompt[0])]
-            self.sequence.to_score = range(len(prompt) - 1)
+            self._prompt_samples = [Sample(request.prompt[0])]
+            self.sequence.to_score = range(adapter.soft_tokens, len(prompt) - 1)
         self._arrived = time.monotonic()
         self._queue_seconds: float | None = None
 
@@ -58,9 +73,14 @@ class Generation:
 
     def guess(self, most: int) -> None:
         sequence = self.sequence
-        room = self._output.max_tokens - (len(sequence.tokens) - self._prompt_length) - 1
+        room = sequence.limit - len(sequence.tokens) - 1
         if self.lookup is not None and sequence.num_computed >= self._prompt_length and room > 0:
             sequence.guess = self.lookup.guess(sequence.tokens, min(most, room))
+
+    def pass_threshold(self, scheduler: Scheduler) -> None:
+        """If it has just outgrown RoPE's threshold, all its keys are wrong, and it is computed again."""
+        if self._threshold and not self.sequence.far and len(self.sequence.tokens) > self._threshold:
+            self._resubmit(scheduler)
 
     def draw(self) -> Draw:
         if self._chain is not None and self.matcher is not None:
@@ -108,14 +128,26 @@ class Generation:
         if self._rewinds > _REWINDS + _REWINDS_PER_TOKEN * (len(tokens) - self._prompt_length):
             return [self.fail(RequestError("The banned strings leave the model no way to go on.", "banned_strings"))]
         self._chain.reject(len(tokens) - count, self._held[start].token)
-        scheduler.remove(self.sequence)
         del self._held[start:], tokens[-count:]
-        self.sequence = replace(self.sequence, hashes=[])
-        scheduler.add(self.sequence)
+        self._resubmit(scheduler)
         if self.matcher is not None:
             # It has not seen the newest token.
             self.matcher.take_back(count - 1)
         return []
+
+    def _resubmit(self, scheduler: Scheduler) -> None:
+        scheduler.remove(self.sequence)
+        self.sequence = replace(self.sequence, hashes=[])
+        self._fit_to_length()
+        scheduler.add(self.sequence)
+
+    def _fit_to_length(self) -> None:
+        sequence, threshold = self.sequence, self._threshold
+        sequence.far = bool(threshold and len(sequence.tokens) > threshold)
+        sequence.limit = self._prompt_length + self._output.max_tokens
+        if threshold and not sequence.far:
+            sequence.limit = min(sequence.limit, threshold + 1)
+        sequence.salt = json.dumps([self.params.cache_salt, self.params.adapter, sequence.far])
 
     def _delta(self, sample: Sample | None, text: str, reason: FinishReason | None) -> Delta:
         self.finished = reason is not None
@@ -126,7 +158,7 @@ class Generation:
             sample,
             text,
             reason,
-            sequence.num_cached or 0,
+            max((sequence.num_cached or 0) - self._soft_tokens, 0),
             self._output.stop_reason,
             prompt_samples,
             waited,

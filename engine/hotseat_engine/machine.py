@@ -1,5 +1,6 @@
 """Finds out what this process may use: the container's limits, not the host's size."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -9,7 +10,13 @@ import psutil
 import torch
 
 from hotseat_engine.errors import ModelError
+from hotseat_engine.parallel.torchrun import find_torchrun
 from hotseat_engine.plan import Machine
+
+logger = logging.getLogger(__name__)
+
+_DRIVER_FILE = Path("/dev/nvidiactl")
+_GET_CUDA = "Install a CUDA build of PyTorch (see pytorch.org/get-started), or use a server image that has one"
 
 
 def find_machine(device: str, require_gpu: bool = False, memory_limit: int | None = None) -> Machine:
@@ -17,14 +24,24 @@ def find_machine(device: str, require_gpu: bool = False, memory_limit: int | Non
     memory = min(filter(None, [psutil.virtual_memory().total, cgroup_memory(), memory_limit]))
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     threads = min(filter(None, [psutil.cpu_count(logical=False), allowed, cgroup_cpus()]), default=1)
+    ranks = torchrun.size if (torchrun := find_torchrun()) else None
     if device != "cpu" and torch.cuda.is_available():
         gpu = torch.cuda.get_device_properties(0)
-        return Machine(memory, threads, gpu.total_memory, has_bfloat16=gpu.major >= 8)
+        return Machine(memory, threads, gpu.total_memory, gpu.major >= 8, torch.cuda.device_count(), ranks)
     if device == "cuda" or (device == "auto" and require_gpu):
         asked = "engine.device is cuda" if device == "cuda" else "The pod was given a GPU"
         cause = "CUDA finds no usable GPU or driver" if torch.version.cuda else "this build of PyTorch has no CUDA"
         raise ModelError("DeviceUnavailable", f"{asked}, but {cause}. To run on the CPU, set engine.device to cpu.")
-    return Machine(memory, threads)
+    if device == "auto" and _DRIVER_FILE.exists():
+        advice = (
+            "Check the driver's version with nvidia-smi, and CUDA_VISIBLE_DEVICES" if torch.version.cuda else _GET_CUDA
+        )
+        logger.warning(
+            "This machine has an NVIDIA GPU that PyTorch %s cannot use, so the model runs on the CPU. %s.",
+            torch.__version__,
+            advice,
+        )
+    return Machine(memory, threads, launched_ranks=ranks)
 
 
 def cgroup_memory(root: Path = Path("/")) -> int | None:

@@ -10,10 +10,18 @@ from hotseat_engine.tokenizer import Tokenizer
 
 
 class Output:
-    def __init__(self, prepared: Prepared, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        soft_tokens: int = 0,
+    ) -> None:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self.max_tokens = prepared.plan.max_model_len - len(prompt) if params.max_tokens is None else params.max_tokens
+        room = prepared.plan.max_model_len - len(prompt) - soft_tokens
+        self.max_tokens = room if params.max_tokens is None else params.max_tokens
         hidden = tokenizer.special_ids.difference(params.shown_tokens) if params.skip_special_tokens else frozenset()
         # A hidden token never shows in the text, yet clients give such tags as stop strings.
         tags = {token: stop for stop in params.stop if (token := tokenizer.backend.token_to_id(stop)) in hidden}

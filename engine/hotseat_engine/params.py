@@ -101,6 +101,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Lower goes first, and takes the room of higher."""
     cache_salt: str = ""
     """Only requests with the same salt share a prefix."""
+    adapter: str | None = None
+    """The key of a loaded LoRA adapter or soft prompt."""
 
     grammar: str | None = None
     """What the output must match, from `hotseat_engine.grammars`."""

@@ -48,6 +48,8 @@ class Delta(Struct, frozen=True, array_like=True):
     """How long it waited for its first step."""
     refusal: tuple[str, str] | None = None
     """For an error, the message and the field at fault. With none, the model's output was not a number."""
+    embedding: bytes | None = None
+    """An embedding model's answer, as little-endian float32."""
 
     @classmethod
     def failure(cls, request_id: int, error: RequestError | None) -> Self:

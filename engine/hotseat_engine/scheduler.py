@@ -32,15 +32,31 @@ class Sequence:
     """It keeps its blocks, but takes no step."""
     guess: tuple[int, ...] = ()
     """Tokens that may come next. The next step computes as many as it has room for."""
+    pending: int | None = None
+    """If one more token has been sampled that only the device knows yet, its place among that step's."""
+    limit: int = 2**63
+    """At this length the caller must see the last token before another step."""
+    adapter: int = -1
+    far: bool = False
+    """It is past RoPE's threshold."""
     num_computed: int = 0
+    num_published: int = 0
     num_cached: int | None = None
     """Prompt tokens that the cache held when the sequence first ran. None until then."""
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
 
     @property
+    def length(self) -> int:
+        return len(self.tokens) + (self.pending is not None)
+
+    @property
     def is_decoding(self) -> bool:
-        return self.num_computed == len(self.tokens) - 1
+        return self.num_computed == self.length - 1
+
+    @property
+    def can_step(self) -> bool:
+        return not self.paused and (self.pending is None or self.length < self.limit)
 
     def hash_blocks(self, count: int) -> list[bytes]:
         """The hashes of at least the first `count` blocks."""
@@ -64,6 +80,10 @@ class Chunk:
     """The other positions whose logits are wanted."""
     guess: tuple[int, ...] = ()
     """More tokens, past the sequence's end. They count as computed only once the caller confirms them."""
+    pending: int | None = None
+    """If set, the last token is a stand-in for the sequence's pending one."""
+    adapter: int = -1
+    far: bool = False
 
 
 class Scheduler:
@@ -109,7 +129,7 @@ class Scheduler:
             # A step that had to preempt has no room for newcomers.
             if self.counts.preemptions > preemptions:
                 newcomer = None
-            if not sequence.paused and (scores or not sequence.to_score):
+            if sequence.can_step and (scores or not sequence.to_score):
                 chunks.append(self._advance(sequence, self._share(place, budget), scores))
                 budget, scores = budget - len(chunks[-1].tokens), scores - len(chunks[-1].scored)
                 stepping.append(sequence)
@@ -142,7 +162,7 @@ class Scheduler:
         )
 
     def _first_waiting(self) -> Sequence | None:
-        return next((sequence for sequence in self._waiting if not sequence.paused), None)
+        return next((sequence for sequence in self._waiting if sequence.can_step), None)
 
     def _admit(self, sequence: Sequence, place: int) -> bool:
         """Starts a sequence ahead of the running ones from `place` on, which give way if they must."""
@@ -163,13 +183,13 @@ class Scheduler:
         if len(self._running) >= self._max_sequences:
             return False
         # Tokens whose logits are wanted must be computed, and the last one's always are.
-        last = len(sequence.tokens) - 1
+        last = sequence.length - 1
         reusable = (sequence.to_score.start if sequence.to_score else last) // BLOCK_SIZE
         found = self.pool.find(sequence.hash_blocks(reusable)[:reusable])
         blocks = self.pool.take(last // BLOCK_SIZE + 1 - len(found), found)
         if blocks is None:
             return False
-        sequence.blocks, sequence.num_computed = blocks, len(found) * BLOCK_SIZE
+        sequence.blocks, sequence.num_computed, sequence.num_published = blocks, len(found) * BLOCK_SIZE, len(found)
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -194,25 +214,29 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, budget: int, scores: int) -> Chunk:
         start, wanted = sequence.num_computed, sequence.to_score
-        end = min(len(sequence.tokens), start + budget)
+        end = min(sequence.length, start + budget)
         if len(wanted) > scores:
             end = min(end, wanted.start + scores)
         self._set_computed(sequence, end)
         scored = range(wanted.start, min(wanted.stop, end))
+        tokens, is_last = sequence.tokens[start:end], end == sequence.length
+        pending = sequence.pending if is_last else None
+        tokens += [0] * (pending is not None)
         return Chunk(
-            sequence.id, start, sequence.tokens[start:end], sequence.blocks, end == len(sequence.tokens), scored
+            sequence.id, start, tokens, sequence.blocks, is_last, scored, (), pending, sequence.adapter, sequence.far
         )
 
     def _set_computed(self, sequence: Sequence, count: int) -> None:
         # Blocks are published before they are computed, so requests that arrive together share them. That is safe
         # because each layer writes the whole step's keys before any sequence attends to them.
-        for index in range(sequence.num_computed // BLOCK_SIZE, count // BLOCK_SIZE):
+        known = min(count, len(sequence.tokens)) // BLOCK_SIZE
+        for index in range(sequence.num_published, known):
             self.pool.publish(sequence.blocks[index], sequence.hash_blocks(index + 1)[index])
-        sequence.num_computed = count
+        sequence.num_computed, sequence.num_published = count, known
 
     def _has_room(self, sequence: Sequence, more: int = 0) -> bool:
         """For its tokens and `more`, which takes one new block at most."""
-        if len(sequence.tokens) + more <= len(sequence.blocks) * BLOCK_SIZE:
+        if sequence.length + more <= len(sequence.blocks) * BLOCK_SIZE:
             return True
         block = self.pool.take(1)
         sequence.blocks += block or []

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hotseat_engine import LLM, RequestError, SamplingParams
-from hotseat_engine.runner import Runner
+from hotseat_engine.running.runner import Runner
 from hotseat_spec.manifest import SpecError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)

@@ -1,10 +1,11 @@
 import pytest
+import torch
 import transformers
 
-from hotseat_engine import ModelError
+from hotseat_engine import ModelError, machine
 from hotseat_engine.machine import cgroup_cpus, cgroup_memory
 from hotseat_engine.models.families import FAMILIES
-from hotseat_engine.plan import Machine, choose_dtype, make_plan
+from hotseat_engine.plan import Machine, choose_dtype, make_plan, with_cache_room
 from hotseat_spec.settings import EngineSettings
 
 GIB = 2**30
@@ -29,11 +30,10 @@ def test_auto_keeps_the_checkpoints_type_where_the_device_is_fast_in_it():
     assert choose_dtype("float16", "float32", cpu) == "float16"
 
 
-def test_int8_is_planned_at_half_the_size_and_only_for_a_cpu_whose_back_end_alone_guesses():
-    cpu, gpu = Machine(12 * GIB, 4), Machine(64 * GIB, 4, 80 * GIB)
+def test_int8_is_planned_at_half_the_size_and_only_the_cpu_back_end_guesses():
+    cpu, gpu = Machine(12 * GIB, 4), Machine(64 * GIB, 4, 16 * GIB)
     assert make_plan(LLAMA_8B, "float16", None, EngineSettings(), cpu, int8=True).host_bytes < 11 * GIB
-    with pytest.raises(ModelError, match="runs only on a CPU"):
-        make_plan(LLAMA_8B, "float16", None, EngineSettings(), gpu, int8=True)
+    assert make_plan(LLAMA_8B, "float16", None, EngineSettings(), gpu, int8=True).cache_bytes > 3 * GIB
     assert [each.speculative_tokens for each in (plan(), plan(gpu=80), plan(backend="reference"))] == [5, 0, 0]
 
 
@@ -57,6 +57,36 @@ def test_an_unset_context_shrinks_to_the_cache_and_a_set_one_grows_it():
 def test_what_does_not_fit_is_refused_with_the_sizes(arguments, message):
     with pytest.raises(ModelError, match=message):
         plan(**arguments)
+
+
+def test_a_measured_cache_shrinks_an_unset_context_and_refuses_a_set_one():
+    measured = with_cache_room(plan(gpu=80), 4 * GIB)
+    assert (measured.cache_bytes, measured.max_model_len, plan(gpu=80).max_model_len) == (4 * GIB, 32768, 131072)
+    with pytest.raises(ModelError, match=r"4.0 GiB left for the KV cache, and 65536 tokens need 8.0 GiB"):
+        with_cache_room(plan(gpu=80, length=65536), 4 * GIB)
+
+
+def test_ranks_share_a_model_that_fits_no_one_card_and_need_a_card_each():
+    def sharded(gpus, launched=None, **sizes):
+        host = Machine(64 * GIB, 4, 16 * GIB, gpus=gpus, launched_ranks=launched)
+        return make_plan(LLAMA_8B, "float16", None, EngineSettings(**sizes), host)
+
+    assert sharded(2, tensor_parallel_size=2).max_model_len > 32768
+    assert sharded(1, launched=2, pipeline_parallel_size=2).max_model_len > 32768
+    with pytest.raises(ModelError, match="make 4 ranks, but the number of GPUs is 2"):
+        sharded(2, tensor_parallel_size=2, pipeline_parallel_size=2)
+    with pytest.raises(ModelError, match="make 2 ranks, but torchrun started 4"):
+        sharded(1, launched=4, tensor_parallel_size=2)
+
+
+def test_a_card_that_torch_cannot_use_gets_a_warning_with_the_cure(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(machine, "_DRIVER_FILE", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    machine.find_machine("cpu")
+    assert not caplog.text
+    assert machine.find_machine("auto").gpu_bytes is None
+    assert "Install a CUDA build of PyTorch" in caplog.text
 
 
 def test_engines_overlap_only_if_both_fit_with_full_caches():

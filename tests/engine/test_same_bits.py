@@ -10,8 +10,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine import LLM, SamplingParams, runner
+from hotseat_engine import LLM, SamplingParams
 from hotseat_engine.lookup import Lookup
+from hotseat_engine.running import replay
 from hotseat_kernels.cpu import backend
 from tests.support.models import EOS, SMOL, real, saying, write_tiny
 
@@ -42,7 +43,7 @@ def random_request(rng, stems):
 def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model, monkeypatch, quantization, portable):
     monkeypatch.setattr(backend, "CpuKernels", functools.partial(backend.CpuKernels, portable=portable))
     # So that recordings are also dropped and made again.
-    monkeypatch.setattr(runner, "_MOST_RECORDINGS", 4)
+    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 4)
     rng = random.Random(0)
     stems = [rng.choices(range(count), k=90) for count in (3, 256)]
     requests = [random_request(rng, stems) for _ in range(20)]

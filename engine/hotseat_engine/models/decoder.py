@@ -1,125 +1,178 @@
 """The decoder that every family is a setting of. It is written in kernels, and runs on any back end."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.batch import Batch, Lora
 from hotseat_engine.models.config import DecoderConfig, Rope
-from hotseat_kernels.interface import Kernels, KVCache, Matrix, Sequences
+from hotseat_engine.models.rope import rope_table
+from hotseat_engine.models.weights import Linear, Norm, Weights
+from hotseat_engine.parallel.group import Group
+from hotseat_kernels.interface import Attention, Experts, HeadNorms, Kernels, KVCache, Rotation
+
+_Project = Callable[[Tensor, Linear], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
-    """One step's input. The tensors are int32, with one entry for each token unless said otherwise."""
+class _Dense:
+    up: Linear
+    down: Linear
 
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    sequences: Sequences
-    output_rows: Tensor
-    """The tokens whose logits are wanted."""
+
+@dataclass(frozen=True, slots=True)
+class _Sparse:
+    router: Linear
+    up: Experts
+    down: Experts
 
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    attention_norm: tuple[Tensor, Tensor | None]
-    qkv: tuple[Matrix, Tensor | None]
-    out: tuple[Matrix, Tensor | None]
-    mlp_norm: tuple[Tensor, Tensor | None]
-    up: tuple[Matrix, Tensor | None]
-    down: tuple[Matrix, Tensor | None]
+    attention_norm: Norm
+    qkv: Linear
+    head_norms: HeadNorms | None
+    rope: Tensor | None
+    attention: Attention
+    out: Linear
+    attention_output_norm: Norm | None
+    mlp_norm: Norm
+    mlp: _Dense | _Sparse
+    mlp_output_norm: Norm | None
 
 
 class Decoder:
-    def __init__(
-        self,
-        config: DecoderConfig,
-        checkpoint: Checkpoint,
-        kernels: Kernels,
-        max_length: int,
-        int8: bool,
-        on_loaded: Callable[[int], None],
-    ) -> None:
-        """Loads the weights, and tells `on_loaded` how many numbers each one had."""
-        self.config = config
-        self.kernels = kernels
+    """One rank's part of the model. The first stage has both the embedding and the head, which are often one matrix."""
 
-        def read(name: str) -> Tensor:
-            weight = checkpoint.read(name)
-            on_loaded(weight.numel())
-            return weight
-
-        def vector(name: str) -> Tensor:
-            return read(name).to(kernels.device, kernels.activation_dtype, copy=True)
-
-        def bias(module: str) -> Tensor | None:
-            return vector(f"{module}.bias") if f"{module}.bias" in checkpoint else None
-
-        def norm(module: str) -> tuple[Tensor, Tensor | None]:
-            return vector(f"{module}.weight"), bias(module)
-
-        def linear(module: str) -> tuple[Matrix, Tensor | None]:
-            pack = kernels.pack_int8 if int8 and module != "positions" else kernels.pack
-            return pack(read(f"{module}.weight")), bias(module)
-
-        self._embedding, _ = linear("embedding")
-        self._positions = linear("positions")[0] if config.rope is None else None
-        self._rope = rope_table(config.rope, config.head_size, max_length).to(kernels.device) if config.rope else None
-        self._layers = [
-            _Layer(
-                norm(f"{index}.attention_norm"),
-                linear(f"{index}.qkv"),
-                linear(f"{index}.out"),
-                norm(f"{index}.mlp_norm"),
-                linear(f"{index}.up"),
-                linear(f"{index}.down"),
-            )
-            for index in range(config.layers)
-        ]
-        self._final_norm = norm("final_norm")
-        self._head = self._embedding if config.tied_head else linear("head")[0]
+    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels, group: Group, length: int) -> None:
+        """`length` is that of the longest sequence."""
+        self._config, self._kernels, self._group = config, kernels, group
+        shard = group.shard
+        if shard.is_first_stage:
+            self._embedding = weights.linear("embedding")
+            self._positions = weights.linear("positions").weight if config.rope is None else None
+            has_own_head = not config.tied_head and config.pooling is None
+            self._head = weights.linear("head") if has_own_head else self._embedding._replace(name="head")
+        ropes = {rope for rope in (config.rope, config.window_rope) if rope is not None}
+        tables = {rope: rope_table(rope, config.head_size, length).to(kernels.device) for rope in ropes}
+        self._layers = [self._load_layer(index, weights, tables) for index in shard.layers]
+        self._final_norm = weights.norm("final_norm") if shard.is_last_stage else None
 
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        """Writes the batch's keys and values to the caches, and returns float32 logits for its output rows."""
-        config, kernels = self.config, self.kernels
-        norm_kind = (config.norm_eps, config.layer_norm)
+        """Writes the batch's keys and values to the caches, and returns the last states of its output rows."""
+        kernels, group, lora = self._kernels, self._group, batch.lora
+        project = self._projector(lora, lora and lora.choices)
         # Each block leaves its result in x, and the next norm adds that to the residual stream.
-        residual = kernels.embed(batch.tokens, self._embedding)
-        x = None if self._positions is None else kernels.embed(batch.positions, self._positions)
+        residual, x = self._embed(batch) if group.shard.is_first_stage else (self._receive(batch.tokens), None)
         for layer, cache in zip(self._layers, caches, strict=True):
-            x = kernels.add_norm(residual, x, *layer.attention_norm, *norm_kind)
-            x = self._attend(kernels.linear(x, *layer.qkv), batch, cache)
-            if layer is self._layers[-1]:
+            residual, x = self._join(residual, x, layer.attention_norm)
+            x = self._attend(project(x, layer.qkv), layer, batch, cache)
+            if layer is self._layers[-1] and group.shard.is_last_stage:
                 # The cache has all that later steps need of the other tokens.
                 residual, x = kernels.take(residual, batch.output_rows), kernels.take(x, batch.output_rows)
-            x = kernels.linear(x, *layer.out)
-            x = kernels.add_norm(residual, x, *layer.mlp_norm, *norm_kind)
-            x = kernels.activate(kernels.linear(x, *layer.up), config.activation, config.gated)
-            x = kernels.linear(x, *layer.down)
-        x = kernels.add_norm(residual, x, *self._final_norm, *norm_kind)
-        return kernels.linear(x, self._head).float()
+                project = self._projector(lora, lora and lora.output_choices)
+            x = self._finish(project(x, layer.out), layer.attention_output_norm)
+            residual, x = self._join(residual, x, layer.mlp_norm)
+            x = self._finish(self._feed_forward(x, layer.mlp, project), layer.mlp_output_norm)
+        assert x is not None
+        x = residual + x if self._final_norm is None else self._join(residual, x, self._final_norm)[1]
+        if group.shard.stages == 1:
+            return x
+        group.pass_on(x)
+        return self._receive(batch.output_rows) if group.shard.is_first_stage else x
 
-    def _attend(self, qkv: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        config, kernels = self.config, self.kernels
-        heads = qkv.view(qkv.shape[0], -1, config.head_size)
-        if self._rope is not None:
-            kernels.rope(heads[:, : config.heads + config.kv_heads], batch.positions, self._rope)
-        queries, keys, values = heads.split_with_sizes((config.heads, config.kv_heads, config.kv_heads), 1)
-        kernels.write_kv(cache, keys, values, batch.slots)
-        return kernels.attention(queries, cache, batch.sequences, config.attention_scale).flatten(1)
+    def logits(self, states: Tensor, lora: Lora | None) -> Tensor:
+        """In float32, for the first rows of what `forward` returned in the first stage."""
+        kernels, cap = self._kernels, self._config.logit_cap
+        logits = kernels.logits(states, self._head.weight)
+        if lora is not None and "head" in lora.modules:
+            routes = kernels.route(lora.output_choices[: len(states)], lora.count)
+            kernels.add_low_rank(logits, states, lora.modules["head"], routes)
+        logits = self._group.join_columns(logits, self._config.vocab_size)
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
+    def _load_layer(self, index: int, weights: Weights, tables: dict[Rope, Tensor]) -> _Layer:
+        config = self._config
+        window = config.windows[index] if config.windows else 0
+        rope = (config.window_rope if window else None) or config.rope
+        head_norms = None
+        if config.head_norms:
+            queries, keys = (weights.norm(f"{index}.{name}_norm").weight for name in ("query", "key"))
+            head_norms = HeadNorms(queries, keys, config.norm_eps)
+        mlp: _Dense | _Sparse
+        if config.mixture is not None and config.has_experts(index):
+            up, down = (weights.experts(index, name, config.mixture.experts) for name in ("up", "down"))
+            mlp = _Sparse(weights.linear(f"{index}.router"), up, down)
+        else:
+            mlp = _Dense(weights.linear(f"{index}.up"), weights.linear(f"{index}.down"))
+        return _Layer(
+            attention_norm=weights.norm(f"{index}.attention_norm"),
+            qkv=weights.linear(f"{index}.qkv"),
+            head_norms=head_norms,
+            rope=None if rope is None else tables[rope],
+            attention=Attention(config.attention_scale, window, config.attention_cap, config.causal),
+            out=weights.linear(f"{index}.out"),
+            attention_output_norm=weights.norm(f"{index}.attention_output_norm") if config.output_norms else None,
+            mlp_norm=weights.norm(f"{index}.mlp_norm"),
+            mlp=mlp,
+            mlp_output_norm=weights.norm(f"{index}.mlp_output_norm") if config.output_norms else None,
+        )
 
-def rope_table(rope: Rope, head_size: int, length: int) -> Tensor:
-    """Each position's cosines and sines, in float32 as the models were trained."""
-    speeds = 1.0 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    kept = torch.zeros_like(speeds)
-    if rope.band is not None:
-        fast, slow = (2 * math.pi / wavelength for wavelength in rope.band)
-        kept = ((speeds - slow) / (fast - slow)).clamp(0, 1)
-    speeds = kept * speeds + (1 - kept) * speeds / rope.factor
-    angles = torch.outer(torch.arange(length, dtype=torch.float32), speeds)
-    return torch.cat([angles.cos(), angles.sin()], -1)
+    def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        kernels, shard = self._kernels, self._group.shard
+        table, scale = self._embedding.weight, self._config.embedding_scale
+        if shard.tensor_size == 1:
+            rows = kernels.embed(batch.tokens, table, scale)
+        else:
+            wanted = batch.tokens - shard.vocabulary.start
+            nearest = wanted.clamp(0, len(shard.vocabulary) - 1)
+            rows = self._group.sum(kernels.embed(nearest, table, scale) * (wanted == nearest).unsqueeze(1))
+        for first, vectors in batch.soft:
+            rows[first : first + len(vectors)] = vectors
+        return rows, None if self._positions is None else kernels.embed(batch.positions, self._positions)
+
+    def _receive(self, rows: Tensor) -> Tensor:
+        shape, kernels = (len(rows), self._config.hidden_size), self._kernels
+        return self._group.receive(torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device))
+
+    def _projector(self, lora: Lora | None, choices: Tensor | None) -> _Project:
+        """Linear layers, for rows that have these adapters."""
+        kernels = self._kernels
+        routes = None if lora is None or choices is None else kernels.route(choices, lora.count)
+
+        def project(x: Tensor, linear: Linear) -> Tensor:
+            out = kernels.linear(x, linear.weight, linear.bias)
+            if lora is not None and routes is not None and linear.name in lora.modules:
+                kernels.add_low_rank(out, x, lora.modules[linear.name], routes)
+            return out
+
+        return project
+
+    def _join(self, residual: Tensor, x: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The residual stream with x in it, and the next block's input."""
+        config = self._config
+        x = self._kernels.add_norm(residual, x, *norm, config.norm_eps, config.layer_norm)
+        return x if config.post_norm else residual, x
+
+    def _finish(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """A block's output, from this rank's part of it."""
+        x = self._group.sum(x)
+        return x if norm is None else self._join(x, None, norm)[1]
+
+    def _attend(self, qkv: Tensor, layer: _Layer, batch: Batch, cache: KVCache) -> Tensor:
+        kernels, shard = self._kernels, self._group.shard
+        heads = qkv.view(qkv.shape[0], -1, self._config.head_size)
+        queries, keys, values = heads.split_with_sizes((len(shard.heads), *[len(shard.kv_heads)] * 2), 1)
+        rotation = None if layer.rope is None else Rotation(batch.positions, layer.rope)
+        kernels.write_kv(cache, queries, keys, values, batch.slots, rotation, layer.head_norms)
+        return kernels.attention(queries, cache, batch.sequences, layer.attention).flatten(1)
+
+    def _feed_forward(self, x: Tensor, mlp: _Dense | _Sparse, project: _Project) -> Tensor:
+        config, kernels = self._config, self._kernels
+        if isinstance(mlp, _Dense):
+            return project(kernels.activate(project(x, mlp.up), config.activation, config.gated), mlp.down)
+        assert config.mixture is not None
+        choice = (config.mixture.chosen, config.mixture.rescale)
+        return kernels.mix_experts(x, project(x, mlp.router), mlp.up, mlp.down, config.activation, *choice)

@@ -1,4 +1,4 @@
-"""Picks the next token from each row of logits.
+"""Picks the next token from each row of logits, on the host.
 
 A row's randomness is one number, hashed from its seed and its position. So there is no generator state, and a pick
 depends neither on the rest of the batch nor on preemption.
@@ -11,16 +11,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hotseat_engine.params import GREEDY_BELOW, SamplingParams
 from hotseat_engine.request import Sample
 from hotseat_engine.sampling.chain import Chain
+from hotseat_kernels.sampling import NO_TOKEN
 
 logger = logging.getLogger(__name__)
 
-_FAILED = -1
 # Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
 _FIRST_CANDIDATES = 128
 _FOLDS = 32
@@ -52,7 +54,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
         tokens = method(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
         for row, token in zip(rows, tokens.flatten().tolist(), strict=True):
             count = draws[row].params.logprobs
-            if token != _FAILED:
+            if token != NO_TOKEN:
                 samples[row] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
     return samples
 
@@ -61,12 +63,26 @@ def score(logits: Tensor, tokens: Sequence[int], count: int) -> list[Sample] | N
     """Each row's logprob for its token, with the `count` likeliest. None if a row is not a number."""
     if not logits.amax(-1).isfinite().all():
         return None
-    logprobs = _logprobs(logits)
+    logprobs = finite_logprobs(logits)
     own = logprobs.gather(1, _column(tokens, logits, torch.int64))
     ranks = (logprobs > own).sum(-1) + 1
     values, best = logprobs.topk(min(count, logits.shape[1]))
     tops = [list(zip(*pair, strict=True)) for pair in zip(best.tolist(), values.tolist(), strict=True)]
     return [Sample(*fields) for fields in zip(tokens, own.flatten().tolist(), tops, ranks.tolist(), strict=True)]
+
+
+def chained_pick(logits: NDArray[np.float32], draw: Draw) -> int:
+    assert draw.chain is not None
+    try:
+        return draw.chain.pick(logits, draw.uniform(), draw.uniform("coin"))
+    except Exception:  # a fault of ours, but one request's settings must not end the others
+        logger.exception("A request's samplers failed")
+        return NO_TOKEN
+
+
+def finite_logprobs(logits: Tensor) -> Tensor:
+    # JSON has no minus infinity.
+    return logits.log_softmax(-1).clamp_(min=-9999.0)
 
 
 def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], Tensor]:
@@ -81,15 +97,7 @@ def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], T
 
 
 def _chained(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    tokens = []
-    for row, draw in zip(logits.cpu().numpy(), draws, strict=True):
-        assert draw.chain is not None
-        try:
-            tokens.append(draw.chain.pick(row, draw.uniform(), draw.uniform("coin")))
-        except Exception:  # a fault of ours, but one request's settings must not end the others
-            logger.exception("A request's samplers failed")
-            tokens.append(_FAILED)
-    return torch.tensor(tokens)
+    return torch.tensor([chained_pick(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)])
 
 
 def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -149,12 +157,7 @@ def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.
     return torch.tensor(values, dtype=dtype, device=beside.device).unsqueeze(1)
 
 
-def _logprobs(logits: Tensor) -> Tensor:
-    # JSON has no minus infinity.
-    return logits.log_softmax(-1).clamp_(min=-9999.0)
-
-
 def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
-    logprobs = _logprobs(logits)
+    logprobs = finite_logprobs(logits)
     values, tokens = logprobs.topk(min(count, len(logprobs)))
     return Sample(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))

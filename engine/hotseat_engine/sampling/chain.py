@@ -1,17 +1,24 @@
-"""One request's bans and samplers, in the order that it asked for. They work on its own row, on the host."""
+"""One request's bans and samplers, in the order that it asked for. They work on its own row, on the host.
+
+The common ones can also be put as edits to a few logits, which a GPU makes before it samples.
+"""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotseat_engine.params import SAMPLER_ORDER, SamplingParams
-from hotseat_engine.sampling.steps import STEPS, Candidates, Context
+from hotseat_engine.sampling.steps import STEPS, Candidates, Changes, Context, count_penalties, repetition_factors
 
 _BATCHED = ("temperature", "top_k", "top_p")
+_ON_DEVICE = ("penalties", *_BATCHED, "min_p")
+# Finite, so that a grammar overrules it.
+_BAN = -1e30
 _BEFORE_MIROSTAT = ("dry", "penalties", "temperature")
 # Mirostat 1 fits Zipf's law to this many of the likeliest tokens.
 _ZIPF_TOKENS = 100
@@ -24,6 +31,14 @@ def needs_chain(params: SamplingParams) -> bool:
     others = (params.grammar, params.logit_bias, params.min_tokens, params.skew, params.mirostat_mode)
     dynamic = params.dynatemp_min or params.dynatemp_max
     return steps != [name for name in _BATCHED if name in steps] or any((*bans, *others, dynamic))
+
+
+class Edits(NamedTuple):
+    before: Changes
+    """Added to the logits."""
+    scaled: Changes
+    """Then these divide positive logits, and multiply negative ones."""
+    after: Changes
 
 
 class Chain:
@@ -39,7 +54,12 @@ class Chain:
         """What a grammar allows next. It overrules the bans if they leave nothing."""
         self._params, self._tokens, self._token_bytes = params, tokens, token_bytes
         self._prompt_length = len(tokens)
-        self._steps = [STEPS[name][0] for name in _steps_in_use(params)]
+        steps = _steps_in_use(params)
+        self._steps = [STEPS[name][0] for name in steps]
+        rare = (params.skew, params.mirostat_mode, params.dynatemp_min, params.dynatemp_max, params.banned_strings)
+        self.needs_host = any(rare) or steps != [name for name in _ON_DEVICE if name in steps]
+        """If not, `edits` and `allowed` leave only what the kernels' sampler does."""
+        self._history = np.array(tokens, np.int64)
         self._biased = np.array(list(params.logit_bias), np.int64)
         self._biases = np.array(list(params.logit_bias.values()), np.float64)
         ranges = (*params.token_ban_ranges, (list(end_tokens), 0, params.min_tokens), (params.banned_tokens, 0, 2**63))
@@ -83,6 +103,16 @@ class Chain:
             self._bounds.append(self._bounds[-1] - params.mirostat_eta * (surprise - params.mirostat_tau))
         return int(candidates.tokens[index])
 
+    def edits(self) -> Edits:
+        self._history = np.append(self._history, np.array(self._tokens[len(self._history) :], np.int64))
+        bans = [ids for ids, positions in self._bans if self._output_length in positions]
+        banned = np.unique(np.concatenate([*bans, np.array(self._banned_here(), np.int64)]))
+        return Edits(
+            _joined([(self._biased, self._biases), (banned, np.full(len(banned), _BAN))]),
+            repetition_factors(self._params, self._history),
+            _joined([(banned[:0], np.zeros(0)), *count_penalties(self._params, self._history, self._prompt_length)]),
+        )
+
     @property
     def _output_length(self) -> int:
         return len(self._tokens) - self._prompt_length
@@ -118,6 +148,11 @@ class Chain:
             excess = exponent - 1 or 1e-9
             log_count = (math.log(excess / -math.expm1(-excess * math.log(vocab_size))) + bound) / exponent
             candidates.keep_best(max(int(math.exp(min(log_count, 30))), 1))
+
+
+def _joined(changes: Sequence[Changes]) -> Changes:
+    tokens, amounts = zip(*changes, strict=True)
+    return np.concatenate(tokens), np.concatenate(amounts)
 
 
 def _steps_in_use(params: SamplingParams) -> list[str]:

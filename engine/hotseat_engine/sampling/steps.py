@@ -1,7 +1,7 @@
 """The samplers that a chain is made of. Each changes the logits of the candidates, or drops some, but never all."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from hotseat_engine.params import GREEDY_BELOW, SamplingParams
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Changes = tuple[Ints, Floats]
+"""Tokens, and a number for each."""
 
 _DRY_MOST_EXPONENT = 32
 _DRY_MOST_PENALTY = 1e30
@@ -94,19 +96,32 @@ def dry(candidates: Candidates, context: Context) -> None:
 
 
 def penalties(candidates: Candidates, context: Context) -> None:
-    params = context.params
-    window = np.array(context.tokens[-params.repetition_range :])
-    newer = np.unique(window[len(window) // 2 :])
-    older = np.setdiff1d(window[: len(window) // 2], newer)
+    history = np.array(context.tokens)
+    tokens, factors = repetition_factors(context.params, history)
+    places, present = candidates.find(tokens)
+    logits, factors = candidates.logits[places], factors[present]
+    candidates.logits[places] = np.where(logits > 0, logits / factors, logits * factors)
+    for changes in count_penalties(context.params, history, context.prompt_length):
+        candidates.add(*changes)
+
+
+def repetition_factors(params: SamplingParams, history: Ints) -> Changes:
+    """A token may be listed again, with the same factor."""
+    window = history[-params.repetition_range :] if params.repetition_penalty != 1 else history[:0]
+    if params.repetition_slope == 1:
+        return window, np.full(len(window), params.repetition_penalty, np.float64)
     weakened = max(1 + (params.repetition_penalty - 1) * params.repetition_slope, 1e-6)
-    for tokens, penalty in ((newer, params.repetition_penalty), (older, weakened)):
-        places, _ = candidates.find(tokens)
-        logits = candidates.logits[places]
-        candidates.logits[places] = np.where(logits > 0, logits / penalty, logits * penalty)
-    output, counts = np.unique(np.array(context.tokens[context.prompt_length :], np.int64), return_counts=True)
-    candidates.add(output, -params.frequency_penalty * counts.astype(np.float64))
-    present = np.concatenate([newer, older]) if params.repetition_range else output
-    candidates.add(present, np.full(len(present), -params.presence_penalty, np.float64))
+    return window, np.where(np.isin(window, window[len(window) // 2 :]), float(params.repetition_penalty), weakened)
+
+
+def count_penalties(params: SamplingParams, history: Ints, prompt_length: int) -> Iterator[Changes]:
+    """What to add to logits. In each list the tokens differ."""
+    if params.frequency_penalty:
+        output, counts = np.unique(history[prompt_length:], return_counts=True)
+        yield output, -params.frequency_penalty * counts.astype(np.float64)
+    if params.presence_penalty:
+        present = np.unique(history[-params.repetition_range or prompt_length :])
+        yield present, np.full(len(present), -params.presence_penalty, np.float64)
 
 
 def no_repeat_ngram(candidates: Candidates, context: Context) -> None:
