@@ -52,7 +52,7 @@ def check_against_peft(base, configs, folder, size, tolerance):
 
     torch.manual_seed(0)
     oracles = {name: with_adapter(config) for name, config in configs.items()}
-    with LLM(base, max_model_len=160, kv_cache_memory_bytes="64Mi") as llm:
+    with LLM(base, max_model_len=160, cpu_threads=1, kv_cache_memory_bytes="64Mi") as llm:
         for name, oracle in oracles.items():
             oracle.save_pretrained(folder / name, save_embedding_layers="head" in name)
             llm.load_adapter(name, folder / name)
@@ -73,7 +73,7 @@ def lora(**options):
 def test_four_adapters_and_a_soft_prompt_match_peft_in_one_batch(tmp_path):
     patterns = {"rank_pattern": {"v_proj": 3, r"layers\.1\d\.mlp.down_proj": 24}, "alpha_pattern": {"k_proj": 40}}
     configs = {
-        "everywhere": lora(r=16, lora_alpha=32, target_modules="all-linear"),
+        "everywhere": lora(r=16, lora_alpha=64, target_modules="all-linear"),
         "attention": lora(r=8, lora_alpha=64, target_modules=["q_proj", "v_proj"]),
         "patterns": lora(r=8, lora_alpha=24, target_modules=["k_proj", "v_proj", "down_proj"], **patterns),
         "stabilised": lora(r=32, lora_alpha=24, use_rslora=True, target_modules=["o_proj", "up_proj"]),
@@ -143,6 +143,7 @@ def test_bad_files_and_soft_prompts_are_refused_too(llm, tiny, tmp_path):
     (cut / "adapter_model.safetensors").write_bytes(b"\x40" + bytes(30))
     for source, words in (
         (tmp_path / "nope", "does not exist"),
+        ("a" * 300, "cannot be a folder"),
         (tiny, "not a folder that holds an adapter_config.json"),
         (cut, "truncated or corrupt"),
         (write_soft_prompt(tmp_path / "wide", width=50), r"this model needs \[20, 48\]"),

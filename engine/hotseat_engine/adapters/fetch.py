@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hotseat_engine.adapters.options import CONFIG_FILE, misfit, read_options
-from hotseat_engine.errors import ModelError
+from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.prepared import OnProgress
 from hotseat_engine.sources import hub
 from hotseat_engine.sources.cache import WeightCache
@@ -35,11 +35,10 @@ def fetch(
 ) -> tuple[Path, str | None]:
     """Its folder, and its commit if it was downloaded."""
     source, wanted = adapter.source, _AdapterFiles(weights=False, pickles=allow_pickle)
-    folder = local_folder(source)
+    folder = _own_folder(source)
     if adapter.revision and (folder or is_s3(source)):
         raise misfit("Only an adapter from the hub has a revision. To read another source again, change its nonce.")
     if folder:
-        _check_folder(folder)
         return folder, None
     if is_s3(source):
         from hotseat_engine.sources import s3  # boto3 takes a while to import
@@ -56,13 +55,17 @@ def weights_file(folder: Path, allow_pickle: bool) -> Path:
     raise misfit(f"It has no {_SAFETENSORS}, {other}.")
 
 
-def _check_folder(folder: Path) -> None:
+def _own_folder(source: str) -> Path | None:
+    """None for a source that must be downloaded."""
     try:
+        if (folder := local_folder(source)) is None:
+            return None
         if not folder.exists():
             raise ModelError("ModelNotFound", f"The folder {folder} does not exist.")
         if not (folder / CONFIG_FILE).exists():
             raise ModelError("ModelNotFound", f"{folder} is not a folder that holds an {CONFIG_FILE}.")
     except PermissionError:
-        raise ModelError("AccessDenied", f"The server's user may not read the folder {folder}.") from None
-    except (OSError, ValueError) as error:
-        raise ModelError("ModelNotFound", f"Its source cannot be a folder: {error}.") from None
+        raise ModelError("AccessDenied", f"The server's user may not read the folder {source}.") from None
+    except (OSError, RuntimeError) as error:  # such as too long a name, or ~ for a user that does not exist
+        raise ModelError("ModelNotFound", f"Its source cannot be a folder: {one_line(error)}.") from None
+    return folder

@@ -35,7 +35,7 @@ def read_adapter(
         folder, commit = fetch(adapter, commit, cache, allow_pickle, on_progress)
         tensors = _read_folder(folder, prepared, allow_pickle)
     except ModelError as error:
-        reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights") else error.reason
+        reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
         raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}") from None
     return AdapterInfo(_hash(tensors), len(tensors.get("soft_prompt", ())), commit), tensors
 

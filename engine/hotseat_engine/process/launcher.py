@@ -45,7 +45,7 @@ class Launcher:
             link.send(messages.Prepare(text, folder, cache_size, must_resolve, self._require_gpu, self._memory_limit))
             answer = await _answer(link, on_progress)
             assert isinstance(answer, messages.IsPrepared)
-            if self._is_cached(revision) and answer.prepared.commit:
+            if self._is_cached(revision.model.source) and answer.prepared.commit:
                 self._cache.hold(revision.model.source, answer.prepared.commit)
             return answer.prepared
         finally:
@@ -79,10 +79,14 @@ class Launcher:
 
     def keep_only(self, revisions: Iterable[Revision]) -> None:
         """Keeps these, and no others of ours, from being evicted by this server or any that shares its cache."""
+        commits = []
+        for revision in revisions:
+            commits.append((revision.model.source, revision.commit))
+            commits += [(each.source, revision.adapter_commits.get(each.name)) for each in revision.adapters]
         # If the cache cannot be written, the next download says so.
         with contextlib.suppress(OSError):
             self._cache.hold_only(
-                [(each.model.source, each.commit) for each in revisions if each.commit and self._is_cached(each)]
+                [(source, commit) for source, commit in commits if commit and self._is_cached(source)]
             )
 
     async def load(self, prepared: Prepared, on_progress: OnProgress) -> EngineClient:
@@ -105,8 +109,8 @@ class Launcher:
             self._standby.wait()
         self._environment.close()
 
-    def _is_cached(self, revision: Revision) -> bool:
-        return self._cache.takes_hub_models or is_s3(revision.model.source)
+    def _is_cached(self, source: str) -> bool:
+        return self._cache.takes_hub_models or is_s3(source)
 
     def _start_standby(self) -> None:
         self._control, theirs = socket.socketpair()
