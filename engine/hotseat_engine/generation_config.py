@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from hotseat_engine.errors import ModelError, RequestError
-from hotseat_engine.models.families import read_json
+from hotseat_engine.models.files import read_json
 from hotseat_engine.params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,10 @@ _SAMPLERS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_
 def eos_tokens(folder: Path) -> frozenset[int]:
     """generation_config.json overrides config.json, as it does in transformers."""
     for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.exists() and (eos := read_json(path).get("eos_token_id")) is not None:
+        fields = read_json(path) if path.exists() else {}
+        if fields.get("eos_token_id") is None and isinstance(fields.get("text_config"), dict):
+            fields = fields["text_config"]
+        if (eos := fields.get("eos_token_id")) is not None:
             tokens = eos if isinstance(eos, list) else [eos]
             if not all(isinstance(token, int) for token in tokens):
                 raise ModelError("BadConfig", f"eos_token_id in {path} must be a token id or a list of them.")

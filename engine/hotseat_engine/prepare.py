@@ -1,22 +1,23 @@
 """Everything that can be done, and can go wrong, before a model is loaded. It takes no GPU memory."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
-import jinja2
-from transformers import AutoTokenizer
+from msgspec.structs import replace
 
 from hotseat_engine import generation_config
-from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.errors import ModelError
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.models.families import read_config
+from hotseat_engine.models.vocabulary import read_tokenizer
 from hotseat_engine.plan import Machine, Plan, choose_dtype, make_plan
 from hotseat_engine.prepared import OnProgress, Prepared, no_progress, stamp
 from hotseat_engine.sources import hub
 from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.sources.download import Wanted
 from hotseat_engine.sources.locate import check_folder, is_s3, local_folder
-from hotseat_engine.tokenizer import TokenizerData, render_chat
 from hotseat_spec.settings import EngineSettings, ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -35,31 +36,34 @@ def prepare(
     `commit` is what an earlier call for the same source resolved it to.
     """
 
+    def config_in(folder: Path) -> DecoderConfig:
+        config = replace(read_config(folder, model.trust_remote_code), pickled=model.allow_pickle)
+        _check_settings(config, model, engine)
+        return config
+
     def plan_for(config: DecoderConfig, stored: Dtype) -> Plan:
         dtype = choose_dtype(model.dtype, stored, machine)
         return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
 
     def check(folder: Path) -> None:
         # What does not fit even in 16 bits is not worth downloading.
-        plan_for(read_config(folder), "float16")
+        plan_for(config_in(folder), "float16")
 
     cache = cache or WeightCache()
-    if folder := local_folder(model.source):
-        commit = None
-    elif is_s3(model.source):
-        from hotseat_engine.sources import s3  # boto3 takes a while to import
-
-        folder, commit = s3.fetch(model.source, commit, cache, check, on_progress)
-    else:
-        folder, commit = hub.fetch(model.source, commit or model.revision, cache, check, on_progress)
-    check_folder(folder)
-    checkpoint = Checkpoint(folder, read_config(folder))
+    wanted = Wanted(pickles=model.allow_pickle, code=model.trust_remote_code)
+    tokenizer_folder = None
+    if model.tokenizer and model.tokenizer != model.source:
+        only_tokenizer = Wanted(weights=False, code=wanted.code)
+        tokenizer_folder, _ = _fetch(model.tokenizer, None, None, cache, lambda _: None, on_progress, only_tokenizer)
+    folder, commit = _fetch(model.source, model.revision, commit, cache, check, on_progress, wanted)
+    checkpoint = Checkpoint(folder, config_in(folder))
     config = checkpoint.config
     plan = plan_for(config, checkpoint.dtype)
+    checkpoint.check_shards(engine.tensor_parallel_size)
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
         logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
-    tokenizer, eos = _read_tokenizer(folder, model.chat_template)
+    tokenizer, eos = read_tokenizer(tokenizer_folder or folder, model, config.pooling)
     return Prepared(
         folder=str(folder),
         commit=commit,
@@ -75,44 +79,37 @@ def prepare(
     )
 
 
-def _read_tokenizer(folder: Path, chat_template: str | None) -> tuple[TokenizerData, frozenset[int]]:
-    # With none of these, transformers makes up a tokenizer that has no words.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise ModelError("BadTokenizer", f"{folder} has no tokenizer.json, tokenizer.model or vocab.json.")
-    try:
-        loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-        backend = loaded.backend_tokenizer
-    except Exception as error:  # tokenizers raises bare exceptions
-        raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
-    # A tokenizer saved after training may still cut or pad every text.
-    backend.no_truncation()
-    backend.no_padding()
-    own = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
-    data = TokenizerData(
-        backend.to_str(),
-        _read_template(chat_template) if chat_template else own.get("default"),
-        {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
-        None if chat_template else own.get("tool_use"),
-    )
-    if data.chat_template is not None:
-        _check_template(data)
-    return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
+def _fetch(
+    source: str,
+    revision: str | None,
+    commit: str | None,
+    cache: WeightCache,
+    check: Callable[[Path], object],
+    on_progress: OnProgress,
+    wanted: Wanted,
+) -> tuple[Path, str | None]:
+    if folder := local_folder(source):
+        commit = None
+    elif is_s3(source):
+        from hotseat_engine.sources import s3  # boto3 takes a while to import
+
+        folder, commit = s3.fetch(source, commit, cache, check, on_progress, wanted)
+    else:
+        folder, commit = hub.fetch(source, commit or revision, cache, check, on_progress, wanted)
+    check_folder(folder, wanted.weights)
+    return folder, commit
 
 
-def _read_template(setting: str) -> str:
-    if "{{" in setting or "{%" in setting:
-        return setting
-    try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        problem = f"model.chatTemplate is no Jinja template, and no file that can be read: {one_line(error)}."
-        raise ModelError("BadTokenizer", problem) from None
-
-
-def _check_template(data: TokenizerData) -> None:
-    try:
-        render_chat(data, [{"role": "user", "content": "Hello"}])
-    except jinja2.TemplateSyntaxError as error:
-        raise ModelError("BadTokenizer", f"The chat template is not valid: line {error.lineno}: {error}.") from None
-    except Exception:  # it may want other messages than these, such as a system prompt
-        return
+def _check_settings(config: DecoderConfig, model: ModelSettings, engine: EngineSettings) -> None:
+    if config.quantization and model.quantization != "none":
+        problem = f"The checkpoint is already quantized ({config.quantization.method}). Unset model.quantization."
+        raise ModelError("BadConfig", problem)
+    for setting, is_set in (
+        ("model.quantization", model.quantization != "none"),
+        ("engine.tensorParallelSize", engine.tensor_parallel_size > 1),
+        ("engine.pipelineParallelSize", engine.pipeline_parallel_size > 1),
+    ):
+        if is_set and not config.native:
+            raise ModelError(
+                "UnsupportedModel", f"{setting} is for the native families, and {config.family} is not one."
+            )

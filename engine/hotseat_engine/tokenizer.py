@@ -17,6 +17,8 @@ from msgspec import Struct
 
 from hotseat_engine.errors import RequestError, one_line
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+
 
 class TokenizerData(Struct, frozen=True):
     definition: str

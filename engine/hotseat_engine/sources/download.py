@@ -1,6 +1,7 @@
 """What all downloads have in common: which files, in which order, and how to say what went wrong."""
 
 import errno
+import re
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -8,17 +9,57 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotseat_engine.errors import ModelError
-from hotseat_engine.models.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names, weight_files
+from hotseat_engine.models import pooling, quantization
+from hotseat_engine.models.files import PICKLES, SAFETENSORS, weight_files, weight_names
 from hotseat_engine.prepared import OnProgress
+from hotseat_engine.tokenizer import VOCABULARY_FILES
 
-SMALL_FILES = (
-    *("config.json", "generation_config.json", "chat_template.jinja", INDEX_FILE),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt"),
+_TOKENIZER_SETTINGS = (
+    *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("merges.txt", "chat_template.jinja"),
 )
+_MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.OWN_FILES, *quantization.OWN_FILES)
 
 Advance = Callable[[int], None]
 """Takes the number of bytes that have just arrived."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which of a source's files to fetch."""
+
+    weights: bool = True
+    """If not, only the tokenizer."""
+    pickles: bool = False
+    code: bool = False
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """A source that has none of these is not of this kind."""
+        return ("config.json",) if self.weights else ("tokenizer_config.json", "config.json", "tokenizer.json")
+
+    def comes_first(self, name: str) -> bool:
+        if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):
+            return True
+        is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_Pooling/config\.json", name) is not None
+        return self.weights and (is_setting or name in VOCABULARY_FILES or (self.pickles and name == PICKLES[1]))
+
+    def may_come_last(self, name: str) -> bool:
+        if not self.weights:
+            return name in VOCABULARY_FILES
+        return name.endswith(".safetensors") or (self.pickles and name.endswith(".bin"))
+
+    def is_whole(self, folder: Path) -> bool:
+        """What is fetched last vouches for the rest."""
+        if not self.weights:
+            return any((folder / name).exists() for name in VOCABULARY_FILES)
+        try:
+            return all(file.exists() for file in weight_files(folder, self.pickles))
+        except ModelError:
+            return False
+
+
+MODEL = Wanted()
 
 
 @dataclass(frozen=True)
@@ -33,26 +74,23 @@ class Remote:
 
 
 def download(
-    remote: Remote, folder: Path, make_room: Callable[[int], None], check: Callable[[Path], object], report: OnProgress
+    remote: Remote,
+    folder: Path,
+    make_room: Callable[[int], None],
+    check: Callable[[Path], object],
+    report: OnProgress,
+    wanted: Wanted = MODEL,
 ) -> None:
     """Fetches what the folder lacks. `check` sees it before the weights come, and may raise to spare the download."""
-    _fetch(remote, folder, [name for name in SMALL_FILES if name in remote.files], make_room, report)
+    _fetch(remote, folder, list(filter(wanted.comes_first, remote.files)), make_room, report)
     check(folder)
-    if SINGLE_FILE not in remote.files and INDEX_FILE not in remote.files:
-        problem = f"{remote.source} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors weights load."
-        raise ModelError("BadWeights", problem)
-    weights = [SINGLE_FILE] if SINGLE_FILE in remote.files else shard_names(folder / INDEX_FILE)
-    if absent := [name for name in weights if name not in remote.files]:
-        raise ModelError("BadWeights", f"{remote.source} lacks {absent[0]}, which its {INDEX_FILE} names.")
-    _fetch(remote, folder, weights, make_room, report)
-
-
-def is_whole(folder: Path) -> bool:
-    """The weights are fetched last, so they vouch for the rest."""
-    try:
-        return all(file.exists() for file in weight_files(folder))
-    except ModelError:
-        return False
+    if wanted.weights:
+        rest = weight_names(remote.source, remote.files, folder, wanted.pickles)
+    else:
+        rest = list(filter(wanted.may_come_last, remote.files))
+    if absent := [name for name in rest if name not in remote.files]:
+        raise ModelError("BadWeights", f"{remote.source} lacks {absent[0]}, which its index names.")
+    _fetch(remote, folder, rest, make_room, report)
 
 
 def disk_error(error: Exception, cache: Path | str) -> ModelError | None:

@@ -14,37 +14,54 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from tqdm import tqdm
 
 from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.models.pooling import MODULES_FILE
 from hotseat_engine.prepared import OnProgress
 from hotseat_engine.sources.cache import WeightCache, require_disk
-from hotseat_engine.sources.download import Advance, Remote, disk_error, download, is_whole
+from hotseat_engine.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
 
 logger = logging.getLogger(__name__)
 
+_KIND_FILES = ("generation_config.json", MODULES_FILE)
+
 
 def fetch(
-    repo: str, revision: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+    repo: str,
+    revision: str | None,
+    cache: WeightCache,
+    check: Callable[[Path], object],
+    report: OnProgress,
+    wanted: Wanted = MODEL,
 ) -> tuple[Path, str]:
     """The model's folder and its commit. A commit that is here already needs no network."""
     folder = None
     try:
         with _plain_errors(repo, revision, cache):
             if revision and re.fullmatch("[0-9a-f]{40}", revision):
-                folder = _cached(repo, revision, cache)
-            folder = folder or _resolve_and_download(repo, revision, cache, check, report)
+                folder = _cached(repo, revision, cache, wanted)
+            # In the user's own cache, transformers may have left an embedding model without its pooling.
+            is_in_doubt = folder and "config.json" in wanted.marks and not cache.takes_hub_models
+            if folder and is_in_doubt and not any((folder / name).exists() for name in _KIND_FILES):
+                folder = None
+            folder = folder or _resolve_and_download(repo, revision, cache, check, report, wanted)
     except ModelError as error:
-        if not (error.transient and cache.stands_in) or (folder := _cached(repo, revision, cache)) is None:
+        if not (error.transient and cache.stands_in) or (folder := _cached(repo, revision, cache, wanted)) is None:
             raise
         logger.warning("The hub cannot be reached, so the copy of %s that was downloaded before is used.", repo)
     return folder, folder.name
 
 
 def _resolve_and_download(
-    repo: str, revision: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+    repo: str,
+    revision: str | None,
+    cache: WeightCache,
+    check: Callable[[Path], object],
+    report: OnProgress,
+    wanted: Wanted,
 ) -> Path:
     info = HfApi().model_info(repo, revision=revision, timeout=15)
     commit, files = str(info.sha), {file.rfilename for file in info.siblings or ()}
-    if "config.json" not in files:
-        raise ModelError("UnsupportedModel", f"{repo} has no config.json, so it is no transformers checkpoint.")
+    if (mark := next((name for name in wanted.marks if name in files), None)) is None:
+        raise ModelError("UnsupportedModel", f"{repo} has no {wanted.marks[0]}, so it is no transformers checkpoint.")
     # In our own cache each commit is a Hugging Face cache of its own, so that evicting it is deleting one folder.
     entry = cache.hold(repo, commit) if cache.takes_hub_models else None
 
@@ -61,12 +78,12 @@ def _resolve_and_download(
             require_disk(folder, size, shutil.disk_usage(folder).free)
 
     with cache.downloading(entry) if entry else nullcontext():
-        folder = get("config.json").parent
+        folder = get(mark).parent
         _remove_abandoned_parts(folder.parents[1])
-        download(Remote(repo, files, size_of, get), folder, make_room, check, report)
+        download(Remote(repo, files, size_of, get), folder, make_room, check, report, wanted)
         # Asking by branch points the cache's note of it at this commit, for a start with no network. So it comes last.
         if revision != commit:
-            get("config.json", at=revision)
+            get(mark, at=revision)
     return folder
 
 
@@ -99,12 +116,12 @@ def _counter(advance: Advance) -> Any:
     return Counter
 
 
-def _cached(repo: str, revision: str | None, cache: WeightCache) -> Path | None:
+def _cached(repo: str, revision: str | None, cache: WeightCache, wanted: Wanted) -> Path | None:
     """The newest whole snapshot of the revision."""
 
     def whole_in(entry: Path | None) -> Path | None:
-        config = try_to_load_from_cache(repo, "config.json", cache_dir=entry, revision=revision)
-        return Path(config).parent if isinstance(config, str) and is_whole(Path(config).parent) else None
+        marks = (try_to_load_from_cache(repo, name, cache_dir=entry, revision=revision) for name in wanted.marks)
+        return next(filter(wanted.is_whole, (Path(mark).parent for mark in marks if isinstance(mark, str))), None)
 
     if not cache.takes_hub_models:
         return whole_in(None)

@@ -35,13 +35,14 @@ def model_name(source: str) -> str:
     return (folder.resolve() if folder.name == ".." else folder).name or source
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, has_model: bool = True) -> None:
     try:
         if not folder.exists():
             raise ModelError("ModelNotFound", f"The model folder {folder} does not exist.")
         if not folder.is_dir():
-            raise ModelError("ModelNotFound", f"{folder} is a file. Give the folder that holds config.json.")
-        if not (folder / "config.json").exists():
+            held = "config.json" if has_model else "it"
+            raise ModelError("ModelNotFound", f"{folder} is a file. Give the folder that holds {held}.")
+        if not (folder / "config.json").exists() and has_model:
             raise ModelError("ModelNotFound", f"The folder {folder} holds no model: it has no config.json.")
     except PermissionError:
         raise ModelError("AccessDenied", f"The server's user may not read the model folder {folder}.") from None

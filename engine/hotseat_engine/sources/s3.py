@@ -8,6 +8,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from botocore.exceptions import ClientError, NoCredentialsError, ParamValidation
 from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.prepared import OnProgress
 from hotseat_engine.sources.cache import WeightCache
-from hotseat_engine.sources.download import SMALL_FILES, Advance, Remote, disk_error, download, is_whole
+from hotseat_engine.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -29,37 +30,50 @@ _FILES = "files"
 
 
 def fetch(
-    source: str, commit: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+    source: str,
+    commit: str | None,
+    cache: WeightCache,
+    check: Callable[[Path], object],
+    report: OnProgress,
+    wanted: Wanted = MODEL,
 ) -> tuple[Path, str]:
     """The model's folder and its fingerprint. Given one, it is those files or an error, never newer ones."""
+
+    def whole_in(entry: Path) -> Path | None:
+        return entry / _FILES if wanted.is_whole(entry / _FILES) else None
+
     try:
         with _plain_errors(source, cache):
-            if commit and (folder := _whole_in(cache.hold(source, commit))):
+            if commit and (folder := whole_in(cache.hold(source, commit))):
                 return folder, commit
-            return _list_and_download(source, commit, cache, check, report)
+            return _list_and_download(source, commit, cache, check, report, wanted)
     except ModelError as error:
         may_stand_in = error.transient and cache.stands_in and commit is None
-        if not (may_stand_in and (found := cache.find(source, _whole_in))):
+        if not (may_stand_in and (found := cache.find(source, whole_in))):
             raise
         logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
         return found
 
 
-def _whole_in(entry: Path) -> Path | None:
-    return entry / _FILES if is_whole(entry / _FILES) else None
-
-
 def _list_and_download(
-    source: str, pinned: str | None, cache: WeightCache, check: Callable[[Path], object], report: OnProgress
+    source: str,
+    pinned: str | None,
+    cache: WeightCache,
+    check: Callable[[Path], object],
+    report: OnProgress,
+    wanted: Wanted,
 ) -> tuple[Path, str]:
     bucket, _, path = source.removeprefix("s3://").partition("/")
     prefix = f"{path.strip('/')}/".lstrip("/")
     # The supervisor has its own back-off, and says meanwhile what is wrong.
     config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 2}, max_pool_connections=40)
     client = boto3.Session().client("s3", config=config)
-    objects = _list(client, bucket, prefix)
-    if "config.json" not in objects:
-        raise ModelError("ModelNotFound", f"{source} holds no model: it has no config.json.")
+    listed = _list(client, bucket, prefix)
+    # The fingerprint is of what might be read, whatever the owner allows.
+    read = replace(wanted, code=True, pickles=not any(name.endswith(".safetensors") for name in listed))
+    objects = {name: facts for name, facts in listed.items() if read.comes_first(name) or read.may_come_last(name)}
+    if not objects.keys() & wanted.marks:
+        raise ModelError("ModelNotFound", f"{source} holds no model: it has no {wanted.marks[0]}.")
     commit = hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
     if pinned and commit != pinned:
         advice = "Change rollout.nonce to move every replica to the new ones."
@@ -68,8 +82,10 @@ def _list_and_download(
     folder, parts = entry / _FILES, entry / "parts"
 
     def get(name: str, advance: Advance) -> None:
+        for parent in (folder, parts):
+            (parent / name).parent.mkdir(exist_ok=True)
         client.download_file(bucket, prefix + name, str(parts / name), Callback=advance)
-        if client.head_object(Bucket=bucket, Key=prefix + name)["ETag"].strip('"') != objects[name][0]:
+        if client.head_object(Bucket=bucket, Key=prefix + name)["ETag"].strip('"') != listed[name][0]:
             raise ModelError("StorageUnreachable", f"{name} at {source} was overwritten during the download.")
         (parts / name).rename(folder / name)
 
@@ -77,20 +93,23 @@ def _list_and_download(
         shutil.rmtree(parts, ignore_errors=True)
         parts.mkdir()
         folder.mkdir(exist_ok=True)
-        remote = Remote(source, objects, lambda name: objects[name][1], get)
-        download(remote, folder, lambda size: cache.make_room(entry, size), check, report)
+        remote = Remote(source, listed, lambda name: listed[name][1], get)
+        download(remote, folder, lambda size: cache.make_room(entry, size), check, report, wanted)
     return folder, commit
 
 
 def _list(client: "S3Client", bucket: str, prefix: str) -> dict[str, tuple[str, int]]:
-    """The ETag and size of each file that we might read."""
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/")
-    return {
-        name: (item["ETag"].strip('"'), item["Size"])
-        for page in pages
-        for item in page.get("Contents", ())
-        if (name := item["Key"].removeprefix(prefix)) in SMALL_FILES or name.endswith(".safetensors")
-    }
+    """The ETag and size of each file in the folder, and in that of an embedding model's pooling."""
+    files = {}
+    for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
+        for item in page.get("Contents", ()):
+            files[item["Key"].removeprefix(prefix)] = (item["ETag"].strip('"'), item["Size"])
+        for inner in (each["Prefix"] for each in page.get("CommonPrefixes", ())):
+            if inner.endswith("_Pooling/"):
+                files |= {
+                    inner.removeprefix(prefix) + name: facts for name, facts in _list(client, bucket, inner).items()
+                }
+    return files
 
 
 @contextmanager

@@ -1,0 +1,109 @@
+"""Runs a model as the code that `transformers` has for it, with our paged attention. Importing it takes seconds."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.models.batch import Batch
+from hotseat_engine.models.config import DecoderConfig
+from hotseat_kernels.interface import Attention, Kernels, KVCache
+
+_PAGED = "hotseat"
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """Travels to attention among the model's keyword arguments."""
+
+    kernels: Kernels
+    batch: Batch
+    layers: Iterator[tuple[KVCache, int]]
+    """A cache and a window for each call of attention, in turn."""
+
+
+class ForeignDecoder:
+    def __init__(
+        self, config: DecoderConfig, folder: Path, kernels: Kernels, compile: bool, on_loaded: Callable[[int], None]
+    ) -> None:
+        """Loads the weights, and tells `on_loaded` how many numbers each one had."""
+        self.config = config
+        self.kernels = kernels
+        model = _load(config, folder, kernels.activation_dtype)
+        for weight in model.parameters():
+            # A copy, since a weight may be a view of its file, which can be overwritten while we serve.
+            weight.data = weight.data.to(kernels.device, copy=True)
+            on_loaded(weight.numel())
+        model.to(kernels.device).requires_grad_(False)
+        uncompiled = torch.compiler.disable(_attend)  # type: ignore[no-untyped-call]
+        transformers.AttentionInterface.register(_PAGED, uncompiled)
+        # transformers makes no mask for a name that it has no mask function for.
+        model.config._attn_implementation = _PAGED
+        self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._model = torch.compile(model, dynamic=True) if compile else model
+
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+        """Writes the batch's keys and values to the caches, and returns float32 logits for its output rows."""
+        rows, windows = batch.output_rows.long(), self.config.windows or [0] * len(caches)
+        step = _Step(self.kernels, batch, zip(caches, windows, strict=True))
+        options: dict[str, Any] = {"logits_to_keep": rows} if self._picks_rows else {}
+        if self.config.drops_arguments:
+            # A mask of four dimensions reaches attention untouched.
+            options["attention_mask"] = torch.empty(0, 0, 0, 0)
+            vars(options["attention_mask"])["hotseat"] = step
+        with torch.no_grad():
+            tokens, positions = batch.tokens.long()[None], batch.positions.long()[None]
+            output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, hotseat=step, **options)
+        logits: Tensor = output.logits[0, :, : self.config.vocab_size]
+        return (logits if self._picks_rows else logits[rows]).float().contiguous()
+
+
+def _load(config: DecoderConfig, folder: Path, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    maker: Any = transformers.AutoModelForCausalLM
+    try:
+        model, outcome = maker.from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation="eager",
+            local_files_only=True,
+            trust_remote_code=config.remote_code,
+            use_safetensors=None if config.pickled else True,
+            weights_only=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # transformers has no one type for a bad checkpoint
+        raise ModelError("BadWeights", f"transformers cannot load the model: {one_line(error)}.") from None
+    # It would make up what is missing at random.
+    if outcome["missing_keys"]:
+        raise ModelError("BadWeights", f"The weights lack the tensor {min(outcome['missing_keys'])}.")
+    return model
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    hotseat: _Step | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size]."""
+    step: _Step = hotseat or vars(attention_mask)["hotseat"]
+    kernels, batch, (cache, window) = step.kernels, step.batch, next(step.layers)
+    queries, keys, values = (
+        x[0].transpose(0, 1).to(kernels.activation_dtype).contiguous() for x in (query, key, value)
+    )
+    kernels.write_kv(cache, queries, keys, values, batch.slots)
+    kind = Attention(query.shape[-1] ** -0.5 if scaling is None else float(scaling), window, softcap or 0.0)
+    return kernels.attention(queries, cache, batch.sequences, kind)[None].to(value.dtype), None
