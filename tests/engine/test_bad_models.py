@@ -1,19 +1,16 @@
 """Each way that a model can be unusable gives its cause, and all but bad numbers do so before loading."""
 
-import json
 import re
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from hotseat_engine import LLM, ModelError
 from hotseat_engine.machine import find_machine
-from hotseat_engine.prepare import prepare
 from hotseat_engine.sources.locate import model_name
-from hotseat_spec.settings import EngineSettings, ModelSettings
-from tests.support.models import write_tiny
+from tests.support.models import change_config, change_weights, check_tiny, refusal, write_tiny
 
 WEIGHTS = "model.safetensors"
 
@@ -21,18 +18,6 @@ WEIGHTS = "model.safetensors"
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def refusal(source, **model):
-    with pytest.raises(ModelError) as raised:
-        prepare(ModelSettings(source=str(source), **model), EngineSettings(), find_machine("cpu"))
-    return f"{raised.value.reason}: {raised.value}"
-
-
-def change_weights(folder, change):
-    weights = {name: weight.clone() for name, weight in load_file(folder / WEIGHTS).items()}
-    change(weights)
-    save_file(weights, folder / WEIGHTS)
 
 
 def test_sources_that_hold_no_model(folder):
@@ -76,22 +61,37 @@ def test_damaged_files(folder, name, content, expected):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"model_type": "bert"}, "UnsupportedModel: The model's type is 'bert', and Hotseat runs llama and gpt2."),
+        ({"model_type": "llama9"}, "UnsupportedModel: The model's type is 'llama9', which transformers"),
+        ({"model_type": None}, "has no model_type"),
+        ({"is_causal": False}, "bidirectional attention to generate with"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 2}, "chunked_attention layers"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "that no model can have"),
+        ({"model_type": "bert", "position_embedding_type": "alibi"}, "alibi position embeddings"),
         ({"hidden_act": "relu"}, "the activation relu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic RoPE scaling"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "the head of LlamaForSequenceClassification"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"num_key_value_heads": 4}, "that no model can have"),
         ({"num_hidden_layers": 3}, "lack the tensor layers.2.input_layernorm.weight"),
         ({"num_hidden_layers": 1}, "but config.json says 1 layers"),
-        ({"intermediate_size": 80}, "do not fit config.json, which needs [160, 48]"),
+        ({"intermediate_size": 80}, "do not fit config.json, which needs [80, 48]"),
     ],
 )
 def test_configs_that_we_cannot_follow(folder, fields, expected):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-    assert expected in refusal(folder)
+    assert expected in refusal(change_config(folder, **fields))
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickled_weights_load_only_when_allowed_and_only_as_tensors(folder, tiny, is_zip):
+    weights, pickle = load_file(tiny / WEIGHTS), folder / "pytorch_model.bin"
+    (folder / WEIGHTS).unlink()
+    torch.save(weights, pickle, _use_new_zipfile_serialization=is_zip)
+    assert "set model.allowPickle" in refusal(folder)
+    check_tiny(folder, oracle=tiny, lengths=[5], allow_pickle=True)
+    torch.save(weights | {"where": folder}, pickle, _use_new_zipfile_serialization=is_zip)
+    assert "holds more than tensors" in refusal(folder, allow_pickle=True)
 
 
 def test_a_missing_shard_is_named(tmp_path):

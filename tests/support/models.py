@@ -1,22 +1,30 @@
 """Checkpoints for tests: real ones from the hub, and small random ones that `transformers` writes."""
 
 import functools
+import json
 import os
+import random
 from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from hotseat_engine import ModelError
+from hotseat_engine import LLM, ModelError, SamplingParams
+from hotseat_engine.machine import find_machine
+from hotseat_engine.prepare import prepare
 from hotseat_engine.prepared import no_progress
 from hotseat_engine.sources import hub
 from hotseat_engine.sources.cache import WeightCache
+from hotseat_spec.settings import EngineSettings, ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIGGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+
+slow = pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="it runs only with SLOW_TESTS=1")
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 EOS = 256
@@ -28,6 +36,16 @@ LLAMA = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "max_position_embeddings": 256,
+}
+ENCODERS = ("bert", "roberta", "xlm-roberta")
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+SHAPES = {
+    "gpt2": {"n_embd": 40, "n_layer": 2, "n_head": 2, "n_positions": 256},
+    "phi3": LLAMA | {"hidden_size": 96},
+    "mixtral": LLAMA | EXPERTS,
+    "qwen3_moe": LLAMA | EXPERTS | {"moe_intermediate_size": 40},
+    **dict.fromkeys(ENCODERS, LLAMA | {"num_attention_heads": 3, "pad_token_id": 1}),
 }
 
 
@@ -53,27 +71,87 @@ def byte_tokenizer():
     return tokenizer
 
 
-def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=torch.float32, **options):
-    shape = LLAMA if family == "llama" else {"n_embd": 40, "n_layer": 2, "n_head": 2, "n_positions": 256}
-    fields = {"vocab_size": 259, "eos_token_id": EOS, "bos_token_id": EOS} | shape | options
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=torch.float32, fused=False, **options):
+    fields = {"vocab_size": 259, "eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": None}
+    fields |= SHAPES.get(family, LLAMA) | options
+    if family == "gemma3":
+        fields = {"text_config": fields, "vision_config": VISION, "mm_tokens_per_image": 1}
+    maker = transformers.AutoModel if family in ENCODERS else transformers.AutoModelForCausalLM
+    model = maker.from_config(transformers.AutoConfig.for_model(family, **fields))
     # Far larger than a fresh model's, and with biases and norms too, so that a wrong detail shows in the logits.
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         is_norm = weight.ndim == 1 and name.endswith("weight")
         weight.data = torch.randn(weight.shape, generator=generator) * 0.25 + is_norm
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), eos_token="<eos>", chat_template=TEMPLATE
     ).save_pretrained(folder)
     return folder
 
 
+def change_config(folder, *removed, **fields):
+    path = folder / "config.json"
+    kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in removed}
+    path.write_text(json.dumps(kept | fields))
+    return folder
+
+
+def change_weights(folder, change):
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    change(weights)
+    save_file({name: w.contiguous() for name, w in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_pooling(folder, fields, *later_modules):
+    """Makes it an embedding model."""
+    modules = [
+        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
+        for index, kind in enumerate(("Transformer", "Pooling", *later_modules))
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(fields))
+    return folder
+
+
+def prepared(source, cache=None, **settings):
+    model = {name: settings.pop(name) for name in list(settings) if name in ModelSettings.model_fields}
+    model = ModelSettings(source=str(source), **model)
+    return prepare(model, EngineSettings(**settings), find_machine("cpu"), cache=cache)
+
+
+def refusal(source, **settings):
+    with pytest.raises(ModelError) as raised:
+        prepared(source, **settings)
+    return f"{raised.value.reason}: {raised.value}"
+
+
+def greedy(count):
+    return SamplingParams(temperature=0, max_tokens=count, logprobs=5, ignore_eos=True)
+
+
+def check_tiny(folder, backends=("cpu",), count=6, lengths=(1, 19, 50), oracle=None, **settings):
+    """Prompts that share steps and are cut into chunks give what `transformers` does, for `oracle` if it is set."""
+    rng = random.Random(0)
+    prompts = [[rng.randrange(256) for _ in range(length)] for length in lengths]
+    oracle = Oracle(oracle or folder)
+    for backend in backends:
+        device = "auto" if backend == "triton" else "cpu"
+        llm = LLM(folder, dtype="float32", backend=backend, device=device, max_num_batched_tokens=40, **settings)
+        assert llm.backend == backend
+        for completion in llm.generate(prompts, greedy(count)):
+            oracle.check_greedy(completion, 1e-3)
+
+
 class Oracle:
     """What `transformers` makes of a checkpoint, in float32."""
 
     def __init__(self, folder):
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        ).eval()
 
     @torch.inference_mode()
     def check_greedy(self, completion, tolerance):

@@ -1,0 +1,60 @@
+"""What the files of sentence-transformers say of an embedding model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.config import Pooling
+from hotseat_engine.tokenizer import Tokenizer
+from tests.support.models import change_weights, prepared, refusal, write_pooling, write_tiny
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("fields", "mode"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "first"),
+        ({"pooling_mode_max_tokens": True, "word_embedding_dimension": 48}, "max"),
+        ({"pooling_mode": "lasttoken", "include_prompt": True}, "last"),
+        ({"pooling_mode": ["mean"]}, "mean"),
+    ],
+)
+def test_pooling_in_its_old_and_new_forms(folder, fields, mode):
+    assert prepared(write_pooling(folder, fields)).config.pooling == Pooling(mode=mode, normalize=False)
+
+
+def test_a_decoder_embeds_with_no_head_and_its_own_limit_and_case(folder):
+    change_weights(write_pooling(folder, {}, "Normalize"), lambda weights: weights.pop("lm_head.weight"))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 100, "do_lower_case": true}')
+    model = prepared(folder)
+    assert (model.config.pooling.normalize, model.config.causal, model.plan.max_model_len) == (True, True, 100)
+    assert Tokenizer(model.tokenizer, 100).encode("Hi") == list(b"hi")
+
+
+def test_what_would_give_other_vectors_is_refused(folder):
+    assert "Pooling + Dense + Normalize" in refusal(write_pooling(folder, {}, "Dense", "Normalize"))
+    assert "weightedmean pooling" in refusal(write_pooling(folder, {"pooling_mode": "weightedmean"}))
+    assert "cls + max pooling" in refusal(write_pooling(folder, {"pooling_mode": ["cls", "max"]}))
+    prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    (write_pooling(folder, {}) / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    assert "default_prompt_name" in refusal(folder)
+    (folder / "1_Pooling/config.json").unlink()
+    assert "1_Pooling/config.json cannot be read" in refusal(folder)
+
+
+def test_a_bare_roberta_takes_the_mean_and_its_positions_start_after_the_padding(tmp_path):
+    folder = write_tiny(tmp_path, "xlm-roberta")
+    stored, config = load_file(folder / "model.safetensors"), prepared(folder).config
+    assert (config.pooling, config.max_positions) == (Pooling(mode="mean", normalize=False), 254)
+    expected = (
+        stored["embeddings.position_embeddings.weight"][2:] + stored["embeddings.token_type_embeddings.weight"][0]
+    )
+    assert torch.equal(Checkpoint(folder, config).read("positions.weight"), expected)
