@@ -107,7 +107,7 @@ def change_weights(folder, change):
 def write_pooling(folder, fields, *later_modules):
     """Makes it an embedding model."""
     modules = [
-        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
+        {"name": str(index), "path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
         for index, kind in enumerate(("Transformer", "Pooling", *later_modules))
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
