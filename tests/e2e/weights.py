@@ -19,7 +19,7 @@ def write_tiny_ones(folder):
     from tests.support.models import write_tiny
 
     models = {f"tiny-{name}": write_tiny(folder / name, seed=seed) for seed, name in enumerate("abc")}
-    return models | {"adapter": write_lora(folder / "adapter", download()["small"], rank=16, size=0.05)}
+    return models | {"adapter": write_lora(folder / "adapter", download()["small"], rank=16, size=0.2)}
 
 
 if __name__ == "__main__":
