@@ -118,5 +118,5 @@ class Embedder:
     def _pool(self, states: Tensor, counts: list[int]) -> Tensor:
         if len(states) > len(counts):
             reduce = torch.amax if self._pooling.mode == "max" else torch.mean
-            states = torch.stack([reduce(text, 0) for text in states.split(counts)])
+            states = torch.stack([reduce(text, 0) for text in states.split_with_sizes(counts)])
         return F.normalize(states) if self._pooling.normalize else states

@@ -143,7 +143,7 @@ class Engine:
         if not chunks:
             return self._collect()
         step = lay_out(chunks, self.prepared.config.vocab_size, self._far_start)
-        logits = self._team.run(step, self._flight and self._flight.on_device)
+        logits = self._team.run(step, self._flight.on_device if self._flight else None)
         # Only now, so that the device has work meanwhile. Penalties need these tokens before the next are sampled.
         deltas, ready = self._collect(), []
         for chunk in chunks:

@@ -93,8 +93,10 @@ class ReferenceKernels(Kernels):
         rotation: Rotation | None = None,
         norms: HeadNorms | None = None,
     ) -> None:
-        for x, weight in ((queries, norms and norms.queries), (keys, norms and norms.keys)):
-            heads = x.float() if norms is None or weight is None else _norm(x.float(), weight, norms.eps)
+        for x in (queries, keys):
+            heads = x.float()
+            if norms is not None:
+                heads = _norm(heads, norms.queries if x is queries else norms.keys, norms.eps)
             x.copy_(heads if rotation is None else _rotate(heads, rotation))
         kept = slots >= 0
         cache.keys.flatten(0, 1)[slots[kept]] = keys[kept].to(cache.keys.dtype)
@@ -109,7 +111,7 @@ class ReferenceKernels(Kernels):
                 continue
             blocks = sequences.blocks[block_starts[i] :][: -(-length // BLOCK_SIZE)]
             keys, values = (stored[blocks].flatten(0, 1)[:length].float() for stored in (cache.keys, cache.values))
-            grouped = queries[rows].float().unflatten(1, (keys.shape[1], -1))
+            grouped = torch.unflatten(queries[rows].float(), 1, (keys.shape[1], -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * kind.scale
             if kind.cap:
                 scores = kind.cap * torch.tanh(scores / kind.cap)
@@ -128,5 +130,5 @@ def _norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation.table[rotation.positions].unsqueeze(1).chunk(2, -1)
     half = cos.shape[-1]
-    first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
+    first, second, rest = heads.split_with_sizes([half, half, heads.shape[-1] - 2 * half], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

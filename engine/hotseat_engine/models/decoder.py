@@ -63,7 +63,7 @@ class Decoder:
     def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
         """Writes the batch's keys and values to the caches, and returns the last states of its output rows."""
         kernels, group, lora = self._kernels, self._group, batch.lora
-        project = self._projector(lora, lora and lora.choices)
+        project = self._projector(lora, lora.choices if lora else None)
         # Each block leaves its result in x, and the next norm adds that to the residual stream.
         residual, x = self._embed(batch) if group.shard.is_first_stage else (self._receive(batch.tokens), None)
         for layer, cache in zip(self._layers, caches, strict=True):
@@ -72,7 +72,7 @@ class Decoder:
             if layer is self._layers[-1] and group.shard.is_last_stage:
                 # The cache has all that later steps need of the other tokens.
                 residual, x = kernels.take(residual, batch.output_rows), kernels.take(x, batch.output_rows)
-                project = self._projector(lora, lora and lora.output_choices)
+                project = self._projector(lora, lora.output_choices if lora else None)
             x = self._finish(project(x, layer.out), layer.attention_output_norm)
             residual, x = self._join(residual, x, layer.mlp_norm)
             x = self._finish(self._feed_forward(x, layer.mlp, project), layer.mlp_output_norm)

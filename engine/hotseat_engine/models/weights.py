@@ -88,5 +88,5 @@ class Weights:
                 target.copy_(torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source))
 
         rows = max(_PIECE_BYTES // view[0].nbytes, 1)
-        list(self._threads.map(copy, view.split(rows), uploaded.split(rows)))
+        list(self._threads.map(copy, torch.split(view, rows), torch.split(uploaded, rows)))
         return uploaded

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import safetensors.torch
 import torch
-import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore  # type: ignore[attr-defined]
 
 from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.parallel import messages
@@ -40,10 +40,10 @@ def join_group(join: messages.Join) -> Group:
     index = join.rank if torchrun is None else torchrun.local_rank
     device = torch.device("cuda", index) if plan.device == "cuda" else torch.device("cpu")
     if torchrun is not None:
-        return Group(shard, device, dist.PrefixStore(join.store, torchrun.store()))
+        return Group(shard, device, PrefixStore(join.store, torchrun.store()))
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
-    return Group(shard, device, dist.FileStore(join.store))
+    return Group(shard, device, FileStore(join.store))
 
 
 def follow(connection: socket.socket) -> NoReturn:

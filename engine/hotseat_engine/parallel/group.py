@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from hotseat_engine.parallel.shard import Shard
 
@@ -16,7 +17,7 @@ _TIMEOUT = timedelta(hours=1)
 class Group:
     """With no store it is a rank on its own, and exchanges nothing. A process can be in one group at a time."""
 
-    def __init__(self, shard: Shard, device: torch.device, store: dist.Store | None = None) -> None:
+    def __init__(self, shard: Shard, device: torch.device, store: Store | None = None) -> None:
         self.shard, self.device = shard, device
         self._size = shard.tensor_size * shard.stages
         self._stage: dist.ProcessGroup | None = None
@@ -28,7 +29,7 @@ class Group:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=shard.rank, world_size=self._size, timeout=_TIMEOUT)
         if shard.tensor_size > 1:
-            self._stage = dist.new_subgroups(shard.tensor_size, timeout=_TIMEOUT)[0]
+            self._stage = dist.new_subgroups(shard.tensor_size, timeout=_TIMEOUT)[0]  # type: ignore[no-untyped-call]
 
     def sum(self, x: Tensor) -> Tensor:
         """In place, over the ranks of this stage."""

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 LOADS = "hotseat/loads"
 """Counts the models that rank 0 has begun to load. Under LOADS/N is the port on which it awaits the others for each."""
@@ -19,15 +19,15 @@ class Torchrun:
     """Rank 0's."""
     port: int
 
-    def store(self) -> dist.Store:
+    def store(self) -> Store:
         """A new connection, since a forked process cannot share one."""
-        store = dist.TCPStore(self.host, self.port, timeout=timedelta(hours=1))
-        return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        store = TCPStore(self.host, self.port, timeout=timedelta(hours=1))
+        return PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
 def find_torchrun() -> Torchrun | None:
     env = os.environ
     if "TORCHELASTIC_RUN_ID" not in env or env["WORLD_SIZE"] == "1":
         return None
-    numbers = (int(env[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
-    return Torchrun(*numbers, host=env["MASTER_ADDR"], port=int(env["MASTER_PORT"]))  # type: ignore[misc]
+    rank, local_rank, size, port = (int(env[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"))
+    return Torchrun(rank, local_rank, size, env["MASTER_ADDR"], port)

@@ -94,10 +94,10 @@ class Runner:
     def _batch(self, inputs: Tensor, shape: Shape, step: Step, has_lora: bool) -> Batch:
         sizes = {name: length for name, length, _ in shape.fields()} | {"blocks": len(inputs) - shape.size()}
         part, adapters = dict(zip(sizes, inputs.split_with_sizes([*sizes.values()]), strict=True)), self._adapters
-        places = (part[name] for name in ("query_starts", "context_lens", "block_starts", "blocks"))
+        places = (part["query_starts"], part["context_lens"], part["block_starts"], part["blocks"])
         return Batch(
             *(part["tokens"], part["positions"], part["slots"]),
-            Sequences(*places, max_query_len=shape.max_query_len),  # type: ignore[misc]
+            Sequences(*places, shape.max_query_len),
             part["output_rows"],
             Lora(adapters.modules, adapters.count, part["adapters"], part["output_adapters"]) if has_lora else None,
             [(row, adapters.soft_prompts[number][start:end]) for row, number, start, end in step.soft],

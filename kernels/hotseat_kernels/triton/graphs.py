@@ -10,7 +10,7 @@ class Graphs:
     """They share one pool of memory, since only one runs at a time."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Torch ends a pool with its last graph.
         self._latest: torch.cuda.CUDAGraph | None = None
