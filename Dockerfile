@@ -42,19 +42,23 @@ USER 65532:65532
 ENTRYPOINT ["hotseat-operator"]
 
 # Triton compiles a C stub when it first meets a GPU, so the server needs a C compiler and Python's headers.
+# On a CPU, torch.compile needs one for C++.
 FROM base AS c-compiler
 RUN headers=$(python -c "import sysconfig; print(sysconfig.get_path('include'))") \
     && apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev $(test -e "$headers/Python.h" || echo python3-dev) \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev $(test -e "$headers/Python.h" || echo python3-dev) \
     && rm -rf /var/lib/apt/lists/*
 
 FROM c-compiler AS server-dependencies
 COPY constraints.txt /requirements/
 COPY --from=requirements /requirements/server.txt /requirements/
-RUN pip install -r /requirements/server.txt -c /requirements/constraints.txt
+# PyPI's torch brings gigabytes of CUDA. For an image with none, set this to https://download.pytorch.org/whl/cpu.
+ARG TORCH_INDEX_URL=
+RUN pip install -r /requirements/server.txt -c /requirements/constraints.txt \
+    ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"}
 
 FROM c-compiler AS server-wheel
-RUN apt-get update && apt-get install -y --no-install-recommends g++ cmake ninja-build && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends cmake ninja-build && rm -rf /var/lib/apt/lists/*
 COPY --from=requirements /requirements/build.txt /requirements/
 RUN pip install -r /requirements/build.txt
 WORKDIR /src

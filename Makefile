@@ -5,14 +5,18 @@ INSTALLED := $(VENV)/installed
 CLIENTS := $(VENV)/clients
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: run test clients e2e bench gpu-check lint generate install
+.PHONY: run test slow clients e2e bench gpu-check lint generate install
 
 # Serve examples/chat.yaml on this machine. ARGS adds flags, as in `make run ARGS='--port 8080'`.
 run: $(INSTALLED)
 	exec $(VENV)/bin/hotseat serve -f examples/chat.yaml $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(VENV)/bin/pytest -m 'not slow' --numprocesses=2 --dist=loadfile $(ARGS)
+
+# Interpret the Triton kernels, compile them for four kinds of card, and serve one model from two network namespaces.
+slow: $(INSTALLED)
+	$(VENV)/bin/pytest -m slow --timeout=1500 $(ARGS)
 
 # Test with other people's clients, a fuzzer and a soak.
 clients: $(INSTALLED) $(CLIENTS)/installed

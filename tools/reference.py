@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from hotseat_server.arguments import make_parser
 from hotseat_server.flags import SECTIONS, flag_names, has_flag, is_section
 from hotseat_spec.base import Settings
-from hotseat_spec.settings import Check, ModelServerSpec, SamplingDefaults
+from hotseat_spec.settings import AdapterSettings, Check, ModelServerSpec, SamplingDefaults
 
 HEAD = """\
 # Settings
@@ -68,6 +68,8 @@ def main() -> None:
     for name, field in ModelServerSpec.model_fields.items():
         if is_section(field.annotation):
             print(table(f"spec.{name}", field.annotation))
+        if name == "model":
+            print(table("spec.adapters[]", AdapterSettings))
         if name == "rollout":
             print(table("spec.rollout.checks[]", Check))
         if name == "server":

@@ -48,17 +48,15 @@ def measure_engine(folder: Path, bandwidth: float, flops: float, short: int, lon
         gap = engines.token_seconds(llm, short, short)
         read = 2 * (layers + table) + 4 * attended * config.kv_heads * 1.5 * short
         print(f"Decode, batch 1: {1 / gap:.1f} tokens/s, {read / gap / bandwidth:.0%} of the bandwidth (target 80%)")
-        print(
-            f"  sampled with a penalty, top-k and top-p: {1 / engines.token_seconds(llm, short, short, **SAMPLED):.1f} tokens/s"
-        )
+        gap = engines.token_seconds(llm, short, short, **SAMPLED)
+        print(f"  sampled with a penalty, top-k and top-p: {1 / gap:.1f} tokens/s")
 
         took = engines.batch_seconds(llm, 4, long, 1)
         # Of a prompt's tokens, the last layer needs only the keys and values.
         skipped = config.hidden_size * (config.heads * config.head_size + 3 * config.mlp_size)
         done = 4 * long * (2 * (layers - skipped) + 2 * attended * config.heads * long)
-        print(
-            f"Prefill, 4 x {long}: {4 * long / took:,.0f} tokens/s, {done / took / flops:.0%} of the matmul rate (target 70%)"
-        )
+        share = f"{done / took / flops:.0%} of the matmul rate (target 70%)"
+        print(f"Prefill, 4 x {long}: {4 * long / took:,.0f} tokens/s, {share}")
         sampled = engines.batch_seconds(llm, 256, short, short, **SAMPLED)
         print(f"Batch 256, sampled likewise: {256 * short / sampled:,.0f} tokens/s")
         return [engines.batch_seconds(llm, count, short, short) for count in (64, 256)]
@@ -83,17 +81,11 @@ def main() -> None:
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}, {kernels.describe()} kernels")
     print(f"Ceilings: {bandwidth / 1e9:,.0f} GB/s, {flops / 1e12:.1f} TFLOP/s")
 
-    for count, query_len, context in (
-        (4, long, long),
-        (1, 4 * long, 4 * long),
-        (1, 1, 4 * long),
-        (64, 1, long),
-        (256, 1, long // 4),
-    ):
+    shapes = [(4, long, long), (1, 4 * long, 4 * long), (1, 1, 4 * long), (64, 1, long), (256, 1, long // 4)]
+    for count, query_len, context in shapes:
         ours, torchs = attention_times(kernels, count, query_len, context)
-        print(
-            f"Attention, {count} x {query_len} queries on {context} keys: {ours * 1e6:,.0f} us, {torchs / ours:.2f}x torch's speed"
-        )
+        ratio = f"{torchs / ours:.2f}x torch's speed"
+        print(f"Attention, {count} x {query_len} queries on {context} keys: {ours * 1e6:,.0f} us, {ratio}")
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -103,9 +95,8 @@ def main() -> None:
         free_memory()
         peers = engines.transformers_seconds(folder, device, [64, 256], short, short)
         for count, ours, theirs in zip((64, 256), batches, peers, strict=True):
-            print(
-                f"Batch {count}, {short} in and out: {count * short / ours:,.0f} tokens/s, {theirs / ours:.1f}x transformers"
-            )
+            ratio = f"{theirs / ours:.1f}x transformers"
+            print(f"Batch {count}, {short} in and out: {count * short / ours:,.0f} tokens/s, {ratio}")
         free_memory()
         with LLM(folder, quantization="int8") as llm:
             print(f"Decode, batch 1, int8: {1 / engines.token_seconds(llm, short, short):.1f} tokens/s")

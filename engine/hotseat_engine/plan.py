@@ -107,11 +107,13 @@ def make_plan(
     local_ranks = 1 if machine.launched_ranks else ranks
     step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
     item = 4 if dtype == "float32" else 2
-    # On a CPU, only our C++ multiplies by 16-bit weights.
     is_ours = not on_gpu and settings.backend in ("auto", "cpu")
     is_triton = settings.backend == "triton" or (on_gpu and settings.backend == "auto")
-    stays_small = on_gpu or (is_ours and config.native)
-    weights = config.weight_bytes((1 + 2 / INT8_GROUP if int8 else item) if stays_small else 4)
+    # Only our kernels multiply by quantized weights, and on a CPU by 16-bit ones.
+    if config.native and (is_ours or (on_gpu and is_triton)):
+        weights = config.weight_bytes(1 + 2 / INT8_GROUP if int8 else item)
+    else:
+        weights = config.num_parameters() * (item if on_gpu else 4)
     length = max_model_len or config.max_positions
     # An embedding model reads each text in one step.
     step_rows = max(step_tokens, length) if config.pooling else step_tokens
@@ -177,7 +179,8 @@ def make_plan(
         max_num_batched_tokens=step_tokens,
         num_blocks=num_blocks,
         cache_bytes=cache_bytes,
-        host_bytes=local_ranks * (_CUDA_HOST_BYTES if on_gpu else fixed + cache_bytes),
+        host_bytes=local_ranks
+        * (_CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes),
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
         gpu_budget=limit if is_measured else None,
     )

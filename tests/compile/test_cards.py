@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")]
 
 # The shared memory that a program may have, which Triton checks only on the card.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -22,7 +22,6 @@ def run_python(*args):
     return subprocess.run([sys.executable, *args], env=env, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_fits_and_uses_tensor_cores(capability):
     child = run_python("-m", "tests.compile.cards", str(capability), str(SHARED_BYTES[capability]))

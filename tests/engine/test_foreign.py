@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from hotseat_engine import LLM, ModelError
-from tests.support.models import change_config, change_weights, check_tiny, prepared, refusal, slow, write_tiny
+from tests.support.models import change_config, change_weights, check_tiny, prepared, refusal, write_tiny
 
 VARIANTS = {
     "olmo2": {},
@@ -48,8 +48,7 @@ def test_tiny_model(tmp_path, family):
     check_tiny(write_tiny(tmp_path, family, **VARIANTS[family]))
 
 
-@slow
-@pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_compiled(olmo):
     check_tiny(olmo, torch_compile=True)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -31,6 +31,7 @@ def assert_alike(found, expected, tolerance):
 
 
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "lora", "int8", "fp8", "gptq", "experts"])
 def test_triton_generates_the_references_tokens(tmp_path, kind):
     family, settings = "qwen3_moe" if kind == "experts" else "llama", {"quantization": "int8"} if kind == "int8" else {}
@@ -69,6 +70,7 @@ class Reads(TorchFunctionMode):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_triton_decode_step_reads_one_thing_from_the_device_and_only_once_the_next_is_launched(tmp_path, monkeypatch):
     folder = write_tiny(tmp_path, "mixtral", num_hidden_layers=1, num_key_value_heads=1)
     llm = LLM(folder, backend="triton", dtype="float32", max_num_seqs=2, kv_cache_memory_bytes="1Mi")

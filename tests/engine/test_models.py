@@ -23,7 +23,6 @@ from tests.support.models import (
     check_tiny,
     greedy,
     real,
-    slow,
     write_tiny,
 )
 
@@ -79,18 +78,10 @@ def test_tiny_model(tmp_path, variant):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
-    [
-        "llama",
-        "gpt2",
-        "gemma3_text",
-        "qwen3_moe",
-        *(
-            pytest.param(name, marks=slow)
-            for name in ("mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "mixtral")
-        ),
-    ],
+    ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3", "phi3", "gpt2", "mixtral", "qwen3_moe"],
 )
 def test_tiny_model_on_triton(tmp_path, variant):
     lengths = {"llama": (1, 19, 50), "phi3": (42,)}.get(variant, (9,))

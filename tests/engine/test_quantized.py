@@ -13,7 +13,7 @@ from hotseat_engine import ModelError
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.families import read_config
 from hotseat_kernels.quantized import Quantized
-from tests.support.models import change_config, change_weights, check_tiny, prepared, refusal, slow, write_tiny
+from tests.support.models import change_config, change_weights, check_tiny, prepared, refusal, write_tiny
 from tests.support.quantized import FORMATS, SHAPE, write_quantized
 
 DATA = Path(__file__).parent / "data"
@@ -71,7 +71,8 @@ def test_whole_models_and_any_rectangle_of_their_matrices(mixture, tmp_path, nam
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
-@pytest.mark.parametrize("name", ["gptq", *(pytest.param(name, marks=slow) for name in ("fp8", "modelopt", "awq"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gptq", "fp8", "modelopt", "awq"])
 def test_whole_models_on_triton(narrow, tmp_path, name):
     quantized, plain = write_quantized(narrow, tmp_path, name, skipped=["lm_head", "mlp"])
     check_tiny(quantized, ["triton"], lengths=[3], count=1, oracle=plain)

@@ -7,16 +7,25 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from hotseat_engine import LLM
 from tests.support.models import greedy
-from tests.support.server import manifest, wait_for
+from tests.support.server import manifest
+from tests.support.server import wait_for as wait_up_to
+
+pytestmark = pytest.mark.slow
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 ENGINE = {"tensorParallelSize": 2, "device": "cpu"}
+
+
+def wait_for(get):
+    """Four programs import torch at once, perhaps on busy cores."""
+    return wait_up_to(lambda: get() or time.sleep(0.3), 400)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ seeds = pytest.mark.parametrize("seed", range(6))
 TYPES = ("bfloat16", "float16", "float32")
 # The interpreter is wrong in bfloat16.
 PAIRS = [f"{name}-{dtype}" for name in ("cpu", "portable") for dtype in TYPES]
-PAIRS += [f"triton-{dtype}" for dtype in TYPES[TRITON_DEVICE == CPU :]]
+PAIRS += [pytest.param(f"triton-{dtype}", marks=pytest.mark.slow) for dtype in TYPES[TRITON_DEVICE == CPU :]]
 
 
 @pytest.fixture(scope="module", params=PAIRS)
@@ -208,6 +208,7 @@ def test_paged_attention_over_a_mixed_and_padded_batch(pair, group, head_size, k
         assert_close(actual, expected, 1e-2 if kernels.name == "triton" and reference.dtype != torch.float32 else 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vocab_size", [3, 259, 5000, *[128_256] * (TRITON_DEVICE != CPU)])
 def test_triton_samples_the_references_tokens(vocab_size):
     kernels, reference = triton_pair(torch.float32)

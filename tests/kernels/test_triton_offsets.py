@@ -7,6 +7,8 @@ from hotseat_kernels import BLOCK_SIZE
 from hotseat_kernels.interface import Attention, HeadNorms, Matrix, Rotation, Sequences
 from tests.support.kernels import assert_close, draw, ints, random_weight, rows, triton_pair
 
+pytestmark = pytest.mark.slow
+
 FAR = 2**31
 
 

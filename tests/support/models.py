@@ -24,7 +24,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIGGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 
-slow = pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="it runs only with SLOW_TESTS=1")
 
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 EOS = 256

@@ -35,7 +35,9 @@ class Packed(Matrix):
 def pack(weight: Quantized, device: torch.device) -> Packed:
     out_features, in_features = weight.shape
     chunk = _LONGEST_CHUNK if weight.group >= in_features else math.gcd(weight.group, _LONGEST_CHUNK)
-    values = F.pad(weight.values.to(device).view(torch.int8), (0, -in_features % chunk)).reshape(out_features, -1, chunk)
+    values = F.pad(weight.values.to(device).view(torch.int8), (0, -in_features % chunk)).reshape(
+        out_features, -1, chunk
+    )
     groups = torch.arange(0, in_features, chunk, device=device) // weight.group
     scales, zeros, order = weight.scales.to(device).T[groups].contiguous(), None, None
     if weight.zeros is not None:
