@@ -236,6 +236,9 @@ class ServerSettings(Settings):
     """The prefix under which a proxy shows this server, such as /llm. Routes answer with it and without."""
     no_ui: bool = False
     """Serve no page at /."""
+    ui_file: str | None = Field(None, pattern="[.]html?$")
+    """The path of an .html file to serve at / in place of Hotseat's page, such as your copy of KoboldAI Lite. Anyone
+    may read it, with no key."""
     metric_labels: tuple[Annotated[str, Field(pattern=_LABEL)], ...] = Field((), max_length=8)
     """Labels that clients may set on the metrics of their requests."""
     metric_labels_header: str = Field("x-custom-labels", pattern="^[a-zA-Z0-9_-]+$")

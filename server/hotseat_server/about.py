@@ -3,42 +3,18 @@
 from collections.abc import Callable
 from importlib.metadata import version
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Request
 
 from hotseat_server.http.reply import Json
 from hotseat_server.kobold.info import API_VERSION
+from hotseat_server.page.routes import page_routes
+from hotseat_server.switching.models import Models
 from hotseat_spec.settings import ServerSettings
 
-_HOME = """\
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<title>Hotseat</title>
-<h1>Hotseat</h1>
-<p>This server speaks the OpenAI API under <code>/v1</code> and the KoboldAI API under <code>/api</code>.
-<ul>
-  <li><a id="docs">The routes</a>
-  <li><a id="lite" rel="noreferrer">Open it in KoboldAI Lite</a>
-</ul>
-<script>
-  const port = location.port || (location.protocol == "https:" ? 443 : 80);
-  lite.href = "https://lite.koboldai.net/?" + new URLSearchParams({local: 1, host: location.hostname, port});
-  docs.href = location.pathname.replace(/\\/?$/, "/docs");
-</script>
-"""
 
-
-def about_routes(settings: Callable[[], ServerSettings]) -> APIRouter:
+def about_routes(settings: Callable[[], ServerSettings], models: Models, needs_key: bool) -> APIRouter:
     router, own_version = APIRouter(tags=["Server"]), version("hotseat")
-
-    @router.get("/", include_in_schema=False)
-    async def home() -> Response:
-        if settings().no_ui:
-            raise HTTPException(404)
-        return HTMLResponse(_HOME)
+    router.include_router(page_routes(settings, models, needs_key))
 
     @router.get("/version")
     async def get_version() -> Json:

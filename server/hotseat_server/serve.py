@@ -25,6 +25,7 @@ from hotseat_server.admin.routes import admin_routes
 from hotseat_server.admin.turns import Turns
 from hotseat_server.app import make_app, status_routes
 from hotseat_server.console import ProgressDisplay, log_throughput
+from hotseat_server.generation.load import THREADS
 from hotseat_server.generation.path import Generator
 from hotseat_server.http import stack
 from hotseat_server.http.connections import Recycle, TimedConnection
@@ -50,11 +51,9 @@ logger = logging.getLogger(__name__)
 # For the error events of requests that were cut off to reach their clients.
 _FAREWELL_SECONDS = 2
 _LINGER_SECONDS = 1
-# Enough that a few slow templates or long texts leave others a thread. Each keeps half a megabyte of caches.
-_THREADS = 8
 
 
-class _Listener(uvicorn.Server):
+class Listener(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings], tls: ssl.SSLContext | None = None) -> None:
         super().__init__(
             uvicorn.Config(
@@ -95,7 +94,7 @@ class _Listener(uvicorn.Server):
 
 async def serve(launcher: Launcher, setup: Setup) -> bool:
     """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     gate = Gate()
     metrics = Metrics(gate)
     loader = Loader(launcher, metrics, VectorSpace(setup.state), ProgressDisplay())
@@ -125,17 +124,17 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     generator = Generator(models, metrics, settings)
     app = _api(generator, manager, setup, status_routes(status, metrics))
     recycling = Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age)
-    api = _Listener(recycling, settings, setup.tls)
-    probes = _Listener(make_app([status_routes(status, metrics)]), settings)
+    api = Listener(recycling, settings, setup.tls)
+    probes = Listener(make_app([status_routes(status, metrics)]), settings)
     listeners = [asyncio.create_task(api.serve([setup.api_socket]))]
-    url = _url(setup.api_socket, setup.tls is not None)
+    url = url_of(setup.api_socket, setup.tls is not None)
     if setup.status_socket is not None:
         listeners.append(asyncio.create_task(probes.serve([setup.status_socket])))
     logger.info("OpenAI API: %s/v1", url)
     logger.info("KoboldAI API: %s/api", url)
     logger.info("Documentation: %s/docs", url)
     logger.info(
-        "Probes: %s/health, /ready, /status and /metrics", _url(setup.status_socket) if setup.status_socket else url
+        "Probes: %s/health, /ready, /status and /metrics", url_of(setup.status_socket) if setup.status_socket else url
     )
     # Else a full collection is slow and rare, and what failed requests leave in cycles piles up until then.
     gc.freeze()
@@ -181,7 +180,7 @@ def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter)
         kobold_info_routes(generator.models.gate, settings, setup.keys.is_needed),
         admin_routes(manager, setup.overrides, guard),
         adapter_routes(manager, guard),
-        about_routes(settings),
+        about_routes(settings, generator.models, setup.keys.is_needed),
         state,
     ]
     app = make_app(routers, has_docs=True)
@@ -190,6 +189,6 @@ def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter)
     return stack.wrap(app, setup.keys, setup.middleware, settings)
 
 
-def _url(listening: socket.socket, has_tls: bool = False) -> str:
+def url_of(listening: socket.socket, has_tls: bool = False) -> str:
     host, port = listening.getsockname()[:2]
     return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

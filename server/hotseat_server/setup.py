@@ -16,6 +16,7 @@ from hotseat_server.admin.catalog import read_catalog
 from hotseat_server.follow import Follow, Overrides
 from hotseat_server.http import stack
 from hotseat_server.http.access import Keys
+from hotseat_server.page.ui_file import check_ui_flag
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError
 
@@ -49,10 +50,8 @@ def make_setup(
         raise SpecError("With --assignment, settings come from its file and not from flags.")
     if environment.get("SERVE_KOBOLD_LITE_UI", "").strip().lower() in ("0", "false"):
         overrides.setdefault("server", {})["noUi"] = True
-    for flag in arguments.needless:
-        logger.info("%s is not needed here, and has no effect.", flag)
-    if arguments.tokenizer_mode not in (None, "auto"):
-        logger.info("--tokenizer-mode has no effect: the fast tokenizer is always used.")
+    check_ui_flag(overrides.get("server", {}))
+    note_needless(arguments)
     middleware = [stack.import_middleware(name) for name in arguments.middleware]
     setup = Setup(api, status, _tls(arguments), keys, middleware, arguments.state_dir, overrides)
     if not (arguments.file or arguments.assignment):
@@ -65,6 +64,17 @@ def make_setup(
     source = follow.manifest(arguments.file, overrides, keys.is_needed)
     state = setup.state or _default_state(arguments.file, api)
     return replace(setup, follow=source, manifest=f"in {arguments.file}", state=state)
+
+
+def note_needless(arguments: argparse.Namespace) -> None:
+    for flag in arguments.needless:
+        logger.info("%s is not needed here, and has no effect.", flag)
+    if arguments.tokenizer_mode not in (None, "auto"):
+        logger.info("--tokenizer-mode has no effect: the fast tokenizer is always used.")
+
+
+def state_root() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "hotseat"
 
 
 def _without_manifest(setup: Setup, arguments: argparse.Namespace) -> Setup:
@@ -129,6 +139,5 @@ def _tls(arguments: argparse.Namespace) -> ssl.SSLContext | None:
 
 def _default_state(manifest: Path, listening: socket.socket) -> Path:
     """The same folder each time that this manifest is served on this port."""
-    root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     key = f"{manifest.absolute()}:{listening.getsockname()[1]}"
-    return root / "hotseat" / hashlib.sha256(os.fsencode(key)).hexdigest()[:12]
+    return state_root() / hashlib.sha256(os.fsencode(key)).hexdigest()[:12]

@@ -470,6 +470,11 @@ spec:
                   noUi:
                     description: 'Serve no page at /. Default: false.'
                     type: boolean
+                  uiFile:
+                    description: The path of an .html file to serve at / in place of Hotseat's page, such as your copy
+                      of KoboldAI Lite. Anyone may read it, with no key.
+                    pattern: '[.]html?$'
+                    type: string
                   metricLabels:
                     description: Labels that clients may set on the metrics of their requests.
                     items:

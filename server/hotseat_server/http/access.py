@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_server.errors import ApiError
-from hotseat_server.http.record import Record, route_path
+from hotseat_server.http.record import PAGE_PREFIX, Record, route_path
 from hotseat_server.http.reply import error_response
 from hotseat_spec.server_status import Failure
 
@@ -29,6 +29,10 @@ _KEYLESS_PATHS = frozenset(
     )
 )
 _RELOAD_SECONDS = 1
+
+
+def _is_keyless(path: str) -> bool:
+    return path in _KEYLESS_PATHS or path.startswith(PAGE_PREFIX)
 
 
 def _digest(key: bytes) -> bytes:
@@ -103,7 +107,7 @@ class RequireKey:
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
         record.key = next(filter(self._keys.accepts, digests), None)
         record.is_admin = not self._keys.admin.isdisjoint(digests)
-        if record.has_key or not self._keys.is_needed or route_path(scope) in _KEYLESS_PATHS:
+        if record.has_key or not self._keys.is_needed or _is_keyless(route_path(scope)):
             return await self._app(scope, receive, send)
         problem = "The API key is not valid." if digests else "Send an API key, as `Authorization: Bearer KEY`."
         return await error_response(ApiError(401, problem, code="invalid_api_key"), scope)(scope, receive, send)

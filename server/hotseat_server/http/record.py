@@ -16,6 +16,9 @@ from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
+PAGE_PREFIX = "/page/"
+"""Of the files that the web page loads, and of what it polls."""
+
 _KEY = "hotseat.record"
 # Machines ask for these many times a minute.
 _POLLED = ("/health", "/ready", "/status", "/metrics", "/api/extra/generate/check")
@@ -74,7 +77,8 @@ class LogRequests:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if not self._settings().disable_log_requests and record.path not in _POLLED:
+            is_routine = record.path in _POLLED or (record.path.startswith(PAGE_PREFIX) and status < 400)
+            if not self._settings().disable_log_requests and not is_routine:
                 self._log(scope["method"], status, record)
 
     def _log(self, method: str, status: int, record: Record) -> None:

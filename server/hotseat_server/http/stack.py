@@ -77,7 +77,8 @@ def _under_root(app: ASGIApp, routes: Starlette, settings: Callable[[], ServerSe
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         if root := (settings().root_path or "").rstrip("/"):
-            path = scope["path"]
+            # The router's own redirect would name the scheme and host that the proxy used, not the browser's.
+            path = f"{root}/" if scope["path"] == root and not is_route(scope) else scope["path"]
             # The root may itself be the start of a route, as /api is.
             is_whole = f"{path}/".startswith(f"{root}/") and not is_route(scope)
             scope["root_path"], scope["path"] = root, path if is_whole else root + path

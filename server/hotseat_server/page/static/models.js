@@ -1,0 +1,39 @@
+// The choice of a model or an adapter.
+
+import { byId, element } from "./dom.js";
+import { load, save } from "./store.js";
+
+export class ModelChoice {
+  #select = byId("model");
+  #wish = load("model", null);
+  #models = [];
+  #listed = "[]";
+
+  constructor(onChange) {
+    this.#select.onchange = () => {
+      this.#wish = this.#select.value;
+      save("model", this.#wish);
+      onChange();
+    };
+  }
+
+  /** The one that was picked while the server has it, and else the one that is loaded. */
+  get current() {
+    return this.#models.find((model) => model.name === this.#wish) ?? this.#models[0];
+  }
+
+  offer(models) {
+    this.#models = models;
+    const listed = JSON.stringify(models.map((model) => [model.name, model.isAdapter]));
+    // To rebuild the list would close it under someone who is choosing.
+    if (listed === this.#listed) return;
+    this.#listed = listed;
+    const options = (isAdapter) =>
+      models.filter((model) => model.isAdapter === isAdapter).map(({ name }) => new Option(name, name));
+    const adapters = element("optgroup", { label: "Adapters" }, ...options(true));
+    this.#select.replaceChildren(...options(false), ...(adapters.firstChild ? [adapters] : []));
+    this.#select.disabled = !models.length;
+    if (models.length) this.#select.value = this.current.name;
+    else this.#select.append(new Option("No model"));
+  }
+}
