@@ -1,85 +1,135 @@
 """Reads a ModelServer manifest with no API server to check it, and words validation errors for people."""
 
 import difflib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from hotseat_spec import API_VERSION, KIND
+from hotseat_spec import API_VERSION, GROUP, KIND
+from hotseat_spec.documents import read_documents
 from hotseat_spec.settings import ModelServerSpec
+
+_TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 
 
 class SpecError(ValueError):
-    """A manifest or a spec that cannot be used. The message names the field."""
+    """A manifest or a spec that cannot be used. Each of its problems names the field."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("; ".join(problems))
+        self.problems = problems
 
 
 def parse_spec(fields: object) -> ModelServerSpec:
     try:
         return ModelServerSpec.model_validate(fields)
     except ValidationError as error:
-        raise SpecError("; ".join(_explain(problem) for problem in error.errors())) from None
+        raise SpecError(*map(_explain, error.errors())) from None
 
 
 def parse_yaml(content: bytes) -> list[Any]:
     """The documents that are not empty."""
     try:
-        return [document for document in yaml.load_all(content, _Loader) if document is not None]
-    except Exception as error:  # PyYAML lets others through, such as ValueError for the date 2025-02-30
-        raise SpecError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        return read_documents(content)
+    except ValueError as error:
+        raise SpecError(str(error)) from None
+
+
+def find_manifests(content: bytes) -> list[dict[Any, Any]]:
+    """The objects in a YAML or JSON file that are meant as ModelServers. Those of other kinds are passed over."""
+    return list(filter(_is_ours, _objects(parse_yaml(content))))
 
 
 def parse_manifest(content: bytes) -> tuple[str, ModelServerSpec]:
-    """The name and spec of the one ModelServer in a YAML or JSON file. Objects of other kinds are passed over."""
-    found = [each for each in parse_yaml(content) if isinstance(each, dict) and each.get("kind") == KIND]
+    """The name and spec of the one ModelServer in a file."""
+    found = find_manifests(content)
     if len(found) != 1:
         raise SpecError(f"expected one object with `kind: {KIND}`, found {len(found)}")
-    manifest = found[0]
-    if manifest.get("apiVersion") != API_VERSION:
-        raise SpecError(f"apiVersion must be {API_VERSION}, not {manifest.get('apiVersion')}")
+    return parse_object(found[0])
+
+
+def parse_object(manifest: dict[Any, Any]) -> tuple[str, ModelServerSpec]:
     # Most likely a section of spec that lost its indentation, and would otherwise be ignored.
-    if strays := sorted(map(str, manifest.keys() - {"apiVersion", "kind", "metadata", "spec", "status"})):
-        raise SpecError(f"unknown top-level field {strays[0]}; settings belong under spec")
+    if strays := sorted(map(str, manifest.keys() - set(_TOP_LEVEL))):
+        hint = did_you_mean(strays[0], _TOP_LEVEL) or "; settings belong under spec"
+        raise SpecError(f"unknown top-level field {strays[0]}{hint}")
+    for field, wanted in (("kind", KIND), ("apiVersion", API_VERSION)):
+        if manifest.get(field) != wanted:
+            raise SpecError(f"{field} must be {wanted}, not {manifest.get(field) or 'left out'}")
     metadata = manifest.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
     if not isinstance(name, str) or not name:
-        raise SpecError("metadata.name is required")
+        raise SpecError("metadata.name is required" + (f", as text and not {name!r}" if name else ""))
     return name, parse_spec(manifest.get("spec") or {})
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, as kubectl does, where PyYAML would keep the last."""
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """To follow a sentence about a name that is not known. Empty if none is close."""
+    spellings = {_plain(each): each for each in known}
+    close = difflib.get_close_matches(_plain(name), spellings, n=1)
+    return f" (did you mean {spellings[close[0]]}?)" if close else ""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+
+def _objects(documents: list[Any]) -> Iterator[dict[Any, Any]]:
+    """With lists taken apart, as `kubectl get` and `jq` write them."""
+    for document in documents:
+        is_list = isinstance(document, dict) and document.get("kind") in ("List", f"{KIND}List")
+        items = document.get("items") if is_list else document
+        yield from (each for each in (items if isinstance(items, list) else [items]) if isinstance(each, dict))
+
+
+def _is_ours(manifest: dict[Any, Any]) -> bool:
+    """Either field will do, so that a slip in the other does not have the object passed over."""
+    return manifest.get("kind") == KIND or str(manifest.get("apiVersion")).startswith(f"{GROUP}/")
 
 
 def _explain(problem: Any) -> str:
-    location = problem["loc"]
+    location, given = problem["loc"], problem["input"]
     path = "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
-    if problem["type"] == "missing":
-        return f"{path} is required"
-    if problem["type"] in ("extra_forbidden", "invalid_key"):
-        close = difflib.get_close_matches(str(location[-1]), _fields_at(location[:-1]), n=1)
-        return f"{path} is not a known field" + (f" (did you mean {close[0]}?)" if close else "")
-    if problem["type"] == "model_type":
-        return f"{path} must be a mapping of fields, not {problem['input']!r}"
+    match problem["type"]:
+        case "missing":
+            return f"{path} is required"
+        case "extra_forbidden" | "invalid_key":
+            return f"{path} is not a known field{_suggestion(location)}"
+        case "model_type":
+            return f"{path} must be a mapping of fields, not {given!r}"
+        case "tuple_type":
+            return f"{path} must be a list, not {given!r}"
+        case "string_type" if isinstance(given, int | float):
+            return f"{path} must be text, and YAML reads it as {given!r}: put it in quotes"
     return f"{path}: {problem['msg'].removeprefix('Value error, ')}"
 
 
-def _fields_at(location: Sequence[str | int]) -> list[str]:
+def _suggestion(location: Sequence[str | int]) -> str:
+    """A field of that name in another section is likelier than one of a like name in this."""
+    name, section = _plain(str(location[-1])), _section_at(location[:-1])
+    beside = [field.alias or own for own, field in section.model_fields.items()]
+    elsewhere = [path for path in _paths(ModelServerSpec, "spec") if _plain(path.rpartition(".")[2]) == name]
+    if elsewhere and not difflib.get_close_matches(name, map(_plain, beside), cutoff=0.9):
+        return f" (did you mean {' or '.join(elsewhere)}?)"
+    return did_you_mean(name, beside)
+
+
+def _section_at(location: Sequence[str | int]) -> type[BaseModel]:
     model: Any = ModelServerSpec
     for part in location:
         if isinstance(part, int):
             model = get_args(model)[0]
         else:
             model = next(field for name, field in model.model_fields.items() if part in (name, field.alias)).annotation
-    assert issubclass(model, BaseModel)
-    return [field.alias or name for name, field in model.model_fields.items()]
+    assert isinstance(model, type) and issubclass(model, BaseModel)
+    return model
+
+
+def _paths(section: type[BaseModel], path: str) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield (own := f"{path}.{field.alias or name}")
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _paths(field.annotation, own)
+
+
+def _plain(name: str) -> str:
+    """The same for a field, its flag and its name in Python."""
+    return re.sub("[-_]", "", name[:80]).lower()

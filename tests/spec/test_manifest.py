@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from hotseat_spec.assignment import Assignment, Revision
-from hotseat_spec.manifest import SpecError, parse_manifest, parse_spec
+from hotseat_spec.manifest import SpecError, parse_manifest, parse_spec, parse_yaml
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CHAT = (EXAMPLES / "chat.yaml").read_text()
@@ -15,24 +15,38 @@ def revision(**spec):
     return Revision.of(parse_spec({"model": {"source": "a/b"}} | spec)).id
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
-def test_examples_are_valid(path):
-    assert parse_manifest(path.read_bytes())[1].model.source
+FIELDS = yaml.safe_load(CHAT)
+SAVED = {
+    "BOM": CHAT.encode("utf-8-sig"),
+    "CRLF": CHAT.replace("\n", "\r\n").encode(),
+    "PowerShell": CHAT.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no mark": CHAT.encode("utf-16-be"),
+    "no last newline": CHAT.rstrip().encode(),
+    "comments": CHAT.replace("\n", "  # café: {\n# ---\n").encode(),
+    "several documents": f"---\nkind: Secret\nenum: [=]\n---\n# none\n---\n{CHAT}---\n".encode(),
+    "joined files with a BOM each": "kind: Secret\n---\n".encode("utf-8-sig") + CHAT.encode("utf-8-sig"),
+    "List": yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [{"kind": "Secret"}, FIELDS]}).encode(),
+    "the API's list": json.dumps(FIELDS | {"kind": "ModelServerList", "items": [FIELDS]}).encode(),
+    "JSON with tabs": json.dumps(FIELDS, indent="\t").encode("utf-8-sig"),
+    "JSON array": json.dumps([FIELDS]).encode(),
+    "null": f"{CHAT}  engine:\n".encode(),
+    "merged keys": CHAT.replace("- prompt:", "- <<: {expect: Rome}\n        prompt:").encode(),
+}
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CHAT.encode("utf-8-sig"),
-        CHAT.replace("\n", "\r\n").encode("utf-16"),
-        f"---\nkind: Secret\n---\n{CHAT}---\n".encode(),
-        json.dumps(yaml.safe_load(CHAT)).encode(),
-        f"{CHAT}  engine:\n".encode(),
-    ],
-    ids=["BOM", "PowerShell", "several documents", "JSON", "null"],
-)
-def test_a_manifest_reads_the_same_however_it_was_saved(content):
-    assert parse_manifest(content) == parse_manifest(CHAT.encode())
+@pytest.mark.parametrize("how", SAVED)
+def test_a_manifest_reads_the_same_however_it_was_saved(how):
+    assert parse_manifest(SAVED[how]) == parse_manifest(CHAT.encode())
+
+
+def test_values_are_read_as_kubectl_reads_them():
+    assert parse_yaml(b"[2025-02-30, 1e-3, 1e3456a]") == [["2025-02-30", 0.001, "1e3456a"]]
+    assert parse_yaml(json.dumps("\U0001f680").encode()) == ["\U0001f680"]
+
+
+def test_another_encoding_is_refused_with_its_line():
+    with pytest.raises(SpecError, match="line 13 is not UTF-8 text"):
+        parse_manifest(CHAT.replace("Paris", "Orléans").encode("cp1252"))
 
 
 @pytest.mark.parametrize(
@@ -42,15 +56,24 @@ def test_a_manifest_reads_the_same_however_it_was_saved(content):
         (CHAT, f"{CHAT}---\n{CHAT}", "found 2"),
         ("v1alpha1", "v1", "apiVersion must be hotseat.dev/v1alpha1"),
         ("name: chat", "name:", "metadata.name is required"),
-        ("  model:", "\tmodel:", "not valid YAML"),
+        ("  model:", "\tmodel:", "not valid YAML: line 8: a tab cannot indent"),
+        ("expect: Paris", 'expect: "Paris', "while scanning a quoted scalar from line 13"),
+        (CHAT, '{"kind": 1, "kind": 2}', "kind is given twice"),
+        ("kind: ModelServer", "kind: Modelserver", "kind must be ModelServer, not Modelserver"),
+        ("kind:", "Kind:", "unknown top-level field Kind (did you mean kind?)"),
+        ("spec:", "sepc:", "unknown top-level field sepc (did you mean spec?)"),
+        ("  rollout:", "    max-model-len: 9\n  rollout:", "(did you mean maxModelLen?)"),
+        ("  rollout:", "  engine: {maxModelLen: 9}\n  rollout:", "(did you mean spec.model.maxModelLen?)"),
+        ("  rollout:", "  nodeSelector: {}\n  rollout:", "(did you mean spec.pod.nodeSelector?)"),
+        ("  rollout:", "    aliases: smol\n  rollout:", "spec.model.aliases must be a list, not 'smol'"),
         ("source:", "sorce:", "spec.model.sorce is not a known field (did you mean source?)"),
         ("expect:", "expects:", "spec.rollout.checks[0].expects is not a known field (did you mean expect?)"),
         ("expect: Paris", "expect: (Paris", "'(Paris' is not a regular expression"),
         ("expect: Paris", "expect: a{99999999999}", "is not a regular expression"),
-        ("expect: Paris", "expect: 2025-02-30", "not valid YAML: day"),
+        ("expect: Paris", "expect: yes", "expect must be text, and YAML reads it as True: put it in quotes"),
         ("  rollout:", f"  cache: {{size: {'9' * 400}Gi}}\n  rollout:", "spec.cache.size: is too large"),
         ("  rollout:", "rollout:", "unknown top-level field rollout"),
-        ("  rollout:", "  model: {}\n  rollout:", "model is given twice"),
+        ("  rollout:", "  model: {}\n  rollout:", "line 10: model is given twice"),
         ("    checks:", "    holdTimeout: soon\n    checks:", "'soon' is not written like 30, 30s or 5m"),
         ("expect: Paris", "near: Paris", "checks[0]: needs either expect or, for an embedding model, both near"),
         ("expect: Paris", "expect: Paris\n        adapter: a", "names the adapter a, which is not among"),

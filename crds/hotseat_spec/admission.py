@@ -1,0 +1,133 @@
+"""What a cluster would refuse in a manifest that `hotseat serve -f` takes, found with no cluster."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hotseat_spec import crd
+from hotseat_spec.assignment import split_claim
+from hotseat_spec.manifest import did_you_mean
+from hotseat_spec.resources import GPU, count_gpus, quantity
+from hotseat_spec.settings import ModelServerSpec
+
+CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+# A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
+_MAX_SETTINGS_BYTES = 100 * 1024
+
+_TYPES: Mapping[str, tuple[tuple[type, ...], str]] = {
+    "object": ((dict,), "a mapping"),
+    "array": ((list,), "a list"),
+    "string": ((str,), "text in quotes"),
+    "boolean": ((bool,), "true or false"),
+    "integer": ((int,), "a whole number"),
+    "number": ((int, float), "a number"),
+    "int-or-string": ((int, str), "a whole number, or have a unit"),
+}
+_TEXTS = {"type": "object", "additionalProperties": {"type": "string"}}
+_METADATA = {
+    "type": "object",
+    "properties": {
+        **{name: {"type": "string"} for name in ("name", "namespace", "generateName")},
+        **dict.fromkeys(("labels", "annotations"), _TEXTS),
+        **{name: {} for name in ("uid", "resourceVersion", "generation", "creationTimestamp", "selfLink")},
+        **{name: {} for name in ("deletionTimestamp", "deletionGracePeriodSeconds", "finalizers")},
+        **{name: {} for name in ("ownerReferences", "managedFields")},
+    },
+}
+
+
+def refusals(manifest: Mapping[str, Any], spec: ModelServerSpec) -> list[str]:
+    """`spec` is the manifest's, parsed. What the chart's policy forbids is not known here."""
+    schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    shapes = [*_misshapen(manifest["metadata"], _METADATA, "metadata"), *_misshapen(manifest["spec"], schema, "spec")]
+    return shapes or [*broken_rules(manifest["metadata"]["name"], spec), *_bad_amounts(spec), *operator_refusals(spec)]
+
+
+def broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
+    """The CRD's rules, which are in CEL there. A test holds that these are all of them."""
+    scheme, is_url, place = spec.model.source.partition("://")
+    if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        yield "metadata.name: the name is also a Service's: at most 63 of a-z, 0-9 and '-', starting with a letter"
+    if is_url and scheme not in ("pvc", "s3"):
+        kinds = "a hub id, a path, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER"
+        yield f"spec.model: source must be {kinds}, and not another kind of URL"
+    if is_url and place[:1] in ("", "/"):
+        yield "spec.model: source must name a claim or a bucket after ://"
+    if spec.model.revision and (is_url or scheme.startswith("/")):
+        yield "spec.model: only a model from the hub has a revision; to read another source again, change rollout.nonce"
+    if (spec.engine.device, spec.engine.backend) == ("cuda", "cpu"):
+        yield "spec.engine: the cpu back end cannot run on the device cuda"
+    if spec.auth.secret_name and spec.auth.secret_name == spec.credentials.secret_name:
+        yield "spec: auth and credentials need separate Secrets, since every value in the first is an API key"
+
+
+def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
+    """What is wrong with a spec that the CRD's schema cannot catch."""
+    for where, claim in claims_by_field(spec).items():
+        if not re.fullmatch(CLAIM_NAME, claim):
+            yield f"{where}: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER"
+    # Too few could never load the model, and too many would be paid for and left idle.
+    engine, gpus = spec.engine, count_gpus(spec)
+    ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
+    if gpus and gpus != ranks and engine.device != "cpu":
+        yield (
+            f"spec.resources asks for {gpus} {GPU}, but the model runs on {ranks}: engine.tensorParallelSize "
+            f"({engine.tensor_parallel_size}) times engine.pipelineParallelSize ({engine.pipeline_parallel_size}). "
+            "Make the two agree."
+        )
+    sent = {"model", "adapters", "engine", "rollout", "server"}
+    size = len(spec.model_dump_json(exclude_unset=True, include=sent).encode())
+    # Each adapter may come to have a commit noted beside its name.
+    size += sum(len(adapter.name.encode()) + 46 for adapter in spec.adapters)
+    if size > _MAX_SETTINGS_BYTES:
+        yield (
+            f"spec.model, spec.adapters and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
+            f"{_MAX_SETTINGS_BYTES // 1024}; give a long chatTemplate as the path of a mounted file"
+        )
+
+
+def claims_by_field(spec: ModelServerSpec) -> dict[str, str]:
+    """The claim of each pvc:// source."""
+    sources = {"spec.model.source": spec.model.source, "spec.model.tokenizer": spec.model.tokenizer or ""}
+    sources |= {f"spec.adapters[{index}].source": adapter.source for index, adapter in enumerate(spec.adapters)}
+    return {field: found[0] for field, source in sources.items() if (found := split_claim(source))}
+
+
+def _misshapen(value: Any, schema: Mapping[str, Any], path: str) -> Iterator[str]:
+    """Pydantic also takes "4" for 4 and max_model_len for maxModelLen. The API server does not."""
+    kind = "int-or-string" if schema.get("x-kubernetes-int-or-string") else schema.get("type")
+    if value is None or kind is None:
+        return
+    types, wanted = _TYPES[kind]
+    # kubectl sends 4.0 as 4.
+    if (int if isinstance(value, float) and value.is_integer() else type(value)) not in types:
+        yield f"{path} must be {wanted}, not {value!r}"
+    elif kind == "array":
+        for index, item in enumerate(value):
+            yield from _misshapen(item, schema["items"], f"{path}[{index}]")
+    elif kind == "object" and not schema.get("x-kubernetes-preserve-unknown-fields"):
+        known = schema.get("properties", {})
+        for name, inner in value.items():
+            if (inner_schema := known.get(name, schema.get("additionalProperties"))) is None:
+                yield f"{path}.{name} is not a known field{did_you_mean(str(name), known)}"
+            else:
+                yield from _misshapen(inner, inner_schema, f"{path}.{name}")
+
+
+def _bad_amounts(spec: ModelServerSpec) -> Iterator[str]:
+    """The CRD lets these through, and then the Deployment is refused."""
+    requests, limits = (spec.resources.get(side) or {} for side in ("requests", "limits"))
+    for side, amounts in (("requests", requests), ("limits", limits)):
+        for name, written in amounts.items():
+            path, amount = f"spec.resources.{side}.{name}", quantity(written)
+            if name not in ("cpu", "memory", "ephemeral-storage") and not re.search("/|^hugepages-", str(name)):
+                meant = GPU if "gpu" in str(name).lower() else None
+                yield f"{path} is not a resource{did_you_mean(meant or str(name), ('cpu', 'memory', GPU))}"
+            elif amount is None:
+                yield f"{path}: {written!r} is not written like 2, 500m or 8Gi"
+            elif name == GPU and amount != int(amount):
+                yield f"{path} must be a whole number, not {written!r}"
+            elif name == GPU and amount != quantity(limits.get(GPU)):
+                yield f"{path} needs a limit of the same size"
+            elif (limit := quantity(limits.get(name))) is not None and amount > limit:
+                yield f"{path} is {written}, more than its limit of {limits[name]}"

@@ -1,0 +1,69 @@
+"""Reads the YAML or JSON documents of a file as kubectl does, however an editor or a shell has saved it."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+
+def read_documents(content: bytes) -> list[Any]:
+    """Those that are not empty. Raises ValueError, which says where the mistake is."""
+    try:
+        # Files that were joined have a byte order mark each.
+        text = re.sub("(?m)^\ufeff", "", content.decode(json.detect_encoding(content)))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()} text; save the file as UTF-8") from None
+    try:
+        return [document for document in _load(text) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"not valid YAML: {_explain(error)}") from None
+    except Exception as error:  # PyYAML lets others through, such as RecursionError
+        raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _load(text: str) -> list[Any]:
+    # To PyYAML, JSON with tabs is a mistake, and an escaped emoji is two broken characters.
+    try:
+        return [json.loads(text, object_pairs_hook=_without_repeats)]
+    except json.JSONDecodeError:
+        return list(yaml.load_all(text, _Loader))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key} is given twice")
+        fields[key] = value
+    return fields
+
+
+def _explain(error: yaml.MarkedYAMLError) -> str:
+    problem = "a tab cannot indent; use spaces" if "'\\t'" in str(error.problem) else error.problem
+    where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+    began = error.context_mark and error.problem_mark and error.context_mark.line < error.problem_mark.line
+    since = f", {error.context} from line {error.context_mark.line + 1}" if began and error.context_mark else ""
+    return f"{where}{problem}{since}"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+# To kubectl a date and a lone = are text, and 1e-3 is a number.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}$"), "-+0123456789"
+)
