@@ -1,20 +1,27 @@
-"""The arguments of `hotseat serve` that are not settings of a manifest."""
+"""The commands, and those of their arguments that are not settings of a manifest."""
 
 import argparse
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field
 
 from hotseat_server import flags
+from hotseat_server.batch import arguments as batch
+from hotseat_server.check import arguments as check
 from hotseat_spec.base import Bytes
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hotseat", description="An LLM server that switches models as it runs.")
     parser.add_argument("--version", action="version", version=f"hotseat {version('hotseat')}")
-    serve = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_serve(commands)
+    _add_batch(commands)
+    check.add_arguments(commands.add_parser("check", help="check manifests before applying them", allow_abbrev=False))
+    return parser
+
+
+def _add_serve(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    serve = commands.add_parser(
         "serve",
         help="serve a model over HTTP",
         usage="hotseat serve [MODEL | -f FILE] [flags]",
@@ -26,15 +33,14 @@ def make_parser() -> argparse.ArgumentParser:
     what.add_argument("--model", dest="named_model", metavar="MODEL", help="The same.")
     what.add_argument("-f", "--file", type=Path, help="A ModelServer manifest. Editing it switches the model.")
     what.add_argument("--assignment", type=Path, metavar="FILE", help="In a pod: the operator's file to follow.")
-    port = flags.checked(Annotated[int, Field(ge=0, le=65535)])
     serve.add_argument(
         "--host",
         default="127.0.0.1",
         help="The address to listen on, or :: for all of IPv4 and IPv6. Default: 127.0.0.1.",
     )
-    serve.add_argument("--port", type=port, default=8000, help="The port, or 0 for any free one. Default: 8000.")
+    serve.add_argument("--port", type=flags.PORT, default=8000, help="The port, or 0 for any free one. Default: 8000.")
     serve.add_argument(
-        "--status-port", type=port, metavar="PORT", help="A second port, for probes, status and metrics."
+        "--status-port", type=flags.PORT, metavar="PORT", help="A second port, for probes, status and metrics."
     )
     serve.add_argument("--initial-assignment", type=Path, metavar="FILE", help="Read if --assignment's file is empty.")
     serve.add_argument(
@@ -43,17 +49,6 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="Where to note a load, so that one which gets the server killed is not repeated, and which embedding "
         "model served. With -f the default is under ~/.local/state/hotseat.",
-    )
-    serve.add_argument(
-        "--cache-dir",
-        type=Path,
-        metavar="FOLDER",
-        help="Keep downloads here, within cache.size. Without it, hub models go to the Hugging Face cache, which is "
-        "not bounded, and S3 models to ~/.cache/hotseat.",
-    )
-    serve.add_argument("--require-gpu", action="store_true", help="Fail if the device is auto and no GPU is usable.")
-    serve.add_argument(
-        "--memory-limit", type=flags.checked(Bytes), metavar="SIZE", help="Plan for no more host memory than this."
     )
     serve.add_argument(
         "--allow-inline-model-loading",
@@ -68,7 +63,40 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="ENTRY",
         help="What requests may switch to: manifests, folders of manifests, or models as for MODEL.",
     )
-    serve.add_argument(
+    _add_loading(serve)
+    _add_http(serve)
+    flags.add_settings(serve)
+    _add_others(serve)
+
+
+def _add_batch(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    command = commands.add_parser(
+        "batch",
+        help="run an OpenAI batch file",
+        usage="hotseat batch -i IN -o OUT (--model MODEL | -f FILE | --server URL) [flags]",
+        description="Run an OpenAI batch file of chats, completions or embeddings. The exit code is 0 if all "
+        "succeeded, 3 if all have a result and some failed, and anything else if the batch is not complete.",
+        allow_abbrev=False,
+    )
+    batch.add_arguments(command)
+    _add_loading(command)
+    flags.add_settings(command)
+    _add_others(command)
+
+
+def _add_loading(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--cache-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="Keep downloads here, within cache.size. Without it, hub models go to the Hugging Face cache, which is "
+        "not bounded, and S3 models to ~/.cache/hotseat.",
+    )
+    command.add_argument("--require-gpu", action="store_true", help="Fail if the device is auto and no GPU is usable.")
+    command.add_argument(
+        "--memory-limit", type=flags.checked(Bytes), metavar="SIZE", help="Plan for no more host memory than this."
+    )
+    command.add_argument(
         *flags.ADAPTER_FLAGS,
         dest="adapters",
         action="extend",
@@ -78,10 +106,6 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="NAME=PATH",
         help='LoRA adapters and soft prompts for MODEL, each from any source. Also as {"name": NAME, "path": PATH}.',
     )
-    _add_http(serve)
-    flags.add_settings(serve)
-    _add_others(serve)
-    return parser
 
 
 def _add_http(serve: argparse.ArgumentParser) -> None:
@@ -131,8 +155,8 @@ def _add_http(serve: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_others(serve: argparse.ArgumentParser) -> None:
-    group = serve.add_argument_group("from other servers' command lines")
+def _add_others(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("from other servers' command lines")
     group.add_argument("--tokenizer-mode", metavar="MODE", help="Accepted. The fast tokenizer is always used.")
     group.add_argument(
         *flags.ALWAYS_ON, action=_Note, nargs=0, dest="needless", default=[], help="Accepted, with a notice."

@@ -8,10 +8,13 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from hotseat_server.arguments import make_parser
 from hotseat_spec.manifest import SpecError
+
+if TYPE_CHECKING:
+    from hotseat_engine.process.launcher import Launcher
 
 # Of a stream that its client does not read, the kernel takes no more than this. Else it would hide that for megabytes.
 _UNSENT_BYTES = 64 << 10
@@ -19,12 +22,21 @@ _UNSENT_BYTES = 64 << 10
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     # Until the server handles signals there is nothing to drain. As process 1 of a container we would ignore them.
+    # Only a server is meant to end so. Any other command that exited with 0 would seem to have done its job.
+    is_server = (sys.argv[1:] if argv is None else list(argv))[:1] == ["serve"]
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(0))
+        signal.signal(number, lambda number, _: sys.exit(0 if is_server else 128 + number))
     arguments = make_parser().parse_args(argv)
-    if _is_follower(os.environ):
+    has_engine = is_server or (arguments.command == "batch" and arguments.server is None)
+    if has_engine and _is_follower(os.environ):
         _follow(arguments)
     try:
+        if arguments.command == "batch":
+            sys.exit(_batch(arguments))
+        if arguments.command == "check":
+            from hotseat_server.check.command import run
+
+            sys.exit(0 if run(arguments) else 1)
         sys.exit(0 if _serve(arguments) else 1)
     except SpecError as error:
         sys.exit(f"hotseat: {error}")
@@ -46,16 +58,11 @@ def _follow(arguments: argparse.Namespace) -> NoReturn:
 
 
 def _serve(arguments: argparse.Namespace) -> bool:
-    from hotseat_engine.process.launcher import Launcher
-
     api_socket = _listen(arguments.host, arguments.port, "--port")
     status_socket = None
     if arguments.status_port is not None:
         status_socket = _listen(arguments.host, arguments.status_port, "--status-port")
-    # First of all, so that the standby's imports run beside our own.
-    launcher = Launcher(
-        arguments.require_gpu, arguments.memory_limit, arguments.cache_dir and arguments.cache_dir.absolute()
-    )
+    launcher = _launch(arguments)
     try:
         import uvloop
 
@@ -67,6 +74,32 @@ def _serve(arguments: argparse.Namespace) -> bool:
         return uvloop.run(serve(launcher, make_setup(arguments, os.environ, api_socket, status_socket)))
     finally:
         launcher.close()
+
+
+def _batch(arguments: argparse.Namespace) -> int:
+    if "://" in arguments.host:
+        sys.exit("hotseat: --url is the address to serve metrics on, such as 0.0.0.0. Give a server with --server.")
+    metrics_socket = _listen(arguments.host, arguments.port, "--port") if arguments.enable_metrics else None
+    # Workers inherit standard output, and NCCL or a model's own code may print there. Only results may.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    launcher = _launch(arguments) if arguments.server is None else None
+    try:
+        from hotseat_server.batch.command import run
+
+        return run(arguments, launcher, metrics_socket, stdout)
+    finally:
+        if launcher is not None:
+            launcher.close()
+
+
+def _launch(arguments: argparse.Namespace) -> "Launcher":
+    """First of all, so that the standby's imports run beside our own."""
+    from hotseat_engine.process.launcher import Launcher
+
+    return Launcher(
+        arguments.require_gpu, arguments.memory_limit, arguments.cache_dir and arguments.cache_dir.absolute()
+    )
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

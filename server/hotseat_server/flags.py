@@ -4,9 +4,9 @@ import argparse
 import difflib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from hotseat_spec.base import Flag, NoFlag, Settings
@@ -132,6 +132,9 @@ def checked(annotation: Any, is_json: bool = False) -> Any:
         return value if is_json else converted
 
     return convert
+
+
+PORT = checked(Annotated[int, Field(ge=0, le=65535)])
 
 
 def _reading(field: FieldInfo) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from hotseat_server.http.body import Body
 
 T = TypeVar("T")
 
+# Enough that a few slow templates or long texts leave others a thread. Each keeps half a megabyte of caches.
+THREADS = 8
+
 _LARGE_BYTES = 200_000
 _MOST_LARGE_BYTES = 256 << 20
 

@@ -1,0 +1,83 @@
+"""The routes in this process, on an engine of the batch's own. They are called as uvicorn would, with no socket."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from starlette.datastructures import Headers
+from starlette.types import Message
+
+from hotseat_engine.process.launcher import Launcher
+from hotseat_server.app import make_app
+from hotseat_server.batch.answers import Answer
+from hotseat_server.batch.errors import BatchError
+from hotseat_server.console import ProgressDisplay
+from hotseat_server.generation.load import THREADS
+from hotseat_server.generation.path import Generator
+from hotseat_server.http.record import LogRequests
+from hotseat_server.metrics.server import Metrics
+from hotseat_server.openai.embeddings import embedding_routes
+from hotseat_server.openai.routes import openai_routes
+from hotseat_server.switching.gate import Gate
+from hotseat_server.switching.loader import Loader
+from hotseat_server.switching.models import Models
+from hotseat_server.switching.note import AttemptNote
+from hotseat_server.switching.supervisor import Supervisor
+from hotseat_server.switching.vector_space import VectorSpace
+from hotseat_spec.assignment import Assignment
+
+
+class Local:
+    """It has the server's supervisor too, so an engine that dies is started again."""
+
+    def __init__(self, launcher: Launcher, assignment: Assignment, logs_requests: bool) -> None:
+        self._assignment, self._gate = assignment, Gate()
+        self.metrics = Metrics(self._gate)
+        self._loader = Loader(launcher, self.metrics, VectorSpace(None), ProgressDisplay())
+        self._supervisor = Supervisor(self._loader, self._gate, AttemptNote(None), self.metrics)
+        settings = assignment.server
+        self.logs_stats = not settings.disable_log_stats
+        if not (logs_requests or settings.log_prompts):
+            settings = settings.model_copy(update={"disable_log_requests": True})
+        generator = Generator(Models(self._gate), self.metrics, lambda: settings)
+        self._app = LogRequests(make_app([openai_routes(generator), embedding_routes(generator)]), lambda: settings)
+
+    @asynccontextmanager
+    async def loaded(self) -> AsyncIterator[int]:
+        """Gives how many requests keep the engine full: one for each place, and another ready to take it."""
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+        gc.freeze()
+        supervising = asyncio.create_task(self._supervisor.run())
+        try:
+            if await self._supervisor.settle(self._assignment):
+                # The supervisor has logged the cause.
+                raise BatchError("No request was run, because the model did not load.")
+            places = self._gate.latest().engine.prepared.plan.max_num_seqs
+            yield places + min(places, self._assignment.server.max_waiting_requests)
+        finally:
+            self._supervisor.stop()
+            await self._loader.close("The batch has stopped.")
+            await supervising
+
+    async def send(self, url: str, body: bytes) -> Answer:
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+        sent: list[Message] = []
+
+        async def receive() -> Message:
+            # This client never hangs up.
+            return unread.pop() if unread else await asyncio.Future()
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": []}
+        try:
+            await self._app(scope, receive, send)
+        except Exception:
+            # Starlette answers an error that nobody expected, which logs it, and then raises it again.
+            if not sent:
+                raise
+        start, *parts = sent
+        return Answer.of(start["status"], b"".join(part["body"] for part in parts), Headers(raw=start["headers"]).get)

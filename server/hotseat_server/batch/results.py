@@ -1,0 +1,67 @@
+"""The lines of the output. Users store them and --resume reads them, so docs/batch.md fixes their form."""
+
+import msgspec
+
+from hotseat_server.batch.answers import Answer
+from hotseat_server.batch.requests import Request
+
+START = b'{"id":"batch_req_'
+
+# JSON allows them in a string, but Python's splitlines and some editors end a line there.
+_BREAKS = tuple((chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029))
+
+
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: str | None = None
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class Failure(msgspec.Struct):
+    code: str
+    message: str
+    line: int
+
+
+class Result(msgspec.Struct):
+    id: str
+    custom_id: str | None
+    response: Response | None
+    error: Failure | None
+
+    def encode(self) -> bytes:
+        line = msgspec.json.encode(self)
+        for character, escape in _BREAKS:
+            line = line.replace(character, escape)
+        return line + b"\n"
+
+
+class Earlier(msgspec.Struct):
+    """What --resume needs of a line, which OpenAI or vLLM may have written."""
+
+    id: str
+    custom_id: str | None
+    response: Response | None
+    error: object = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None or self.response is None or self.response.status_code != 200
+
+
+def refused(request: Request) -> Result:
+    return Result(request.id, request.custom_id, None, _failure(request, str(request.code), request.problem))
+
+
+def answered(request: Request, answer: Answer) -> Result:
+    failure = None
+    if answer.status != 200:
+        code = answer.error.get("code")
+        usual = "invalid_request" if answer.status < 500 else "server_error"
+        failure = _failure(request, code if isinstance(code, str) else usual, answer.message)
+    response = Response(answer.status, answer.request_id, msgspec.Raw(answer.body))
+    return Result(request.id, request.custom_id, response, failure)
+
+
+def _failure(request: Request, code: str, problem: str) -> Failure:
+    return Failure(code, f"{request.place.capitalize()}: {problem}", request.line)

@@ -1,0 +1,118 @@
+"""Tells a request's own failure, which is its result, from the server's, which must never become one."""
+
+import asyncio
+import email.utils
+import itertools
+import json
+import logging
+import math
+import random
+import time
+
+from hotseat_server.batch.answers import Answer, Send, Unreachable
+from hotseat_server.batch.errors import BatchError
+from hotseat_server.batch.progress import Tally
+from hotseat_server.batch.requests import CHAT, COMPLETIONS, Request
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 15
+_WARNING_SECONDS = 10
+_SUSPECT_TRIES = 5
+# One request can cause these as well as an outage can.
+_SUSPECT = (500, 504)
+
+
+class Retries:
+    def __init__(self, send: Send, name: str, patience: float, tally: Tally) -> None:
+        self._send, self._name, self._patience, self._tally = send, name, patience, tally
+        self._in_flight: set[asyncio.Future[None]] = set()
+        self._was_reached = False
+        self._failing_since: float | None = None
+        self._warned = -math.inf
+
+    async def answer(self, request: Request) -> Answer:
+        """Raises BatchError if the batch had better stop, and leave the rest for --resume."""
+        suspicions, is_alone = 0, False
+        for tries in itertools.count():
+            asked = 0.0
+            try:
+                answer = await self._try(request.url, request.body)
+                if self._is_final(answer) or (is_alone and answer.status in _SUSPECT):
+                    break
+                suspicions = suspicions + 1 if answer.status in _SUSPECT else 0
+                # It gets one more try even then, since the server may have come back only just now.
+                is_alone = suspicions >= _SUSPECT_TRIES - 1 and await self._answers_others(request)
+                problem, asked = f"status {answer.status}: {answer.message}", _seconds(answer.retry_after)
+            except Unreachable as error:
+                if not self._was_reached:
+                    raise BatchError(f"{self._name} cannot be reached: {error}. Check --server.") from None
+                problem, suspicions, is_alone = str(error), 0, False
+            await self._note_failure(" ".join(problem.split()).rstrip("."))
+            usual = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 10), _LONGEST_PAUSE_SECONDS)
+            # Spread out, so that those which were refused together do not come back together.
+            await asyncio.sleep(min(max(asked, usual) * random.uniform(1, 1.25), self._patience))
+            self._tally.retries += 1
+        self._failing_since = None
+        return answer
+
+    async def _try(self, url: str, body: bytes) -> Answer:
+        ended = asyncio.get_running_loop().create_future()
+        self._in_flight.add(ended)
+        try:
+            answer = await self._send(url, body)
+        except Unreachable as error:
+            self._was_reached |= error.was_connected
+            raise
+        finally:
+            self._in_flight.remove(ended)
+            ended.set_result(None)
+        self._was_reached = True
+        return answer
+
+    def _is_final(self, answer: Answer) -> bool:
+        status = answer.status
+        if status == 200 and answer.is_json:
+            return True
+        if status >= 500 or status in (408, 429):
+            return answer.error.get("code") == "model_error"
+        said = f"{self._name} answered with status {status}: {answer.message.rstrip('.')}."
+        if status in (401, 402, 403, 407):
+            raise BatchError(f"{said} Give a valid key with --api-key or HOTSEAT_API_KEY.")
+        is_about_model = answer.error.get("code") == "model_not_found" or answer.error.get("param") == "model"
+        if status < 400 or status == 405 or (status == 404 and not is_about_model):
+            raise BatchError(f"{said} Check that --server is the address of an OpenAI API.")
+        return True
+
+    async def _answers_others(self, request: Request) -> bool:
+        """Whether the same route and model can answer the least of requests."""
+        least = {
+            CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+            COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+        }.get(request.url, {"input": "Hi"})
+        probe = json.dumps({"model": json.loads(request.body).get("model"), **least}).encode()
+        return (await self._try(request.url, probe)).status == 200
+
+    async def _note_failure(self, problem: str) -> None:
+        now = time.monotonic()
+        since = self._failing_since = self._failing_since or now
+        if now - since >= self._patience:
+            # A server that is full of our own long requests is not down.
+            if self._in_flight:
+                await asyncio.wait(self._in_flight)
+            if self._failing_since == since:
+                raise BatchError(f"{self._name} has answered no request for {self._patience:g} s: {problem}.")
+        elif now - self._warned >= _WARNING_SECONDS:
+            self._warned = now
+            logger.warning("Retrying after %s.", problem)
+
+
+def _seconds(retry_after: str) -> float:
+    """It is a number or a date."""
+    if retry_after.strip().isdecimal():
+        return float(retry_after)
+    try:
+        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0

@@ -1,0 +1,51 @@
+"""Where the requests come from."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+from hotseat_server.batch import pieces
+from hotseat_server.batch.errors import BatchError
+from hotseat_server.batch.requests import Request, read_request
+from hotseat_server.batch.urls import CHUNK_BYTES, TransferError, Url, is_url
+
+
+class Source:
+    def __init__(self, given: str) -> None:
+        self._given = given
+        self._url = Url(given, "--input-file") if is_url(given) else None
+        self._name = "standard input" if given == "-" else str(self._url or given)
+        try:
+            self.identity = self._url.identity if self._url else identity_of(self._file())
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def __str__(self) -> str:
+        return self._name
+
+    def requests(self) -> Iterator[Request]:
+        try:
+            yield from map(read_request, pieces.split(self._url.get() if self._url else self._chunks()))
+        except OSError as error:
+            raise self._unreadable(error) from None
+        except TransferError:
+            raise
+        except BatchError as error:
+            raise BatchError(f"Nothing was run, because {self} cannot be cut into requests: {error}") from None
+
+    def _file(self) -> int | str:
+        return sys.stdin.fileno() if self._given == "-" else self._given
+
+    def _chunks(self) -> Iterator[bytes]:
+        with open(self._file(), "rb", closefd=self._given != "-") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+
+    def _unreadable(self, error: OSError) -> BatchError:
+        return BatchError(f"{self} cannot be read: {error.strerror}.")
+
+
+def identity_of(file: int | str) -> str:
+    """The same for a file under any of its names."""
+    status = os.stat(file)  # noqa: PTH116
+    return f"{status.st_dev}:{status.st_ino}"
