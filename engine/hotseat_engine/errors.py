@@ -1,5 +1,6 @@
 """The two kinds of error that are the user's to fix. Their messages are shown as they are."""
 
+import math
 from typing import Literal
 
 Reason = Literal[
@@ -51,4 +52,12 @@ def one_line(error: BaseException) -> str:
 
 
 def size_text(size: float) -> str:
+    if 0 < size < 2**20:
+        return f"{size / 2**10:.0f} KiB"
     return f"{size / 2**30:.1f} GiB" if abs(size) >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def need_text(size: float) -> str:
+    """Rounded up, so that whoever gives this much gives enough."""
+    step = 2**30 / 10 if size >= 2**30 else 2**20
+    return size_text(math.ceil(size / step) * step)

@@ -1,11 +1,12 @@
 """Sizes an engine to its machine before anything is loaded. This is arithmetic only."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hotseat_engine.errors import ModelError, size_text
+from hotseat_engine.errors import ModelError, need_text, size_text
 from hotseat_engine.models.config import DecoderConfig, Dtype
 from hotseat_engine.parallel.shard import Shard
 from hotseat_engine.scheduler import SCORES_PER_STEP
@@ -20,6 +21,8 @@ _CUDA_HOST_BYTES = 1 << 30
 _CUDA_CONTEXT_BYTES = 1 << 30
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30
 _MOST_GPU_SHARE = 0.95
+# What advice allows for when the context is not set.
+_USABLE_CONTEXT = 2048
 
 
 class Machine(Struct, frozen=True):
@@ -62,6 +65,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     gpu_bytes: int
     gpu_budget: int | None
     """If set, the cache's size is an estimate. It gets what a measurement leaves of this."""
+    weight_bytes: int = 0
+    """Of all ranks together."""
+    least_bytes: int = 0
+    """The smallest card, or on a CPU the least memory, with which the context is max_model_len."""
+
+    @property
+    def server_bytes(self) -> int:
+        """The host memory of a whole server that runs only this engine."""
+        return _SERVER_BYTES + self.host_bytes
 
     @property
     def ranks(self) -> int:
@@ -145,13 +157,21 @@ def make_plan(
         room = limit - fixed if on_gpu else min(limit - fixed, _DEFAULT_CPU_CACHE_BYTES)
         num_blocks = max(min(room // block_bytes, settings.max_num_seqs * _blocks(length)), least_blocks)
     cache_bytes = num_blocks * block_bytes
+
+    def least_bytes(context: int) -> int:
+        is_sized = config.pooling or settings.kv_cache_memory_bytes
+        each = fixed + (cache_bytes if is_sized else _blocks(context) * block_bytes)
+        return math.ceil((each + 1) / settings.gpu_memory_utilization) if on_gpu else _SERVER_BYTES + local_ranks * each
+
     if fixed + cache_bytes > limit:
+        enough = need_text(least_bytes(max_model_len or min(length, _USABLE_CONTEXT)))
         raise ModelError(
             "OutOfMemory",
             f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}, more than the "
-            f"{size_text(max(limit, 0))} of {where}. "
-            "Give it more memory, or choose a smaller model, dtype, context or cache.",
+            f"{size_text(max(limit, 0))} of {where}. Give it {'a card of' if on_gpu else 'a total of'} {enough} or "
+            "more, or choose a smaller model, dtype, context or cache.",
         )
+    context = min(length, num_blocks * BLOCK_SIZE)
 
     replay: Literal["none", "exact", "padded"] = "none"
     if config.native and not settings.enforce_eager:
@@ -174,7 +194,7 @@ def make_plan(
         runs_ahead=is_triton,
         torch_compile=settings.torch_compile,
         context_is_set=max_model_len is not None,
-        max_model_len=min(length, num_blocks * BLOCK_SIZE),
+        max_model_len=context,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=step_tokens,
         num_blocks=num_blocks,
@@ -183,6 +203,8 @@ def make_plan(
         * (_CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes),
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
         gpu_budget=limit if is_measured else None,
+        weight_bytes=weights,
+        least_bytes=least_bytes(context),
     )
 
 

@@ -36,18 +36,9 @@ def prepare(
     `commit` is what an earlier call for the same source resolved it to.
     """
 
-    def config_in(folder: Path) -> DecoderConfig:
-        config = replace(read_config(folder, model.trust_remote_code), pickled=model.allow_pickle)
-        _check_settings(config, model, engine)
-        return config
-
-    def plan_for(config: DecoderConfig, stored: Dtype) -> Plan:
-        dtype = choose_dtype(model.dtype, stored, machine)
-        return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
-
     def check(folder: Path) -> None:
         # What does not fit even in 16 bits is not worth downloading.
-        plan_for(config_in(folder), "float16")
+        plan_for(config_for(folder, model, engine), "float16", model, engine, machine)
 
     cache = cache or WeightCache()
     wanted = Wanted(pickles=model.allow_pickle, code=model.trust_remote_code)
@@ -56,9 +47,9 @@ def prepare(
         only_tokenizer = Wanted(weights=False, code=wanted.code)
         tokenizer_folder, _ = _fetch(model.tokenizer, None, None, cache, lambda _: None, on_progress, only_tokenizer)
     folder, commit = _fetch(model.source, model.revision, commit, cache, check, on_progress, wanted)
-    checkpoint = Checkpoint(folder, config_in(folder))
+    checkpoint = Checkpoint(folder, config_for(folder, model, engine))
     config = checkpoint.config
-    plan = plan_for(config, checkpoint.dtype)
+    plan = plan_for(config, checkpoint.dtype, model, engine, machine)
     checkpoint.check_shards(engine.tensor_parallel_size)
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
@@ -77,6 +68,20 @@ def prepare(
         sampling_defaults=generation_config.sampling_defaults(folder),
         bad_words=generation_config.bad_words(folder, config.vocab_size),
     )
+
+
+def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> DecoderConfig:
+    """From the folder's small files. Raises ModelError unless the model is supported with these settings."""
+    config = replace(read_config(folder, model.trust_remote_code), pickled=model.allow_pickle)
+    _check_settings(config, model, engine)
+    return config
+
+
+def plan_for(
+    config: DecoderConfig, stored: Dtype, model: ModelSettings, engine: EngineSettings, machine: Machine
+) -> Plan:
+    dtype = choose_dtype(model.dtype, stored, machine)
+    return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
 
 
 def _fetch(

@@ -21,7 +21,7 @@ def folder(tiny, tmp_path):
 
 
 def test_sources_that_hold_no_model(folder):
-    assert refusal(folder / "nope") == f"ModelNotFound: The model folder {folder}/nope does not exist."
+    assert refusal(folder / "nope") == f"ModelNotFound: The model folder {folder}/nope does not exist. Check the path."
     assert "it has no config.json" in refusal(folder.parent)
     assert "is a file" in refusal(folder / WEIGHTS)
     assert "/mnt/claims/weights/llama does not exist" in refusal("pvc://weights/llama")

@@ -91,7 +91,8 @@ def _shard_names(index: Path) -> list[str]:
 
 def _safetensors(path: Path) -> list[Stored]:
     # The library checks the header. But it would parse it again for each mapping, and a mixture has 50,000 tensors.
-    with safe_open(path, "pt"), path.open("rb") as file:
+    # For torch it would map the file as writable, which the kernel refuses if that is larger than the memory.
+    with safe_open(path, "numpy"), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data = file.tell()
     header.pop("__metadata__", None)

@@ -38,6 +38,11 @@ class Wanted:
         """A source that has none of these is not of this kind."""
         return ("config.json",) if self.weights else ("tokenizer_config.json", "config.json", "tokenizer.json")
 
+    @property
+    def kind(self) -> str:
+        """What errors call the source."""
+        return {"config.json": "model", "tokenizer_config.json": "tokenizer"}.get(self.marks[0], "adapter")
+
     def comes_first(self, name: str) -> bool:
         if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):
             return True

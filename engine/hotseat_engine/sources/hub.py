@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face Hub: only the files that we read, all from one commit."""
 
+import functools
 import logging
 import re
 import shutil
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from tqdm import tqdm
 
 from hotseat_engine.errors import ModelError, one_line
@@ -18,6 +20,8 @@ from hotseat_engine.models.pooling import MODULES_FILE
 from hotseat_engine.prepared import OnProgress
 from hotseat_engine.sources.cache import WeightCache, require_disk
 from hotseat_engine.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
+from hotseat_engine.sources.locate import FOR_ADAPTER, like_folder
+from hotseat_engine.sources.outline import write_outline
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ def fetch(
     """The model's folder and its commit. A commit that is here already needs no network."""
     folder = None
     try:
-        with _plain_errors(repo, revision, cache):
+        with _plain_errors(repo, revision, wanted, cache.root if cache.takes_hub_models else constants.HF_HUB_CACHE):
             if revision and re.fullmatch("[0-9a-f]{40}", revision):
                 folder = _cached(repo, revision, cache, wanted)
             # In the user's own cache, transformers may have left an embedding model without its pooling.
@@ -50,6 +54,41 @@ def fetch(
     return folder, folder.name
 
 
+def outline(repo: str, revision: str | None, folder: Path, check: Callable[[Path], object], wanted: Wanted) -> str:
+    """Writes an outline in the folder, and gives its commit."""
+    with _plain_errors(repo, revision, wanted, folder):
+        commit, files, _ = _resolve(repo, revision, wanted)
+        write_outline(repo, files, functools.partial(_read, repo, commit), folder, check, wanted)
+    return commit
+
+
+def _resolve(repo: str, revision: str | None, wanted: Wanted) -> tuple[str, set[str], str]:
+    """The commit, its files, and one of them that marks it as what is wanted."""
+    info = HfApi().model_info(repo, revision=revision, timeout=15)
+    files = {file.rfilename for file in info.siblings or ()}
+    if (mark := next((name for name in wanted.marks if name in files), None)) is None:
+        problem = f"{repo} has no {wanted.marks[0]}, so it holds no {wanted.kind} that Hotseat can read."
+        raise ModelError("UnsupportedModel", f"{problem} {FOR_ADAPTER}" if "adapter_config.json" in files else problem)
+    return str(info.sha), files, mark
+
+
+def _read(repo: str, commit: str, name: str, span: range | None) -> tuple[bytes, int]:
+    headers = build_hf_headers()
+    if span:
+        headers |= {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+    with get_session().stream("GET", hf_hub_url(repo, name, revision=commit), headers=headers, timeout=30) as answer:
+        if answer.status_code == 416:
+            return b"", 0
+        hf_raise_for_status(answer)
+        if span is None:
+            return (whole := answer.read()), len(whole)
+        if answer.status_code == 206:
+            return answer.read(), int(answer.headers["Content-Range"].rpartition("/")[2])
+        # A mirror may ignore the range and send the whole file. Only its start is worth waiting for.
+        start = b"" if span.start else next(answer.iter_bytes(len(span)), b"")
+        return start, int(answer.headers["Content-Length"])
+
+
 def _resolve_and_download(
     repo: str,
     revision: str | None,
@@ -58,10 +97,7 @@ def _resolve_and_download(
     report: OnProgress,
     wanted: Wanted,
 ) -> Path:
-    info = HfApi().model_info(repo, revision=revision, timeout=15)
-    commit, files = str(info.sha), {file.rfilename for file in info.siblings or ()}
-    if (mark := next((name for name in wanted.marks if name in files), None)) is None:
-        raise ModelError("UnsupportedModel", f"{repo} has no {wanted.marks[0]}, so it is no transformers checkpoint.")
+    commit, files, mark = _resolve(repo, revision, wanted)
     # In our own cache each commit is a Hugging Face cache of its own, so that evicting it is deleting one folder.
     entry = cache.hold(repo, commit) if cache.takes_hub_models else None
 
@@ -130,27 +166,31 @@ def _cached(repo: str, revision: str | None, cache: WeightCache, wanted: Wanted)
 
 
 @contextmanager
-def _plain_errors(repo: str, revision: str | None, cache: WeightCache) -> Iterator[None]:
+def _plain_errors(repo: str, revision: str | None, wanted: Wanted, disk: Path | str) -> Iterator[None]:
     token = "HF_TOKEN (on a cluster, in the Secret that credentials.secretName names)"
+    named = f"The {wanted.kind} {repo}"
     try:
         yield
     except ModelError:
         raise
     except HFValidationError:
-        raise ModelError("ModelNotFound", f"{repo} is neither a folder nor a valid hub id.") from None
+        raise ModelError(
+            "ModelNotFound", f"{repo} is neither a folder nor a valid hub id. Write it as OWNER/NAME."
+        ) from None
     except GatedRepoError:
         advice = f"Accept its terms on the hub, and give a token of that account as {token}."
-        raise ModelError("AccessDenied", f"The model {repo} is gated. {advice}") from None
+        raise ModelError("AccessDenied", f"{named} is gated. {advice}") from None
     except RevisionNotFoundError:
-        raise ModelError("ModelNotFound", f"The model {repo} has no branch, tag or commit {revision}.") from None
+        raise ModelError("ModelNotFound", f"{named} has no branch, tag or commit {revision}.") from None
     except Exception as error:  # the HTTP library's own errors come through, and it differs between hub versions
         # The hub does not tell a private model from one that does not exist.
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-            model = f"{repo} at the revision {revision}" if revision else repo
-            advice = f"Check the name. A private model needs {token}."
-            raise ModelError("ModelNotFound", f"The model {model} was not found on the hub. {advice}") from None
+            at = f" at the revision {revision}" if revision else ""
+            advice = f"Check the name, or for a private {wanted.kind} set {token}."
+            # A relative path that is mistyped reads as a hub id.
+            if like := like_folder(Path(repo)):
+                advice = f"Did you mean the folder {like}?"
+            raise ModelError("ModelNotFound", f"{named}{at} was not found on the hub. {advice}") from None
         cause = f"it answers {error.response.status_code}" if isinstance(error, HfHubHTTPError) else one_line(error)
         unreachable = ModelError("HubUnreachable", f"The hub cannot be reached to fetch {repo}: {cause}.")
-        raise (
-            disk_error(error, cache.root if cache.takes_hub_models else constants.HF_HUB_CACHE) or unreachable
-        ) from None
+        raise disk_error(error, disk) or unreachable from None

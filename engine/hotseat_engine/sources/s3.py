@@ -20,6 +20,7 @@ from hotseat_engine.errors import ModelError, one_line
 from hotseat_engine.prepared import OnProgress
 from hotseat_engine.sources.cache import WeightCache
 from hotseat_engine.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
+from hotseat_engine.sources.outline import write_outline
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -43,7 +44,7 @@ def fetch(
         return entry / _FILES if wanted.is_whole(entry / _FILES) else None
 
     try:
-        with _plain_errors(source, cache):
+        with _plain_errors(source, cache.root):
             if commit and (folder := whole_in(cache.hold(source, commit))):
                 return folder, commit
             return _list_and_download(source, commit, cache, check, report, wanted)
@@ -55,6 +56,42 @@ def fetch(
         return found
 
 
+def outline(source: str, folder: Path, check: Callable[[Path], object], wanted: Wanted) -> str:
+    """Writes an outline in the folder, and gives its fingerprint."""
+
+    def read(name: str, span: range | None) -> tuple[bytes, int]:
+        size = listed[name][1]
+        span = span or range(size)
+        if span.start >= size:
+            return b"", size
+        answer = client.get_object(Bucket=bucket, Key=prefix + name, Range=f"bytes={span.start}-{span.stop - 1}")
+        return answer["Body"].read(), size
+
+    with _plain_errors(source, folder):
+        client, bucket, prefix = _connect(source)
+        listed = _list(client, bucket, prefix)
+        fingerprint = _fingerprint(source, listed, wanted)
+        write_outline(source, listed, read, folder, check, wanted)
+    return fingerprint
+
+
+def _connect(source: str) -> tuple["S3Client", str, str]:
+    """A client, the bucket, and what the folder's keys start with."""
+    bucket, _, path = source.removeprefix("s3://").partition("/")
+    # The supervisor has its own back-off, and says meanwhile what is wrong.
+    config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 2}, max_pool_connections=40)
+    return boto3.Session().client("s3", config=config), bucket, f"{path.strip('/')}/".lstrip("/")
+
+
+def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: Wanted) -> str:
+    # The fingerprint is of what might be read, whatever the owner allows.
+    read = replace(wanted, code=True, pickles=not any(name.endswith(".safetensors") for name in listed))
+    objects = {name: facts for name, facts in listed.items() if read.comes_first(name) or read.may_come_last(name)}
+    if not objects.keys() & wanted.marks:
+        raise ModelError("ModelNotFound", f"{source} holds no {wanted.kind}: it has no {wanted.marks[0]}.")
+    return hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
+
+
 def _list_and_download(
     source: str,
     pinned: str | None,
@@ -63,18 +100,9 @@ def _list_and_download(
     report: OnProgress,
     wanted: Wanted,
 ) -> tuple[Path, str]:
-    bucket, _, path = source.removeprefix("s3://").partition("/")
-    prefix = f"{path.strip('/')}/".lstrip("/")
-    # The supervisor has its own back-off, and says meanwhile what is wrong.
-    config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 2}, max_pool_connections=40)
-    client = boto3.Session().client("s3", config=config)
+    client, bucket, prefix = _connect(source)
     listed = _list(client, bucket, prefix)
-    # The fingerprint is of what might be read, whatever the owner allows.
-    read = replace(wanted, code=True, pickles=not any(name.endswith(".safetensors") for name in listed))
-    objects = {name: facts for name, facts in listed.items() if read.comes_first(name) or read.may_come_last(name)}
-    if not objects.keys() & wanted.marks:
-        raise ModelError("ModelNotFound", f"{source} holds no model: it has no {wanted.marks[0]}.")
-    commit = hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
+    commit = _fingerprint(source, listed, wanted)
     if pinned and commit != pinned:
         advice = "Change rollout.nonce to move every replica to the new ones."
         raise ModelError("ModelNotFound", f"The files at {source} have changed since this revision began. {advice}")
@@ -113,7 +141,7 @@ def _list(client: "S3Client", bucket: str, prefix: str) -> dict[str, tuple[str, 
 
 
 @contextmanager
-def _plain_errors(source: str, cache: WeightCache) -> Iterator[None]:
+def _plain_errors(source: str, disk: Path) -> Iterator[None]:
     keys = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (on a cluster, in the Secret that credentials.secretName names)"
     try:
         yield
@@ -134,4 +162,4 @@ def _plain_errors(source: str, cache: WeightCache) -> Iterator[None]:
                 "AccessDenied", f"S3 refuses access to {source}. {one_line(error)}. Check {keys}."
             ) from None
         unreachable = ModelError("StorageUnreachable", f"S3 cannot be reached to fetch {source}: {one_line(error)}.")
-        raise disk_error(error, cache.root) or unreachable from None
+        raise disk_error(error, disk) or unreachable from None

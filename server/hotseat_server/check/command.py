@@ -1,7 +1,89 @@
 """Checks each ModelServer in the files, and prints what it finds."""
 
 import argparse
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hotseat_server.check.findings import Finding, Outcome, failure, unchecked, worst
+from hotseat_spec import KIND
+from hotseat_spec.admission import refusals
+from hotseat_spec.manifest import SpecError, find_manifests, parse_object
+from hotseat_spec.resources import GPU, count_gpus
+from hotseat_spec.settings import ModelServerSpec
+
+_SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def run(arguments: argparse.Namespace) -> bool:
-    raise NotImplementedError
+def run(arguments: argparse.Namespace) -> NoReturn:
+    outcomes: Counter[Outcome] = Counter()
+    with tempfile.TemporaryDirectory(prefix="hotseat-check-") as scratch:
+        for title, findings in _reports(arguments, Path(scratch)):
+            outcomes[_show(title, findings)] += 1
+    if not outcomes:
+        outcomes[_show(", ".join(map(str, arguments.files)), [unchecked(f"There is no {KIND} in this.")])] += 1
+    print(", ".join(f"{outcomes[each]} {each.name.lower()}" for each in reversed(Outcome) if outcomes[each]))
+    sys.exit(worst(outcomes).value)
+
+
+def _reports(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, list[Finding]]]:
+    models = None
+    for path in (file for given in arguments.files for file in _files(given)):
+        is_piped = str(path) == "-"
+        shown = "stdin" if is_piped else str(path)
+        try:
+            manifests = find_manifests(sys.stdin.buffer.read() if is_piped else path.read_bytes())
+        except (OSError, SpecError) as error:
+            yield (
+                shown,
+                [failure(f"It cannot be read: {error.strerror}." if isinstance(error, OSError) else str(error))],
+            )
+            continue
+        for number, manifest in enumerate(manifests, 1):
+            spec, findings = _validate(manifest)
+            if spec and not arguments.offline:
+                from hotseat_server.check.models import ModelChecker  # torch takes seconds to import
+
+                models = models or ModelChecker(arguments, scratch)
+                findings += models.check(spec)
+            yield f"{shown}: {_name(manifest) or f'{KIND} {number}'}", findings
+
+
+def _files(given: Path) -> list[Path]:
+    if str(given) == "-" or not given.is_dir():
+        return [given]
+    found = (path for path in given.rglob("*") if path.suffix in _SUFFIXES and not path.is_dir())
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(given).parts))
+
+
+def _validate(manifest: dict[Any, Any]) -> tuple[ModelServerSpec | None, list[Finding]]:
+    """With the spec, if it is valid."""
+    try:
+        _, spec = parse_object(manifest)
+    except SpecError as error:
+        return None, list(map(failure, error.problems))
+    if problems := refusals(manifest, spec):
+        return None, list(map(failure, problems))
+    # The operator hides the node's cards from a pod that asks for none, unless it sets this variable itself.
+    sees_cards = count_gpus(spec) != 0 or any(each.get("name") == "CUDA_VISIBLE_DEVICES" for each in spec.pod.env)
+    if spec.engine.device == "cuda" and not sees_cards:
+        return None, [failure(f"spec.engine.device is cuda, but spec.resources asks for no {GPU}")]
+    return spec, [Finding("manifest", "valid")]
+
+
+def _name(manifest: dict[Any, Any]) -> str | None:
+    match manifest:
+        case {"metadata": {"name": str(name), "namespace": str(namespace)}}:
+            return f"{namespace}/{name}"
+        case {"metadata": {"name": str(name)}}:
+            return name
+    return None
+
+
+def _show(title: str, findings: list[Finding]) -> Outcome:
+    lines = [title, *(f"  {finding.label:<12}{finding.text}" for finding in findings)]
+    print("\n".join(lines), end="\n\n", flush=True)
+    return worst(finding.outcome for finding in findings)

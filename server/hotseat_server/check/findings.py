@@ -1,0 +1,42 @@
+"""What a check finds, and what the findings add up to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from hotseat_engine.errors import ModelError
+
+
+class Outcome(Enum):
+    """The worst comes first. Each is an exit code, and 2 is argparse's."""
+
+    FAILED = 1
+    UNREACHABLE = 4
+    UNCHECKED = 3
+    OK = 0
+
+
+@dataclass(frozen=True)
+class Finding:
+    label: str
+    text: str
+    outcome: Outcome = Outcome.OK
+
+
+def failure(text: str) -> Finding:
+    return Finding("error", text, Outcome.FAILED)
+
+
+def unchecked(text: str) -> Finding:
+    return Finding("unchecked", text, Outcome.UNCHECKED)
+
+
+def of_error(error: ModelError, lead: str = "") -> Finding:
+    # A pod has another network and other credentials, so these say nothing of how it will fare.
+    if error.transient or error.reason in ("AccessDenied", "DiskFull"):
+        return Finding("unreachable", f"{lead}{error}", Outcome.UNREACHABLE)
+    return failure(f"{lead}{error}")
+
+
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    return min(outcomes, key=list(Outcome).index, default=Outcome.OK)

@@ -1,0 +1,75 @@
+"""Words the server's own plan: the memory that a model needs, and the context that it gets on a machine."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from hotseat_engine.errors import ModelError, need_text, size_text
+from hotseat_engine.plan import Machine, Plan
+from hotseat_engine.preview import Preview, ample_machine
+from hotseat_kernels import BLOCK_SIZE
+from hotseat_server.check.cards import CARDS, Card
+from hotseat_server.check.findings import Finding, failure
+
+
+def on_cpu(preview: Preview, memory: int | None) -> Iterator[Finding]:
+    ample = ample_machine(preview.engine, on_gpu=False)
+    plan = preview.plan(ample)
+    full = f", and {need_text(plan.server_bytes)} with a full KV cache" if plan.server_bytes > plan.least_bytes else ""
+    yield _weights(preview, plan)
+    yield Finding("memory", f"{need_text(plan.least_bytes)} for {plan.max_model_len:,} tokens of context{full}")
+    where = f"On a CPU with {size_text(memory) if memory else 'no memory limit'}"
+    yield from _context(preview, structs.replace(ample, memory_bytes=memory or ample.memory_bytes), where)
+
+
+def on_cards(preview: Preview, cards: Sequence[Card], memory: int | None) -> Iterator[Finding]:
+    ample = ample_machine(preview.engine, on_gpu=True)
+    plan = preview.plan(ample)
+    times = f"{plan.ranks} x " if plan.ranks > 1 else ""
+    yield _weights(preview, plan)
+    needs = f"{times}{need_text(plan.least_bytes)} of GPU for {plan.max_model_len:,} tokens of context"
+    yield Finding("memory", f"{needs}, and {need_text(plan.server_bytes)} on the host")
+    if memory and memory < plan.server_bytes:
+        yield Finding("warning", f"The memory limit is only {size_text(memory)}, so the server may be killed.")
+    for card in cards:
+        where = f"On {times}{card.name} ({size_text(card.size)})"
+        yield from _context(preview, structs.replace(ample, gpu_bytes=card.size), where)
+    if not cards:
+        smallest = next((name for name, size in CARDS.items() if size * 2**30 >= plan.least_bytes), None)
+        holds = f"All of it fits on {times}{smallest} and larger cards" if smallest else "No known card holds all of it"
+        yield Finding("context", f"{holds}. --gpu checks the card that you have.")
+
+
+def _weights(preview: Preview, plan: Plan) -> Finding:
+    scheme = preview.config.quantization
+    return Finding("weights", f"{size_text(plan.weight_bytes)} in {scheme.method if scheme else plan.weights}")
+
+
+def _context(preview: Preview, machine: Machine, where: str) -> Iterator[Finding]:
+    try:
+        plan = preview.plan(machine)
+    except ModelError as error:
+        most = _longest(preview, machine)
+        yield failure(f"{where}: {error}" + (f" A maxModelLen of {most:,} fits." if most else ""))
+        return
+    limit, room = preview.config.max_positions, plan.num_blocks * BLOCK_SIZE
+    cache = "" if preview.config.pooling else f", and a KV cache of {room:,} tokens for all requests together"
+    yield Finding("context", f"{where}: {plan.max_model_len:,} of the model's {limit:,} tokens{cache}")
+    if not plan.context_is_set and plan.max_model_len < limit:
+        advice = f"Set maxModelLen to insist on a length; up to {_longest(preview, machine):,} fits."
+        yield Finding("warning", f"The KV cache shortens the context. {advice}")
+
+
+def _longest(preview: Preview, machine: Machine) -> int:
+    """The largest maxModelLen that the server would take, or 0."""
+
+    def is_refused(length: int) -> bool:
+        try:
+            replace(preview, model=preview.model.model_copy(update={"max_model_len": length})).plan(machine)
+        except ModelError:
+            return True
+        return False
+
+    return bisect.bisect_left(range(1, preview.config.max_positions + 1), True, key=is_refused)

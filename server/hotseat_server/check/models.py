@@ -1,0 +1,112 @@
+"""Checks the model and the adapters of a valid spec, as far as they can be seen from this machine."""
+
+import argparse
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from hotseat_engine.errors import ModelError
+from hotseat_engine.prepared import Prepared
+from hotseat_engine.preview import Outlines, Preview
+from hotseat_engine.sources.locate import is_s3, local_folder
+from hotseat_server.check import fit
+from hotseat_server.check.findings import Finding, of_error, unchecked
+from hotseat_server.switching.checks import check_kinds
+from hotseat_spec.assignment import split_claim
+from hotseat_spec.resources import count_gpus, memory_limit
+from hotseat_spec.settings import AdapterSettings, ModelServerSpec, ModelSettings
+
+
+class _UnseenError(Exception):
+    """Why a pod can read a source and this machine cannot."""
+
+
+class ModelChecker:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self._arguments = arguments
+        self._outlines = Outlines(scratch)
+        # It would warn of the context on a machine that is not the one asked about.
+        logging.getLogger("hotseat_engine.prepare").setLevel(logging.ERROR)
+
+    def check(self, spec: ModelServerSpec) -> Iterator[Finding]:
+        on_gpu = spec.engine.device == "cuda" or (spec.engine.device == "auto" and count_gpus(spec) != 0)
+        try:
+            model, notes = self._model_here(spec)
+            preview = self._outlines.preview(model, spec.engine, on_gpu)
+            if preview.prepared:
+                check_kinds(preview.prepared, spec.rollout.checks)
+        except _UnseenError as error:
+            yield unchecked(f"Whether the model is supported and fits is not known. {error}")
+            return
+        except ModelError as error:
+            if spec.model.trust_remote_code and "set model.trustRemoteCode" in str(error):
+                yield unchecked("The model needs its own Python code, which is run here only with --trust-remote-code.")
+            else:
+                yield of_error(error)
+            return
+        yield Finding("model", _describe(spec.model.source, preview))
+        yield from notes
+        if preview.prepared is None:
+            yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
+        memory = memory_limit(spec) or self._arguments.memory_limit
+        yield from fit.on_cards(preview, self._arguments.cards, memory) if on_gpu else fit.on_cpu(preview, memory)
+        if preview.prepared:
+            yield from (self._check_adapter(adapter, spec, preview.prepared) for adapter in spec.adapters)
+
+    def _check_adapter(self, adapter: AdapterSettings, spec: ModelServerSpec, prepared: Prepared) -> Finding:
+        try:
+            source = self._source_here(adapter.source, spec)
+            here = adapter if source == adapter.source else AdapterSettings(name=adapter.name, source=source)
+            if not self._outlines.check_adapter(here, prepared, spec.model.allow_pickle):
+                raise _UnseenError("It is a pickle, which has no header.")
+        except _UnseenError as error:
+            return unchecked(f"Whether the adapter {adapter.name} fits the model is not known. {error}")
+        except ModelError as error:
+            return of_error(error, f"The adapter {adapter.name} cannot be used. ")
+        return Finding("adapter", f"{adapter.name} fits the model")
+
+    def _model_here(self, spec: ModelServerSpec) -> tuple[ModelSettings, list[Finding]]:
+        model, notes = spec.model, []
+        template = model.chat_template
+        if template and "{{" not in template and "{%" not in template:
+            try:
+                template = self._source_here(str(Path(template)), spec)
+            except _UnseenError as error:
+                template, notes = None, [unchecked(f"The chat template has not been read. {error}")]
+        changes = {
+            "source": self._source_here(model.source, spec),
+            "tokenizer": model.tokenizer and self._source_here(model.tokenizer, spec),
+            "chat_template": template,
+            # Else whoever can propose a manifest could run code with the secrets of CI.
+            "trust_remote_code": model.trust_remote_code and self._arguments.trust_remote_code,
+        }
+        return model.model_copy(update=changes), notes
+
+    def _source_here(self, source: str, spec: ModelServerSpec) -> str:
+        """Where this machine finds what a pod finds there."""
+        for prefix, folder in sorted(self._arguments.copies, reverse=True):
+            if f"{source}/".startswith(f"{prefix}/"):
+                return f"{folder}{source.removeprefix(prefix)}"
+        if claim := split_claim(source):
+            if not os.path.exists(folder := str(local_folder(source))):  # noqa: PTH110 (it raises no error)
+                advice = f"If this machine has a copy, give --local pvc://{claim[0]}=FOLDER."
+                raise _UnseenError(f"Only a pod can read the claim of {source}. {advice}")
+            return folder
+        if source.startswith("/") and not os.path.exists(source):  # noqa: PTH110
+            raise _UnseenError(f"{source} is not on this machine. If it is in the pods, give a copy with --local.")
+        variable = "AWS_ENDPOINT_URL" if is_s3(source) else None if local_folder(source) else "HF_ENDPOINT"
+        # Credentials must not go wherever a manifest says, and the usual endpoint would answer about other files.
+        if variable and variable not in os.environ and any(each.get("name") == variable for each in spec.pod.env):
+            raise _UnseenError(f"The pods have their own {variable} for {source}. Set that variable here too.")
+        return source
+
+
+def _describe(source: str, preview: Preview) -> str:
+    config = preview.config
+    how = "" if config.native else " as its transformers code"
+    kind = "embedding model, " if config.pooling else ""
+    count = config.num_parameters()
+    parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    at = f" at {preview.commit[:12]}" if preview.commit else ""
+    return f"{source}{at} is supported: {kind}{config.family}{how}, {parameters} parameters"
