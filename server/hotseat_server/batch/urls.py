@@ -56,7 +56,7 @@ class Url:
             pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             self._login = f"Basic {base64.b64encode(os.fsencode(pair)).decode()}"
         # One context for all requests, since loading the certificates is slow.
-        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context())
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context() if parts.scheme == "https" else None)
         self._opener = urllib.request.build_opener(tls, _NoFormType, *([] if follows_redirects else [_NoRedirects]))
 
     def __str__(self) -> str:
