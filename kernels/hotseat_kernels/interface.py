@@ -169,6 +169,9 @@ class Kernels(ABC):
 
         return result, repeat
 
+    def end_recordings(self) -> None:  # noqa: B027
+        """Frees what they hold on the device, whoever still refers to them. None may be repeated after this."""
+
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """A copy of the rows with these int32 numbers."""
         return x.index_select(0, rows)

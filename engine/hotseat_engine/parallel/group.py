@@ -1,5 +1,6 @@
 """The tensors that ranks exchange: over NCCL between GPUs, and over Gloo between CPU processes."""
 
+from contextlib import ExitStack
 from datetime import timedelta
 
 import torch
@@ -19,6 +20,8 @@ class Group:
 
     def __init__(self, shard: Shard, device: torch.device, store: Store | None = None) -> None:
         self.shard, self.device = shard, device
+        self.users = ExitStack()
+        """What must end before the group can."""
         self._size = shard.tensor_size * shard.stages
         self._stage: dist.ProcessGroup | None = None
         if store is None:
@@ -72,6 +75,7 @@ class Group:
         return int(numbers)
 
     def close(self) -> None:
+        self.users.close()
         if self._size > 1 and dist.is_initialized():
             if self.device.type == "cuda":
                 # An orderly end would wait for ranks that are gone.

@@ -68,7 +68,6 @@ class Team:
         for connection in followers.values():
             with contextlib.suppress(OSError), connection:
                 connection.shutdown(socket.SHUT_RDWR)
-        # NCCL cannot end while graphs hold its kernels.
         self.__dict__.pop("_runner", None)
         self._ending.close()
 

@@ -42,6 +42,8 @@ class Runner:
             self.kernels = select_kernels(plan.backend, group.device, getattr(torch, plan.dtype), plan.threads)
         except ValueError as error:
             raise ModelError("DeviceUnavailable", f"engine.backend cannot be used: {error}.") from None
+        # NCCL waits for the graphs that hold its kernels, and an error's traceback would keep them alive.
+        group.users.callback(self.kernels.end_recordings)
         memory = GpuMemory(group.device) if plan.gpu_budget else None
         self._model = self._load(Path(prepared.folder), on_progress)
         self._adapters = LoadedAdapters(self.kernels, group.shard)

@@ -1,5 +1,6 @@
 """Records kernel calls as CUDA graphs."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ class Graphs:
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Torch ends a pool with its last graph.
         self._latest: torch.cuda.CUDAGraph | None = None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
@@ -22,12 +24,20 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             # Compiling, and a library's first call with a shape, cannot be captured.
             done = work()
+            # So that cuBLAS takes its workspace from our pool. Torch frees the usual one when any graph ends.
+            torch._C._cuda_clearCublasWorkspaces()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = work()
             finally:
                 graph.capture_end()
+                torch._C._cuda_clearCublasWorkspaces()
             result.copy_(done)
         torch.cuda.current_stream().wait_stream(self._stream)
         self._latest = graph
+        self._graphs.add(graph)
         return result, graph.replay
+
+    def end_all(self) -> None:
+        for graph in self._graphs:
+            graph.reset()
