@@ -22,7 +22,7 @@ class ModelSettings(Settings):
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template, or the path of a file that holds one, in place of the model's own."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type that weights are kept in. auto means the checkpoint's own, but float16 for float32 on a GPU."""
+    """The type that weights are kept in. auto means the checkpoint's own, but 16 bits on a GPU."""
     quantization: Literal["none", "int8"] = "none"
     """int8 rounds the weights to 8 bits as they load, which halves their memory. A quantized checkpoint needs none."""
     max_model_len: int | None = Field(None, ge=2)

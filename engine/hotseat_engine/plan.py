@@ -91,13 +91,17 @@ class Plan(Struct, frozen=True, kw_only=True):
         return _SERVER_BYTES + self.host_bytes + other.host_bytes <= self.machine.memory_bytes
 
 
-def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine) -> Dtype:
+def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine, is_encoder: bool = False) -> Dtype:
     if asked == "bfloat16" and not machine.has_bfloat16:
         raise ModelError("DeviceUnavailable", "This GPU has no bfloat16. Set model.dtype to float16.")
     if asked != "auto":
         return asked
     # A CPU computes in float32 anyway, so rounding the weights is the user's choice. Tensor cores need 16 bits.
-    return stored if machine.gpu_bytes is None or (stored == "bfloat16" and machine.has_bfloat16) else "float16"
+    if machine.gpu_bytes is None:
+        return stored
+    # A decoder that was not made for float16 may overflow it, as Gemma does. An encoder gains by its precision.
+    needs_range = stored == "bfloat16" or (stored == "float32" and not is_encoder)
+    return "bfloat16" if needs_range and machine.has_bfloat16 else "float16"
 
 
 def make_plan(

@@ -80,7 +80,7 @@ def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> De
 def plan_for(
     config: DecoderConfig, stored: Dtype, model: ModelSettings, engine: EngineSettings, machine: Machine
 ) -> Plan:
-    dtype = choose_dtype(model.dtype, stored, machine)
+    dtype = choose_dtype(model.dtype, stored, machine, is_encoder=not config.causal)
     return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
 
 

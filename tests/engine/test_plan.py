@@ -25,7 +25,8 @@ def test_the_parameter_count_is_the_published_one():
 
 def test_auto_keeps_the_checkpoints_type_where_the_device_is_fast_in_it():
     cpu, gpu, old_gpu = Machine(1, 1), Machine(1, 1, GIB), Machine(1, 1, GIB, has_bfloat16=False)
-    assert [choose_dtype("auto", "float32", each) for each in (cpu, gpu)] == ["float32", "float16"]
+    assert [choose_dtype("auto", "float32", each) for each in (cpu, gpu, old_gpu)] == ["float32", "bfloat16", "float16"]
+    assert choose_dtype("auto", "float32", gpu, is_encoder=True) == choose_dtype("auto", "float16", gpu) == "float16"
     assert [choose_dtype("auto", "bfloat16", each) for each in (cpu, gpu, old_gpu)] == ["bfloat16"] * 2 + ["float16"]
     assert choose_dtype("float16", "float32", cpu) == "float16"
 

@@ -84,8 +84,8 @@ spec:
                     minLength: 1
                     type: string
                   dtype:
-                    description: 'The type that weights are kept in. auto means the checkpoint''s own, but float16 for
-                      float32 on a GPU. Default: auto.'
+                    description: 'The type that weights are kept in. auto means the checkpoint''s own, but 16 bits on
+                      a GPU. Default: auto.'
                     enum:
                     - auto
                     - bfloat16

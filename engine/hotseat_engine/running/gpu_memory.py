@@ -7,6 +7,8 @@ from torch import Tensor
 
 # The context was there before anything could be measured.
 _CONTEXT_BYTES = 600 << 20
+# What libraries take outside torch, NCCL's buffers included. More than this is another program's doing.
+_MOST_LIBRARY_BYTES = 1 << 30
 # For the graphs, and for what libraries take later.
 _SPARE_BYTES = 768 << 20
 # Samplers make copies of the logits.
@@ -29,7 +31,8 @@ class GpuMemory:
         later = _SPARE_BYTES + _LOGIT_COPIES * run_largest_step().nbytes
         peak = torch.cuda.max_memory_reserved(device)
         torch.cuda.empty_cache()
-        own = peak - self._reserved_before + _CONTEXT_BYTES + max(self._outside_torch() - self._others, 0)
+        libraries = min(max(self._outside_torch() - self._others, 0), _MOST_LIBRARY_BYTES)
+        own = peak - self._reserved_before + _CONTEXT_BYTES + libraries
         free = torch.cuda.mem_get_info(device)[0] - (peak - torch.cuda.memory_reserved(device))
         return min(budget - own, free) - later
 
