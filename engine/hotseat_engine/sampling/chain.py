@@ -6,7 +6,7 @@ The common ones can also be put as edits to a few logits, which a GPU makes befo
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -34,11 +34,11 @@ def needs_chain(params: SamplingParams) -> bool:
 
 
 class Edits(NamedTuple):
-    before: Changes
+    before: list[Changes]
     """Added to the logits."""
-    scaled: Changes
+    scaled: list[Changes]
     """Then these divide positive logits, and multiply negative ones."""
-    after: Changes
+    after: list[Changes]
 
 
 class Chain:
@@ -104,14 +104,19 @@ class Chain:
         return int(candidates.tokens[index])
 
     def edits(self) -> Edits:
-        self._history = np.append(self._history, np.array(self._tokens[len(self._history) :], np.int64))
+        """It is called for each row of each step, so it spends no call to numpy on what the request does not use."""
+        if new := self._tokens[len(self._history) :]:
+            self._history = np.concatenate((self._history, new))
+        before = [(self._biased, self._biases)] if len(self._biased) else []
         bans = [ids for ids, positions in self._bans if self._output_length in positions]
-        banned = np.unique(np.concatenate([*bans, np.array(self._banned_here(), np.int64)]))
-        return Edits(
-            _joined([(self._biased, self._biases), (banned, np.full(len(banned), _BAN))]),
-            repetition_factors(self._params, self._history),
-            _joined([(banned[:0], np.zeros(0)), *count_penalties(self._params, self._history, self._prompt_length)]),
-        )
+        if here := self._banned_here():
+            bans.append(np.array(here, np.int64))
+        if bans:
+            banned = np.unique(np.concatenate(bans))
+            before.append((banned, np.full(len(banned), _BAN)))
+        params, history = self._params, self._history
+        scaled = [repetition_factors(params, history)] if params.repetition_penalty != 1 else []
+        return Edits(before, scaled, [*count_penalties(params, history, self._prompt_length)])
 
     @property
     def _output_length(self) -> int:
@@ -148,11 +153,6 @@ class Chain:
             excess = exponent - 1 or 1e-9
             log_count = (math.log(excess / -math.expm1(-excess * math.log(vocab_size))) + bound) / exponent
             candidates.keep_best(max(int(math.exp(min(log_count, 30))), 1))
-
-
-def _joined(changes: Sequence[Changes]) -> Changes:
-    tokens, amounts = zip(*changes, strict=True)
-    return np.concatenate(tokens), np.concatenate(amounts)
 
 
 def _steps_in_use(params: SamplingParams) -> list[str]:

@@ -73,14 +73,17 @@ class DevicePicks:
             rows, allowed = self._upload([*masks]), upload(np.stack([*masks.values()]), self._device)
             logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(~allowed, -torch.inf))
 
-    def _places(self, changes: dict[int, Changes], vocab_size: int) -> tuple[Tensor, Tensor] | None:
+    def _places(self, changes: dict[int, list[Changes]], vocab_size: int) -> tuple[Tensor, Tensor] | None:
         """The changes of all rows, by their places among all logits."""
-        tokens = np.concatenate([tokens for tokens, _ in changes.values()])
+        if not (listed := [(row, *each) for row, own in changes.items() for each in own]):
+            return None
+        owners, all_tokens, all_amounts = zip(*listed, strict=True)
+        tokens = np.concatenate(all_tokens)
         # A soft prompt's tokens are past the vocabulary.
         if not (real := tokens < vocab_size).any():
             return None
-        rows = np.repeat([*changes], [len(tokens) for tokens, _ in changes.values()])
-        amounts = np.concatenate([amounts for _, amounts in changes.values()], dtype=np.float32)
+        rows = np.repeat(owners, [*map(len, all_tokens)])
+        amounts = np.concatenate(all_amounts, dtype=np.float32)
         return upload((rows * vocab_size + tokens)[real], self._device), upload(amounts[real], self._device)
 
     def _upload(self, rows: list[int]) -> Tensor:

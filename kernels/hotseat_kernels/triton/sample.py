@@ -15,6 +15,9 @@ from hotseat_kernels.triton.launch import await_inputs, ceil_div, inline, kernel
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
+    if logits.data_ptr() % 16:
+        # Such as the later rows of an odd vocabulary. Triton would compile again for them, in the middle of serving.
+        logits = logits.clone()
     tokens = torch.empty(rows, dtype=torch.int32, device=logits.device)
     tile = min(max(padded(vocab_size) // 4, 32), 8192)
     _sample[(rows,)](
