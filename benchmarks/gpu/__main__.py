@@ -26,12 +26,11 @@ TESTS = (
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 
 
-def run_tests() -> None:
-    """Most of their time goes to compiling, so they use every core."""
+def run_tests() -> bool:
+    """Whether they pass. Most of their time goes to compiling, so they use every core."""
     workers = [f"--numprocesses={min(os.cpu_count() or 1, 14)}"] if importlib.util.find_spec("xdist") else []
     command = [sys.executable, "-m", "pytest", "-q", *TESTS, "-k", "triton or test_card", *workers]
-    if subprocess.run(command, check=False).returncode:
-        sys.exit("The tests failed.")
+    return subprocess.run(command, check=False).returncode == 0
 
 
 def free_memory() -> None:
@@ -69,8 +68,7 @@ def main() -> None:
     arguments, began = parser.parse_args(), time.monotonic()
     if not (arguments.tiny or torch.cuda.is_available()):
         sys.exit(f"PyTorch {torch.__version__} finds no GPU. `make gpu-check TINY=1` runs on a CPU.")
-    if not arguments.no_tests:
-        run_tests()
+    passed = arguments.no_tests or run_tests()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -104,6 +102,8 @@ def main() -> None:
         free_memory()
         print(f"Switch: requests are held for {engines.switch_seconds(folder):.1f} s")
     print(f"It all took {time.monotonic() - began:.0f} s.")
+    if not passed:
+        sys.exit("Tests failed. They are named above the figures.")
 
 
 if __name__ == "__main__":

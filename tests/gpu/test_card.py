@@ -13,7 +13,7 @@ from tests.support.models import Oracle, change_weights, greedy, write_pooling, 
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "max_position_embeddings": 2048}
+WIDE = {"hidden_size": 384, "intermediate_size": 512, "head_dim": 64, "max_position_embeddings": 2048}
 # Tests share the card.
 SMALL = {"kv_cache_memory_bytes": "64Mi", "max_num_batched_tokens": 700, "max_num_seqs": 48}
 WINDOW = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
@@ -63,7 +63,7 @@ def test_a_mixed_load_follows_transformers(tmp_path, family, options, dtype, tol
 
 def test_torch_compile_follows_transformers(tmp_path):
     folder = write_calm(tmp_path, "olmo2", num_hidden_layers=1)
-    with LLM(folder, torch_compile=True, **SMALL) as llm:
+    with LLM(folder, torch_compile=True, dtype="float16", **SMALL) as llm:
         for completion in llm.generate(prompts(4), greedy(5)):
             Oracle(folder).check_greedy(completion, 0.02)
 
@@ -71,7 +71,7 @@ def test_torch_compile_follows_transformers(tmp_path):
 def test_adapters_that_come_and_go_between_graphs_do_what_they_do_on_the_cpu(tmp_path):
     folder = write_calm(tmp_path / "model")
     sources = {str(rank): write_lora(tmp_path / str(rank), folder, rank, rank, size=0.04) for rank in (4, 16, 70)}
-    sources["soft"] = write_soft_prompt(tmp_path / "soft", width=256)
+    sources["soft"] = write_soft_prompt(tmp_path / "soft", width=384)
     card, cpu = LLM(folder, dtype="float16", **SMALL), LLM(folder, device="cpu", backend="reference")
     for names in (["4", "soft"], ["16", "70"], ["4"]):
         for llm in (card, cpu):
@@ -79,6 +79,9 @@ def test_adapters_that_come_and_go_between_graphs_do_what_they_do_on_the_cpu(tmp
                 llm.unload_adapter(name)
             for name in names:
                 llm.load_adapter(name, sources[name])
+        # The graphs that remain must not point into what this frees.
+        torch.cuda.empty_cache()
+        card.generate(prompts(3), greedy(3))
         chosen = [[None, *card.adapters][at % (len(card.adapters) + 1)] for at in range(9)]
         for name, found in zip(
             chosen, card.generate(prompts(9), [replace(greedy(6), adapter=name) for name in chosen]), strict=True
@@ -115,7 +118,7 @@ def test_a_decode_step_is_one_graph_one_copy_to_the_host_and_no_other_wait(tmp_p
 
 def test_the_cache_gets_what_is_left_of_the_budget_and_an_unset_context_shrinks_to_it(tmp_path, caplog):
     folder = write_calm(tmp_path, max_position_embeddings=2**20, num_key_value_heads=6, num_hidden_layers=4)
-    budget = 4 << 30
+    budget = 8 << 30
     settings = {"gpu_memory_utilization": budget / torch.cuda.get_device_properties(0).total_memory, "max_num_seqs": 8}
     gc.collect()
     torch.cuda.empty_cache()
