@@ -1,7 +1,8 @@
 // The chat mode.
 
-import { announce, byId, count, following, hasKeyboard, setText } from "./dom.js";
+import { announce, byId, count, followResizes, following, hasKeyboard, setText } from "./dom.js";
 import { messageView } from "./message.js";
+import { shortName } from "./models.js";
 import { load, save } from "./store.js";
 
 export class Chat {
@@ -44,19 +45,16 @@ export class Chat {
     on("chat-new", () => this.#replace([], this.#messages));
     on("chat-restore", () => this.#replace(this.#cleared, []));
     addEventListener("pagehide", () => this.#live && this.#save());
+    followResizes(byId("chat-scroll"));
+    // The draft has no size to measure until the view appears.
+    new ResizeObserver(() => this.#fitDraft()).observe(byId("chat"));
     this.#render();
-  }
-
-  /** When the view appears. Nothing has a size until then. */
-  enter() {
-    this.#setDraft(this.#draft.value);
-    byId("chat-scroll").scrollTop = byId("chat-scroll").scrollHeight;
   }
 
   /** With each look at the server. */
   update(model) {
     const context = model?.context ? `, with a context of ${count(model.context, "token")}` : "";
-    setText(byId("chat-about"), model ? `You are talking to ${model.name}${context}.` : "");
+    setText(byId("chat-about"), model ? `You are talking to ${shortName(model.name)}${context}.` : "");
     if (this.#live && !this.#live.hasBegun) {
       this.#live.answer.summary = this.#writer.waiting();
       following(byId("chat-scroll"), this.#live.view.update);
@@ -158,6 +156,10 @@ export class Chat {
   #setDraft(text) {
     if (this.#draft.value !== text) this.#draft.value = text;
     save("draft", text, { forTabOnly: true });
+    this.#fitDraft();
+  }
+
+  #fitDraft() {
     following(byId("chat-scroll"), () => {
       this.#draft.style.height = "auto";
       this.#draft.style.height = `${this.#draft.scrollHeight}px`;

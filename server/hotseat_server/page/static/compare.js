@@ -15,8 +15,6 @@ export class Compare {
     };
   }
 
-  enter() {}
-
   update(model) {
     this.#model = model;
   }

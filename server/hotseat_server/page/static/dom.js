@@ -15,10 +15,24 @@ export function setText(node, text) {
 
 /** Makes a change, and follows it to the end unless the reader has scrolled away from there. */
 export function following(box, change) {
-  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+  const wasAtEnd = isAtEnd(box);
   change();
   if (wasAtEnd) box.scrollTop = box.scrollHeight;
 }
+
+/** The same for when the box first appears, a phone turns, or a notice or a keyboard takes some of its height. */
+export function followResizes(box) {
+  const size = () => `${box.clientWidth} ${box.clientHeight}`;
+  let [wasAtEnd, known] = [true, ""];
+  // A resize scrolls too, and that is not the reader's doing.
+  box.addEventListener("scroll", () => size() === known && (wasAtEnd = isAtEnd(box)));
+  new ResizeObserver(() => {
+    known = size();
+    if (wasAtEnd) box.scrollTop = box.scrollHeight;
+  }).observe(box);
+}
+
+const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
 
 export const announce = (text) => setText(byId("announcer"), text);
 

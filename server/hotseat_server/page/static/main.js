@@ -7,7 +7,7 @@ import { byId, count, hasKeyboard, setText } from "./dom.js";
 import { setUpKey, showKeyProblem } from "./key.js";
 import { ModelChoice } from "./models.js";
 import { Notice } from "./notice.js";
-import { Settings } from "./settings.js";
+import { Settings, ownDefaults } from "./settings.js";
 import { load, save } from "./store.js";
 import { Story, storyTokens } from "./story.js";
 import { Watch } from "./watch.js";
@@ -48,7 +48,8 @@ function showView() {
   // An answer that is being written stays in sight.
   const name = writer.isBusy ? shown : suitableView(model?.kind);
   for (const view of Object.values(views)) view?.update(model);
-  settings.showDefaults({ ...model?.defaults, ...(name === "story" && { max_tokens: storyTokens(model) }) });
+  const length = name === "story" && { max_tokens: storyTokens(model) };
+  settings.showDefaults({ ...ownDefaults(model), ...model?.defaults, ...length });
   byId("modes").hidden = !(name in modes);
   byId("generation").hidden = !(name in modes);
   modes.chat.disabled = name !== "chat" && (writer.isBusy || model?.kind === "text");
@@ -58,7 +59,6 @@ function showView() {
 
   const hasLostFocus = document.activeElement === document.body || byId(shown)?.contains(document.activeElement);
   for (const each of Object.keys(views)) byId(each).hidden = each !== name;
-  views[name]?.enter();
   if (hasLostFocus && hasKeyboard()) byId(name).querySelector("input, textarea").focus();
 }
 

@@ -3,6 +3,9 @@
 import { byId, element } from "./dom.js";
 import { load, save } from "./store.js";
 
+/** The end of a hub id or a path, which is the part that tells models apart. */
+export const shortName = (source) => source.split("/").findLast(Boolean) ?? source;
+
 export class ModelChoice {
   #select = byId("model");
   #wish = load("model", null);
@@ -28,8 +31,9 @@ export class ModelChoice {
     // To rebuild the list would close it under someone who is choosing.
     if (listed === this.#listed) return;
     this.#listed = listed;
-    const options = (isAdapter) =>
-      models.filter((model) => model.isAdapter === isAdapter).map(({ name }) => new Option(name, name));
+    const areDistinct = new Set(models.map(({ name }) => shortName(name))).size === models.length;
+    const option = ({ name }) => new Option(areDistinct ? shortName(name) : name, name);
+    const options = (isAdapter) => models.filter((model) => model.isAdapter === isAdapter).map(option);
     const adapters = element("optgroup", { label: "Adapters" }, ...options(true));
     this.#select.replaceChildren(...options(false), ...(adapters.firstChild ? [adapters] : []));
     this.#select.disabled = !models.length;

@@ -1,6 +1,7 @@
 // Puts the server's state into words, and shows a switch as it goes.
 
 import { byId, setText } from "./dom.js";
+import { shortName } from "./models.js";
 
 const STEPS = { Preparing: 0, Leaving: 1, Draining: 1, Loading: 1, Checking: 2 };
 const DOING = {
@@ -12,8 +13,6 @@ const DOING = {
   Checking: "Testing its answers.",
 };
 const GOOD_NEWS_MS = 6000;
-
-export const shortName = (source) => source.split("/").findLast(Boolean) ?? source;
 
 export class Notice {
   /** The revision last seen on its way, until it serves or is given up. */

@@ -21,6 +21,11 @@ const MORE = [
   { name: "seed", label: "Seed", off: "random", step: 1 },
 ];
 
+/** Where neither the server nor the model has a temperature, the API's 1 makes a small model ramble. */
+export function ownDefaults(model) {
+  return model?.defaults && !("temperature" in model.defaults) ? { temperature: 0.7 } : {};
+}
+
 export class Settings {
   #rows = [...USUAL, ...MORE].map(makeRow);
   #defaults = {};

@@ -1,6 +1,6 @@
 // The story mode: one text, which the user and the model both write.
 
-import { announce, byId, following, hasKeyboard, setText } from "./dom.js";
+import { announce, byId, followResizes, following, hasKeyboard, setText } from "./dom.js";
 import { load, save } from "./store.js";
 
 const USUAL_TOKENS = 200;
@@ -51,11 +51,8 @@ export class Story {
       this.#replace("");
     });
     addEventListener("pagehide", () => this.#isWriting && save("story", this.#box.value));
+    followResizes(this.#box);
     this.#showTools();
-  }
-
-  enter() {
-    this.#box.scrollTop = this.#box.scrollHeight;
   }
 
   update(model) {
@@ -70,7 +67,7 @@ export class Story {
     [this.#isWriting, this.#hasBegun] = [true, false];
     for (const id of ["story-problem", "story-speed"]) setText(byId(id), "");
     this.#showTools();
-    this.enter();
+    this.#box.scrollTop = this.#box.scrollHeight;
     let written = "";
     const onPiece = ({ text, summary }) => {
       if (!this.#hasBegun && !isAgain) this.#earlier.push(prompt);

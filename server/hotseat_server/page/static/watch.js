@@ -3,6 +3,7 @@
 const REST_MS = 1000;
 const SWITCHING_MS = 250;
 const TIMEOUT_MS = 10_000;
+const LOCKED = { link: "locked", status: null, models: [] };
 
 export class Watch {
   /** connecting, open, locked (it wants a key) or offline. */
@@ -32,7 +33,7 @@ export class Watch {
   async refresh({ hasNewKey = false } = {}) {
     clearTimeout(this.#timer);
     const round = ++this.#round;
-    const news = await this.#ask(hasNewKey).catch((error) => ({ link: error.status === 401 ? "locked" : "offline" }));
+    const news = await this.#ask(hasNewKey).catch((error) => (error.status === 401 ? LOCKED : { link: "offline" }));
     if (round !== this.#round) return;
     Object.assign(this, news);
     for (const each of [this.status?.wanted, this.status?.serving]) {
@@ -46,7 +47,7 @@ export class Watch {
   async #ask(hasNewKey) {
     const get = (path) => this.#api.json(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const isNew = hasNewKey || this.link !== "open";
-    if (isNew && !(await get("page/facts")).isAdmitted) return { link: "locked", status: null, models: [] };
+    if (isNew && !(await get("page/facts")).isAdmitted) return LOCKED;
     const status = await get("status");
     const models = isNew || gist(status) !== gist(this.status) ? (await get("page/facts")).models : this.models;
     return { link: "open", status, models };

@@ -1,7 +1,8 @@
 // Streams one answer at a time, for the chat or the story, and times it.
 
 import { count } from "./dom.js";
-import { shortName } from "./notice.js";
+import { shortName } from "./models.js";
+import { ownDefaults } from "./settings.js";
 
 export class Writer {
   #parts;
@@ -29,7 +30,7 @@ export class Writer {
     const { api, watch, choice, settings, onChange } = this.#parts;
     const model = choice.current;
     const streaming = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
-    const body = { model: model?.name, ...fields, ...settings.sampling(), ...streaming };
+    const body = { model: model?.name, ...ownDefaults(model), ...fields, ...settings.sampling(), ...streaming };
     const { signal } = (this.#running = new AbortController());
     onChange();
     const speed = new Speed();
