@@ -91,6 +91,12 @@ def test_transposed_layers_a_tied_head_and_p_tuning_match_peft(tmp_path):
     check_against_peft(write_tiny(tmp_path / "gpt2", "gpt2"), configs, tmp_path, size=0.5, tolerance=0.002)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_a_lora_on_a_mixtures_router_matches_peft(tmp_path, family):
+    configs = {"router": lora(target_modules=["gate", "v_proj"])}
+    check_against_peft(write_tiny(tmp_path / family, family), configs, tmp_path, size=0.5, tolerance=0.002)
+
+
 @pytest.fixture(scope="module")
 def llm(tiny):
     with LLM(tiny) as llm:

@@ -27,6 +27,8 @@ _HARMLESS = frozenset(
         *("encoder_reparameterization_type", "encoder_num_layers", "encoder_dropout"),
     )
 )
+# To PEFT a mixture's router is a bare parameter.
+_HARMLESS_VALUES = (("bias", "none"), ("target_parameters", ["gate.weight"]))
 _MEANINGS: Mapping[str, str] = {
     "use_dora": "it is DoRA",
     "modules_to_save": "it replaces whole modules",
@@ -85,7 +87,7 @@ def misfit(why: str) -> ModelError:
 
 def _refuse_other_maths(fields: Mapping[str, Any], understood: tuple[str, ...]) -> None:
     for name, value in fields.items():
-        if value and name not in _HARMLESS and name not in understood and (name, value) != ("bias", "none"):
+        if value and name not in _HARMLESS and name not in understood and (name, value) not in _HARMLESS_VALUES:
             meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
             raise misfit(f"It sets {name}{meaning}, which Hotseat does not have. Merge it into the model.")
     if (start := str(fields.get("init_lora_weights")).lower()) not in _PLAIN_STARTS:
