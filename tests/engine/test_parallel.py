@@ -3,12 +3,16 @@
 import asyncio
 import os
 import signal
+import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, ModelError
+from hotseat_engine.parallel import follower, messages
 from hotseat_engine.prepared import no_progress
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.process.launcher import Launcher
@@ -109,6 +113,16 @@ def test_a_followers_fault_is_the_engines(launcher, tmp_path):
     with pytest.raises(ModelError, match="cannot be read") as raised:
         asyncio.run(launcher.load(sharded, no_progress))
     assert raised.value.reason == "BadWeights"
+
+
+@pytest.mark.slow
+def test_a_follower_that_lacks_the_folder_says_where_to_put_it(tiny, tmp_path):
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-m", follower.__name__, str(theirs.fileno())]
+    with ours, theirs, subprocess.Popen(command, pass_fds=[theirs.fileno()]):
+        elsewhere = replace(prepared(tiny, pipeline_parallel_size=2), folder=str(tmp_path / "gone"))
+        messages.send(ours, messages.Join(elsewhere, 1, str(tmp_path / "store")))
+        assert f"no folder {tmp_path / 'gone'}" in messages.receive(ours, messages.Failed).text
 
 
 def test_sizes_that_do_not_fit_the_model_are_refused(tiny):

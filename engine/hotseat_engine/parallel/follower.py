@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import NoReturn
 
 import safetensors.torch
@@ -73,6 +74,9 @@ def follow(connection: socket.socket) -> NoReturn:
 def _obey(orders: queue.SimpleQueue[messages.Order]) -> None:
     join = orders.get()
     assert isinstance(join, messages.Join)
+    if not Path(join.prepared.folder).is_dir():
+        problem = f"Its host has no folder {join.prepared.folder}. Put the model at that path on every host."
+        raise ModelError("ModelNotFound", problem)
     torch.set_num_threads(1)
     runner = Runner(join.prepared, join_group(join), no_progress)
     while True:
