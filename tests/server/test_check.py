@@ -229,6 +229,12 @@ def test_a_wrong_name_fails_and_a_hub_that_will_not_say_does_not(check, hub, tin
     assert (got, "The model org/tiny" in output, "private model" in output) == (code, False, False)
 
 
+def test_a_mistyped_relative_folder_is_not_blamed_on_the_hub(check, hub, tiny, monkeypatch):
+    monkeypatch.chdir(tiny.parent)
+    assert "Did you mean the folder tiny?" in check("tinny")[1]
+    assert "cannot be a folder" in check("a" * 300)[1]
+
+
 def test_a_model_and_an_adapter_that_are_mixed_up(check, hub, tiny, tmp_path):
     assert "so it holds no adapter" in check(tiny, adapters=[{"name": "sql", "source": "org/tiny"}])[1]
     lora = write_lora(tmp_path / "lora", tiny)
