@@ -122,6 +122,7 @@ def test_resume_takes_the_output_of_another_program():
         (lambda: OUT.write_text("my notes"), ("--resume",), "Line 1 of out.jsonl is not a result"),
         (lambda: OUT.write_text(FIVE), ("--resume",), "Line 1 of out.jsonl is not a result"),
         (lambda: IN.write_text("[" + FIVE[:9]), ("--overwrite",), "cannot be cut into requests"),
+        (lambda: IN.write_text("\n"), ("--overwrite",), "There is no request in in.jsonl"),
         (IN.unlink, ("--overwrite",), "in.jsonl cannot be read: No such file"),
         (lambda: (IN.unlink(), IN.symlink_to(OUT)), ("--overwrite",), "The input and the output are both"),
         (lambda: None, ("--overwrite", "--dtype", "float32"), "Take out the flag for dtype"),

@@ -1,5 +1,6 @@
 """What comes back from the routes, wherever they run."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,9 +31,10 @@ class Answer:
     @cached_property
     def error(self) -> dict[str, Any]:
         """OpenAI's error object. Some servers leave out what is around it."""
-        match msgspec.json.decode(self.body):
-            case {"error": dict(found)} | dict(found):
-                return found
+        with contextlib.suppress(ValueError):
+            match msgspec.json.decode(self.body):
+                case {"error": dict(found)} | dict(found):
+                    return found
         return {}
 
     @property

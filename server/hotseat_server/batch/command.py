@@ -89,7 +89,8 @@ def _take_stock(source: Source, output: Output, ledger: Ledger) -> Tally:
     for request in source.requests():
         ledger.add(request)
     if ledger.size == 0:
-        logger.warning("There is no request in %s.", source)
+        # Most likely what was to write it failed, and success would hide that.
+        raise BatchError(f"There is no request in {source}.")
     tally = Tally(ledger.size)
     for number, result in output.earlier():
         outcome = ledger.mark_done(result.id, result.custom_id)

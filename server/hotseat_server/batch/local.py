@@ -50,6 +50,8 @@ class Local:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         gc.freeze()
         supervising = asyncio.create_task(self._supervisor.run())
+        # If it fails, nothing must go on waiting for it.
+        supervising.add_done_callback(lambda _: self._supervisor.stop())
         try:
             if await self._supervisor.settle(self._assignment):
                 # The supervisor has logged the cause.
