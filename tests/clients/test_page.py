@@ -64,7 +64,7 @@ def edited(browser, models, hub):
     """A server that follows a manifest, and a function that saves one."""
     path = models / "chat.yaml"
     path.write_text(manifest(models / "roomy"))
-    environment = {"HF_ENDPOINT": hub.url, "XDG_CACHE_HOME": str(models / "cache")}
+    environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(models / "cache"), "HF_HUB_OFFLINE": "0"}
     with Server(models, "-f", path, "--cpu-threads", 1, "--kv-cache-memory-bytes", "200Mi", env=environment) as server:
         server.settled()
 
@@ -362,6 +362,11 @@ def test_a_switch_is_shown_as_it_goes_and_a_message_waits_for_it(edited, hub, vi
     tab = greedy(visit(edited))
     step = tab.notice.locator("[aria-current]")
     hub.flowing.clear()
+    edited.save("org/tiny")
+    expect(tab.state).to_have_text("Switching")
+    edited.serve("roomy")
+    expect(tab.notice).to_contain_text("The switch to tiny was given up")
+
     edited.save("org/tiny", rollout={"strategy": "Replace"})
     expect(tab.notice).to_contain_text(re.compile("Switching to tiny.*roomy answers meanwhile", re.DOTALL))
     expect(step).to_have_text("Prepare")
@@ -446,7 +451,7 @@ class TestBehindAProxyWithKeys:
     def test_the_page_asks_for_the_key_and_keeps_it_only_if_told(self, guarded, visit):
         tab = visit(guarded, "/llm/")
         expect(tab.page.get_by_role("heading", name="This server needs an API key")).to_be_visible()
-        assert "roomy" not in tab.page.content()
+        assert tab.page.request.get(f"{guarded.url}/page/facts").json() == {"isAdmitted": False, "models": []}
         expect(self.unlock(tab, "wrong").problem).to_have_text("The server does not accept that key.")
         expect(self.unlock(tab).draft).to_be_focused()
         tab.page.reload()

@@ -44,7 +44,7 @@ export class Chat {
     on("chat-edit", () => this.#edit());
     on("chat-new", () => this.#replace([], this.#messages));
     on("chat-restore", () => this.#replace(this.#cleared, []));
-    addEventListener("pagehide", () => this.#live && this.#save());
+    addEventListener("pagehide", () => this.#live?.hasBegun && this.#save());
     followResizes(byId("chat-scroll"));
     // The draft has no size to measure until the view appears.
     new ResizeObserver(() => this.#fitDraft()).observe(byId("chat"));
@@ -73,6 +73,7 @@ export class Chat {
     const before = this.#isEditing || isUnanswered ? this.#messages.slice(0, this.#lastAsked()) : this.#messages;
     const joined = isUnanswered ? `${this.#messages.at(-1).content}\n\n${content}` : content;
     this.#messages = [...before, { role: "user", content: joined }];
+    this.#save();
     this.#setDraft("");
     this.#answer(this.#messages);
   }
@@ -149,8 +150,7 @@ export class Chat {
   }
 
   #save() {
-    const isBlank = this.#live && !this.#live.answer.content;
-    save("chat", isBlank ? this.#messages.slice(0, -1) : this.#messages);
+    save("chat", this.#messages);
   }
 
   #setDraft(text) {

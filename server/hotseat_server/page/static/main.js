@@ -50,6 +50,7 @@ function showView() {
   for (const view of Object.values(views)) view?.update(model);
   const length = name === "story" && { max_tokens: storyTokens(model) };
   settings.showDefaults({ ...ownDefaults(model), ...model?.defaults, ...length });
+  byId("model").hidden = name === "locked";
   byId("modes").hidden = !(name in modes);
   byId("generation").hidden = !(name in modes);
   modes.chat.disabled = name !== "chat" && (writer.isBusy || model?.kind === "text");
