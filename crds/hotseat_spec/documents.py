@@ -18,7 +18,7 @@ def read_documents(content: bytes) -> list[Any]:
     try:
         return [document for document in _load(text) if document is not None]
     except yaml.MarkedYAMLError as error:
-        raise ValueError(f"not valid YAML: {_explain(error)}") from None
+        raise ValueError(f"not valid YAML: {_explain(error)}{_pasted_space(text)}") from None
     except Exception as error:  # PyYAML lets others through, such as RecursionError
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
 
@@ -46,6 +46,13 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     began = error.context_mark and error.problem_mark and error.context_mark.line < error.problem_mark.line
     since = f", {error.context} from line {error.context_mark.line + 1}" if began and error.context_mark else ""
     return f"{where}{problem}{since}"
+
+
+def _pasted_space(text: str) -> str:
+    """Text from a web page may have spaces that look like any other, and that YAML takes for letters."""
+    lines = enumerate(text.split("\n"), 1)
+    number = next((number for number, line in lines if re.match("[ -]*(\\w+:)?\xa0", line)), None)
+    return f"; line {number} has a no-break space where a plain one belongs" if number else ""
 
 
 class _Loader(yaml.SafeLoader):

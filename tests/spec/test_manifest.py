@@ -58,6 +58,7 @@ def test_another_encoding_is_refused_with_its_line():
         ("name: chat", "name:", "metadata.name is required"),
         ("  model:", "\tmodel:", "not valid YAML: line 8: a tab cannot indent"),
         ("expect: Paris", 'expect: "Paris', "while scanning a quoted scalar from line 13"),
+        ("kind: ", "kind:\xa0", "line 4 has a no-break space"),
         (CHAT, '{"kind": 1, "kind": 2}', "kind is given twice"),
         ("kind: ModelServer", "kind: Modelserver", "kind must be ModelServer, not Modelserver"),
         ("kind:", "Kind:", "unknown top-level field Kind (did you mean kind?)"),

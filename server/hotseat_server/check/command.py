@@ -1,6 +1,7 @@
 """Checks each ModelServer in the files, and prints what it finds."""
 
 import argparse
+import io
 import sys
 import tempfile
 from collections import Counter
@@ -19,6 +20,9 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
+    # What a manifest says is shown, and a runner's locale may be ASCII.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     outcomes: Counter[Outcome] = Counter()
     with tempfile.TemporaryDirectory(prefix="hotseat-check-") as scratch:
         for title, findings in _reports(arguments, Path(scratch)):
