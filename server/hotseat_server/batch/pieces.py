@@ -28,7 +28,7 @@ _TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|["\[\]{},]')
 
 # No text decodes to a lone surrogate, so one marks the place of bad bytes, and only their request fails.
 _MARK = "hotseat.mark"
-codecs.register_error(_MARK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True)
