@@ -68,9 +68,13 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def _as_text(loader: _Loader, node: yaml.Node) -> str:
+    return str(node.value)
+
+
 # To kubectl a date and a lone = are text, and 1e-3 is a number.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
+_Loader.add_constructor("tag:yaml.org,2002:value", _as_text)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}$"), "-+0123456789"
 )
