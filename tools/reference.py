@@ -5,19 +5,25 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from hotseat_operator import cli as operator
 from hotseat_server.arguments import make_parser
 from hotseat_server.flags import SECTIONS, flag_names, has_flag, is_section
 from hotseat_spec.base import Settings
 from hotseat_spec.settings import AdapterSettings, Check, ModelServerSpec, SamplingDefaults
 
 HEAD = """\
-# Settings
+# Settings and commands
 
-<!-- Written by `make generate` from crds/hotseat_spec/settings.py. -->
+<!-- Written by `make generate` from crds/hotseat_spec/settings.py and the parsers. -->
 
 A setting is a field of a ModelServer's `spec`, and most are also flags of `hotseat serve`. Times are seconds, or
 written like `500ms`, `30s` and `5m`. Sizes are bytes, or written like `512Mi` and `2Gi`.
 """
+COMMANDS = {
+    "serve": "It takes the flags above, and these.",
+    "batch": "It [runs a file of requests](batch.md), with the flags above for its model and engine, and these.",
+    "check": "It [checks manifests](check.md) before they are applied.",
+}
 
 
 def row(name: str, field: FieldInfo, in_server: bool) -> str:
@@ -52,14 +58,14 @@ def table(title: str, settings: type[Settings]) -> str:
     )
 
 
-def process_flags() -> str:
-    commands = next(action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
+def arguments(title: str, parser: argparse.ArgumentParser, intro: str) -> str:
+    """Those that are no settings."""
     rows = [
-        f"| {', '.join(f'`{flag}`' for flag in action.option_strings or ['MODEL'])} | {action.help} |"
-        for action in commands.choices["serve"]._actions
-        if "." not in action.dest and action.dest != "help"
+        f"| {', '.join(f'`{flag}`' for flag in action.option_strings or [action.metavar])} | {action.help} |"
+        for action in parser._actions
+        if "." not in action.dest and action.dest != "help" and action.help != argparse.SUPPRESS
     ]
-    return "\n".join(["## Other arguments of `hotseat serve`", "", "| Argument | Meaning |", "|---|---|", *rows])
+    return "\n".join([f"## `{title}`", "", intro, "", "| Argument | Meaning |", "|---|---|", *rows, ""])
 
 
 def main() -> None:
@@ -74,7 +80,10 @@ def main() -> None:
             print(table("spec.rollout.checks[]", Check))
         if name == "server":
             print(table("spec.server.samplingDefaults", SamplingDefaults))
-    print(process_flags())
+    commands = next(action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for name, parser in commands.choices.items():
+        print(arguments(f"hotseat {name}", parser, COMMANDS[name]))
+    print(arguments("hotseat-operator", operator.make_parser(), "The [chart](chart.md) sets these."), end="")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class StartError(Exception):
     """The operator cannot begin, for a reason that its user can mend."""
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hotseat-operator",
         description="Runs the ModelServers of a cluster. It must be able to reach their pods' addresses.",
@@ -37,7 +37,14 @@ def main() -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings in YAML, as the chart writes them")
     parser.add_argument("--server-image", help="the image for a ModelServer with no spec.image, in place of the file's")
     parser.add_argument("--health-port", type=int, help="answer GET /health and GET /metrics on this port")
-    parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
+    parser.add_argument(
+        "--log-level", choices=["debug", "info", "warning"], default="info", help="the least that is logged"
+    )
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
     options = parser.parse_args()
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
