@@ -82,7 +82,7 @@ class Outlines:
             if local_folder(adapter.source) or (is_s3(adapter.source) and adapter.revision):
                 folder, commit = adapter_files.fetch(adapter, None, WeightCache(), allow_pickle, no_progress)
             else:
-                wanted = adapter_files._AdapterFiles(weights=False, pickles=allow_pickle)
+                wanted = adapter_files.AdapterFiles(weights=False, pickles=allow_pickle)
                 folder, commit = self._outline(adapter.source, adapter.revision, wanted, read_options)
             options, file = read_options(folder), adapter_files.weights_file(folder, allow_pickle)
             if commit and not _has_header(file):

@@ -1,6 +1,5 @@
 """Decides what to do about one ModelServer. It does no I/O and reads no clock, so it can be tested as a table."""
 
-import re
 from dataclasses import dataclass, field
 
 from hotseat_operator import children, pace, policy, report, templates
@@ -9,6 +8,7 @@ from hotseat_operator.names import Object
 from hotseat_operator.observed import Observed, template_of
 from hotseat_operator.pods import Note
 from hotseat_operator.rollout import Rollout
+from hotseat_spec.admission import operator_refusals
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_spec
 from hotseat_spec.server_status import ServerStatus
@@ -21,10 +21,6 @@ WAITING_POLL_SECONDS = 3.0
 QUEUED_POLL_SECONDS = 10.0
 SETTLED_POLL_SECONDS = 30.0
 IDLE_POLL_SECONDS = 600.0
-
-# A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
-_MAX_SETTINGS_BYTES = 100 * 1024
-CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 
 
 @dataclass(frozen=True)
@@ -47,34 +43,7 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
         spec = parse_spec(fields)
     except SpecError as error:
         return error
-    for where, claim in templates.claims_by_field(spec).items():
-        if not re.fullmatch(CLAIM_NAME, claim):
-            return SpecError(f"{where}: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER")
-    if misfit := _gpu_misfit(spec):
-        return SpecError(misfit)
-    sent = {"model", "adapters", "engine", "rollout", "server"}
-    size = len(spec.model_dump_json(exclude_unset=True, include=sent).encode())
-    # Each adapter may come to have a commit noted beside its name.
-    size += sum(len(adapter.name.encode()) + 46 for adapter in spec.adapters)
-    if size > _MAX_SETTINGS_BYTES:
-        return SpecError(
-            f"spec.model, spec.adapters and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
-            f"{_MAX_SETTINGS_BYTES // 1024}; give a long chatTemplate as the path of a mounted file"
-        )
-    return spec
-
-
-def _gpu_misfit(spec: ModelServerSpec) -> str | None:
-    """Too few could never load the model, and too many would be paid for and left idle."""
-    engine, gpus = spec.engine, templates.count_gpus(spec)
-    ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
-    if not gpus or gpus == ranks or engine.device == "cpu":
-        return None
-    return (
-        f"spec.resources asks for {gpus} {templates.GPU}, but the model runs on {ranks}: engine.tensorParallelSize "
-        f"({engine.tensor_parallel_size}) times engine.pipelineParallelSize ({engine.pipeline_parallel_size}). "
-        "Make the two agree."
-    )
+    return next(map(SpecError, operator_refusals(spec)), spec)
 
 
 def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> Plan:

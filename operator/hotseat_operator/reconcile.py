@@ -15,10 +15,11 @@ from hotseat_operator.children import Owner
 from hotseat_operator.config import OperatorConfig
 from hotseat_operator.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, STATUS_PORT, Object, timestamp
 from hotseat_operator.observed import Observed
-from hotseat_operator.plan import CLAIM_NAME, Plan, plan, read_spec
+from hotseat_operator.plan import Plan, plan, read_spec
 from hotseat_operator.report import Event
 from hotseat_operator.upgrades import Key, Upgrades
 from hotseat_spec import API_VERSION, KIND
+from hotseat_spec.admission import CLAIM_NAME
 from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ModelServerSpec
 from hotseat_spec.status import ModelServerStatus

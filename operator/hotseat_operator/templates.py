@@ -13,12 +13,13 @@ from hotseat_operator.names import (
     Object,
     digest,
 )
-from hotseat_spec.assignment import CLAIMS_FOLDER, split_claim
+from hotseat_spec.admission import claims_by_field
+from hotseat_spec.assignment import CLAIMS_FOLDER
+from hotseat_spec.resources import count_gpus
 from hotseat_spec.settings import ModelServerSpec, PodSettings
 from hotseat_spec.status import Template
 
 ASSIGNMENT_FILE = "assignment.json"
-GPU = "nvidia.com/gpu"
 
 _GROUP_ID = 65532
 _CACHE_FOLDER = "/var/cache/hotseat"
@@ -31,22 +32,8 @@ def config_map_name(name: str, template_id: str) -> str:
     return f"{name}-{template_id}"
 
 
-def claims_by_field(spec: ModelServerSpec) -> dict[str, str]:
-    """The claim of each pvc:// source."""
-    sources = {"spec.model.source": spec.model.source, "spec.model.tokenizer": spec.model.tokenizer or ""}
-    sources |= {f"spec.adapters[{index}].source": adapter.source for index, adapter in enumerate(spec.adapters)}
-    return {field: found[0] for field, source in sources.items() if (found := split_claim(source))}
-
-
 def source_claims(spec: ModelServerSpec) -> tuple[str, ...]:
     return tuple(sorted(set(claims_by_field(spec).values())))
-
-
-def count_gpus(spec: ModelServerSpec) -> int | None:
-    """None if it is not written as a whole number, which is for the API server to judge."""
-    amounts = (spec.resources.get("requests") or {}) | (spec.resources.get("limits") or {})
-    text = str(amounts.get(GPU, 0))
-    return int(text) if text.isdecimal() else None
 
 
 def needed_claims(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:

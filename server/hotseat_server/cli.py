@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if arguments.command == "check":
             from hotseat_server.check.command import run
 
-            sys.exit(0 if run(arguments) else 1)
+            run(arguments)
         sys.exit(0 if _serve(arguments) else 1)
     except SpecError as error:
         sys.exit(f"hotseat: {error}")

@@ -89,6 +89,11 @@ def test_nothing_comes_from_the_checkout(installed):
     ]
 
 
+def test_the_operator_names_the_extra_that_it_needs(installed):
+    done = subprocess.run([installed / "bin/hotseat-operator"], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n"), "hotseat[operator]" in done.stderr) == (1, 1, True)
+
+
 def test_it_serves_a_model_and_the_page(installed, monkeypatch):
     real(SMOL)
     monkeypatch.chdir(installed)

@@ -15,7 +15,7 @@ _SAFETENSORS = "adapter_model.safetensors"
 _PICKLE = "adapter_model.bin"
 
 
-class _AdapterFiles(Wanted):
+class AdapterFiles(Wanted):
     @property
     def marks(self) -> tuple[str, ...]:
         return (CONFIG_FILE,)
@@ -34,7 +34,7 @@ def fetch(
     adapter: AdapterSettings, commit: str | None, cache: WeightCache, allow_pickle: bool, report: OnProgress
 ) -> tuple[Path, str | None]:
     """Its folder, and its commit if it was downloaded."""
-    source, wanted = adapter.source, _AdapterFiles(weights=False, pickles=allow_pickle)
+    source, wanted = adapter.source, AdapterFiles(weights=False, pickles=allow_pickle)
     folder = _own_folder(source)
     if adapter.revision and (folder or is_s3(source)):
         raise misfit("Only an adapter from the hub has a revision. To read another source again, change its nonce.")
