@@ -121,6 +121,22 @@ def test_offline_asks_nobody(check, hub):
     assert check("org/tiny", "--offline", engine={"device": "cuda"})[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("engine", "count", "code"),
+    [
+        ({"backend": "cpu"}, 1, 1),
+        ({"backend": "cpu"}, 0, 0),
+        ({"backend": "cpu", "device": "cpu"}, 1, 0),
+        ({"backend": "triton"}, 0, 1),
+        ({"backend": "triton"}, 1, 0),
+        ({"backend": "triton", "device": "cpu"}, 1, 1),
+    ],
+)
+def test_a_back_end_must_suit_the_device(check, engine, count, code):
+    got, output = check("org/tiny", "--offline", engine=engine, resources=gpus(count))
+    assert (got, "spec.engine.backend is" in output) == (code, code == 1)
+
+
 @pytest.mark.parametrize(("card", "hint"), [("A100", "A100-40GB or A100-80GB"), ("24", "such as 24Gi"), ("0G", "size")])
 def test_a_card_that_is_not_known(check, card, hint):
     code, output = check("org/tiny", "--gpu", card)
@@ -146,7 +162,8 @@ def test_a_large_model_gets_the_servers_own_context_on_several_cards(check, llam
 
 
 def test_a_model_that_fits_no_card_or_cannot_be_cut(check, llama_70b):
-    assert "No known card holds all of it" in check(llama_70b, resources=gpus(1))[1]
+    code, output = check(llama_70b, resources=gpus(1))
+    assert (code, "No known card holds all of it" in output) == (3, True)
     code, output = check(llama_70b, "--gpu", "H100", resources=gpus(1))
     assert (code, "Give it a card of" in output, "maxModelLen of" in output) == (1, True, False)
     code, output = check(llama_70b, engine={"tensorParallelSize": 3}, resources=gpus(3))
@@ -162,7 +179,8 @@ def test_the_memory_that_is_named_for_a_cpu_is_just_enough(check, tiny):
     assert check(tiny, "--memory-limit", f"{needed - 1}Mi", model=asked)[0] == 1
     # The manifest's own limit goes first, and a card is nothing to a pod that asks for none.
     limit = {"limits": {"memory": f"{needed}Mi"}}
-    assert check(tiny, "--memory-limit", "1Mi", "--gpu", "1Mi", model=asked, resources=limit)[0] == 0
+    code, output = check(tiny, "--memory-limit", "1Mi", "--gpu", "1Mi", model=asked, resources=limit)
+    assert (code, "--gpu does not apply" in output) == (0, True)
 
 
 def test_what_the_server_would_refuse_fails(check, tiny):

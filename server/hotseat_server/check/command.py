@@ -71,11 +71,25 @@ def _validate(manifest: dict[Any, Any]) -> tuple[ModelServerSpec | None, list[Fi
         return None, list(map(failure, error.problems))
     if problems := refusals(manifest, spec):
         return None, list(map(failure, problems))
-    # The operator hides the node's cards from a pod that asks for none, unless it sets this variable itself.
-    sees_cards = count_gpus(spec) != 0 or any(each.get("name") == "CUDA_VISIBLE_DEVICES" for each in spec.pod.env)
-    if spec.engine.device == "cuda" and not sees_cards:
-        return None, [failure(f"spec.engine.device is cuda, but spec.resources asks for no {GPU}")]
+    if problem := _wrong_device(spec):
+        return None, [failure(problem)]
     return spec, [Finding("manifest", "valid")]
+
+
+def _wrong_device(spec: ModelServerSpec) -> str | None:
+    """A cluster takes these, and then the model does not load."""
+    device, backend, has_cards = spec.engine.device, spec.engine.backend, count_gpus(spec) != 0
+    variables = [each.get("name") for each in spec.pod.env]
+    # The operator hides the node's cards from a pod that asks for none, unless it sets this variable itself.
+    sees_cards = has_cards or "CUDA_VISIBLE_DEVICES" in variables
+    if device == "cuda" and not sees_cards:
+        return f"spec.engine.device is cuda, but spec.resources asks for no {GPU}"
+    if backend == "cpu" and device == "auto" and has_cards:
+        return f"spec.engine.backend is cpu, but the model runs on the {GPU} that spec.resources asks for"
+    if backend == "triton" and (device == "cpu" or not sees_cards) and "TRITON_INTERPRET" not in variables:
+        why = "spec.engine.device is cpu" if device == "cpu" else f"spec.resources asks for no {GPU}"
+        return f"spec.engine.backend is triton, which needs a GPU, but {why}"
+    return None
 
 
 def _name(manifest: dict[Any, Any]) -> str | None:

@@ -11,7 +11,7 @@ from hotseat_engine.plan import Machine, Plan
 from hotseat_engine.preview import Preview, ample_machine
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_server.check.cards import CARDS, Card
-from hotseat_server.check.findings import Finding, failure
+from hotseat_server.check.findings import Finding, failure, unchecked
 
 
 def on_cpu(preview: Preview, memory: int | None) -> Iterator[Finding]:
@@ -36,10 +36,14 @@ def on_cards(preview: Preview, cards: Sequence[Card], memory: int | None) -> Ite
     for card in cards:
         where = f"On {times}{card.name} ({size_text(card.size)})"
         yield from _context(preview, structs.replace(ample, gpu_bytes=card.size), where)
-    if not cards:
-        smallest = next((name for name, size in CARDS.items() if size * 2**30 >= plan.least_bytes), None)
-        holds = f"All of it fits on {times}{smallest} and larger cards" if smallest else "No known card holds all of it"
-        yield Finding("context", f"{holds}. --gpu checks the card that you have.")
+    if cards:
+        return
+    advice = "--gpu checks the card that you have."
+    if smallest := next((name for name, size in CARDS.items() if size * 2**30 >= plan.least_bytes), None):
+        yield Finding("context", f"All of it fits on {times}{smallest} and larger cards. {advice}")
+    else:
+        # Not a failure, since the context may shrink to fit, and a card may be larger than those known.
+        yield unchecked(f"No known card holds all of it. {advice}")
 
 
 def _weights(preview: Preview, plan: Plan) -> Finding:

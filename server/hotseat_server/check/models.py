@@ -14,7 +14,7 @@ from hotseat_server.check import fit
 from hotseat_server.check.findings import Finding, of_error, unchecked
 from hotseat_server.switching.checks import check_kinds
 from hotseat_spec.assignment import split_claim
-from hotseat_spec.resources import count_gpus, memory_limit
+from hotseat_spec.resources import GPU, count_gpus, memory_limit
 from hotseat_spec.settings import AdapterSettings, ModelServerSpec, ModelSettings
 
 
@@ -49,6 +49,8 @@ class ModelChecker:
         yield from notes
         if preview.prepared is None:
             yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
+        if self._arguments.cards and not on_gpu and spec.engine.device == "auto":
+            yield Finding("warning", f"--gpu does not apply, since spec.resources asks for no {GPU}.")
         memory = memory_limit(spec) or self._arguments.memory_limit
         yield from fit.on_cards(preview, self._arguments.cards, memory) if on_gpu else fit.on_cpu(preview, memory)
         if preview.prepared:
