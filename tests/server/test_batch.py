@@ -325,6 +325,16 @@ def test_a_file_at_the_url_is_replaced_only_if_asked(store, said):
     assert len(choices(store["/out"])) == 5
 
 
+def test_a_failed_upload_over_a_file_says_how_to_go_on(store, said):
+    store["/out"], store.faults["PUT", "/out"] = b"old\n", (403, b"")
+    assert store.batch("--overwrite")[0] == 1
+    assert "delete that first" in said()
+    store.faults.clear()
+    assert store.batch("--resume") == (1, [])
+    del store["/out"]
+    assert (store.batch("--resume"), len(choices(store["/out"]))) == ((0, []), 5)
+
+
 def test_resume_reads_the_results_at_the_url(store):
     store.batch()
     store["/out"] = start = b"".join(store["/out"].splitlines(True)[:3])

@@ -166,7 +166,10 @@ class Upload(Output):
             except TransferError as error:
                 if error.status == 412:
                     raise BatchError(f"{self._url} exists, and was not replaced.") from None
-                raise BatchError(f"{error} --resume tries the upload again, also with a fresh signature.") from None
+                again = "--resume tries the upload again, also with a fresh signature."
+                if self._existing == "overwrite":
+                    again += " It will not replace a file that is at the URL, so delete that first."
+                raise BatchError(f"{error} {again}") from None
         self._kept.unlink()
         self._name = str(self._url)
 
