@@ -9,6 +9,8 @@ from hotseat_spec.settings import ModelServerSpec
 
 GPU = "nvidia.com/gpu"
 
+# NVIDIA's device plugin has other names for a shared card and for a slice of one.
+_CARD = re.compile(r"nvidia\.com/(?:gpu(?:\.shared)?|mig-.+)")
 _QUANTITY = re.compile(r"\+?((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?)([KMGTPE]i|[numkMGTPE]|)")
 _POWERS_OF_1000: Mapping[str, int] = {"n": -3, "u": -2, "m": -1, "": 0, "k": 1, "M": 2, "G": 3, "T": 4, "P": 5, "E": 6}
 
@@ -31,5 +33,5 @@ def memory_limit(spec: ModelServerSpec) -> int | None:
 def count_gpus(spec: ModelServerSpec) -> int | None:
     """None if it is not written as a whole number, which is for the API server to judge."""
     amounts = (spec.resources.get("requests") or {}) | (spec.resources.get("limits") or {})
-    text = str(amounts.get(GPU, 0))
-    return int(text) if text.isdecimal() else None
+    texts = [str(amount) for name, amount in amounts.items() if _CARD.fullmatch(str(name))]
+    return sum(map(int, texts)) if all(map(str.isdecimal, texts)) else None

@@ -168,7 +168,11 @@ def test_claim_is_mounted_read_only():
 
 @pytest.mark.parametrize(
     ("resources", "has_gpu"),
-    [({}, False), ({"limits": {"nvidia.com/gpu": "0"}}, False), ({"limits": {"nvidia.com/gpu": 1}}, True)],
+    [
+        ({}, False),
+        ({"limits": {"nvidia.com/gpu": "0"}}, False),
+        *(({"limits": {f"nvidia.com/{name}": 1}}, True) for name in ("gpu", "gpu.shared", "mig-1g.10gb")),
+    ],
 )
 def test_gpus_are_required_or_hidden(resources, has_gpu):
     container = container_of(resources=resources)
