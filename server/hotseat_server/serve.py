@@ -130,6 +130,8 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     url = url_of(setup.api_socket, setup.tls is not None)
     if setup.status_socket is not None:
         listeners.append(asyncio.create_task(probes.serve([setup.status_socket])))
+    if not settings().no_ui:
+        logger.info("Web page: %s/", url)
     logger.info("OpenAI API: %s/v1", url)
     logger.info("KoboldAI API: %s/api", url)
     logger.info("Documentation: %s/docs", url)

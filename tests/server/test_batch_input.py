@@ -85,6 +85,11 @@ def test_bad_bytes_fail_their_line_which_keeps_its_custom_id(encoding, bad):
     assert [(each.custom_id, each.code) for each in found] == [("a", None), ("b", "invalid_encoding"), ("c", None)]
 
 
+def test_log_lines_before_the_requests_do_not_make_an_array():
+    codes = [each.code for each in read("[INFO] Started\n[2026-01-02 10:00] Writing\n" + CLEAN)]
+    assert codes == ["invalid_json"] * 2 + [None] * 3
+
+
 def test_large_lines_are_refused_and_the_next_is_read(monkeypatch):
     for module in ("pieces", "requests"):
         monkeypatch.setattr(f"hotseat_server.batch.{module}.MAX_CHARACTERS", 4000)

@@ -20,8 +20,8 @@ MAX_CHARACTERS = 4 * MAX_BODY_BYTES
 _START_CHARACTERS = 1 << 16
 # Joining files leaves byte-order marks between lines, and DOS tools end a file with Ctrl-Z.
 _SPACE = " \t\n\ufeff\x1a"
-# Unless its first line is whole and an object follows, which is JSON Lines with a bad first line.
-_ARRAY = re.compile(r"\s*\[(?![^\n]*[^\s,:\[{][ \t]*\n\s*\{)")
+# Unless it starts as a log does, or its first line is whole and an object follows. Those are JSON Lines with bad lines.
+_ARRAY = re.compile(r"\s*\[(?!\w[^\n\]{\"]*\][^\n]*\n)(?![^\n]*[^\s,:\[{][ \t]*\n\s*\{)")
 _INDENTED = re.compile(r'\s*\{[ \t]*\n\s*"')
 _VALUE = re.compile(f"[^{_SPACE},]")
 _TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|["\[\]{},]')
