@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, ModelError, SamplingParams
+from hotseat_kernels.select import select_kernels
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.models import Oracle, change_weights, greedy, write_pooling, write_tiny
 
@@ -114,6 +115,14 @@ def test_a_decode_step_is_one_graph_one_copy_to_the_host_and_no_other_wait(tmp_p
     calls = ("cudaGraphLaunch", "cudaEventSynchronize", "cudaStreamSynchronize")
     assert [names.count(name) for name in calls] == [10, 10, 0]
     assert sum("DtoH" in name for name in names) == 10
+
+
+def test_graphs_can_be_ended_while_something_still_refers_to_them():
+    kernels, x = select_kernels("triton", torch.device("cuda"), torch.float16, 1), torch.ones(4, device="cuda")
+    _, repeat = kernels.record(lambda: x + 1)
+    kernels.end_recordings()
+    with pytest.raises(RuntimeError, match="capture"):
+        repeat()
 
 
 def test_the_cache_gets_what_is_left_of_the_budget_and_an_unset_context_shrinks_to_it(tmp_path, caplog):

@@ -70,6 +70,10 @@ class TritonKernels(ReferenceKernels):
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         return super().record(work) if self._graphs is None else self._graphs.record(work)
 
+    def end_recordings(self) -> None:
+        if self._graphs is not None:
+            self._graphs.end_all()
+
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return self._multiply(x, weight, bias, x.dtype)
 
