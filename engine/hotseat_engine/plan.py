@@ -88,7 +88,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         gpu_bytes = self.machine.gpu_bytes
         if gpu_bytes and other.gpu_bytes and self.gpu_bytes + other.gpu_bytes > _MOST_GPU_SHARE * gpu_bytes:
             return False
-        return _SERVER_BYTES + self.host_bytes + other.host_bytes <= self.machine.memory_bytes
+        return self.server_bytes + other.host_bytes <= self.machine.memory_bytes
 
 
 def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine, is_encoder: bool = False) -> Dtype:

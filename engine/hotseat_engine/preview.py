@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hotseat_engine.adapters import fetch as adapter_files
 from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
-from hotseat_engine.adapters.options import Lora, misfit, read_options
+from hotseat_engine.adapters.options import Lora, read_options
+from hotseat_engine.adapters.read import check_takes_adapters
 from hotseat_engine.errors import ModelError
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.config import DecoderConfig, Dtype
@@ -76,8 +77,7 @@ class Outlines:
     def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> bool:
         """Raises ModelError unless its options and shapes fit the model. False if it is a pickle that is not here."""
         config = prepared.config
-        if config.pooling or not config.native:
-            raise misfit(f"{'An embedding' if config.pooling else f'A {config.family}'} model takes no adapters.")
+        check_takes_adapters(prepared)
         with self._naming_sources():
             if local_folder(adapter.source) or (is_s3(adapter.source) and adapter.revision):
                 folder, commit = adapter_files.fetch(adapter, None, WeightCache(), allow_pickle, no_progress)

@@ -20,6 +20,10 @@ class AdapterFiles(Wanted):
     def marks(self) -> tuple[str, ...]:
         return (CONFIG_FILE,)
 
+    @property
+    def kind(self) -> str:
+        return "adapter"
+
     def comes_first(self, name: str) -> bool:
         return name == CONFIG_FILE
 

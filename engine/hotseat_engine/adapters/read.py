@@ -28,16 +28,20 @@ def read_adapter(
 ) -> tuple[AdapterInfo, dict[str, Tensor]]:
     """Its tensors are those that `Engine.load_adapter` takes. `commit` is what an earlier call resolved it to."""
     try:
-        if prepared.config.pooling is not None:
-            raise misfit("The model is an embedding model, and those take no adapters. Merge it into the model.")
-        if not prepared.config.native:
-            raise misfit(f"A {prepared.config.family} model runs as the code of `transformers`, and takes no adapters.")
+        check_takes_adapters(prepared)
         folder, commit = fetch(adapter, commit, cache, allow_pickle, on_progress)
         tensors = _read_folder(folder, prepared, allow_pickle)
     except ModelError as error:
         reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
         raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}") from None
     return AdapterInfo(_hash(tensors), len(tensors.get("soft_prompt", ())), commit), tensors
+
+
+def check_takes_adapters(prepared: Prepared) -> None:
+    if prepared.config.pooling is not None:
+        raise misfit("The model is an embedding model, and those take no adapters. Merge it into the model.")
+    if not prepared.config.native:
+        raise misfit(f"A {prepared.config.family} model runs as the code of `transformers`, and takes no adapters.")
 
 
 def _read_folder(folder: Path, prepared: Prepared, allow_pickle: bool) -> dict[str, Tensor]:

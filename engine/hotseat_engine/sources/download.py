@@ -41,7 +41,7 @@ class Wanted:
     @property
     def kind(self) -> str:
         """What errors call the source."""
-        return {"config.json": "model", "tokenizer_config.json": "tokenizer"}.get(self.marks[0], "adapter")
+        return "model" if self.weights else "tokenizer"
 
     def comes_first(self, name: str) -> bool:
         if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):

@@ -103,9 +103,7 @@ class Ask(SamplingFields, GuideFields):
 
     def prompts(self, served: Served, grammar: str | None) -> list[Prompt]:
         """All checked, so that the engine can run them. This is the slow part of a request, and belongs on a thread."""
-        prepared, settings = served.engine.prepared, served.settings
-        defaults = {**(prepared.sampling_defaults if settings.generation_config == "auto" else {})}
-        defaults |= settings.sampling_defaults.as_params()
+        prepared, defaults = served.engine.prepared, served.sampling_defaults()
         # Only a default gives way to a long prompt.
         usual = int(defaults.pop("max_tokens", 0)) or self.default_max_tokens()
         try:

@@ -21,7 +21,7 @@ def model_facts(models: Models) -> list[Json]:
     aliases = served.names[:-1] if served and bases == set(served.names) else ()
     return [
         {"name": name, "isAdapter": name not in bases, "context": listing.context}
-        | ({"kind": _kind(served), "defaults": _defaults(served)} if served and name in loaded else {})
+        | ({"kind": _kind(served), "defaults": served.sampling_defaults()} if served and name in loaded else {})
         for name, listing in listings.items()
         if name not in aliases
     ]
@@ -38,8 +38,3 @@ def _kind(served: Served) -> Literal["embedding", "chat", "text"]:
     if served.engine.prepared.config.pooling is not None:
         return "embedding"
     return "chat" if served.tokenizer.data.chat_template else "text"
-
-
-def _defaults(served: Served) -> Json:
-    own = served.engine.prepared.sampling_defaults if served.settings.generation_config == "auto" else {}
-    return {**own, **served.settings.sampling_defaults.as_params()}

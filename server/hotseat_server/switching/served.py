@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hotseat_engine.errors import ModelError
 from hotseat_engine.process.adapters import AdapterFile
@@ -64,6 +65,11 @@ class Served:
     """Those that other replicas may answer to."""
     settings: ServerSettings = field(default_factory=ServerSettings)
     """As they were when it was last the wanted one. What they say of defaults and formats is about this model."""
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The server's, over the model's own."""
+        own = self.engine.prepared.sampling_defaults if self.settings.generation_config == "auto" else {}
+        return {**own, **self.settings.sampling_defaults.as_params()}
 
     def name_for(self, requested: str | None) -> str:
         """The name to answer under. Raises a 404 for a model that is not this one."""
