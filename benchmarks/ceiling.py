@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from benchmarks.loadgen import Workload
-from hotseat_engine.machine import find_machine
+from hotseat_engine.loading.machine import find_machine
 from hotseat_engine.models.families import read_config
 from hotseat_kernels import INT8_GROUP
 

@@ -6,8 +6,8 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from hotseat_operator import cli as operator
-from hotseat_server.arguments import make_parser
-from hotseat_server.flags import SECTIONS, flag_names, has_flag, is_section
+from hotseat_server.cli.arguments import make_parser
+from hotseat_server.cli.flags import SECTIONS, flag_names, has_flag, is_section
 from hotseat_spec.base import Settings
 from hotseat_spec.settings import AdapterSettings, Check, ModelServerSpec, SamplingDefaults
 

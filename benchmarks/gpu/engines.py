@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from hotseat_engine import LLM, SamplingParams
-from hotseat_engine.prepared import no_progress
 from hotseat_engine.process.launcher import Launcher
+from hotseat_engine.spec.prepared import no_progress
 from hotseat_spec.assignment import Revision
 from hotseat_spec.manifest import parse_spec
 

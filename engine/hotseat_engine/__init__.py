@@ -10,9 +10,9 @@
 
 from typing import TYPE_CHECKING
 
-from hotseat_engine.errors import ModelError, RequestError
-from hotseat_engine.params import SamplingParams
-from hotseat_engine.request import Delta
+from hotseat_engine.api.errors import ModelError, RequestError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta
 
 if TYPE_CHECKING:
     from hotseat_engine.llm import LLM, Completion

@@ -14,7 +14,7 @@ from typing import Literal
 
 from llguidance import LLMatcher, gbnf_to_lark, grammar_from
 
-from hotseat_engine.errors import RequestError
+from hotseat_engine.api.errors import RequestError
 
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 

@@ -11,17 +11,17 @@ import numpy
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hotseat_engine import vectors
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.adapters.read import read_adapter
-from hotseat_engine.embedder import Embedder
-from hotseat_engine.engine import Engine
-from hotseat_engine.errors import ModelError, RequestError
-from hotseat_engine.machine import find_machine
-from hotseat_engine.params import SamplingParams
-from hotseat_engine.prepare import prepare
-from hotseat_engine.request import Delta, FinishReason, Request, Sample, Stats
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.api.errors import ModelError, RequestError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta, FinishReason, Request, Sample, Stats
+from hotseat_engine.decoding.engine import Engine
+from hotseat_engine.embedding import vectors
+from hotseat_engine.embedding.embedder import Embedder
+from hotseat_engine.loading.machine import find_machine
+from hotseat_engine.loading.prepare import prepare
+from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
 

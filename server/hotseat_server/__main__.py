@@ -1,3 +1,3 @@
-from hotseat_server.cli import main
+from hotseat_server.cli.main import main
 
 main()

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from rich import progress as bars
 from rich.console import Console
 
-from hotseat_engine.errors import size_text
-from hotseat_engine.request import Stats
+from hotseat_engine.api.errors import size_text
+from hotseat_engine.api.request import Stats
 from hotseat_spec.server_status import Progress
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from hotseat_engine import LLM, ModelError, RequestError, SamplingParams
 from hotseat_engine.adapters.read import read_adapter
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_spec.settings import AdapterSettings
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.models import SMOL, real, write_tiny

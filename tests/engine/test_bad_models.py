@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from hotseat_engine import LLM, ModelError
-from hotseat_engine.machine import find_machine
-from hotseat_engine.sources.locate import model_name
+from hotseat_engine.loading.machine import find_machine
+from hotseat_engine.loading.sources.locate import model_name
 from tests.support.models import change_config, change_weights, check_tiny, refusal, write_tiny
 
 WEIGHTS = "model.safetensors"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from hotseat_engine import ModelError
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.loading.sources.cache import WeightCache
 
 
 def put(cache, name, size, used_at=0, written=True):
@@ -60,7 +60,7 @@ def test_a_server_that_is_killed_holds_nothing(tmp_path):
     put(cache, "a", 600)
     cache.hold_only([])
     code = (
-        "import pathlib, sys; from hotseat_engine.sources.cache import WeightCache\n"
+        "import pathlib, sys; from hotseat_engine.loading.sources.cache import WeightCache\n"
         "cache = WeightCache(pathlib.Path(sys.argv[1])); cache.hold('a', 'c'); print(flush=True); input()"
     )
     with subprocess.Popen(

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from hotseat_engine import SamplingParams
-from hotseat_engine.params import _RANGES, SAMPLER_ORDER
-from hotseat_engine.sampling.chain import Chain, needs_chain
+from hotseat_engine.api.params import _RANGES, SAMPLER_ORDER
+from hotseat_engine.decoding.sampling.chain import Chain, needs_chain
 
 VOCABULARY = 40
 PIECES = [b"\n", b"a:b", b"*", *(b"w%d" % token for token in range(3, VOCABULARY))]

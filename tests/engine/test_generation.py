@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from hotseat_engine import LLM, RequestError, SamplingParams
+from hotseat_engine.api.request import Sample
+from hotseat_engine.decoding.sampling import batch
+from hotseat_engine.decoding.sampling.chain import Chain
+from hotseat_engine.decoding.sampling.matcher import Matchers
+from hotseat_engine.decoding.sampling.phrases import Phrases
 from hotseat_engine.grammars import translate
-from hotseat_engine.request import Sample
-from hotseat_engine.sampling import batch
-from hotseat_engine.sampling.chain import Chain
-from hotseat_engine.sampling.matcher import Matchers
-from hotseat_engine.sampling.phrases import Phrases
 from tests.support.models import EOS, saying, write_tiny
 
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from hotseat_engine import LLM, SamplingParams
+from hotseat_engine.execution.layout import Shape
+from hotseat_engine.execution.replay import padded_shape, padded_shapes
+from hotseat_engine.execution.runner import Runner
 from hotseat_engine.grammars import translate
-from hotseat_engine.running.layout import Shape
-from hotseat_engine.running.replay import padded_shape, padded_shapes
-from hotseat_engine.running.runner import Runner
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.gpu_path import as_on_a_gpu
 from tests.support.models import greedy, prepared, write_tiny

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hotseat_engine import LLM, RequestError, SamplingParams
-from hotseat_engine.running.runner import Runner
+from hotseat_engine.execution.runner import Runner
 from hotseat_spec.manifest import SpecError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -92,8 +92,8 @@ def test_a_misspelt_setting_is_an_error(tiny):
 
 def test_the_http_process_imports_no_torch_even_to_render_a_chat():
     code = (
-        "import sys, hotseat_server.serve, hotseat_engine.scheduler\n"
-        "from hotseat_engine.tokenizer import TokenizerData, render_chat\n"
+        "import sys, hotseat_server.cli.serve, hotseat_engine.scheduling.scheduler\n"
+        "from hotseat_engine.tokenization.tokenizer import TokenizerData, render_chat\n"
         "print(render_chat(TokenizerData('', '{{ messages[0].role }}', {}), [{'role': 'user'}]))\n"
         "print('torch' in sys.modules)"
     )

@@ -8,8 +8,8 @@ import sentencepiece
 from huggingface_hub import constants
 
 from hotseat_engine import LLM, SamplingParams
-from hotseat_engine.generation_config import eos_tokens
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.loading.generation_config import eos_tokens
+from hotseat_engine.loading.sources.cache import WeightCache
 from tests.support.hub import FaultyHub
 from tests.support.models import EOS, change_config, prepared, refusal, write_pooling
 

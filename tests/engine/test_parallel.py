@@ -12,10 +12,11 @@ import pytest
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, ModelError
-from hotseat_engine.parallel import follower, messages
-from hotseat_engine.prepared import no_progress
+from hotseat_engine.execution import messages
+from hotseat_engine.execution import worker_rank as follower
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.process.launcher import Launcher
+from hotseat_engine.spec.prepared import no_progress
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.gpu_path import as_on_a_gpu
 from tests.support.models import greedy, prepared, refusal, write_tiny

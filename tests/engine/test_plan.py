@@ -2,10 +2,11 @@ import pytest
 import torch
 import transformers
 
-from hotseat_engine import ModelError, machine
-from hotseat_engine.machine import cgroup_cpus, cgroup_memory
+from hotseat_engine import ModelError
+from hotseat_engine.loading import machine
+from hotseat_engine.loading.machine import cgroup_cpus, cgroup_memory
 from hotseat_engine.models.families import FAMILIES
-from hotseat_engine.plan import Machine, choose_dtype, make_plan, with_cache_room
+from hotseat_engine.spec.plan import Machine, choose_dtype, make_plan, with_cache_room
 from hotseat_spec.settings import EngineSettings
 
 GIB = 2**30

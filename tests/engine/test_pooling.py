@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.models.config import Pooling
-from hotseat_engine.tokenizer import Tokenizer
+from hotseat_engine.spec.config import Pooling
+from hotseat_engine.tokenization.tokenizer import Tokenizer
 from tests.support.models import change_weights, prepared, refusal, write_pooling, write_tiny
 
 

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hotseat_engine import LLM, ModelError, SamplingParams
-from hotseat_engine.prepared import no_progress
-from hotseat_engine.sources import s3 as source
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.loading.sources import s3 as source
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.spec.prepared import no_progress
 from tests.support.models import write_tiny
 
 

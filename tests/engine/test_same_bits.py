@@ -11,8 +11,8 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, SamplingParams
-from hotseat_engine.lookup import Lookup
-from hotseat_engine.running import replay
+from hotseat_engine.decoding.speculation import Lookup
+from hotseat_engine.execution import replay
 from hotseat_kernels.cpu import backend
 from tests.support.models import EOS, SMOL, real, saying, write_tiny
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hotseat_engine import RequestError, SamplingParams
-from hotseat_engine.sampling.batch import Draw, sample
+from hotseat_engine.decoding.sampling.batch import Draw, sample
 
 
 def by_the_formula(logits, temperature=1.0, top_k=0, top_p=1.0):

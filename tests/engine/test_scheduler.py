@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from hotseat_engine.blocks import BlockPool
-from hotseat_engine.scheduler import Scheduler, Sequence
+from hotseat_engine.scheduling.blocks import BlockPool
+from hotseat_engine.scheduling.scheduler import Scheduler, Sequence
 from hotseat_kernels import BLOCK_SIZE
 
 

@@ -5,8 +5,8 @@ import tokenizers
 from tokenizers import decoders
 
 from hotseat_engine import RequestError
-from hotseat_engine.text import TextStream
-from hotseat_engine.tokenizer import Tokenizer, TokenizerData
+from hotseat_engine.tokenization.detokenizer import TextStream
+from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
 from tests.support.models import byte_tokenizer
 
 

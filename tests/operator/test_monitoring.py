@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from hotseat_operator.metrics import Metrics
 from hotseat_operator.watch import Watches
 from hotseat_operator.work_queue import WorkQueue
+from hotseat_server.hosting.gate import Gate
 from hotseat_server.metrics import server as server_metrics
-from hotseat_server.switching.gate import Gate
 from hotseat_spec.status import Phase
 
 ROOT = Path(__file__).parents[2]

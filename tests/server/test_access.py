@@ -8,8 +8,8 @@ import httpx
 import pytest
 import trustme
 
-from hotseat_server.arguments import make_parser
-from hotseat_server.setup import make_setup
+from hotseat_server.cli.arguments import make_parser
+from hotseat_server.cli.setup import make_setup
 from hotseat_spec.manifest import SpecError
 from tests.support.server import Server
 

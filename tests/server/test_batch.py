@@ -18,8 +18,8 @@ from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 from rich.console import Console
 
-from hotseat_server.arguments import make_parser
 from hotseat_server.batch import command, progress, retries, urls
+from hotseat_server.cli.arguments import make_parser
 from tests.support.batch import choices, echo, faulty, in_process, jsonl, request, results
 
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from hotseat_engine.tokenizer import Tokenizer, TokenizerData
-from hotseat_server.openai.calls import FORMATS, Call, CallReader, detect_format
-from hotseat_server.openai.conversation import Conversation
-from hotseat_server.openai.reasoning import ReasoningReader
+from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
+from hotseat_server.apis.openai.calls import FORMATS, Call, CallReader, detect_format
+from hotseat_server.apis.openai.conversation import Conversation
+from hotseat_server.apis.openai.reasoning import ReasoningReader
 from hotseat_spec.settings import ServerSettings
 from tests.support.models import byte_tokenizer
 

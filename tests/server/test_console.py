@@ -5,10 +5,10 @@ import logging
 import pytest
 from rich.console import Console
 
-from hotseat_engine.request import Stats
-from hotseat_server.arguments import make_parser
+from hotseat_engine.api.request import Stats
+from hotseat_server.cli.arguments import make_parser
+from hotseat_server.cli.flags import given_settings
 from hotseat_server.console import ProgressDisplay, log_throughput
-from hotseat_server.flags import given_settings
 from hotseat_spec.server_status import Progress
 
 

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from hotseat_engine import LLM, ModelError, RequestError
-from hotseat_server.switching.vector_space import VectorSpace
+from hotseat_server.hosting.vector_space import VectorSpace
 from tests.support.embedders import MINI, write_tiny_embedder
 from tests.support.models import real
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hotseat_server.kobold.requests import GenerateRequest
-from hotseat_server.openai.requests import CompletionRequest
+from hotseat_server.apis.kobold.requests import GenerateRequest
+from hotseat_server.apis.openai.requests import CompletionRequest
 
 PROMPT = "1, 2, 3,"
 BREAKERS = ["\n", ":", '"', "*"]

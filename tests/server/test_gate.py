@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from hotseat_server.errors import ApiError
-from hotseat_server.switching.gate import Gate
-from hotseat_server.switching.served import Served
+from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.served import Served
+from hotseat_server.http.errors import ApiError
 
 
 async def held_request(gate):

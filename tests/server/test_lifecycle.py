@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from hotseat_server.follow import assignment_of
+from hotseat_server.hosting.follow import assignment_of
 from hotseat_spec.manifest import parse_spec
 from tests.support.hub import FaultyHub
 from tests.support.server import Server, manifest, wait_for

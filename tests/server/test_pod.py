@@ -11,9 +11,9 @@ import httpx
 import openai
 import pytest
 
+from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.process.environment import Environment
-from hotseat_engine.sources.cache import WeightCache
-from hotseat_server.follow import assignment_of
+from hotseat_server.hosting.follow import assignment_of
 from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
 from tests.support.adapters import write_lora

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from hotseat_engine.request import Sample
-from hotseat_engine.tokenizer import Tokenizer, TokenizerData
+from hotseat_engine.api.request import Sample
+from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
+from hotseat_server.apis.kobold.requests import GenerateRequest
+from hotseat_server.apis.openai.requests import CompletionRequest
 from hotseat_server.generation.load import Threads
 from hotseat_server.generation.logprobs import Logprobs
 from hotseat_server.http.body import Body
-from hotseat_server.kobold.requests import GenerateRequest
-from hotseat_server.openai.requests import CompletionRequest
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 from msgspec.structs import replace
 
-from hotseat_engine import LLM, prepare
+from hotseat_engine import LLM
+from hotseat_engine.loading import prepare
 
 
 def as_on_a_gpu(monkeypatch, folder, **settings):

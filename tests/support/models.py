@@ -13,11 +13,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hotseat_engine import LLM, ModelError, SamplingParams
-from hotseat_engine.machine import find_machine
-from hotseat_engine.prepare import prepare
-from hotseat_engine.prepared import no_progress
-from hotseat_engine.sources import hub
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.loading.machine import find_machine
+from hotseat_engine.loading.prepare import prepare
+from hotseat_engine.loading.sources import hub
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.spec.prepared import no_progress
 from hotseat_spec.settings import EngineSettings, ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

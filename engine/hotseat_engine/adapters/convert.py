@@ -9,7 +9,7 @@ from torch import Tensor
 from hotseat_engine.adapters.options import CONFIG_FILE, Lora, SoftPrompt, misfit
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.files import Stored
-from hotseat_engine.prepared import Prepared
+from hotseat_engine.spec.prepared import Prepared
 from hotseat_kernels import MAX_RANK
 
 _WRAPPER = "base_model.model."

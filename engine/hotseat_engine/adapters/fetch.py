@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from hotseat_engine.adapters.options import CONFIG_FILE, misfit, read_options
-from hotseat_engine.errors import ModelError, one_line
-from hotseat_engine.prepared import OnProgress
-from hotseat_engine.sources import hub
-from hotseat_engine.sources.cache import WeightCache
-from hotseat_engine.sources.download import Wanted
-from hotseat_engine.sources.locate import is_s3, local_folder
+from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.loading.sources import hub
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.download import Wanted
+from hotseat_engine.loading.sources.locate import is_s3, local_folder
+from hotseat_engine.spec.prepared import OnProgress
 from hotseat_spec.settings import AdapterSettings
 
 _SAFETENSORS = "adapter_model.safetensors"
@@ -45,7 +45,7 @@ def fetch(
     if folder:
         return folder, None
     if is_s3(source):
-        from hotseat_engine.sources import s3  # boto3 takes a while to import
+        from hotseat_engine.loading.sources import s3  # boto3 takes a while to import
 
         return s3.fetch(source, commit, cache, read_options, report, wanted)
     return hub.fetch(source, commit or adapter.revision, cache, read_options, report, wanted)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from hotseat_engine.parallel.shard import Shard
+from hotseat_engine.spec.sharding import Shard
 from hotseat_kernels.interface import Adapters, Kernels, LowRank
 
 SOFT_PROMPT = "soft_prompt"

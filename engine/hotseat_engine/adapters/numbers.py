@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hotseat_engine.errors import RequestError
+from hotseat_engine.api.errors import RequestError
 
 
 class Adapter(NamedTuple):

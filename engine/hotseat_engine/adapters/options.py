@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from hotseat_engine.errors import ModelError
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.models.files import read_json
 
 CONFIG_FILE = "adapter_config.json"

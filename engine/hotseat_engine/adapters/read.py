@@ -10,11 +10,11 @@ from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
 from hotseat_engine.adapters.fetch import fetch, weights_file
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.adapters.options import Lora, misfit, read_options
-from hotseat_engine.errors import ModelError
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.files import stored_tensors
-from hotseat_engine.prepared import OnProgress, Prepared, no_progress
-from hotseat_engine.sources.cache import WeightCache
+from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_spec.settings import AdapterSettings
 
 

@@ -11,12 +11,12 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.errors import ModelError
-from hotseat_engine.models.config import SMALLEST_GROUP, DecoderConfig, Dtype
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.models.families import FAMILIES
 from hotseat_engine.models.files import Stored, stored_tensors, weight_files
 from hotseat_engine.models.layouts import part_heights, plain_name
 from hotseat_engine.models.parts import FLOATS, FourBit, Move, Part, can_cut, find_part, find_tensor, stack
+from hotseat_engine.spec.config import SMALLEST_GROUP, DecoderConfig, Dtype
 from hotseat_kernels.quantized import Weight
 
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, Lora
-from hotseat_engine.models.config import DecoderConfig, Rope
 from hotseat_engine.models.rope import rope_table
 from hotseat_engine.models.weights import Linear, Norm, Weights
-from hotseat_engine.parallel.group import Group
+from hotseat_engine.spec.config import DecoderConfig, Rope
 from hotseat_kernels.interface import Attention, Experts, HeadNorms, Kernels, KVCache, Rotation
 
 _Project = Callable[[Tensor, Linear], Tensor]

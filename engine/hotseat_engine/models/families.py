@@ -12,13 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 from transformers import AutoConfig
 
-from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models import layouts
-from hotseat_engine.models.config import DecoderConfig, Mixture, unsupported
 from hotseat_engine.models.files import read_json
 from hotseat_engine.models.pooling import with_pooling
 from hotseat_engine.models.quantization import read_quantization
 from hotseat_engine.models.rope import read_rope
+from hotseat_engine.spec.config import DecoderConfig, Mixture, unsupported
 from hotseat_kernels.interface import Activation
 
 

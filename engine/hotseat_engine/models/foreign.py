@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hotseat_engine.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.batch import Batch
-from hotseat_engine.models.config import DecoderConfig
+from hotseat_engine.spec.config import DecoderConfig
 from hotseat_kernels.interface import Attention, Kernels, KVCache
 
 _PAGED = "hotseat"

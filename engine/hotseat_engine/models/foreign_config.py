@@ -13,9 +13,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hotseat_engine.errors import ModelError, one_line
-from hotseat_engine.models.config import DecoderConfig, Quantization
+from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.pooling import MODULES_FILE
+from hotseat_engine.spec.config import DecoderConfig, Quantization
 
 _PROBE = "hotseat_probe"
 _TOKENS = 3

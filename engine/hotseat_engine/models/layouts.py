@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hotseat_engine.models.config import DecoderConfig
+from hotseat_engine.spec.config import DecoderConfig
 
 # What wraps the layers depends on the class that saved them: with a head or none, beside a vision tower, under PEFT.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|bert|roberta)\.)+")

@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hotseat_engine.errors import ModelError
-from hotseat_engine.models.config import SMALLEST_GROUP, Dtype, Quantization
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.models.files import Stored
+from hotseat_engine.spec.config import SMALLEST_GROUP, Dtype, Quantization
 from hotseat_kernels.quantized import Quantized, Weight
 
 Move = Callable[[Tensor], Tensor]

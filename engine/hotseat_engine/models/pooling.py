@@ -7,9 +7,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from hotseat_engine.errors import ModelError, one_line
-from hotseat_engine.models.config import DecoderConfig, Pooling, unsupported
+from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.files import read_json
+from hotseat_engine.spec.config import DecoderConfig, Pooling, unsupported
 
 MODULES_FILE = "modules.json"
 _INPUT_FILES = ("sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json")

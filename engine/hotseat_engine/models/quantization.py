@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hotseat_engine.errors import ModelError
-from hotseat_engine.models.config import SMALLEST_GROUP, Quantization
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.models.files import read_json
+from hotseat_engine.spec.config import SMALLEST_GROUP, Quantization
 
 Fields = Mapping[str, Any]
 OWN_FILES: Mapping[str, str] = {

@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.models.config import Rope, unsupported
+from hotseat_engine.spec.config import Rope, unsupported
 
 
 def read_rope(fields: Mapping[str, Any], head_size: int, max_positions: int) -> Rope:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.parallel.shard import Shard
+from hotseat_engine.spec.sharding import Shard
 from hotseat_kernels.interface import Experts, Kernels, Matrix
 from hotseat_kernels.quantized import Weight
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from hotseat_engine.adapters.info import AdapterInfo
-from hotseat_engine.errors import ModelError
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process import messages
 from hotseat_engine.process.link import Link
 

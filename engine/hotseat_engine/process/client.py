@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from msgspec.structs import replace
 
-from hotseat_engine.errors import ModelError
-from hotseat_engine.params import SamplingParams
-from hotseat_engine.prepared import Prepared
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.process import messages
 from hotseat_engine.process.adapters import Adapters
 from hotseat_engine.process.link import Link
-from hotseat_engine.request import Delta, Request, Stats
+from hotseat_engine.spec.prepared import Prepared
 
 
 class EngineGone(Exception):

@@ -10,14 +10,14 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from hotseat_engine.prepared import OnProgress, Prepared
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.locate import is_s3
 from hotseat_engine.process import messages
 from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.process.environment import Environment
 from hotseat_engine.process.link import Link
-from hotseat_engine.sources.cache import WeightCache
-from hotseat_engine.sources.locate import is_s3
+from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_spec.assignment import Revision
 from hotseat_spec.settings import AdapterSettings
 

@@ -9,7 +9,7 @@ from typing import IO, Self
 
 import msgspec
 
-from hotseat_engine.errors import ModelError
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process import messages
 
 logger = logging.getLogger(__name__)

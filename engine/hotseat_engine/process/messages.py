@@ -6,10 +6,10 @@ import msgspec
 from msgspec import Struct
 
 from hotseat_engine.adapters.info import AdapterInfo
-from hotseat_engine.errors import Reason
-from hotseat_engine.plan import Plan
-from hotseat_engine.prepared import Prepared
-from hotseat_engine.request import Delta, Request, Stats
+from hotseat_engine.api.errors import Reason
+from hotseat_engine.api.request import Delta, Request, Stats
+from hotseat_engine.spec.plan import Plan
+from hotseat_engine.spec.prepared import Prepared
 
 LENGTH = struct.Struct("<I")
 

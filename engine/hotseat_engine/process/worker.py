@@ -15,16 +15,16 @@ import safetensors.torch
 import torch
 
 from hotseat_engine.adapters.read import read_adapter
-from hotseat_engine.embedder import Embedder
-from hotseat_engine.engine import Engine
-from hotseat_engine.errors import ModelError, RequestError, one_line
-from hotseat_engine.machine import find_machine
-from hotseat_engine.prepare import prepare
-from hotseat_engine.prepared import Prepared
+from hotseat_engine.api.errors import ModelError, RequestError, one_line
+from hotseat_engine.api.request import Delta
+from hotseat_engine.decoding.engine import Engine
+from hotseat_engine.embedding.embedder import Embedder
+from hotseat_engine.embedding.vectors import vector_space
+from hotseat_engine.loading.machine import find_machine
+from hotseat_engine.loading.prepare import prepare
+from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.process import messages
-from hotseat_engine.request import Delta
-from hotseat_engine.sources.cache import WeightCache
-from hotseat_engine.vectors import vector_space
+from hotseat_engine.spec.prepared import Prepared
 from hotseat_spec.assignment import Revision
 from hotseat_spec.settings import AdapterSettings
 

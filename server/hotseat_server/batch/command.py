@@ -14,7 +14,7 @@ from collections.abc import Callable
 import uvloop
 
 from hotseat_engine.process.launcher import Launcher
-from hotseat_server import console, flags, follow, setup
+from hotseat_server import console
 from hotseat_server.batch import results
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.job import Job
@@ -25,6 +25,8 @@ from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.remote import Remote
 from hotseat_server.batch.runner import Runner
 from hotseat_server.batch.source import Source
+from hotseat_server.cli import flags, setup
+from hotseat_server.hosting import follow
 
 logger = logging.getLogger(__name__)
 

@@ -10,22 +10,22 @@ from starlette.datastructures import Headers
 from starlette.types import Message
 
 from hotseat_engine.process.launcher import Launcher
-from hotseat_server.app import make_app
+from hotseat_server.apis.openai.embeddings import embedding_routes
+from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.console import ProgressDisplay
 from hotseat_server.generation.load import THREADS
 from hotseat_server.generation.path import Generator
+from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.loader import Loader
+from hotseat_server.hosting.models import Models
+from hotseat_server.hosting.note import AttemptNote
+from hotseat_server.hosting.supervisor import Supervisor
+from hotseat_server.hosting.vector_space import VectorSpace
+from hotseat_server.http.app import make_app
 from hotseat_server.http.record import LogRequests
 from hotseat_server.metrics.server import Metrics
-from hotseat_server.openai.embeddings import embedding_routes
-from hotseat_server.openai.routes import openai_routes
-from hotseat_server.switching.gate import Gate
-from hotseat_server.switching.loader import Loader
-from hotseat_server.switching.models import Models
-from hotseat_server.switching.note import AttemptNote
-from hotseat_server.switching.supervisor import Supervisor
-from hotseat_server.switching.vector_space import VectorSpace
 from hotseat_spec.assignment import Assignment
 
 

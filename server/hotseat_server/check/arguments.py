@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from hotseat_server import flags
 from hotseat_server.check.cards import CARDS, read_card
+from hotseat_server.cli import flags
 from hotseat_spec.base import Bytes
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from hotseat_engine.errors import ModelError
+from hotseat_engine.api.errors import ModelError
 
 
 class Outcome(Enum):

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hotseat_engine.errors import ModelError
-from hotseat_engine.prepared import Prepared
-from hotseat_engine.preview import Outlines, Preview
-from hotseat_engine.sources.locate import is_s3, local_folder
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.preview import Outlines, Preview
+from hotseat_engine.loading.sources.locate import is_s3, local_folder
+from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.check import fit
 from hotseat_server.check.findings import Finding, of_error, unchecked
-from hotseat_server.switching.checks import check_kinds
+from hotseat_server.hosting.checks import check_kinds
 from hotseat_spec.assignment import split_claim
 from hotseat_spec.resources import GPU, count_gpus, memory_limit
 from hotseat_spec.settings import AdapterSettings, ModelServerSpec, ModelSettings
@@ -27,7 +27,7 @@ class ModelChecker:
         self._arguments = arguments
         self._outlines = Outlines(scratch)
         # It would warn of the context on a machine that is not the one asked about.
-        logging.getLogger("hotseat_engine.prepare").setLevel(logging.ERROR)
+        logging.getLogger("hotseat_engine.loading.prepare").setLevel(logging.ERROR)
 
     def check(self, spec: ModelServerSpec) -> Iterator[Finding]:
         on_gpu = spec.engine.device == "cuda" or (spec.engine.device == "auto" and count_gpus(spec) != 0)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from pydantic import Field, PrivateAttr
 
 from hotseat_engine.adapters.info import AdapterInfo
-from hotseat_engine.errors import RequestError
-from hotseat_engine.params import MAX_LOGPROBS, SamplingParams
-from hotseat_server.errors import ApiError, unknown_model
+from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.params import MAX_LOGPROBS, SamplingParams
 from hotseat_server.generation.fields import SamplingFields, aliased
 from hotseat_server.generation.guides import Guide, GuideFields
+from hotseat_server.hosting.served import Served
 from hotseat_server.http.body import Items
-from hotseat_server.switching.served import Served
+from hotseat_server.http.errors import ApiError, unknown_model
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024

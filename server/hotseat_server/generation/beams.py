@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hotseat_engine.output import Output
-from hotseat_engine.params import SamplingParams
-from hotseat_engine.request import Delta, Sample
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta, Sample
+from hotseat_engine.decoding.output import Output
 from hotseat_server.generation.ask import Prompt
-from hotseat_server.switching.served import Served
+from hotseat_server.hosting.served import Served
 
 Submit = Callable[[list[tuple[list[int], SamplingParams]]], AsyncGenerator[tuple[int, Delta], None]]
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
-from hotseat_engine.params import SAMPLER_ORDER, SamplingParams
-from hotseat_server.errors import ApiError
+from hotseat_engine.api.params import SAMPLER_ORDER, SamplingParams
+from hotseat_server.hosting.served import Served
 from hotseat_server.http.body import Body, Items, T
-from hotseat_server.switching.served import Served
+from hotseat_server.http.errors import ApiError
 
 # Each API numbers its samplers in its own way. The place in the list is the number.
 _KOBOLD_IDS = ("top_k", "top_a", "top_p min_p", "tfs", "typical_p", "temperature quadratic top_nsigma", "penalties")

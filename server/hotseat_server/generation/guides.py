@@ -11,8 +11,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from hotseat_engine.grammars import Kind
-from hotseat_server.errors import ApiError
 from hotseat_server.http.body import Body, Fields, Items, parse_object
+from hotseat_server.http.errors import ApiError
 
 MAX_GRAMMAR_LENGTH = 256 << 10
 _COMPILE_SECONDS = 10

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from hotseat_server.errors import ApiError
 from hotseat_server.generation.ask import MAX_SEQUENCES
 from hotseat_server.http.body import Body
+from hotseat_server.http.errors import ApiError
 
 T = TypeVar("T")
 

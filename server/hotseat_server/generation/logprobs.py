@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from hotseat_engine.request import Sample
-from hotseat_engine.tokenizer import Tokenizer
+from hotseat_engine.api.request import Sample
+from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.http.reply import Json
 
 

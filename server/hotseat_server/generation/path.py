@@ -8,20 +8,20 @@ from contextlib import aclosing, asynccontextmanager
 
 from msgspec.structs import replace
 
-from hotseat_engine.errors import RequestError
-from hotseat_engine.params import SamplingParams
-from hotseat_engine.request import Delta
-from hotseat_server.errors import ApiError
+from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta
 from hotseat_server.generation.ask import Ask, Prompt
 from hotseat_server.generation.beams import search_beams
 from hotseat_server.generation.guides import Grammars
 from hotseat_server.generation.load import Queue, Threads
+from hotseat_server.hosting.models import Models
+from hotseat_server.hosting.served import Served
 from hotseat_server.http.body import SMALL_BODY_BYTES
+from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
-from hotseat_server.switching.models import Models
-from hotseat_server.switching.served import Served
 from hotseat_spec.settings import ServerSettings
 
 

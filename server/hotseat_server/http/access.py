@@ -11,7 +11,7 @@ from typing import NoReturn
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hotseat_server.errors import ApiError
+from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import PAGE_PREFIX, Record, route_path
 from hotseat_server.http.reply import error_response
 from hotseat_spec.server_status import Failure

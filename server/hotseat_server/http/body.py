@@ -8,7 +8,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 from starlette.requests import Request
 
-from hotseat_server.errors import ApiError
+from hotseat_server.http.errors import ApiError
 
 # A prompt of a million token ids fits.
 MAX_BODY_BYTES = 8 << 20

@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from hotseat_server.errors import ApiError, as_api_error
+from hotseat_server.http.errors import ApiError, as_api_error
 from hotseat_server.http.record import Record
 
 Json = dict[str, Any]

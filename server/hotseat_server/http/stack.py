@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hotseat_engine.errors import one_line
+from hotseat_engine.api.errors import one_line
 from hotseat_server.http.access import Keys, RequireKey
 from hotseat_server.http.record import LogRequests, Record
 from hotseat_spec.manifest import SpecError

@@ -7,13 +7,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from hotseat_engine.api.request import Stats
 from hotseat_engine.process.client import EngineClient
-from hotseat_engine.request import Stats
 from hotseat_kernels import BLOCK_SIZE
+from hotseat_server.hosting.gate import Gate
 from hotseat_server.http.record import Record
 from hotseat_server.metrics.adapters import AdapterUse
 from hotseat_server.metrics.requests import SECONDS, TOKENS, RequestMetrics, Timer
-from hotseat_server.switching.gate import Gate
 from hotseat_spec.settings import ServerSettings
 
 _LABELS = ("model_name",)

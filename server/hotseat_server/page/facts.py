@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from hotseat_server.errors import ApiError
+from hotseat_server.hosting.models import Models
+from hotseat_server.hosting.served import Served
+from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
-from hotseat_server.switching.models import Models
-from hotseat_server.switching.served import Served
 
 
 def model_facts(models: Models) -> list[Json]:

@@ -11,12 +11,12 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse
 
-from hotseat_server.errors import ApiError
+from hotseat_server.hosting.models import Models
+from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
 from hotseat_server.http.reply import json_response
 from hotseat_server.page.facts import model_facts
 from hotseat_server.page.ui_file import find_ui_file
-from hotseat_server.switching.models import Models
 from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import ServerSettings
 

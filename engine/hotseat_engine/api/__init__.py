@@ -1,0 +1,1 @@
+"""What callers give the engine and get back, as plain data that needs no torch."""

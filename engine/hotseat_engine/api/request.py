@@ -1,0 +1,91 @@
+"""What goes into the engine and what comes out, as plain data that can cross a process boundary."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.params import SamplingParams
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Request(Struct, frozen=True):
+    id: int
+    """Among requests of one priority, the lower id goes first."""
+    prompt: list[int]
+    params: SamplingParams
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    """A token that the model picked, or one of the prompt's that it scored."""
+
+    token: int
+    logprob: float | None = None
+    top_logprobs: list[tuple[int, float]] = []
+    """The likeliest tokens and their logprobs, best first."""
+    rank: int | None = None
+    """1 for the likeliest. Only a prompt's tokens have it."""
+
+
+class Delta(Struct, frozen=True, array_like=True):
+    """One token of one request, or its end."""
+
+    request_id: int
+    sample: Sample | None
+    """None if max_tokens is 0, or if the finish reason is "error"."""
+    text: str
+    """What can now be shown. It lags while a character is incomplete or a stop string may be starting."""
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    stop_reason: str | int | None = None
+    """The stop string or the stop token that ended it."""
+    prompt_samples: list[Sample] | None = None
+    """In the first delta, if prompt_logprobs is set. The first token has no logprob."""
+    queue_seconds: float = 0.0
+    """How long it waited for its first step."""
+    refusal: tuple[str, str] | None = None
+    """For an error, the message and the field at fault. With none, the model's output was not a number."""
+    embedding: bytes | None = None
+    """An embedding model's answer, as little-endian float32."""
+
+    @classmethod
+    def failure(cls, request_id: int, error: RequestError | None) -> Self:
+        refusal = None if error is None else (str(error), error.param or "")
+        return cls(request_id, None, "", "error", 0, refusal=refusal)
+
+
+class Stats(Struct, array_like=True):
+    """The engine's load now, and its counts since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    guessed_tokens: int = 0
+    right_guesses: int = 0
+    step_tokens: int = 0
+    """How many the latest step computed."""
+
+
+def check_length(prompt: Sequence[int], max_tokens: int | None, max_model_len: int) -> None:
+    if not prompt:
+        raise RequestError("The prompt is empty.", "prompt")
+    if len(prompt) + (1 if max_tokens is None else max_tokens) > max_model_len:
+        answer = "the answer needs at least one" if max_tokens is None else f"max_tokens is {max_tokens}"
+        raise RequestError(
+            f"This model's context holds {max_model_len} tokens, but the prompt has {len(prompt)} and {answer}.",
+            "prompt" if len(prompt) >= max_model_len else "max_tokens",
+            "context_length_exceeded",
+        )
+
+
+def check_tokens(tokens: Collection[int], vocab_size: int, field: str) -> None:
+    for token in tokens:
+        if not isinstance(token, int) or not 0 <= token < vocab_size:
+            raise RequestError(f"Token id {token!r} in {field} is not among this model's 0 to {vocab_size - 1}.", field)

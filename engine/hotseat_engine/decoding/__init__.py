@@ -1,0 +1,1 @@
+"""Generates text: the engine loop, sampling, grammars and speculative decoding."""

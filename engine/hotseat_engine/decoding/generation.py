@@ -1,0 +1,165 @@
+"""One request inside the engine: its sequence, its samplers and what it has put out."""
+
+import json
+import secrets
+import time
+from dataclasses import replace
+
+from hotseat_engine.adapters.numbers import NO_ADAPTER, Adapter
+from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.request import Delta, FinishReason, Request, Sample
+from hotseat_engine.decoding.output import Output
+from hotseat_engine.decoding.sampling.batch import Draw
+from hotseat_engine.decoding.sampling.chain import Chain, needs_chain
+from hotseat_engine.decoding.sampling.matcher import Matcher, Matchers
+from hotseat_engine.decoding.sampling.phrases import Phrases
+from hotseat_engine.decoding.speculation import Lookup
+from hotseat_engine.scheduling.scheduler import Scheduler, Sequence
+from hotseat_engine.spec.prepared import Prepared
+from hotseat_engine.tokenization.tokenizer import Tokenizer
+
+# Banned strings may leave the model nothing to say. A request gets this many rewinds, and some more for each token.
+_REWINDS = 256
+_REWINDS_PER_TOKEN = 16
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        matchers: Matchers,
+        adapter: Adapter = NO_ADAPTER,
+    ) -> None:
+        params, config = request.params, prepared.config
+        # A soft prompt's tokens are numbered on from the vocabulary's.
+        prompt = [*range(config.vocab_size, config.vocab_size + adapter.soft_tokens), *request.prompt]
+        self.params = params
+        self.finished = False
+        self.sequence = Sequence(request.id, prompt, priority=params.priority, adapter=adapter.number)
+        self.matcher = None if params.grammar is None else Matcher(matchers, params.grammar)
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self._tokenizer = tokenizer
+        self._prompt_length, self._soft_tokens = len(prompt), adapter.soft_tokens
+        self._output = Output(prepared, tokenizer, request.prompt, params, adapter.soft_tokens)
+        self._threshold = config.rope and config.rope.threshold
+        self._fit_to_length()
+        self._chain = None
+        if needs_chain(params):
+            self._chain = Chain(params, self.sequence.tokens, self._output.end_tokens, tokenizer.token_bytes)
+        self._phrases = Phrases(params.banned_strings) if params.banned_strings else None
+        # A grammar's next tokens are not known in time, and a rewind would take back what was guessed from.
+        self.lookup = Lookup() if self.matcher is None and self._phrases is None else None
+        self.runs_ahead = self.matcher is None and (self._chain is None or not self._chain.needs_host)
+        """Its next step can start before the host knows its last token."""
+        self._held: list[Sample] = []
+        self._rewinds = 0
+        self._prompt_samples = None
+        if params.prompt_logprobs is not None:
+            self._prompt_samples = [Sample(request.prompt[0])]
+            self.sequence.to_score = range(adapter.soft_tokens, len(prompt) - 1)
+        self._arrived = time.monotonic()
+        self._queue_seconds: float | None = None
+
+    def note_step(self, began: float) -> None:
+        if self._queue_seconds is None:
+            self._queue_seconds = began - self._arrived
+
+    def add_scores(self, samples: list[Sample]) -> None:
+        assert self._prompt_samples is not None
+        self._prompt_samples += samples
+        self.sequence.to_score = self.sequence.to_score[len(samples) :]
+
+    def guess(self, most: int) -> None:
+        sequence = self.sequence
+        room = sequence.limit - len(sequence.tokens) - 1
+        if self.lookup is not None and sequence.num_computed >= self._prompt_length and room > 0:
+            sequence.guess = self.lookup.guess(sequence.tokens, min(most, room))
+
+    def pass_threshold(self, scheduler: Scheduler) -> None:
+        """If it has just outgrown RoPE's threshold, all its keys are wrong, and it is computed again."""
+        if self._threshold and not self.sequence.far and len(self.sequence.tokens) > self._threshold:
+            self._resubmit(scheduler)
+
+    def draw(self) -> Draw:
+        if self._chain is not None and self.matcher is not None:
+            self._chain.allowed = self.matcher.allowed.result()
+        # After a rewind, the same number would favour the neighbours of the token that it picked before.
+        return Draw(self.params, self._seed + (self._rewinds << 64), len(self.sequence.tokens), self._chain)
+
+    def accept(self, picked: Sample, scheduler: Scheduler) -> list[Delta]:
+        """The deltas that the token lets out. There is one, unless a banned string may be starting."""
+        if self._output.max_tokens == 0:
+            return [self._delta(None, "", "length")]
+        self.sequence.tokens.append(picked.token)
+        self._held.append(picked)
+        safe = len(self._held)
+        if self._phrases is not None:
+            pieces = [self._visible_bytes(sample.token) for sample in self._held]
+            if (start := self._phrases.find(pieces)) is not None:
+                return self._rewind(start, scheduler)
+            is_last = len(self.sequence.tokens) - self._prompt_length >= self._output.max_tokens
+            if not is_last and picked.token not in self._output.end_tokens:
+                safe = self._phrases.count_safe(pieces)
+        deltas = []
+        for sample in self._held[:safe]:
+            deltas.append(self._delta(sample, self._output.add(sample.token), self._output.finish_reason))
+            if self.finished:
+                return deltas
+        del self._held[:safe]
+        if self.matcher is not None:
+            self.matcher.accept(picked.token)
+        return deltas
+
+    def fail(self, error: RequestError | None = None) -> Delta:
+        """With no error, it is the model that failed."""
+        self.finished = True
+        return Delta.failure(self.sequence.id, error)
+
+    def _visible_bytes(self, token: int) -> bytes:
+        return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)
+
+    def _rewind(self, start: int, scheduler: Scheduler) -> list[Delta]:
+        """Takes back the held tokens from `start` on, and submits the rest again. The prefix cache has most of it."""
+        assert self._chain is not None
+        tokens, count = self.sequence.tokens, len(self._held) - start
+        self._rewinds += 1
+        if self._rewinds > _REWINDS + _REWINDS_PER_TOKEN * (len(tokens) - self._prompt_length):
+            return [self.fail(RequestError("The banned strings leave the model no way to go on.", "banned_strings"))]
+        self._chain.reject(len(tokens) - count, self._held[start].token)
+        del self._held[start:], tokens[-count:]
+        self._resubmit(scheduler)
+        if self.matcher is not None:
+            # It has not seen the newest token.
+            self.matcher.take_back(count - 1)
+        return []
+
+    def _resubmit(self, scheduler: Scheduler) -> None:
+        scheduler.remove(self.sequence)
+        self.sequence = replace(self.sequence, hashes=[])
+        self._fit_to_length()
+        scheduler.add(self.sequence)
+
+    def _fit_to_length(self) -> None:
+        sequence, threshold = self.sequence, self._threshold
+        sequence.far = bool(threshold and len(sequence.tokens) > threshold)
+        sequence.limit = self._prompt_length + self._output.max_tokens
+        if threshold and not sequence.far:
+            sequence.limit = min(sequence.limit, threshold + 1)
+        sequence.salt = json.dumps([self.params.cache_salt, self.params.adapter, sequence.far])
+
+    def _delta(self, sample: Sample | None, text: str, reason: FinishReason | None) -> Delta:
+        self.finished = reason is not None
+        prompt_samples, self._prompt_samples = self._prompt_samples, None
+        sequence, waited = self.sequence, self._queue_seconds or 0.0
+        return Delta(
+            sequence.id,
+            sample,
+            text,
+            reason,
+            max((sequence.num_cached or 0) - self._soft_tokens, 0),
+            self._output.stop_reason,
+            prompt_samples,
+            waited,
+        )

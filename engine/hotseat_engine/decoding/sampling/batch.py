@@ -1,0 +1,163 @@
+"""Picks the next token from each row of logits, on the host.
+
+A row's randomness is one number, hashed from its seed and its position. So there is no generator state, and a pick
+depends neither on the rest of the batch nor on preemption.
+"""
+
+import hashlib
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hotseat_engine.api.params import GREEDY_BELOW, SamplingParams
+from hotseat_engine.api.request import Sample
+from hotseat_engine.decoding.sampling.chain import Chain
+from hotseat_kernels.sampling import NO_TOKEN
+
+logger = logging.getLogger(__name__)
+
+# Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
+_FIRST_CANDIDATES = 128
+_FOLDS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    params: SamplingParams
+    seed: int
+    position: int
+    chain: Chain | None = None
+
+    def uniform(self, purpose: str = "") -> float:
+        digest = hashlib.blake2b(f"{self.seed}:{self.position}{purpose}".encode(), digest_size=8).digest()
+        return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
+    """One sample for each float32 row, or None where the row holds NaN or has no finite best, or its chain failed."""
+    groups: defaultdict[tuple[Callable[[Tensor, Sequence[Draw]], Tensor], int], list[int]] = defaultdict(list)
+    for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
+        if math.isfinite(peak):
+            # Tokens with equal logits may come in another order for another k, so each k goes by itself.
+            method = _method(draw, logits.shape[1])
+            groups[method, draw.params.top_k if method is _top_k else 0].append(row)
+
+    samples: list[Sample | None] = [None] * len(draws)
+    for (method, _), rows in groups.items():
+        tokens = method(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
+        for row, token in zip(rows, tokens.flatten().tolist(), strict=True):
+            count = draws[row].params.logprobs
+            if token != NO_TOKEN:
+                samples[row] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
+    return samples
+
+
+def score(logits: Tensor, tokens: Sequence[int], count: int) -> list[Sample] | None:
+    """Each row's logprob for its token, with the `count` likeliest. None if a row is not a number."""
+    if not logits.amax(-1).isfinite().all():
+        return None
+    logprobs = finite_logprobs(logits)
+    own = logprobs.gather(1, _column(tokens, logits, torch.int64))
+    ranks = (logprobs > own).sum(-1) + 1
+    values, best = logprobs.topk(min(count, logits.shape[1]))
+    tops = [list(zip(*pair, strict=True)) for pair in zip(best.tolist(), values.tolist(), strict=True)]
+    return [Sample(*fields) for fields in zip(tokens, own.flatten().tolist(), tops, ranks.tolist(), strict=True)]
+
+
+def chained_pick(logits: NDArray[np.float32], draw: Draw) -> int:
+    assert draw.chain is not None
+    try:
+        return draw.chain.pick(logits, draw.uniform(), draw.uniform("coin"))
+    except Exception:  # a fault of ours, but one request's settings must not end the others
+        logger.exception("A request's samplers failed")
+        return NO_TOKEN
+
+
+def finite_logprobs(logits: Tensor) -> Tensor:
+    # JSON has no minus infinity.
+    return logits.log_softmax(-1).clamp_(min=-9999.0)
+
+
+def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], Tensor]:
+    params = draw.params
+    if draw.chain is not None:
+        return _chained
+    if params.temperature < GREEDY_BELOW:
+        return _greedy
+    if 0 < params.top_k < vocab_size:
+        return _top_k
+    return _top_p if params.top_p < 1 else _unfiltered
+
+
+def _chained(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    return torch.tensor([chained_pick(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)])
+
+
+def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    return logits.argmax(-1)
+
+
+def _unfiltered(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    mass = _running_mass(logits, draws)
+    return _pick(mass, mass[:, -1:], draws)
+
+
+def _top_k(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    best, tokens = _best(logits, draws[0].params.top_k)
+    mass = _running_mass(best, draws)
+    return tokens.gather(1, _pick(mass, mass[:, -1:] * _column([draw.params.top_p for draw in draws], logits), draws))
+
+
+def _top_p(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    wanted = _running_mass(logits, draws)[:, -1:] * _column([draw.params.top_p for draw in draws], logits)
+    return _holding(logits, wanted, draws, _FIRST_CANDIDATES)
+
+
+def _holding(logits: Tensor, wanted: Tensor, draws: Sequence[Draw], width: int) -> Tensor:
+    best, tokens = _best(logits, min(width, logits.shape[1]))
+    mass = _running_mass(best, draws)
+    picked = tokens.gather(1, _pick(mass, wanted, draws))
+    if width < logits.shape[1] and (short := (mass[:, -1] < wanted[:, 0]).nonzero().flatten().tolist()):
+        picked[short] = _holding(logits[short], wanted[short], [draws[row] for row in short], 16 * width)
+    return picked
+
+
+def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow on a CPU. In a folded row, the best tokens are in the columns with the best peaks."""
+    rows, width = logits.shape
+    if width % _FOLDS or 4 * count * _FOLDS > width:
+        return logits.topk(count)
+    columns = logits.view(rows, _FOLDS, -1).amax(1).topk(count).indices
+    tokens = (columns.unsqueeze(1) + torch.arange(0, width, width // _FOLDS, device=logits.device)[:, None]).flatten(1)
+    best, places = logits.gather(1, tokens).topk(count)
+    return best, tokens.gather(1, places)
+
+
+def _running_mass(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Running sums of the probabilities after temperature, scaled so that the best token has 1."""
+    temperatures = _column([draw.params.temperature for draw in draws], logits, torch.float32)
+    return (logits - logits.amax(-1, keepdim=True)).div_(temperatures).exp_().cumsum(-1, dtype=torch.float64)
+
+
+def _pick(mass: Tensor, wanted: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Draws a column from the fewest leading ones that hold the wanted mass."""
+    last = torch.searchsorted(mass, wanted.contiguous()).clamp_(max=mass.shape[1] - 1)
+    target = mass.gather(1, last) * _column([draw.uniform() for draw in draws], mass)
+    return torch.searchsorted(mass, target, right=True).minimum(last)
+
+
+def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=beside.device).unsqueeze(1)
+
+
+def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
+    logprobs = finite_logprobs(logits)
+    values, tokens = logprobs.topk(min(count, len(logprobs)))
+    return Sample(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))

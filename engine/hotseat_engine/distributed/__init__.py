@@ -1,0 +1,1 @@
+"""How the ranks of one model find each other and exchange tensors."""

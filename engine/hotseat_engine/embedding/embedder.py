@@ -1,0 +1,122 @@
+"""A loaded embedding model. Each step reads as many whole texts as fit, laid end to end with no padding."""
+
+import itertools
+import logging
+import time
+
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+from torch import Tensor
+
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta, Request, Stats
+from hotseat_engine.execution.executor import OnLoss, Team
+from hotseat_engine.execution.layout import lay_out
+from hotseat_engine.scheduling.scheduler import Chunk
+from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
+from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_kernels import BLOCK_SIZE
+
+logger = logging.getLogger(__name__)
+
+
+class Embedder:
+    """It is used as an Engine is. A request gets one delta."""
+
+    def __init__(
+        self, prepared: Prepared, on_progress: OnProgress = no_progress, on_loss: OnLoss | None = None
+    ) -> None:
+        """Loads the model and warms it up, or raises ModelError."""
+        assert prepared.config.pooling is not None
+        self._pooling = prepared.config.pooling
+        self._team = Team(prepared, on_progress, on_loss)
+        self.prepared = replace(prepared, plan=self._team.plan)
+        plan = self.prepared.plan
+        self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
+        # By priority, and then in order of arrival. Each with the time of that.
+        self._waiting: dict[int, dict[int, tuple[Request, float]]] = {}
+        self.add(Request(0, [0, 0], SamplingParams()))
+        self._counts = Stats()
+        if self.step()[0].embedding is None:
+            problem = f"The model's output is not a number. Its weights are corrupt, or overflow {plan.dtype}."
+            raise ModelError("BadWeights", problem)
+        self._counts = Stats()
+        logger.info(
+            "Loaded on %s as %s, with the kernel back end %s. It embeds up to %d tokens in %d dimensions.",
+            *(
+                plan.device,
+                plan.weights,
+                self._team.kernels.describe(),
+                plan.max_model_len,
+                prepared.config.hidden_size,
+            ),
+        )
+
+    @property
+    def backend(self) -> str:
+        return self._team.kernels.name
+
+    @property
+    def idle(self) -> bool:
+        return not any(self._waiting.values())
+
+    def stats(self) -> Stats:
+        return replace(self._counts, waiting=sum(map(len, self._waiting.values())))
+
+    def add(self, request: Request) -> None:
+        """Queues a request, or raises RequestError."""
+        self.prepared.check(request.prompt, request.params)
+        self._waiting.setdefault(request.params.priority, {})[request.id] = request, time.monotonic()
+
+    def abort(self, request_id: int) -> None:
+        for priority, requests in list(self._waiting.items()):
+            if requests.pop(request_id, None) and not requests:
+                del self._waiting[priority]
+
+    def close(self) -> None:
+        self._team.close()
+
+    @torch.inference_mode()
+    def step(self) -> list[Delta]:
+        began, (chunks, arrivals) = time.monotonic(), self._next_texts()
+        if not chunks:
+            return []
+        states = self._team.run(lay_out(chunks, self.prepared.config.vocab_size, 0))
+        vectors = self._pool(states.float(), [len(chunk.scored) for chunk in chunks]).cpu()
+        self._counts.step_tokens = sum(len(chunk.tokens) for chunk in chunks)
+        self._counts.prompt_tokens += self._counts.step_tokens
+        deltas = []
+        finite = vectors.isfinite().all(1).tolist()
+        for chunk, arrived, vector, is_finite in zip(chunks, arrivals, vectors.numpy(), finite, strict=True):
+            self.abort(chunk.sequence_id)
+            done = Delta(
+                chunk.sequence_id, None, "", "stop", 0, queue_seconds=began - arrived, embedding=vector.tobytes()
+            )
+            deltas.append(done if is_finite else Delta.failure(chunk.sequence_id, None))
+        return deltas
+
+    def _next_texts(self) -> tuple[list[Chunk], list[float]]:
+        plan, chunks, arrivals, tokens, blocks = self.prepared.plan, list[Chunk](), [], 0, 0
+        for request, arrived in itertools.chain.from_iterable(
+            self._waiting[key].values() for key in sorted(self._waiting)
+        ):
+            length = len(request.prompt)
+            own = range(blocks, blocks + -(-length // BLOCK_SIZE))
+            tokens, blocks = tokens + length, own.stop
+            is_full = (
+                tokens > plan.max_num_batched_tokens or blocks > plan.num_blocks or len(chunks) == plan.max_num_seqs
+            )
+            if chunks and is_full:
+                break
+            wanted = {"first": range(1), "last": range(length - 1, length)}.get(self._pooling.mode, range(length))
+            chunks.append(Chunk(request.id, 0, request.prompt, list(own), False, wanted))
+            arrivals.append(arrived)
+        return chunks, arrivals
+
+    def _pool(self, states: Tensor, counts: list[int]) -> Tensor:
+        if len(states) > len(counts):
+            reduce = torch.amax if self._pooling.mode == "max" else torch.mean
+            states = torch.stack([reduce(text, 0) for text in states.split_with_sizes(counts)])
+        return F.normalize(states) if self._pooling.normalize else states

@@ -1,0 +1,168 @@
+"""Owns one rank's part of the model and of its KV cache, and turns steps into logits."""
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.adapters.loaded import LoadedAdapters
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.distributed.group import Group
+from hotseat_engine.execution.gpu_memory import GpuMemory
+from hotseat_engine.execution.layout import Shape, Step
+from hotseat_engine.execution.replay import Recordings, padded_shapes
+from hotseat_engine.execution.transfer import upload
+from hotseat_engine.models.batch import Batch, Lora
+from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.models.weights import Weights
+from hotseat_engine.scheduling.scheduler import SCORES_PER_STEP
+from hotseat_engine.spec.plan import with_cache_room
+from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_kernels import BLOCK_SIZE
+from hotseat_kernels.interface import KVCache, Sequences
+from hotseat_kernels.select import select_kernels
+
+
+class Model(Protocol):
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor: ...
+
+
+class Runner:
+    """All ranks make the same calls on theirs, the constructor included."""
+
+    def __init__(self, prepared: Prepared, group: Group, on_progress: OnProgress) -> None:
+        self.plan = plan = prepared.plan
+        """With the size of cache that there turned out to be room for."""
+        self._config, self._group = prepared.config, group
+        try:
+            self.kernels = select_kernels(plan.backend, group.device, getattr(torch, plan.dtype), plan.threads)
+        except ValueError as error:
+            raise ModelError("DeviceUnavailable", f"engine.backend cannot be used: {error}.") from None
+        # NCCL waits for the graphs that hold its kernels, and an error's traceback would keep them alive.
+        group.users.callback(self.kernels.end_recordings)
+        memory = GpuMemory(group.device) if plan.gpu_budget else None
+        self._model = self._load(Path(prepared.folder), on_progress)
+        self._adapters = LoadedAdapters(self.kernels, group.shard)
+        self._recordings = Recordings(self.kernels, plan)
+        with torch.inference_mode():
+            if memory is not None and plan.gpu_budget:
+                self._caches = self._new_caches(1)
+                room = memory.room_for_cache(plan.gpu_budget, self._run_largest_step)
+                self.plan = with_cache_room(plan, group.least(room))
+            self._caches = self._new_caches(self.plan.num_blocks)
+            if group.device.type == "cuda":
+                self._warm_up()
+
+    def run(self, step: Step, sampled: Tensor | None = None) -> Tensor:
+        """The logits of the step's outputs, or an embedding model's states, valid until the next call.
+
+        Only rank 0 has the tokens that the step before `sampled`, and only its result means anything.
+        """
+        shape = step.shape()
+        recorded = None if step.soft else self._recordings.shape_for(shape)
+        return self._run(step, recorded or shape, recorded is not None, sampled)
+
+    def put_adapter(self, number: int, tensors: Mapping[str, Tensor]) -> None:
+        """With no tensors, it frees the number."""
+        self._recordings.forget_lora()
+        self._adapters.put(number, tensors)
+
+    def _run(self, step: Step, shape: Shape, replays: bool, sampled: Tensor | None = None) -> Tensor:
+        fixed = self._recordings.inputs if replays else None
+        inputs = upload(step.pack(shape), self.kernels.device, fixed)
+        if count := len(step.pending_rows):
+            if sampled is not None:
+                rows, sources = inputs[-2 * count :].view(2, count)
+                # A request whose output was no number has no token, and ends when the host hears of it.
+                inputs.index_copy_(0, rows.long(), sampled.index_select(0, sources).clamp_(min=0))
+            self._group.share(inputs[: shape.tokens])
+        has_lora = self._adapters.count > 0 and any(map(self._adapters.is_low_rank, set(step.adapters)))
+
+        def batch() -> Batch:
+            return self._batch(inputs if fixed is None else fixed, shape, step, has_lora)
+
+        def work() -> Tensor:
+            return self._model.forward(batch(), self._caches)
+
+        out = (self._recordings.run(shape, has_lora, work) if replays else work())[: len(step.output_rows)]
+        if isinstance(self._model, Decoder) and self._config.pooling is None and self._group.shard.is_first_stage:
+            return self._model.logits(out, batch().lora if has_lora else None)
+        return out
+
+    def _batch(self, inputs: Tensor, shape: Shape, step: Step, has_lora: bool) -> Batch:
+        sizes = {name: length for name, length, _ in shape.fields()} | {"blocks": len(inputs) - shape.size()}
+        part, adapters = dict(zip(sizes, inputs.split_with_sizes([*sizes.values()]), strict=True)), self._adapters
+        places = (part["query_starts"], part["context_lens"], part["block_starts"], part["blocks"])
+        return Batch(
+            *(part["tokens"], part["positions"], part["slots"]),
+            Sequences(*places, shape.max_query_len),
+            part["output_rows"],
+            Lora(adapters.modules, adapters.count, part["adapters"], part["output_adapters"]) if has_lora else None,
+            [(row, adapters.soft_prompts[number][start:end]) for row, number, start, end in step.soft],
+        )
+
+    def _load(self, folder: Path, on_progress: OnProgress) -> Model:
+        config, plan, kernels, shard = self._config, self.plan, self.kernels, self._group.shard
+        loaded, total = 0, int(config.num_parameters() * shard.weight_share())
+        total_bytes = int(config.weight_bytes(kernels.dtype.itemsize) * shard.weight_share())
+
+        def on_loaded(count: int) -> None:
+            nonlocal loaded
+            loaded += count
+            on_progress("Loading", total_bytes * min(loaded, total) // total, total_bytes)
+
+        if not config.native:
+            from hotseat_engine.models.foreign import ForeignDecoder  # its imports take seconds
+
+            return ForeignDecoder(config, folder, kernels, plan.torch_compile, on_loaded)
+        with Weights(Checkpoint(folder, config), kernels, shard, plan.int8, on_loaded) as weights:
+            return Decoder(config, weights, kernels, self._group, plan.max_model_len)
+
+    def _new_caches(self, num_blocks: int) -> list[KVCache]:
+        shard = self._group.shard
+        shape = (num_blocks, len(shard.kv_heads), self._config.head_size)
+        if self._config.pooling is not None:
+            # Each text is read in one step, so a layer's keys are of no use once it is done.
+            return [self.kernels.new_cache(*shape)] * len(shard.layers)
+        return [self.kernels.new_cache(*shape) for _ in shard.layers]
+
+    def _run_largest_step(self) -> Tensor:
+        plan = self.plan
+        tokens = plan.max_num_batched_tokens
+        outputs = tokens if self._config.pooling else min(tokens, plan.max_num_seqs + SCORES_PER_STEP)
+        step = _blank_step(tokens, outputs)
+        return self._run(step, step.shape(), replays=False)
+
+    def _warm_up(self) -> None:
+        """Compiles every kernel that a request can need, and records the graphs of steps that have no LoRA."""
+        for shape in padded_shapes(self.plan) if isinstance(self._model, Decoder) else ():
+            self._run(_blank_step(1, shape.outputs), shape, replays=self.plan.replay == "padded")
+        # The experts' tiles grow with the step.
+        for tokens in range(1024, self.plan.max_num_batched_tokens, 2048) if self._config.mixture else ():
+            self.run(_blank_step(tokens, 1))
+        if not self.plan.gpu_budget:
+            self._run_largest_step()
+        if isinstance(self._model, Decoder) and self._config.pooling is None:
+            down, up = torch.zeros(1, self._config.hidden_size), torch.zeros(self._config.head_size, 1)
+            modules = ["head", *(f"{layer}.qkv" for layer in range(self._config.layers))]
+            self.put_adapter(
+                0, {f"{each}@0.{name}": part for each in modules for name, part in (("down", down), ("up", up))}
+            )
+            for tokens in (1, self.plan.max_num_batched_tokens):
+                step = _blank_step(tokens, 1, adapter=0)
+                self._run(step, step.shape(), replays=False)
+            self.put_adapter(0, {})
+
+
+def _blank_step(tokens: int, outputs: int, adapter: int = -1) -> Step:
+    """It stores nothing, and its sequences read whatever the first block holds."""
+    starts = [*range(0, tokens, BLOCK_SIZE), tokens]
+    lengths = [end - start for start, end in itertools.pairwise(starts)]
+    return Step(
+        *([0] * tokens, [0] * tokens, [-1] * tokens, [adapter] * tokens, [0] * outputs, [adapter] * outputs),
+        *(starts, lengths, [0] * len(lengths), [0]),
+    )

@@ -1,0 +1,120 @@
+"""Everything that can be done, and can go wrong, before a model is loaded. It takes no GPU memory."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading import generation_config
+from hotseat_engine.loading.sources import hub
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.download import Wanted
+from hotseat_engine.loading.sources.locate import check_folder, is_s3, local_folder
+from hotseat_engine.loading.vocabulary import read_tokenizer
+from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.families import read_config
+from hotseat_engine.spec.config import DecoderConfig, Dtype
+from hotseat_engine.spec.plan import Machine, Plan, choose_dtype, make_plan
+from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress, stamp
+from hotseat_spec.settings import EngineSettings, ModelSettings
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(
+    model: ModelSettings,
+    engine: EngineSettings,
+    machine: Machine,
+    on_progress: OnProgress = no_progress,
+    cache: WeightCache | None = None,
+    commit: str | None = None,
+) -> Prepared:
+    """Fetches the files and checks the config, the weights' headers, the tokenizer and the fit. Raises ModelError.
+
+    `commit` is what an earlier call for the same source resolved it to.
+    """
+
+    def check(folder: Path) -> None:
+        # What does not fit even in 16 bits is not worth downloading.
+        plan_for(config_for(folder, model, engine), "float16", model, engine, machine)
+
+    cache = cache or WeightCache()
+    wanted = Wanted(pickles=model.allow_pickle, code=model.trust_remote_code)
+    tokenizer_folder = None
+    if model.tokenizer and model.tokenizer != model.source:
+        only_tokenizer = Wanted(weights=False, code=wanted.code)
+        tokenizer_folder, _ = _fetch(model.tokenizer, None, None, cache, lambda _: None, on_progress, only_tokenizer)
+    folder, commit = _fetch(model.source, model.revision, commit, cache, check, on_progress, wanted)
+    checkpoint = Checkpoint(folder, config_for(folder, model, engine))
+    config = checkpoint.config
+    plan = plan_for(config, checkpoint.dtype, model, engine, machine)
+    checkpoint.check_shards(engine.tensor_parallel_size)
+    if model.max_model_len is None and plan.max_model_len < config.max_positions:
+        limits = (plan.max_model_len, config.max_positions)
+        logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
+    tokenizer, eos = read_tokenizer(tokenizer_folder or folder, model, config.pooling)
+    return Prepared(
+        folder=str(folder),
+        commit=commit,
+        file_stamps={str(file): stamp(file) for file in checkpoint.files},
+        config=config,
+        tokenizer=tokenizer,
+        eos_tokens=frozenset(
+            token for token in generation_config.eos_tokens(folder) | eos if 0 <= token < config.vocab_size
+        ),
+        plan=plan,
+        sampling_defaults=generation_config.sampling_defaults(folder),
+        bad_words=generation_config.bad_words(folder, config.vocab_size),
+    )
+
+
+def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> DecoderConfig:
+    """From the folder's small files. Raises ModelError unless the model is supported with these settings."""
+    config = replace(read_config(folder, model.trust_remote_code), pickled=model.allow_pickle)
+    _check_settings(config, model, engine)
+    return config
+
+
+def plan_for(
+    config: DecoderConfig, stored: Dtype, model: ModelSettings, engine: EngineSettings, machine: Machine
+) -> Plan:
+    dtype = choose_dtype(model.dtype, stored, machine, is_encoder=not config.causal)
+    return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
+
+
+def _fetch(
+    source: str,
+    revision: str | None,
+    commit: str | None,
+    cache: WeightCache,
+    check: Callable[[Path], object],
+    on_progress: OnProgress,
+    wanted: Wanted,
+) -> tuple[Path, str | None]:
+    if folder := local_folder(source):
+        commit = None
+    elif is_s3(source):
+        from hotseat_engine.loading.sources import s3  # boto3 takes a while to import
+
+        folder, commit = s3.fetch(source, commit, cache, check, on_progress, wanted)
+    else:
+        folder, commit = hub.fetch(source, commit or revision, cache, check, on_progress, wanted)
+    check_folder(folder, wanted.weights)
+    return folder, commit
+
+
+def _check_settings(config: DecoderConfig, model: ModelSettings, engine: EngineSettings) -> None:
+    if config.quantization and model.quantization != "none":
+        problem = f"The checkpoint is already quantized ({config.quantization.method}). Unset model.quantization."
+        raise ModelError("BadConfig", problem)
+    for setting, is_set in (
+        ("model.quantization", model.quantization != "none"),
+        ("engine.tensorParallelSize", engine.tensor_parallel_size > 1),
+        ("engine.pipelineParallelSize", engine.pipeline_parallel_size > 1),
+    ):
+        if is_set and not config.native:
+            raise ModelError(
+                "UnsupportedModel", f"{setting} is for the native families, and {config.family} is not one."
+            )

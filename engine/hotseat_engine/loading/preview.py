@@ -1,0 +1,135 @@
+"""Prepares a model from its small files and its weights' headers, with no download of weights and no device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotseat_engine.adapters import fetch as adapter_files
+from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
+from hotseat_engine.adapters.options import Lora, read_options
+from hotseat_engine.adapters.read import check_takes_adapters
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.prepare import config_for, plan_for, prepare
+from hotseat_engine.loading.sources import hub
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.download import Wanted
+from hotseat_engine.loading.sources.locate import is_s3, local_folder
+from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.models.files import read_json, stored_tensors, weight_files
+from hotseat_engine.spec.config import DecoderConfig, Dtype
+from hotseat_engine.spec.plan import Machine, Plan
+from hotseat_engine.spec.prepared import Prepared, no_progress
+from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings
+
+_PLENTY = 2**60
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A model that is supported with these settings, given enough memory."""
+
+    model: ModelSettings
+    engine: EngineSettings
+    config: DecoderConfig
+    dtype: Dtype
+    commit: str | None
+    prepared: Prepared | None
+    """None if the weights are pickles that were not downloaded. Then only the config has been read."""
+
+    def plan(self, machine: Machine) -> Plan:
+        """The server's plan on that machine. Raises ModelError if it would not fit."""
+        return plan_for(self.config, self.dtype, self.model, self.engine, machine)
+
+
+def ample_machine(engine: EngineSettings, on_gpu: bool) -> Machine:
+    ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
+    return Machine(_PLENTY, 1, _PLENTY if on_gpu else None, gpus=ranks)
+
+
+class Outlines:
+    """Keeps outlines of sources in a scratch folder, which must outlast the previews that are made from them."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._made: dict[tuple[str, str | None, Wanted], tuple[Path, str]] = {}
+        self._sources: dict[Path, str] = {}
+
+    def preview(self, model: ModelSettings, engine: EngineSettings, on_gpu: bool) -> Preview:
+        """Raises the ModelError that a server with any amount of memory would."""
+        wanted = Wanted(pickles=model.allow_pickle, code=model.trust_remote_code)
+        with self._naming_sources():
+            folder, commit = self._outline(
+                model.source, model.revision, wanted, lambda at: config_for(at, model, engine)
+            )
+            if commit and not all(map(_has_header, weight_files(folder, model.allow_pickle))):
+                config = config_for(folder, model, engine)
+                plan = plan_for(config, _stated_dtype(folder), model, engine, ample_machine(engine, on_gpu))
+                return Preview(model, engine, config, plan.dtype, commit, None)
+            tokenizer = None
+            if model.tokenizer and model.tokenizer != model.source:
+                only_tokenizer = Wanted(weights=False, code=wanted.code)
+                tokenizer = str(self._outline(model.tokenizer, None, only_tokenizer, lambda _: None)[0])
+            here = model.model_copy(update={"source": str(folder), "tokenizer": tokenizer})
+            prepared = prepare(here, engine, ample_machine(engine, on_gpu))
+        return Preview(model, engine, prepared.config, prepared.plan.dtype, commit, prepared)
+
+    def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> bool:
+        """Raises ModelError unless its options and shapes fit the model. False if it is a pickle that is not here."""
+        config = prepared.config
+        check_takes_adapters(prepared)
+        with self._naming_sources():
+            if local_folder(adapter.source) or (is_s3(adapter.source) and adapter.revision):
+                folder, commit = adapter_files.fetch(adapter, None, WeightCache(), allow_pickle, no_progress)
+            else:
+                wanted = adapter_files.AdapterFiles(weights=False, pickles=allow_pickle)
+                folder, commit = self._outline(adapter.source, adapter.revision, wanted, read_options)
+            options, file = read_options(folder), adapter_files.weights_file(folder, allow_pickle)
+            if commit and not _has_header(file):
+                return False
+            stored = {tensor.name: tensor for tensor in stored_tensors(file)}
+            if isinstance(options, Lora):
+                # Whether a copy of the embeddings is the model's own takes the values of both.
+                table = (config.vocab_size, config.hidden_size)
+                factors = {name: tensor for name, tensor in stored.items() if tensor.shape != table}
+                convert_lora(factors, options, Checkpoint(Path(prepared.folder), config))
+            else:
+                convert_soft_prompt(stored, options, prepared)
+        return True
+
+    def _outline(
+        self, source: str, revision: str | None, wanted: Wanted, check: Callable[[Path], object]
+    ) -> tuple[Path, str | None]:
+        if folder := local_folder(source):
+            return folder, None
+        if (key := (source, revision, wanted)) not in self._made:
+            folder = self._scratch / f"{len(self._sources)}.outline"
+            self._sources[folder] = source
+            if is_s3(source):
+                from hotseat_engine.loading.sources import s3  # boto3 takes a while to import
+
+                self._made[key] = folder, s3.outline(source, folder, check, wanted)
+            else:
+                self._made[key] = folder, hub.outline(source, revision, folder, check, wanted)
+        return self._made[key]
+
+    @contextmanager
+    def _naming_sources(self) -> Iterator[None]:
+        """The scratch folder would mean nothing to the reader of an error."""
+        try:
+            yield
+        except ModelError as error:
+            message = str(error)
+            for folder, source in self._sources.items():
+                message = message.replace(str(folder), source.rstrip("/"))
+            raise ModelError(error.reason, message) from None
+
+
+def _has_header(file: Path) -> bool:
+    return file.suffix == ".safetensors"
+
+
+def _stated_dtype(folder: Path) -> Dtype:
+    fields = read_json(folder / "config.json")
+    stated = fields.get("dtype") or fields.get("torch_dtype")
+    return "bfloat16" if stated == "bfloat16" else "float16" if stated == "float16" else "float32"

@@ -1,0 +1,128 @@
+"""What all downloads have in common: which files, in which order, and how to say what went wrong."""
+
+import errno
+import re
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.models import pooling, quantization
+from hotseat_engine.models.files import PICKLES, SAFETENSORS, weight_files, weight_names
+from hotseat_engine.spec.prepared import OnProgress
+from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
+
+_TOKENIZER_SETTINGS = (
+    *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("merges.txt", "chat_template.jinja"),
+)
+_MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.OWN_FILES, *quantization.OWN_FILES)
+
+Advance = Callable[[int], None]
+"""Takes the number of bytes that have just arrived."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which of a source's files to fetch."""
+
+    weights: bool = True
+    """If not, only the tokenizer."""
+    pickles: bool = False
+    code: bool = False
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """A source that has none of these is not of this kind."""
+        return ("config.json",) if self.weights else ("tokenizer_config.json", "config.json", "tokenizer.json")
+
+    @property
+    def kind(self) -> str:
+        """What errors call the source."""
+        return "model" if self.weights else "tokenizer"
+
+    def comes_first(self, name: str) -> bool:
+        if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):
+            return True
+        is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_Pooling/config\.json", name) is not None
+        return self.weights and (is_setting or name in VOCABULARY_FILES or (self.pickles and name == PICKLES[1]))
+
+    def may_come_last(self, name: str) -> bool:
+        if not self.weights:
+            return name in VOCABULARY_FILES
+        return name.endswith(".safetensors") or (self.pickles and name.endswith(".bin"))
+
+    def is_whole(self, folder: Path) -> bool:
+        """What is fetched last vouches for the rest."""
+        if not self.weights:
+            return any((folder / name).exists() for name in VOCABULARY_FILES)
+        try:
+            return all(file.exists() for file in weight_files(folder, self.pickles))
+        except ModelError:
+            return False
+
+
+MODEL = Wanted()
+
+
+@dataclass(frozen=True)
+class Remote:
+    """One model at one commit."""
+
+    source: str
+    files: Collection[str]
+    size_of: Callable[[str], int]
+    fetch: Callable[[str, Advance], object]
+    """Makes the file appear in the model's folder, whole or not at all."""
+
+
+def download(
+    remote: Remote,
+    folder: Path,
+    make_room: Callable[[int], None],
+    check: Callable[[Path], object],
+    report: OnProgress,
+    wanted: Wanted = MODEL,
+) -> None:
+    """Fetches what the folder lacks. `check` sees it before the weights come, and may raise to spare the download."""
+    _fetch(remote, folder, list(filter(wanted.comes_first, remote.files)), make_room, report)
+    check(folder)
+    if wanted.weights:
+        rest = weight_names(remote.source, remote.files, folder, wanted.pickles)
+    else:
+        rest = list(filter(wanted.may_come_last, remote.files))
+    if absent := [name for name in rest if name not in remote.files]:
+        raise ModelError("BadWeights", f"{remote.source} lacks {absent[0]}, which its index names.")
+    _fetch(remote, folder, rest, make_room, report)
+
+
+def disk_error(error: Exception, cache: Path | str) -> ModelError | None:
+    """The error in plain words, if it is the cache's disk that failed."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ModelError("DiskFull", f"The disk of {cache} filled up during the download.")
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return ModelError("AccessDenied", f"The server may not write to its cache, {cache}.")
+    return None
+
+
+def _fetch(
+    remote: Remote, folder: Path, names: list[str], make_room: Callable[[int], None], report: OnProgress
+) -> None:
+    missing = [name for name in names if not (folder / name).exists()]
+    if not missing:
+        return
+    lock, done = threading.Lock(), 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        with lock:
+            done += count
+            report("Downloading", min(done, total), total)
+
+    with ThreadPoolExecutor(4) as threads:
+        total = sum(threads.map(remote.size_of, missing))
+        make_room(total)
+        advance(0)
+        list(threads.map(lambda name: remote.fetch(name, advance), missing))

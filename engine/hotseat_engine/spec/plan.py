@@ -1,0 +1,249 @@
+"""Sizes an engine to its machine before anything is loaded. This is arithmetic only."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hotseat_engine.api.errors import ModelError, need_text, size_text
+from hotseat_engine.scheduling.scheduler import SCORES_PER_STEP
+from hotseat_engine.spec.config import DecoderConfig, Dtype
+from hotseat_engine.spec.sharding import Shard
+from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
+from hotseat_spec.settings import EngineSettings
+
+# The HTTP process and the standby, which an engine shares torch with.
+_SERVER_BYTES = 500 << 20
+# What an engine's process needs besides tensors: on the host, and for a CUDA context with cuBLAS.
+_PROCESS_BYTES = 100 << 20
+_CUDA_HOST_BYTES = 1 << 30
+_CUDA_CONTEXT_BYTES = 1 << 30
+_DEFAULT_CPU_CACHE_BYTES = 2 << 30
+_MOST_GPU_SHARE = 0.95
+# What advice allows for when the context is not set.
+_USABLE_CONTEXT = 2048
+
+
+class Machine(Struct, frozen=True):
+    """What an engine may use."""
+
+    memory_bytes: int
+    threads: int
+    gpu_bytes: int | None = None
+    """None if the engine is to run on the CPU."""
+    has_bfloat16: bool = True
+    gpus: int = 1
+    launched_ranks: int | None = None
+    """How many torchrun started, on this host and others."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    machine: Machine
+    device: Literal["cpu", "cuda"]
+    backend: Literal["auto", "cpu", "triton", "reference"]
+    dtype: Dtype
+    int8: bool
+    speculative_tokens: int
+    threads: int
+    tensor_size: int
+    stages: int
+    replay: Literal["none", "exact", "padded"]
+    """Whether small steps repeat recorded kernel calls, and for which shapes."""
+    runs_ahead: bool
+    """Tokens are sampled on the device, and a step starts before the host has read the last one's."""
+    torch_compile: bool
+    max_model_len: int
+    context_is_set: bool
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    num_blocks: int
+    cache_bytes: int
+    """On the rank that has the most, as is gpu_bytes."""
+    host_bytes: int
+    """The engine's share of the host's memory, with its cache full."""
+    gpu_bytes: int
+    gpu_budget: int | None
+    """If set, the cache's size is an estimate. It gets what a measurement leaves of this."""
+    weight_bytes: int = 0
+    """Of all ranks together."""
+    least_bytes: int = 0
+    """The smallest card, or on a CPU the least memory, with which the context is max_model_len."""
+
+    @property
+    def server_bytes(self) -> int:
+        """The host memory of a whole server that runs only this engine."""
+        return _SERVER_BYTES + self.host_bytes
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_size * self.stages
+
+    @property
+    def weights(self) -> str:
+        return "int8" if self.int8 else self.dtype
+
+    def fits_beside(self, other: "Plan") -> bool:
+        """Whether both engines can be loaded at once."""
+        gpu_bytes = self.machine.gpu_bytes
+        if gpu_bytes and other.gpu_bytes and self.gpu_bytes + other.gpu_bytes > _MOST_GPU_SHARE * gpu_bytes:
+            return False
+        return self.server_bytes + other.host_bytes <= self.machine.memory_bytes
+
+
+def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine, is_encoder: bool = False) -> Dtype:
+    if asked == "bfloat16" and not machine.has_bfloat16:
+        raise ModelError("DeviceUnavailable", "This GPU has no bfloat16. Set model.dtype to float16.")
+    if asked != "auto":
+        return asked
+    # A CPU computes in float32 anyway, so rounding the weights is the user's choice. Tensor cores need 16 bits.
+    if machine.gpu_bytes is None:
+        return stored
+    # A decoder that was not made for float16 may overflow it, as Gemma does. An encoder gains by its precision.
+    needs_range = stored == "bfloat16" or (stored == "float32" and not is_encoder)
+    return "bfloat16" if needs_range and machine.has_bfloat16 else "float16"
+
+
+def make_plan(
+    config: DecoderConfig,
+    dtype: Dtype,
+    max_model_len: int | None,
+    settings: EngineSettings,
+    machine: Machine,
+    int8: bool = False,
+) -> Plan:
+    """Raises ModelError if the model, or the context or cache that the user set, does not fit."""
+    if max_model_len and max_model_len > config.max_positions:
+        raise ModelError(
+            "BadConfig", f"maxModelLen is {max_model_len}, but the model's limit is {config.max_positions}."
+        )
+    on_gpu = machine.gpu_bytes is not None
+    shards = _shards(config, settings, machine)
+    ranks = len(shards) * settings.tensor_parallel_size
+    local_ranks = 1 if machine.launched_ranks else ranks
+    step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
+    item = 4 if dtype == "float32" else 2
+    is_ours = not on_gpu and settings.backend in ("auto", "cpu")
+    is_triton = settings.backend == "triton" or (on_gpu and settings.backend == "auto")
+    # Only our kernels multiply by quantized weights, and on a CPU by 16-bit ones.
+    if config.native and (is_ours or (on_gpu and is_triton)):
+        weights = config.weight_bytes(1 + 2 / INT8_GROUP if int8 else item)
+    else:
+        weights = config.num_parameters() * (item if on_gpu else 4)
+    length = max_model_len or config.max_positions
+    # An embedding model reads each text in one step.
+    step_rows = max(step_tokens, length) if config.pooling else step_tokens
+    mixture = config.mixture
+    widest = max(config.mlp_size, mixture.chosen * (mixture.mlp_size + config.hidden_size) if mixture else 0)
+    activations = (item if on_gpu else 4) * step_rows * (8 * config.hidden_size + 3 * widest)
+    logits = 16 * min(settings.max_num_seqs + SCORES_PER_STEP, step_tokens) * config.vocab_size
+    fixed = (
+        int(weights * max(shard.weight_share() for shard in shards)) + activations + (0 if config.pooling else logits)
+    )
+    if machine.gpu_bytes is None:
+        fixed += _PROCESS_BYTES
+        limit, where = (machine.memory_bytes - _SERVER_BYTES) // local_ranks, "memory left beside the server"
+    else:
+        fixed += _CUDA_CONTEXT_BYTES
+        limit, where = int(machine.gpu_bytes * settings.gpu_memory_utilization), "GPU memory it may use"
+
+    layers = 1 if config.pooling else max(len(shard.layers) for shard in shards)
+    block_bytes = 2 * layers * len(shards[0].kv_heads) * config.head_size * BLOCK_SIZE * item
+    least_blocks = _blocks(max_model_len or 1)
+    if config.pooling:
+        num_blocks = _blocks(step_rows) + settings.max_num_seqs
+    elif settings.kv_cache_memory_bytes:
+        num_blocks = settings.kv_cache_memory_bytes // block_bytes
+        if num_blocks < least_blocks:
+            needs = f"{max_model_len or BLOCK_SIZE} tokens need {least_blocks * block_bytes} bytes"
+            raise ModelError("OutOfMemory", f"kvCacheMemoryBytes is {settings.kv_cache_memory_bytes}, but {needs}.")
+    else:
+        room = limit - fixed if on_gpu else min(limit - fixed, _DEFAULT_CPU_CACHE_BYTES)
+        num_blocks = max(min(room // block_bytes, settings.max_num_seqs * _blocks(length)), least_blocks)
+    cache_bytes = num_blocks * block_bytes
+
+    def least_bytes(context: int) -> int:
+        is_sized = config.pooling or settings.kv_cache_memory_bytes
+        each = fixed + (cache_bytes if is_sized else _blocks(context) * block_bytes)
+        return math.ceil((each + 1) / settings.gpu_memory_utilization) if on_gpu else _SERVER_BYTES + local_ranks * each
+
+    if fixed + cache_bytes > limit:
+        enough = need_text(least_bytes(max_model_len or min(length, _USABLE_CONTEXT)))
+        raise ModelError(
+            "OutOfMemory",
+            f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}, more than the "
+            f"{size_text(max(limit, 0))} of {where}. Give it {'a card of' if on_gpu else 'a total of'} {enough} or "
+            "more, or choose a smaller model, dtype, context or cache.",
+        )
+    context = min(length, num_blocks * BLOCK_SIZE)
+
+    replay: Literal["none", "exact", "padded"] = "none"
+    if config.native and not settings.enforce_eager:
+        # A CPU's recording holds nothing but kernel calls, and ranks must also exchange their results.
+        replay = "padded" if is_triton else "exact" if is_ours and ranks == 1 else "none"
+    is_measured = on_gpu and not settings.kv_cache_memory_bytes and not config.pooling
+    return Plan(
+        machine=machine,
+        device="cuda" if on_gpu else "cpu",
+        backend=settings.backend,
+        dtype=dtype,
+        int8=int8,
+        speculative_tokens=(5 if is_ours else 0)
+        if settings.speculative_tokens is None
+        else settings.speculative_tokens,
+        threads=settings.cpu_threads or max(machine.threads // local_ranks, 1),
+        tensor_size=settings.tensor_parallel_size,
+        stages=len(shards),
+        replay=replay,
+        runs_ahead=is_triton,
+        torch_compile=settings.torch_compile,
+        context_is_set=max_model_len is not None,
+        max_model_len=context,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=step_tokens,
+        num_blocks=num_blocks,
+        cache_bytes=cache_bytes,
+        host_bytes=local_ranks
+        * (_CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes),
+        gpu_bytes=fixed + cache_bytes if on_gpu else 0,
+        gpu_budget=limit if is_measured else None,
+        weight_bytes=weights,
+        least_bytes=least_bytes(context),
+    )
+
+
+def with_cache_room(plan: Plan, room: int) -> Plan:
+    """The plan for a cache of up to `room` bytes. Raises ModelError if a context that the user set does not fit."""
+    block_bytes = plan.cache_bytes // plan.num_blocks
+    num_blocks = min(room // block_bytes, plan.max_num_seqs * _blocks(plan.max_model_len))
+    if num_blocks < (least_blocks := _blocks(plan.max_model_len if plan.context_is_set else 1)):
+        raise ModelError(
+            "OutOfMemory",
+            f"The GPU has {size_text(max(room, 0))} left for the KV cache, and {least_blocks * BLOCK_SIZE} tokens need "
+            f"{size_text(least_blocks * block_bytes)}. Lower maxModelLen or maxNumBatchedTokens, raise "
+            "gpuMemoryUtilization, or end what else uses the GPU.",
+        )
+    cache_bytes = num_blocks * block_bytes
+    return replace(
+        plan,
+        max_model_len=min(plan.max_model_len, num_blocks * BLOCK_SIZE),
+        num_blocks=num_blocks,
+        cache_bytes=cache_bytes,
+        gpu_bytes=min(plan.gpu_budget or 0, plan.gpu_bytes + cache_bytes - plan.cache_bytes),
+    )
+
+
+def _shards(config: DecoderConfig, settings: EngineSettings, machine: Machine) -> list[Shard]:
+    """The first rank of each stage. Raises ModelError unless the model and the machine allow them."""
+    size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    needs = f"tensorParallelSize {size} and pipelineParallelSize {stages} make {size * stages} ranks"
+    if machine.launched_ranks is not None and size * stages not in (1, machine.launched_ranks):
+        raise ModelError("DeviceUnavailable", f"{needs}, but torchrun started {machine.launched_ranks}.")
+    if machine.launched_ranks is None and machine.gpu_bytes is not None and size * stages > machine.gpus:
+        raise ModelError("DeviceUnavailable", f"{needs}, but the number of GPUs is {machine.gpus}.")
+    Shard(config, size, stages).check()
+    return [Shard(config, size, stages, stage * size) for stage in range(stages)]
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

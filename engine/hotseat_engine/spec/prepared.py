@@ -1,0 +1,63 @@
+"""A model that has been fetched, checked and sized, and that only remains to be loaded."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import check_length, check_tokens
+from hotseat_engine.spec.config import DecoderConfig
+from hotseat_engine.spec.plan import Plan
+from hotseat_engine.tokenization.tokenizer import TokenizerData
+
+OnProgress = Callable[[str, int, int], None]
+"""Called, from any thread, with the step (Downloading or Loading), its bytes so far and its bytes in all."""
+
+
+def no_progress(step: str, done: int, total: int) -> None:
+    """For callers that show none."""
+
+
+def stamp(file: Path) -> tuple[int, int]:
+    """Changes when the file is written. Retrained weights have the size of the old ones."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+class Prepared(Struct, frozen=True, kw_only=True):
+    folder: str
+    commit: str | None
+    """Set for a model that was downloaded."""
+    file_stamps: dict[str, tuple[int, int]]
+    """The files that loading reads."""
+    config: DecoderConfig
+    tokenizer: TokenizerData
+    eos_tokens: frozenset[int]
+    plan: Plan
+    sampling_defaults: dict[str, int | float]
+    """From generation_config.json, by the names of SamplingParams."""
+    bad_words: list[list[int]] | None
+    """bad_words_ids of config.json."""
+    vector_space: str | None = None
+    """Of an embedding model that a server is to load. See `vectors.vector_space`."""
+
+    def check(self, prompt: Sequence[int], params: SamplingParams, soft_tokens: int = 0) -> None:
+        """Raises RequestError unless this model can run the request, after a soft prompt of so many tokens."""
+        context = self.plan.max_model_len - soft_tokens
+        if self.config.pooling is None or not prompt:
+            check_length(prompt, params.max_tokens, context)
+        elif len(prompt) > context:
+            # A huge text has been tokenized only in part.
+            count = f"over {2 * context}" if len(prompt) > 2 * context else len(prompt)
+            problem = f"This model takes {context} tokens, but the text has {count}."
+            raise RequestError(problem, "prompt", "context_length_exceeded")
+        for field, tokens in (("prompt", prompt), *params.token_lists()):
+            check_tokens(tokens, self.config.vocab_size, field)
+
+    def files_intact(self) -> bool:
+        try:
+            return all(stamp(Path(path)) == then for path, then in self.file_stamps.items())
+        except OSError:
+            return False

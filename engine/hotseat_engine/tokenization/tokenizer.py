@@ -1,0 +1,178 @@
+"""Text and chat messages to tokens, with no torch.
+
+`transformers` decides what a checkpoint's tokenizer is, once, while the model is prepared. It is slow to import and
+brings torch with it, so every other process gets the outcome as data.
+"""
+
+import bisect
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from msgspec import Struct
+
+from hotseat_engine.api.errors import RequestError, one_line
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+
+
+class TokenizerData(Struct, frozen=True):
+    definition: str
+    """In the format of tokenizer.json."""
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    """What a template calls bos_token, eos_token and so on."""
+    tool_template: str | None = None
+    """Some models have another template for chats with tools."""
+
+    def template_for(self, has_tools: bool) -> str | None:
+        return (self.tool_template if has_tools else None) or self.chat_template
+
+
+class Tokenizer:
+    """Its methods may be slow, and may be called from several threads."""
+
+    def __init__(self, data: TokenizerData, context: int) -> None:
+        """`context` is the most tokens that the model takes."""
+        self.data = data
+        self.backend = tokenizers.Tokenizer.from_str(data.definition)
+        self.vocab_size: int = self.backend.get_vocab_size()
+        self.special_ids = frozenset(
+            at for at, token in self.backend.get_added_tokens_decoder().items() if token.special
+        )
+        self._context = context
+        self._bytes: dict[int, bytes] = {}
+
+    @functools.cached_property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before a text: BOS, or nothing."""
+        encoding = self.backend.encode("a")
+        return list(encoding.ids[: (*encoding.special_tokens_mask, 0).index(0)])
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Raises RequestError for a text that is far too long for the model."""
+        size = 8 * self._context
+        while size < len(text):
+            # Tokenizing takes hundreds of bytes for each character, so a huge text is first tried by its start.
+            if (count := len(self.encode_all(text[:size], False))) > 2 * self._context:
+                problem = f"This model's context holds {self._context} tokens, but the prompt has over {count}."
+                raise RequestError(problem, "prompt", "context_length_exceeded")
+            size *= 2
+        return self.encode_all(text, add_special_tokens)
+
+    def encode_end(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Like `encode`, but of a text that is far too long it gives the start tokens and more than a context's end."""
+        size = 8 * self._context
+        while size < len(text):
+            if len(tokens := self.encode_all(text[-size:], False)) > 2 * self._context:
+                has_start = add_special_tokens or self._starts_with_bos(text)
+                return (self.start_tokens if has_start else []) + tokens
+            size *= 2
+        return self.encode_all(text, add_special_tokens)
+
+    def encode_all(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # A text that spells out its BOS must not get a second one.
+        add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
+        # The batch form is the one that lets other threads run.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=skip_special_tokens)[0])
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """The conversation, up to where the assistant's answer starts. The options are those of `render_chat`."""
+        return self.encode(self.render(messages, **options), add_special_tokens=False)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        if self.data.chat_template is None and not options.get("template"):
+            raise RequestError(
+                "This model has no chat template. Use plain completions, or give it one with model.chatTemplate "
+                "or --chat-template.",
+                "messages",
+            )
+        try:
+            text = render_chat(self.data, messages, **options)
+            text.encode()
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(f"The chat template refused the messages: {one_line(error)}.", "messages") from None
+        return text
+
+    def warm_up(self) -> None:
+        """Imports what templates need and compiles this one, which would cost the first chat a second."""
+        with contextlib.suppress(RequestError):
+            self.encode_chat([{"role": "user", "content": "Hello"}])
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def tokens_containing(self, texts: Iterable[str]) -> set[int]:
+        """The ordinary tokens that have one of the texts in them, in any case."""
+        vocabulary, starts = self._vocabulary
+        needles = {text.casefold() for text in texts if text and "\0" not in text}
+        found = (match.start() for needle in needles for match in re.finditer(re.escape(needle), vocabulary))
+        return {bisect.bisect_right(starts, place) - 1 for place in found} - self.special_ids
+
+    @functools.cached_property
+    def _vocabulary(self) -> tuple[str, list[int]]:
+        """Every token's text in one string, which is quick to search, and where each starts."""
+        texts = [self._find_bytes(token).decode(errors="ignore").casefold() + "\0" for token in range(self.vocab_size)]
+        return "".join(texts), list(itertools.accumulate(map(len, texts), initial=0))
+
+    def _starts_with_bos(self, text: str) -> bool:
+        bos = self.data.special_tokens.get("bos_token")
+        return bool(bos and text.startswith(bos))
+
+    def _find_bytes(self, token: int) -> bytes:
+        # Twice, since a decoder may strip the space that a text starts with.
+        once, twice = (self.backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        if "\ufffd" not in once:
+            return str(twice[len(once) :]).encode()
+        piece = self.backend.id_to_token(token) or ""
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(match[1])
+        if all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        return str(once).encode()
+
+
+def render_chat(
+    data: TokenizerData,
+    messages: Sequence[Mapping[str, Any]],
+    template: str | None = None,
+    tools: list[Any] | None = None,
+    documents: list[Any] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    variables: Mapping[str, Any] | None = None,
+) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    # Every parameter is named, so that a variable cannot pass for one.
+    texts = render_jinja_template(
+        conversations=[[dict(message) for message in messages]],
+        tools=tools,
+        documents=documents,
+        chat_template=template or data.template_for(bool(tools)),
+        return_assistant_tokens_mask=False,
+        continue_final_message=continue_final_message,
+        add_generation_prompt=add_generation_prompt,
+        **{**data.special_tokens, **(variables or {})},
+    )[0]
+    return str(texts[0])
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others as the characters from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF: Mapping[str, int] = _byte_level_alphabet()

@@ -1,0 +1,119 @@
+"""The `hotseat` command. Slow imports wait until the arguments are known to be good."""
+
+import argparse
+import contextlib
+import errno
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from hotseat_server.cli.arguments import make_parser
+from hotseat_spec.manifest import SpecError
+
+if TYPE_CHECKING:
+    from hotseat_engine.process.launcher import Launcher
+
+# Of a stream that its client does not read, the kernel takes no more than this. Else it would hide that for megabytes.
+_UNSENT_BYTES = 64 << 10
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    # Until the server handles signals there is nothing to drain. As process 1 of a container we would ignore them.
+    # Only a server is meant to end so. Any other command that exited with 0 would seem to have done its job.
+    is_server = (sys.argv[1:] if argv is None else list(argv))[:1] == ["serve"]
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: sys.exit(0 if is_server else 128 + number))
+    arguments = make_parser().parse_args(argv)
+    has_engine = is_server or (arguments.command == "batch" and arguments.server is None)
+    if has_engine and _is_follower(os.environ):
+        _follow(arguments)
+    try:
+        if arguments.command == "batch":
+            sys.exit(_batch(arguments))
+        if arguments.command == "check":
+            from hotseat_server.check.command import run
+
+            run(arguments)
+        sys.exit(0 if _serve(arguments) else 1)
+    except SpecError as error:
+        sys.exit(f"hotseat: {error}")
+
+
+def _is_follower(environment: Mapping[str, str]) -> bool:
+    """torchrun runs the same command for every rank, and only the first serves HTTP."""
+    rank = environment.get("RANK", "")
+    return "WORLD_SIZE" in environment and rank.isdecimal() and int(rank) > 0
+
+
+def _follow(arguments: argparse.Namespace) -> NoReturn:
+    from hotseat_engine.loading.sources.cache import WeightCache
+    from hotseat_engine.process.environment import Environment
+
+    environment = Environment(WeightCache(arguments.cache_dir and arguments.cache_dir.absolute()).kernels)
+    command = [sys.executable, "-P", "-m", "hotseat_engine.execution.worker_rank"]
+    os.execve(sys.executable, command, environment.variables)
+
+
+def _serve(arguments: argparse.Namespace) -> bool:
+    api_socket = _listen(arguments.host, arguments.port, "--port")
+    status_socket = None
+    if arguments.status_port is not None:
+        status_socket = _listen(arguments.host, arguments.status_port, "--status-port")
+    launcher = _launch(arguments)
+    try:
+        import uvloop
+
+        from hotseat_server import console
+        from hotseat_server.cli.serve import serve
+        from hotseat_server.cli.setup import make_setup
+
+        console.set_up_logging(arguments.uvicorn_log_level)
+        return uvloop.run(serve(launcher, make_setup(arguments, os.environ, api_socket, status_socket)))
+    finally:
+        launcher.close()
+
+
+def _batch(arguments: argparse.Namespace) -> int:
+    if "://" in arguments.host:
+        sys.exit("hotseat: --url is the address to serve metrics on, such as 0.0.0.0. Give a server with --server.")
+    metrics_socket = _listen(arguments.host, arguments.port, "--port") if arguments.enable_metrics else None
+    # Workers inherit standard output, and NCCL or a model's own code may print there. Only results may.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    launcher = _launch(arguments) if arguments.server is None else None
+    try:
+        from hotseat_server.batch.command import run
+
+        return run(arguments, launcher, metrics_socket, stdout)
+    finally:
+        if launcher is not None:
+            launcher.close()
+
+
+def _launch(arguments: argparse.Namespace) -> "Launcher":
+    """First of all, so that the standby's imports run beside our own."""
+    from hotseat_engine.process.launcher import Launcher
+
+    return Launcher(
+        arguments.require_gpu, arguments.memory_limit, arguments.cache_dir and arguments.cache_dir.absolute()
+    )
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    # "::" stands for every address, also on a machine with no IPv6.
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listening = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            sys.exit(f"hotseat: Port {port} is in use. Stop what listens there, or choose another with {flag}.")
+        sys.exit(f"hotseat: Cannot listen on {host}, port {port}: {error.strerror}.")
+    # Sandboxes such as gVisor do not have it.
+    with contextlib.suppress(OSError):
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    return listening

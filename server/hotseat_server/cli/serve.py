@@ -1,0 +1,196 @@
+"""Puts the parts of a server together, runs them, and takes them down in order."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import math
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+from fastapi import APIRouter
+from starlette.types import ASGIApp
+
+from hotseat_engine.process.launcher import Launcher
+from hotseat_server.apis.about import about_routes
+from hotseat_server.apis.admin.adapters import adapter_routes
+from hotseat_server.apis.admin.guard import Guard
+from hotseat_server.apis.admin.manager import Manager
+from hotseat_server.apis.admin.routes import admin_routes
+from hotseat_server.apis.admin.turns import Turns
+from hotseat_server.apis.kobold.info import kobold_info_routes
+from hotseat_server.apis.kobold.routes import kobold_routes
+from hotseat_server.apis.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
+from hotseat_server.apis.openai.embeddings import embedding_routes
+from hotseat_server.apis.openai.routes import openai_routes
+from hotseat_server.apis.openai.tokens import tokenizer_routes
+from hotseat_server.cli.setup import Setup
+from hotseat_server.console import ProgressDisplay, log_throughput
+from hotseat_server.generation.load import THREADS
+from hotseat_server.generation.path import Generator
+from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.loader import Loader
+from hotseat_server.hosting.models import Models
+from hotseat_server.hosting.note import AttemptNote
+from hotseat_server.hosting.supervisor import Supervisor
+from hotseat_server.hosting.vector_space import VectorSpace
+from hotseat_server.http import stack
+from hotseat_server.http.app import make_app, status_routes
+from hotseat_server.http.connections import Recycle, TimedConnection
+from hotseat_server.metrics.server import Metrics
+from hotseat_spec.server_status import ServerStatus
+from hotseat_spec.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+# For the error events of requests that were cut off to reach their clients.
+_FAREWELL_SECONDS = 2
+_LINGER_SECONDS = 1
+
+
+class Listener(uvicorn.Server):
+    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings], tls: ssl.SSLContext | None = None) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=TimedConnection,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                proxy_headers=False,
+            )
+        )
+        self.config.load()
+        self.config.ssl = tls
+        self._settings = settings
+
+    async def on_tick(self, counter: int) -> bool:
+        # Each new connection reads this.
+        self.config.timeout_keep_alive = math.ceil(self._settings().timeout_keep_alive)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """A client may reuse its connection the moment that a stream ends. It gets that one more answer."""
+        for server in self.servers:
+            server.close()
+        busy_at = time.monotonic()
+        while self.server_state.connections and time.monotonic() - busy_at < _LINGER_SECONDS:
+            await asyncio.sleep(0.05)
+            if self.server_state.tasks:
+                busy_at = time.monotonic()
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are `serve`'s to handle."""
+        yield
+
+
+async def serve(launcher: Launcher, setup: Setup) -> bool:
+    """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+    gate = Gate()
+    metrics = Metrics(gate)
+    loader = Loader(launcher, metrics, VectorSpace(setup.state), ProgressDisplay())
+    supervisor = Supervisor(loader, gate, AttemptNote(setup.state), metrics)
+    manager = Manager(supervisor, setup.first)
+    turns = None if setup.catalog is None else Turns(gate, manager, setup.catalog)
+    models, folder = turns or Models(gate), setup.keys.folder
+    metrics.count_held = lambda: models.num_held
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    by_flags = ServerSettings.model_validate(setup.overrides.get("server", {}))
+
+    def settings() -> ServerSettings:
+        """The owner's, and never those of a model that a client asked for."""
+        assignment = supervisor.assignment if setup.follow else manager.own
+        return assignment.server if assignment else by_flags
+
+    def status() -> ServerStatus:
+        now = supervisor.status()
+        if folder and folder.failure:
+            return now.model_copy(update={"ready": False, "error": folder.failure})
+        # It takes a request to load a model.
+        return now.model_copy(update={"ready": True}) if setup.catalog and now.phase == "Idle" else now
+
+    generator = Generator(models, metrics, settings)
+    app = _api(generator, manager, setup, status_routes(status, metrics))
+    recycling = Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age)
+    api = Listener(recycling, settings, setup.tls)
+    probes = Listener(make_app([status_routes(status, metrics)]), settings)
+    listeners = [asyncio.create_task(api.serve([setup.api_socket]))]
+    url = url_of(setup.api_socket, setup.tls is not None)
+    if setup.status_socket is not None:
+        listeners.append(asyncio.create_task(probes.serve([setup.status_socket])))
+    if not settings().no_ui:
+        logger.info("Web page: %s/", url)
+    logger.info("OpenAI API: %s/v1", url)
+    logger.info("KoboldAI API: %s/api", url)
+    logger.info("Documentation: %s/docs", url)
+    logger.info(
+        "Probes: %s/health, /ready, /status and /metrics", url_of(setup.status_socket) if setup.status_socket else url
+    )
+    # Else a full collection is slow and rare, and what failed requests leave in cycles piles up until then.
+    gc.freeze()
+    supervising = asyncio.create_task(supervisor.run())
+    jobs = [
+        setup.follow(supervisor) if setup.follow else manager.start(),
+        log_throughput(metrics.totals, lambda: not settings().disable_log_stats),
+        *([folder.follow()] if folder else []),
+        *([turns.run()] if turns else []),
+    ]
+    helpers = [asyncio.create_task(job) for job in jobs]
+    told_to_stop = asyncio.create_task(signals.get())
+    ended, _ = await asyncio.wait(
+        [told_to_stop, supervising, *helpers, *listeners], return_when=asyncio.FIRST_COMPLETED
+    )
+
+    supervisor.stop()
+    for helper in helpers:
+        helper.cancel()
+    api.should_exit = True
+    if running := metrics.totals().running:
+        logger.info("Stopping once %d running requests finish. Another signal cuts them off.", running)
+    told_again = asyncio.create_task(signals.get())
+    await asyncio.wait(
+        [listeners[0], told_again], timeout=gate.limits.drain_timeout, return_when=asyncio.FIRST_COMPLETED
+    )
+    await loader.close("The server shut down before the request finished.")
+    probes.should_exit = True
+    await asyncio.wait([supervising, *listeners], timeout=_FAREWELL_SECONDS)
+    for task in ended:
+        task.result()
+    return told_to_stop in ended
+
+
+def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
+    settings, tokenizing = generator.settings, tokenizer_routes(generator)
+    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(generator.models.gate)
+    routers = [
+        openai_routes(generator),
+        embedding_routes(generator),
+        kobold_routes(generator, soft_prompts),
+        soft_prompt_routes(soft_prompts),
+        kobold_info_routes(generator.models.gate, settings, setup.keys.is_needed),
+        admin_routes(manager, setup.overrides, guard),
+        adapter_routes(manager, guard),
+        about_routes(settings, generator.models, setup.keys.is_needed),
+        state,
+    ]
+    app = make_app(routers, has_docs=True)
+    app.include_router(tokenizing, prefix="/v1")
+    app.include_router(tokenizing, include_in_schema=False)
+    return stack.wrap(app, setup.keys, setup.middleware, settings)
+
+
+def url_of(listening: socket.socket, has_tls: bool = False) -> str:
+    host, port = listening.getsockname()[:2]
+    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,133 @@
+"""The ways to give a supervisor its assignments: flags, a manifest that is edited, or the operator's file.
+
+Files are polled. Unlike notifications, that sees a save by rename, a swapped symlink, a bind mount and a network
+file system alike, and ten stat calls a second cost nothing.
+"""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from pathlib import Path
+from typing import Any
+
+from hotseat_engine.api.errors import one_line
+from hotseat_server.hosting.supervisor import Supervisor
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.manifest import SpecError, parse_manifest, parse_spec
+from hotseat_spec.settings import ModelServerSpec
+
+Follow = Callable[[Supervisor], Coroutine[Any, Any, None]]
+"""Gives the supervisor its assignments. If it returns, the server has failed."""
+Overrides = Mapping[str, Mapping[str, Any]]
+"""The settings that flags gave, by section of the spec. The section `adapters` has each under its name."""
+
+_POLL_SECONDS = 0.1
+# An editor may take several writes to save, and half a manifest can be a valid one: cut within its name,
+# SmolLM2-135M-Instruct is another model. So a file must rest before it is read, and longer if it ends within a line.
+_REST_POLLS = 3
+_MID_LINE_REST_POLLS = 20
+
+
+def from_flags(source: str, overrides: Overrides) -> Assignment:
+    """Raises SpecError."""
+    return assignment_of(_spec_of({"model": {"source": source}}, overrides))
+
+
+def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
+    """Raises SpecError at once. Each later save is a new attempt, so saving again retries a model that failed."""
+    read_manifest(path, overrides, has_keys)
+
+    async def follow(supervisor: Supervisor) -> None:
+        async for number in _changes(
+            path, lambda: _REST_POLLS if _read(path).endswith(b"\n") else _MID_LINE_REST_POLLS
+        ):
+            try:
+                supervisor.assign(read_manifest(path, overrides, has_keys, number))
+            except Exception as error:  # whatever is in the file, it must not end the server
+                supervisor.reject(f"{error} Nothing changes until it is saved again.")
+
+    return follow
+
+
+def assignments(path: Path, initial: Path | None) -> Follow:
+    """`initial` counts only if `path` is empty at the start, when a new pod has not been told anything yet."""
+
+    async def follow(supervisor: Supervisor) -> None:
+        async for number in _changes(path, lambda: 0):
+            content = _read(path) or (_read(initial) if number == 0 and initial else b"")
+            try:
+                if content:
+                    supervisor.assign(Assignment.model_validate_json(content))
+            except Exception as error:
+                supervisor.reject(f"The server cannot read its assignment, and may be too old: {one_line(error)}.")
+
+    return follow
+
+
+def overridden(fields: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    return {**fields, **{section: {**fields.get(section, {}), **values} for section, values in overrides.items()}}
+
+
+def without_model(overrides: Overrides) -> Overrides:
+    """The flags that hold for any model."""
+    return {section: values for section, values in overrides.items() if section not in ("model", "adapters")}
+
+
+def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
+    return Assignment(
+        name=name,
+        wanted=Revision.of(spec),
+        attempt=attempt,
+        rollout=spec.rollout.for_server(),
+        server=spec.server,
+        cache_size=spec.cache.size,
+    )
+
+
+def read_manifest(path: Path, overrides: Overrides, has_keys: bool, attempt: int = 0) -> Assignment:
+    try:
+        name, spec = parse_manifest(path.read_bytes())
+        if spec.auth.secret_name and not has_keys:
+            raise SpecError(
+                "auth.secretName asks for API keys. With no cluster, they must come from --api-keys-dir or --api-keys"
+            )
+        return assignment_of(_spec_of(spec.as_set(), overrides), name, attempt)
+    except OSError as error:
+        raise SpecError(f"{path} cannot be read: {error.strerror}.") from None
+    except SpecError as error:
+        raise SpecError(f"{path} is not a usable manifest: {str(error).rstrip('.')}.") from None
+
+
+def _spec_of(fields: Mapping[str, Any], overrides: Overrides) -> ModelServerSpec:
+    adapters = {adapter["name"]: adapter for adapter in fields.get("adapters", ())}
+    merged = overridden({**fields, "adapters": adapters}, overrides)
+    return parse_spec(merged | {"adapters": list(merged["adapters"].values())})
+
+
+async def _changes(path: Path, rest_polls: Callable[[], int]) -> AsyncIterator[int]:
+    """Yields 0 at once, and the next number each time that the file has changed and come to rest."""
+    reported = latest = _signature(path)
+    numbers, quiet_polls = itertools.count(), 0
+    yield next(numbers)
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now = _signature(path)
+        latest, quiet_polls = now, quiet_polls + 1 if now == latest else 0
+        if latest != reported and quiet_polls >= rest_polls():
+            reported = latest
+            yield next(numbers)
+
+
+def _signature(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
