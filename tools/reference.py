@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 
 from hotseat_operator import cli as operator
 from hotseat_server.cli.arguments import make_parser
-from hotseat_server.cli.flags import SECTIONS, flag_names, has_flag, is_section
+from hotseat_server.terminal.flags import SECTIONS, flag_names, has_flag, is_section
 from hotseat_spec.base import Settings
 from hotseat_spec.settings import AdapterSettings, Check, ModelServerSpec, SamplingDefaults
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from hotseat_server.cli import flags
 from hotseat_server.cli.arguments import make_parser
 from hotseat_server.hosting import follow
+from hotseat_server.terminal import flags
 from hotseat_spec.manifest import SpecError
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.server import manifest, wait_for

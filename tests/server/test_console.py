@@ -7,8 +7,8 @@ from rich.console import Console
 
 from hotseat_engine.api.request import Stats
 from hotseat_server.cli.arguments import make_parser
-from hotseat_server.cli.flags import given_settings
-from hotseat_server.console import ProgressDisplay, log_throughput
+from hotseat_server.terminal.console import ProgressDisplay, log_throughput
+from hotseat_server.terminal.flags import given_settings
 from hotseat_spec.server_status import Progress
 
 

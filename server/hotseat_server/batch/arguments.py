@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hotseat_server.cli import flags
+from hotseat_server.terminal import flags
 from hotseat_spec.base import Seconds
 
 SERVER_CONCURRENCY = 256

@@ -14,7 +14,6 @@ from collections.abc import Callable
 import uvloop
 
 from hotseat_engine.process.launcher import Launcher
-from hotseat_server import console
 from hotseat_server.batch import results
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.job import Job
@@ -25,8 +24,9 @@ from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.remote import Remote
 from hotseat_server.batch.runner import Runner
 from hotseat_server.batch.source import Source
-from hotseat_server.cli import flags, setup
+from hotseat_server.cli import setup
 from hotseat_server.hosting import follow
+from hotseat_server.terminal import console, flags
 
 logger = logging.getLogger(__name__)
 

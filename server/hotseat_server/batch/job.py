@@ -20,9 +20,9 @@ from hotseat_server.batch.local import Local
 from hotseat_server.batch.remote import Remote, allow_connections
 from hotseat_server.batch.retries import Retries
 from hotseat_server.batch.runner import Runner
-from hotseat_server.cli.serve import Listener, url_of
-from hotseat_server.console import log_throughput
 from hotseat_server.http.app import make_app
+from hotseat_server.http.listener import Listener, url_of
+from hotseat_server.terminal.console import log_throughput
 from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)

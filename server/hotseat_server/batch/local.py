@@ -14,7 +14,6 @@ from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
-from hotseat_server.console import ProgressDisplay
 from hotseat_server.generation.load import THREADS
 from hotseat_server.generation.path import Generator
 from hotseat_server.hosting.gate import Gate
@@ -26,6 +25,7 @@ from hotseat_server.hosting.vector_space import VectorSpace
 from hotseat_server.http.app import make_app
 from hotseat_server.http.record import LogRequests
 from hotseat_server.metrics.server import Metrics
+from hotseat_server.terminal.console import ProgressDisplay
 from hotseat_spec.assignment import Assignment
 
 

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from rich import progress as bars
 from rich.console import Console
 
-from hotseat_server.console import STATS_SECONDS
+from hotseat_server.terminal.console import STATS_SECONDS
 
 logger = logging.getLogger(__name__)
 

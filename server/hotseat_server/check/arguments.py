@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from hotseat_server.check.cards import CARDS, read_card
-from hotseat_server.cli import flags
+from hotseat_server.terminal import flags
 from hotseat_spec.base import Bytes
 
 

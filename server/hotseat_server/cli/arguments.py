@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hotseat_server.batch import arguments as batch
 from hotseat_server.check import arguments as check
-from hotseat_server.cli import flags
+from hotseat_server.terminal import flags
 from hotseat_spec.base import Bytes
 
 

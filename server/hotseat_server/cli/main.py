@@ -66,9 +66,9 @@ def _serve(arguments: argparse.Namespace) -> bool:
     try:
         import uvloop
 
-        from hotseat_server import console
         from hotseat_server.cli.serve import serve
         from hotseat_server.cli.setup import make_setup
+        from hotseat_server.terminal import console
 
         console.set_up_logging(arguments.uvicorn_log_level)
         return uvloop.run(serve(launcher, make_setup(arguments, os.environ, api_socket, status_socket)))

@@ -1,18 +1,11 @@
 """Puts the parts of a server together, runs them, and takes them down in order."""
 
 import asyncio
-import contextlib
 import gc
 import logging
-import math
 import signal
-import socket
-import ssl
-import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import uvicorn
 from fastapi import APIRouter
 from starlette.types import ASGIApp
 
@@ -30,7 +23,6 @@ from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.apis.openai.tokens import tokenizer_routes
 from hotseat_server.cli.setup import Setup
-from hotseat_server.console import ProgressDisplay, log_throughput
 from hotseat_server.generation.load import THREADS
 from hotseat_server.generation.path import Generator
 from hotseat_server.hosting.gate import Gate
@@ -41,8 +33,10 @@ from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.hosting.vector_space import VectorSpace
 from hotseat_server.http import stack
 from hotseat_server.http.app import make_app, status_routes
-from hotseat_server.http.connections import Recycle, TimedConnection
+from hotseat_server.http.connections import Recycle
+from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
+from hotseat_server.terminal.console import ProgressDisplay, log_throughput
 from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ServerSettings
 
@@ -50,46 +44,6 @@ logger = logging.getLogger(__name__)
 
 # For the error events of requests that were cut off to reach their clients.
 _FAREWELL_SECONDS = 2
-_LINGER_SECONDS = 1
-
-
-class Listener(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings], tls: ssl.SSLContext | None = None) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http=TimedConnection,
-                log_config=None,
-                access_log=False,
-                lifespan="off",
-                ws="none",
-                proxy_headers=False,
-            )
-        )
-        self.config.load()
-        self.config.ssl = tls
-        self._settings = settings
-
-    async def on_tick(self, counter: int) -> bool:
-        # Each new connection reads this.
-        self.config.timeout_keep_alive = math.ceil(self._settings().timeout_keep_alive)
-        return await super().on_tick(counter)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """A client may reuse its connection the moment that a stream ends. It gets that one more answer."""
-        for server in self.servers:
-            server.close()
-        busy_at = time.monotonic()
-        while self.server_state.connections and time.monotonic() - busy_at < _LINGER_SECONDS:
-            await asyncio.sleep(0.05)
-            if self.server_state.tasks:
-                busy_at = time.monotonic()
-        await super().shutdown(sockets)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are `serve`'s to handle."""
-        yield
 
 
 async def serve(launcher: Launcher, setup: Setup) -> bool:
@@ -189,8 +143,3 @@ def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter)
     app.include_router(tokenizing, prefix="/v1")
     app.include_router(tokenizing, include_in_schema=False)
     return stack.wrap(app, setup.keys, setup.middleware, settings)
-
-
-def url_of(listening: socket.socket, has_tls: bool = False) -> str:
-    host, port = listening.getsockname()[:2]
-    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from hotseat_engine.api.errors import one_line
 from hotseat_server.apis.admin.catalog import read_catalog
-from hotseat_server.cli import flags
 from hotseat_server.hosting import follow
 from hotseat_server.hosting.follow import Follow, Overrides
 from hotseat_server.http import stack
 from hotseat_server.http.access import Keys
 from hotseat_server.page.ui_file import check_ui_flag
+from hotseat_server.terminal import flags
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError
 

@@ -8,11 +8,11 @@ from starlette.types import Message
 
 from hotseat_server.apis.admin.guard import Guard, outcome
 from hotseat_server.apis.admin.manager import Manager
-from hotseat_server.cli import flags
 from hotseat_server.hosting import follow
 from hotseat_server.http.body import parse_object, read_body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
+from hotseat_server.terminal import flags
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_yaml
 
