@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from hotseat_server.hosting.gate import Gate
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 
 
@@ -23,7 +23,7 @@ async def held_request(gate):
 
 def test_a_released_request_is_not_held_again_by_a_switch_that_follows_at_once():
     async def scenario():
-        gate, served = Gate(), Served(None, None, None)
+        gate, served = Gate(), LoadedModel(None, None, None)
         request = await held_request(gate)
         gate.open(served)
         gate.hold()
@@ -36,7 +36,7 @@ def test_a_released_request_is_not_held_again_by_a_switch_that_follows_at_once()
 @pytest.mark.parametrize("released", [False, True])
 def test_a_held_client_that_hangs_up_keeps_nothing_waiting(released):
     async def scenario():
-        gate, served = Gate(), Served(None, None, None)
+        gate, served = Gate(), LoadedModel(None, None, None)
         request = await held_request(gate)
         if released:
             gate.open(served)

@@ -6,13 +6,13 @@ from importlib.metadata import version
 from fastapi import APIRouter, Request
 
 from hotseat_server.apis.kobold.info import API_VERSION
-from hotseat_server.hosting.models import Models
+from hotseat_server.hosting.host import Host
 from hotseat_server.http.reply import Json
 from hotseat_server.page.routes import page_routes
 from hotseat_spec.settings import ServerSettings
 
 
-def about_routes(settings: Callable[[], ServerSettings], models: Models, needs_key: bool) -> APIRouter:
+def about_routes(settings: Callable[[], ServerSettings], models: Host, needs_key: bool) -> APIRouter:
     router, own_version = APIRouter(tags=["Server"]), version("hotseat")
     router.include_router(page_routes(settings, models, needs_key))
 

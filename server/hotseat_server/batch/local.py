@@ -17,8 +17,8 @@ from hotseat_server.batch.errors import BatchError
 from hotseat_server.generation.load import THREADS
 from hotseat_server.generation.path import Generator
 from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loader import Loader
-from hotseat_server.hosting.models import Models
 from hotseat_server.hosting.note import AttemptNote
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.hosting.vector_space import VectorSpace
@@ -41,7 +41,7 @@ class Local:
         self.logs_stats = not settings.disable_log_stats
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
-        generator = Generator(Models(self._gate), self.metrics, lambda: settings)
+        generator = Generator(Host(self._gate), self.metrics, lambda: settings)
         self._app = LogRequests(make_app([openai_routes(generator), embedding_routes(generator)]), lambda: settings)
 
     @asynccontextmanager

@@ -26,8 +26,8 @@ from hotseat_server.cli.setup import Setup
 from hotseat_server.generation.load import THREADS
 from hotseat_server.generation.path import Generator
 from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loader import Loader
-from hotseat_server.hosting.models import Models
 from hotseat_server.hosting.note import AttemptNote
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.hosting.vector_space import VectorSpace
@@ -55,7 +55,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     supervisor = Supervisor(loader, gate, AttemptNote(setup.state), metrics)
     manager = Manager(supervisor, setup.first)
     turns = None if setup.catalog is None else Turns(gate, manager, setup.catalog)
-    models, folder = turns or Models(gate), setup.keys.folder
+    models, folder = turns or Host(gate), setup.keys.folder
     metrics.count_held = lambda: models.num_held
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -127,13 +127,13 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
 
 def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
     settings, tokenizing = generator.settings, tokenizer_routes(generator)
-    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(generator.models.gate)
+    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(generator.models)
     routers = [
         openai_routes(generator),
         embedding_routes(generator),
         kobold_routes(generator, soft_prompts),
         soft_prompt_routes(soft_prompts),
-        kobold_info_routes(generator.models.gate, settings, setup.keys.is_needed),
+        kobold_info_routes(generator.models, settings, setup.keys.is_needed),
         admin_routes(manager, setup.overrides, guard),
         adapter_routes(manager, guard),
         about_routes(settings, generator.models, setup.keys.is_needed),

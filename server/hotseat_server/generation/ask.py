@@ -13,7 +13,7 @@ from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import MAX_LOGPROBS, SamplingParams
 from hotseat_server.generation.fields import SamplingFields, aliased
 from hotseat_server.generation.guides import Guide, GuideFields
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Items
 from hotseat_server.http.errors import ApiError, unknown_model
 
@@ -50,10 +50,10 @@ class Ask(SamplingFields, GuideFields):
     _adapters: list[str | None] = PrivateAttr([])
 
     @abstractmethod
-    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
         """`max_tokens` is set if the request fixes the length of the answer."""
 
-    def own_params(self, served: Served) -> dict[str, Any]:
+    def own_params(self, served: LoadedModel) -> dict[str, Any]:
         """Arguments for SamplingParams that only this API has."""
         return {}
 
@@ -77,7 +77,7 @@ class Ask(SamplingFields, GuideFields):
         """For a request that names none, if its model has this one."""
         self._preferred_adapter = name
 
-    def choose_adapters(self, served: Served) -> set[str]:
+    def choose_adapters(self, served: LoadedModel) -> set[str]:
         """Settles which adapter each prompt gets, and returns their names. It comes before `prompts`."""
         count, given = self.count_prompts(), served.adapter_for(self.model) or self.lora_path
         if not given and self._preferred_adapter in served.adapters:
@@ -90,7 +90,7 @@ class Ask(SamplingFields, GuideFields):
             raise unknown_model(min(unknown), served.adapters, "lora_path")
         return names
 
-    def context(self, served: Served, prompt: int = 0) -> int:
+    def context(self, served: LoadedModel, prompt: int = 0) -> int:
         """The most tokens for this prompt and its answer, which is less after a soft prompt."""
         adapter = self._adapter(served, prompt)
         return served.engine.prepared.plan.max_model_len - (adapter.soft_tokens if adapter else 0)
@@ -101,7 +101,7 @@ class Ask(SamplingFields, GuideFields):
             raise ApiError(400, f"{guides[0].param} and {guides[1].param} cannot be used together.", guides[1].param)
         return guides[0] if guides else None
 
-    def prompts(self, served: Served, grammar: str | None) -> list[Prompt]:
+    def prompts(self, served: LoadedModel, grammar: str | None) -> list[Prompt]:
         """All checked, so that the engine can run them. This is the slow part of a request, and belongs on a thread."""
         prepared, defaults = served.engine.prepared, served.sampling_defaults()
         # Only a default gives way to a long prompt.
@@ -137,7 +137,7 @@ class Ask(SamplingFields, GuideFields):
         is_prose = error.param in ("prompt", "grammar")
         return ApiError(400, str(error) if is_prose else str(error).replace(error.param, name, 1), name, error.code)
 
-    def _adapter(self, served: Served, prompt: int) -> AdapterInfo | None:
+    def _adapter(self, served: LoadedModel, prompt: int) -> AdapterInfo | None:
         name = self._adapters[prompt] if self._adapters else None
         return served.adapters[name].info if name else None
 

@@ -10,7 +10,7 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Sample
 from hotseat_engine.decoding.output import Output
 from hotseat_server.generation.ask import Prompt
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 
 Submit = Callable[[list[tuple[list[int], SamplingParams]]], AsyncGenerator[tuple[int, Delta], None]]
 
@@ -25,7 +25,9 @@ class _Beam:
         return [sample.token for sample in self.samples]
 
 
-async def search_beams(submit: Submit, served: Served, prompt: Prompt, width: int, penalty: float) -> list[list[Delta]]:
+async def search_beams(
+    submit: Submit, served: LoadedModel, prompt: Prompt, width: int, penalty: float
+) -> list[list[Delta]]:
     """The deltas of the best outputs, by their logprob over their length to the power of `penalty`."""
     params, tokenizer = prompt.params, served.tokenizer
     rules = Output(served.engine.prepared, tokenizer, prompt.tokens, params)

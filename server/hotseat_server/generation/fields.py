@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from hotseat_engine.api.params import SAMPLER_ORDER, SamplingParams
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body, Items, T
 from hotseat_server.http.errors import ApiError
 
@@ -136,7 +136,7 @@ class SamplingFields(Body):
             "sampler_order": self._order(),
         }
 
-    def bans(self, served: Served) -> dict[str, Any]:
+    def bans(self, served: LoadedModel) -> dict[str, Any]:
         """The rest of them. This may search the vocabulary, and so be slow."""
         prepared, tokenizer = served.engine.prepared, served.tokenizer
         strings = list(filter(None, self.banned_strings))

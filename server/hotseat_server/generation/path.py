@@ -15,8 +15,8 @@ from hotseat_server.generation.ask import Ask, Prompt
 from hotseat_server.generation.beams import search_beams
 from hotseat_server.generation.guides import Grammars
 from hotseat_server.generation.load import Queue, Threads
-from hotseat_server.hosting.models import Models
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.host import Host
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
@@ -28,7 +28,7 @@ from hotseat_spec.settings import ServerSettings
 class Run:
     """A request that is bound to a revision. Prompt p has the choices from p * n on."""
 
-    def __init__(self, ask: Ask, served: Served, name: str, prompts: list[Prompt], timer: Timer) -> None:
+    def __init__(self, ask: Ask, served: LoadedModel, name: str, prompts: list[Prompt], timer: Timer) -> None:
         self.served = served
         self.name = name
         """The model's name to answer under."""
@@ -111,7 +111,7 @@ class Run:
 
 
 class Generator:
-    def __init__(self, models: Models, metrics: Metrics, settings: Callable[[], ServerSettings]) -> None:
+    def __init__(self, models: Host, metrics: Metrics, settings: Callable[[], ServerSettings]) -> None:
         self.models = models
         self.settings = settings
         self.queue = Queue(self._most_sequences)
@@ -127,7 +127,7 @@ class Generator:
             guide = await self.threads.run(ask, ask.guide) if ask.size > SMALL_BODY_BYTES else ask.guide()
             grammar = await self._grammars.translate(guide) if guide else None
         checked = time.monotonic()
-        async with self.models.bind(ask.model) as (served, name):
+        async with self.models.acquire(ask.model) as (served, name):
             settings, held = self.settings(), time.monotonic() - checked
             record.facts.update(model=name, revision=served.revision.id)
             if served.engine.prepared.config.pooling is not None:
@@ -155,12 +155,12 @@ class Generator:
                         first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),
                     )
 
-    async def log_prompts(self, record: Record, served: Served, prompts: Iterable[list[int]]) -> None:
+    async def log_prompts(self, record: Record, served: LoadedModel, prompts: Iterable[list[int]]) -> None:
         if (settings := self.settings()).log_prompts:
             texts = (served.tokenizer.decode(tokens[: settings.max_log_len]) for tokens in prompts)
             record.facts["prompt"] = await asyncio.to_thread(lambda: "\n".join(texts)[: settings.max_log_len])
 
     def _most_sequences(self) -> float:
         """While no model serves, it is the gate that bounds what waits."""
-        served = self.models.gate.served
+        served = self.models.serving
         return served.engine.prepared.plan.max_num_seqs + self.settings().max_waiting_requests if served else math.inf

@@ -11,7 +11,7 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.embedding import vectors
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.spec.prepared import Prepared
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.settings import Check
 
 
@@ -24,7 +24,7 @@ def check_kinds(prepared: Prepared, checks: Sequence[Check]) -> None:
             raise ModelError("CheckFailed", f"The check of {_short(check.prompt)} cannot be run: this model {fault}.")
 
 
-async def run_checks(served: Served, checks: Sequence[Check]) -> Served:
+async def run_checks(served: LoadedModel, checks: Sequence[Check]) -> LoadedModel:
     """The same revision, known to have passed them. Raises ModelError for the first that fails."""
     prepared, due = served.engine.prepared, [check for check in checks if check not in served.checks]
     check_kinds(prepared, due)
@@ -38,7 +38,7 @@ async def run_checks(served: Served, checks: Sequence[Check]) -> Served:
     return replace(served, checks=tuple(checks))
 
 
-async def _check_completions(served: Served, checks: Sequence[Check]) -> None:
+async def _check_completions(served: LoadedModel, checks: Sequence[Check]) -> None:
     prompts, answers = [], [""] * len(checks)
     for check in checks:
         adapter = served.adapters[check.adapter].info if check.adapter else None
@@ -56,7 +56,7 @@ async def _check_completions(served: Served, checks: Sequence[Check]) -> None:
             )
 
 
-async def _check_vectors(served: Served, checks: Sequence[Check]) -> None:
+async def _check_vectors(served: LoadedModel, checks: Sequence[Check]) -> None:
     prepared = served.engine.prepared
     texts = [text or "" for check in checks for text in (check.prompt, check.near, check.far)]
     prompts = [(tokens, SamplingParams()) for tokens in vectors.tokenize_inputs(prepared, served.tokenizer, texts)]

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_spec.settings import RolloutSettings
 
@@ -18,14 +18,14 @@ class Gate:
 
     def __init__(self) -> None:
         self.limits = RolloutSettings()
-        self.served: Served | None = None
+        self.served: LoadedModel | None = None
         """Where new requests go. None unless the gate is open."""
         self.last_arrival = 0.0
         """Of a request, by time.monotonic."""
-        self._latest: Served | None = None
+        self._latest: LoadedModel | None = None
         self._refusal: str | None = STILL_LOADING
         # In order of arrival. A future gets None if the gate turns to refusing.
-        self._held: dict[asyncio.Future[Served | None], None] = {}
+        self._held: dict[asyncio.Future[LoadedModel | None], None] = {}
 
     @property
     def accepting(self) -> bool:
@@ -40,7 +40,7 @@ class Gate:
     def num_held(self) -> int:
         return len(self._held)
 
-    def open(self, served: Served) -> None:
+    def open(self, served: LoadedModel) -> None:
         self.served, self._latest, self._refusal = served, served, None
         self._release_held()
 
@@ -51,14 +51,14 @@ class Gate:
         self.served, self._latest, self._refusal = None, None, why
         self._release_held()
 
-    def latest(self) -> Served:
+    def latest(self) -> LoadedModel:
         """The revision that serves or is being replaced, for questions that need no engine and so need not wait."""
         if self._refusal is not None or self._latest is None:
             raise _unavailable(self._refusal or STILL_LOADING)
         return self._latest
 
     @asynccontextmanager
-    async def bind(self) -> AsyncIterator[Served]:
+    async def bind(self) -> AsyncIterator[LoadedModel]:
         """The revision to answer with. It stays loaded until the block ends or the drain timeout passes."""
         self.last_arrival = time.monotonic()
         if served := self.served:
@@ -70,13 +70,13 @@ class Gate:
         finally:
             served.users.leave()
 
-    async def _wait(self) -> Served:
+    async def _wait(self) -> LoadedModel:
         if self._refusal is not None:
             raise _unavailable(self._refusal)
         if self.num_held >= self.limits.max_held_requests:
             raise _unavailable(f"The model is being switched, and {self.num_held} requests are waiting already.")
         timeout = self.limits.hold_timeout
-        turn: asyncio.Future[Served | None] = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[LoadedModel | None] = asyncio.get_running_loop().create_future()
         self._held[turn] = None
         try:
             await asyncio.wait([turn], timeout=timeout)

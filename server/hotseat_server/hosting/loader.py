@@ -13,7 +13,7 @@ from hotseat_engine.process.launcher import Launcher
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.hosting.checks import check_kinds, run_checks
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.hosting.vector_space import VectorSpace
 from hotseat_server.metrics.server import Metrics
 from hotseat_spec.assignment import Revision
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Parts:
+class Artifacts:
     """Of a revision that only remains to be loaded."""
 
     prepared: Prepared
@@ -55,28 +55,30 @@ class Loader:
         self._launcher.keep_only(filter(None, revisions))
         self._cache_size = cache_size
 
-    async def prepare(self, revision: Revision, checks: Sequence[Check] = (), must_resolve: bool = False) -> Parts:
+    async def prepare(self, revision: Revision, checks: Sequence[Check] = (), must_resolve: bool = False) -> Artifacts:
         """With `must_resolve`, an earlier download does not stand in for a source that cannot be reached."""
         self.phase = "Preparing"
         with self._showing_progress():
             prepared = await self._launcher.prepare(revision, self._cache_size, must_resolve, self._on_progress)
         self.vector_space.check(prepared, revision.model.source)
         check_kinds(prepared, checks)
-        return Parts(prepared, await self._prepare_adapters(revision, prepared, must_resolve))
+        return Artifacts(prepared, await self._prepare_adapters(revision, prepared, must_resolve))
 
-    async def load(self, revision: Revision, parts: Parts, checks: Sequence[Check], seconds: float) -> Served:
+    async def load(
+        self, revision: Revision, artifacts: Artifacts, checks: Sequence[Check], seconds: float
+    ) -> LoadedModel:
         """A revision that has passed the checks within the time. Else nothing stays loaded, and this raises."""
         self.phase = "Loading"
         engine = None
-        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, parts.prepared))
+        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, artifacts.prepared))
         try:
             async with asyncio.timeout(seconds):
                 with self._showing_progress():
-                    engine = await self._launcher.load(parts.prepared, self._on_progress)
+                    engine = await self._launcher.load(artifacts.prepared, self._on_progress)
                 self._engines.add(engine)
                 self._metrics.watch(engine)
-                await _load_adapters(engine, parts.adapters)
-                served = Served(parts.pin(revision), engine, await tokenizer, parts.adapters)
+                await _load_adapters(engine, artifacts.adapters)
+                served = LoadedModel(artifacts.pin(revision), engine, await tokenizer, artifacts.adapters)
                 self.phase = "Checking"
                 return await run_checks(served, checks)
         except BaseException as error:
@@ -87,13 +89,15 @@ class Loader:
                 raise _too_slow(seconds) from None
             raise
 
-    async def adapt(self, served: Served, revision: Revision, checks: Sequence[Check], seconds: float) -> Served:
+    async def adapt(
+        self, served: LoadedModel, revision: Revision, checks: Sequence[Check], seconds: float
+    ) -> LoadedModel:
         """Another revision of the same model on the same engine, which goes on serving the first meanwhile."""
         engine, before = served.engine, served.adapters
-        parts = Parts(engine.prepared, await self._prepare_adapters(revision, engine.prepared, False, served))
-        fresh = {name: adapter for name, adapter in parts.adapters.items() if adapter is not before.get(name)}
+        artifacts = Artifacts(engine.prepared, await self._prepare_adapters(revision, engine.prepared, False, served))
+        fresh = {name: adapter for name, adapter in artifacts.adapters.items() if adapter is not before.get(name)}
         passed = tuple(check for check in served.checks if check.adapter not in fresh)
-        adapted = replace(served, revision=parts.pin(revision), adapters=parts.adapters, checks=passed)
+        adapted = replace(served, revision=artifacts.pin(revision), adapters=artifacts.adapters, checks=passed)
         self.phase = "Loading" if fresh else None
         try:
             async with asyncio.timeout(seconds):
@@ -102,16 +106,16 @@ class Loader:
         except TimeoutError:
             raise _too_slow(seconds) from None
 
-    async def reload(self, revision: Revision, before: Served | None, seconds: float) -> Served:
+    async def reload(self, revision: Revision, before: LoadedModel | None, seconds: float) -> LoadedModel:
         """Loads a revision that was good. Its checks are not run again, unless its files have changed since."""
         if before is not None and before.engine.prepared.files_intact():
-            parts = Parts(before.engine.asked, before.adapters)
-            return replace(await self.load(revision, parts, (), seconds), checks=before.checks)
+            artifacts = Artifacts(before.engine.asked, before.adapters)
+            return replace(await self.load(revision, artifacts, (), seconds), checks=before.checks)
         if before is not None:
             logger.warning("The files of %s have changed since it was loaded.", revision.model.source)
         return await self.load(revision, await self.prepare(revision), before.checks if before else (), seconds)
 
-    def retire(self, served: Served, drain_seconds: float) -> None:
+    def retire(self, served: LoadedModel, drain_seconds: float) -> None:
         """In the background, lets running requests finish and then ends the engine."""
 
         async def drain() -> None:
@@ -134,7 +138,7 @@ class Loader:
             self.phase = "Draining"
             await asyncio.wait(self._retiring)
 
-    async def discard(self, served: Served) -> None:
+    async def discard(self, served: LoadedModel) -> None:
         """Waits until the memory of an engine that has died is free."""
         await self._stop(served.engine, "The engine was restarted.")
 
@@ -144,7 +148,7 @@ class Loader:
         self._launcher.close()
 
     async def _prepare_adapters(
-        self, revision: Revision, prepared: Prepared, must_resolve: bool, before: Served | None = None
+        self, revision: Revision, prepared: Prepared, must_resolve: bool, before: LoadedModel | None = None
     ) -> dict[str, AdapterFile]:
         """Those that `before` has already are not read again."""
         adapters, earlier = {}, {each.name: each for each in before.revision.adapters} if before else {}

@@ -15,9 +15,9 @@ from hotseat_engine.api.errors import ModelError, one_line, size_text
 from hotseat_engine.spec.plan import Plan
 from hotseat_server.hosting.checks import run_checks
 from hotseat_server.hosting.gate import NO_MODEL, STILL_LOADING, Gate
-from hotseat_server.hosting.loader import Loader, Parts
+from hotseat_server.hosting.loaded_model import LoadedModel, check_names, names_of
+from hotseat_server.hosting.loader import Artifacts, Loader
 from hotseat_server.hosting.note import Attempt, AttemptNote
-from hotseat_server.hosting.served import Served, check_names, names_of
 from hotseat_server.metrics.server import Metrics
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import Failure, Phase, ServerStatus
@@ -43,7 +43,7 @@ class Supervisor:
         self._loader, self._gate, self._note, self._metrics = loader, gate, note, metrics
         self._interrupted = note.read()
         # The last revision that served. Its engine is gone while the gate is not open.
-        self._good: Served | None = None
+        self._good: LoadedModel | None = None
         self._failure: Failure | None = None
         self._unreadable: Failure | None = None
         self._strategy: Strategy | None = None
@@ -174,7 +174,7 @@ class Supervisor:
             self._loader.phase, self._replacing = None, False
             self._note.clear()
 
-    async def _keep(self, served: Served, assignment: Assignment) -> None:
+    async def _keep(self, served: LoadedModel, assignment: Assignment) -> None:
         """The wanted revision serves. If it fails checks that came after it, all that can be done is to say so."""
         self._serve(served, assignment)
         checks = _checks_of(assignment)
@@ -195,9 +195,9 @@ class Supervisor:
 
         check_names(assignment)
 
-        async def load(parts: Parts) -> Served:
+        async def load(artifacts: Artifacts) -> LoadedModel:
             self._note_attempt(assignment)
-            return await self._loader.load(wanted, parts, checks, rollout.load_timeout)
+            return await self._loader.load(wanted, artifacts, checks, rollout.load_timeout)
 
         new = None
         with self._cancellable():
@@ -206,12 +206,12 @@ class Supervisor:
                 new = await self._loader.adapt(old, wanted, checks, rollout.load_timeout)
             else:
                 new_nonce = old is not None and old.revision.nonce != wanted.nonce
-                parts = await self._loader.prepare(wanted, checks, must_resolve=new_nonce)
+                artifacts = await self._loader.prepare(wanted, checks, must_resolve=new_nonce)
                 await self._loader.wait_for_drains()
                 if old is not None:
-                    self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, parts.prepared.plan)
+                    self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, artifacts.prepared.plan)
                 if old is None or self._strategy == "Overlap":
-                    new = await load(parts)
+                    new = await load(artifacts)
                 else:
                     await self._ensure_way_back(old)
                     await self._leave()
@@ -220,7 +220,7 @@ class Supervisor:
             self._gate.hold()
             self._loader.retire(old, rollout.drain_timeout)
             await self._loader.wait_for_drains()
-            new, old = await load(parts), None
+            new, old = await load(artifacts), None
         names = (*self._serve(new, assignment).names, *new.adapters)
         self._note.clear()
         self._metrics.count_switch(time.monotonic() - started)
@@ -241,7 +241,7 @@ class Supervisor:
             self._loader.phase = "Leaving"
             await asyncio.sleep(0.05)
 
-    async def _ensure_way_back(self, old: Served) -> None:
+    async def _ensure_way_back(self, old: LoadedModel) -> None:
         if old.engine.prepared.files_intact():
             return
         try:
@@ -278,7 +278,7 @@ class Supervisor:
         failure = self._failure_of(assignment)
         self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
 
-    def _serve(self, served: Served, assignment: Assignment) -> Served:
+    def _serve(self, served: LoadedModel, assignment: Assignment) -> LoadedModel:
         good, names = self._good, names_of(served.revision.model, assignment)
         unchanged = good is not None and (good.revision.id, good.names) == (served.revision.id, names)
         former = () if good is None else good.former_names if unchanged else good.names

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from hotseat_server.hosting.models import Models
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.host import Host
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
 
 
-def model_facts(models: Models) -> list[Json]:
+def model_facts(models: Host) -> list[Json]:
     """One entry for each model and adapter that a request may name, with the loaded one first."""
     try:
         listings = models.listings()
@@ -27,14 +27,14 @@ def model_facts(models: Models) -> list[Json]:
     ]
 
 
-def _latest(models: Models) -> Served | None:
+def _latest(models: Host) -> LoadedModel | None:
     try:
-        return models.gate.latest()
+        return models.latest()
     except ApiError:
         return None
 
 
-def _kind(served: Served) -> Literal["embedding", "chat", "text"]:
+def _kind(served: LoadedModel) -> Literal["embedding", "chat", "text"]:
     if served.engine.prepared.config.pooling is not None:
         return "embedding"
     return "chat" if served.tokenizer.data.chat_template else "text"

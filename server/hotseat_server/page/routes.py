@@ -11,7 +11,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse
 
-from hotseat_server.hosting.models import Models
+from hotseat_server.hosting.host import Host
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
 from hotseat_server.http.reply import json_response
@@ -40,7 +40,7 @@ _OWN_HEADERS: Mapping[str, str] = {
 }
 
 
-def page_routes(settings: Callable[[], ServerSettings], models: Models, needs_key: bool) -> APIRouter:
+def page_routes(settings: Callable[[], ServerSettings], models: Host, needs_key: bool) -> APIRouter:
     async def require_ui() -> None:
         if settings().no_ui:
             raise HTTPException(404)

@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from hotseat_server.apis.admin.manager import Manager
 from hotseat_server.hosting.gate import Gate
-from hotseat_server.hosting.models import Listing, Models, list_adapters
-from hotseat_server.hosting.served import Served, names_of
+from hotseat_server.hosting.host import Host, Listing, list_adapters
+from hotseat_server.hosting.loaded_model import LoadedModel, names_of
 from hotseat_server.http.errors import ApiError, unknown_model
 from hotseat_spec.assignment import Assignment
 
@@ -27,7 +27,7 @@ _IDLE_SECONDS = 0.25
 _FAILURE_SECONDS = 30.0
 
 
-class Turns(Models):
+class Turns(Host):
     def __init__(self, gate: Gate, manager: Manager, catalog: Mapping[str, Assignment]) -> None:
         super().__init__(gate)
         self._manager, self._catalog = manager, catalog
@@ -59,9 +59,9 @@ class Turns(Models):
         return first | listings | first
 
     @asynccontextmanager
-    async def bind(self, name: str | None) -> AsyncIterator[tuple[Served, str]]:
+    async def acquire(self, name: str | None) -> AsyncIterator[tuple[LoadedModel, str]]:
         if not name:
-            async with super().bind(name) as bound:
+            async with super().acquire(name) as bound:
                 yield bound
             return
         base, assignment = self._find(name)

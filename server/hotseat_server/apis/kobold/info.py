@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request
 
-from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.host import Host
 from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json
 from hotseat_spec.settings import ServerSettings
@@ -14,15 +14,15 @@ API_VERSION = "1.2.5"
 _KOBOLDCPP_VERSION = "1.87"
 
 
-def kobold_info_routes(gate: Gate, settings: Callable[[], ServerSettings], is_protected: bool) -> APIRouter:
+def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_protected: bool) -> APIRouter:
     router, versioned = APIRouter(tags=["KoboldAI"]), APIRouter()
 
     @versioned.get("/model")
     async def model(request: Request) -> Json:
-        if not gate.accepting:
+        if not host.accepting:
             return {"result": "ReadOnly"}
         # Lite must get an answer here before it asks its user for the key.
-        name = gate.latest().names[0] if Record.of(request.scope).has_key or not is_protected else "protected-model"
+        name = host.latest().names[0] if Record.of(request.scope).has_key or not is_protected else "protected-model"
         return {"result": f"hotseat/{name}"}
 
     @versioned.get("/info/version")
@@ -31,12 +31,12 @@ def kobold_info_routes(gate: Gate, settings: Callable[[], ServerSettings], is_pr
 
     @versioned.get("/config/max_length")
     async def max_length() -> Json:
-        return {"value": (gate.served.settings if gate.served else settings()).max_length}
+        return {"value": (host.serving.settings if host.serving else settings()).max_length}
 
     @router.get("/api/extra/true_max_context_length")
     @versioned.get("/config/max_context_length")
     async def max_context_length() -> Json:
-        return {"value": gate.latest().engine.prepared.plan.max_model_len}
+        return {"value": host.latest().engine.prepared.plan.max_model_len}
 
     @router.get("/api/extra/version")
     async def features() -> Json:
@@ -48,7 +48,7 @@ def kobold_info_routes(gate: Gate, settings: Callable[[], ServerSettings], is_pr
 
     @router.get("/props")
     async def properties() -> Json:
-        served = gate.latest()
+        served = host.latest()
         context = {"n_ctx": served.engine.prepared.plan.max_model_len}
         return {"chat_template": served.tokenizer.data.chat_template or "", "default_generation_settings": context}
 

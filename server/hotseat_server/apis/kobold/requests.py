@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from hotseat_server.generation.ask import Ask
 from hotseat_server.generation.fields import Listed, aliased
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Items
 
 _PENALTY_NAMES = ("rep_pen", "repetition_penalty", "repeat_penalty")
@@ -40,7 +40,7 @@ class GenerateRequest(Ask):
     def _random_unless_positive(cls, seed: int) -> int | None:
         return seed if seed > 0 else None
 
-    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
         tokenizer, room = served.tokenizer, self._context(served) - (max_tokens or 0)
         bos, start = tokenizer.data.special_tokens.get("bos_token", ""), tokenizer.start_tokens
         # Where the tokenizer adds no BOS, that token may be a mere tag that the prompt needs.
@@ -55,13 +55,13 @@ class GenerateRequest(Ask):
         # A model cannot start from nothing, and has seen texts start after either of these.
         return [tokens or tokenizer.encode_all(bos, False) or sorted(served.engine.prepared.eos_tokens)[:1]]
 
-    def own_params(self, served: Served) -> dict[str, Any]:
+    def own_params(self, served: LoadedModel) -> dict[str, Any]:
         context = self._context(served)
         # A fifth is left for the input.
         max_tokens = min(self.max_length or served.settings.max_length, context - max(context // 5, 1))
         return {"max_tokens": max_tokens, "logprobs": _TOP_LOGPROBS if self.logprobs else None}
 
-    def _context(self, served: Served) -> int:
+    def _context(self, served: LoadedModel) -> int:
         limit = self.context(served)
         return max(min(self.max_context_length or limit, limit), 2)
 

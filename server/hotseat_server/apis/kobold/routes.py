@@ -16,7 +16,7 @@ from hotseat_server.apis.kobold.soft_prompts import SoftPrompts
 from hotseat_server.apis.openai.tokens import MAX_TEXT_LENGTH, ForModel, decode, encode, on_tokenizer
 from hotseat_server.generation.logprobs import Logprobs
 from hotseat_server.generation.path import Generator, Run
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body, Items, read_body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
@@ -159,7 +159,7 @@ def kobold_routes(generator: Generator, soft_prompts: SoftPrompts) -> APIRouter:
     async def count_tokens(request: Request) -> Response:
         body = await CountRequest.read(request)
 
-        def work(served: Served) -> Json:
+        def work(served: LoadedModel) -> Json:
             ids = encode(served, body.prompt, body.special)
             return {"value": len(ids), "ids": ids}
 

@@ -5,7 +5,7 @@ The choice is kept for each API key, so that one user's does not change another'
 
 from fastapi import APIRouter, Request
 
-from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.host import Host
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
@@ -18,12 +18,12 @@ class Choice(Body):
 
 
 class SoftPrompts:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._chosen: dict[bytes | None, str] = {}
 
     def names(self) -> list[str]:
-        adapters = self._gate.latest().adapters if self._gate.accepting else {}
+        adapters = self._host.latest().adapters if self._host.accepting else {}
         return [name for name, adapter in adapters.items() if adapter.info.soft_tokens]
 
     def chosen(self, request: Request) -> str:

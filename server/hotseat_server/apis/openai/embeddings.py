@@ -15,7 +15,7 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.embedding import vectors
 from hotseat_server.apis.openai.requests import Texts, Unsupported, each_of
 from hotseat_server.generation.path import Generator
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Record
@@ -41,7 +41,7 @@ class EmbeddingRequest(Body):
             raise ApiError(400, f"A request may have {MAX_INPUTS} inputs, and this one has {count}.", "input")
         return count
 
-    def tokenize(self, served: Served) -> list[list[int]]:
+    def tokenize(self, served: LoadedModel) -> list[list[int]]:
         prepared, count = served.engine.prepared, self.truncate_prompt_tokens
         if count == 0:
             raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
@@ -53,7 +53,7 @@ class EmbeddingRequest(Body):
             advice = " truncate_prompt_tokens: -1 cuts it to fit." if error.code == "context_length_exceeded" else ""
             raise RequestError(f"{error}{advice}", error.param, error.code) from None
 
-    def write(self, served: Served, embeddings: list[bytes]) -> list[Json]:
+    def write(self, served: LoadedModel, embeddings: list[bytes]) -> list[Json]:
         """Each vector is JSON already, so that the event loop has only to copy it. Bytes are written as base64."""
         matrix = vectors.as_matrix(served.engine.prepared, embeddings, self.dimensions)
         values = (row.tobytes() if self.encoding_format == "base64" else row.tolist() for row in matrix)
@@ -75,7 +75,7 @@ def embedding_routes(generator: Generator) -> APIRouter:
 
 async def _answer(generator: Generator, record: Record, body: EmbeddingRequest) -> AsyncGenerator[Json, None]:
     count, params, checked = body.count_inputs(), SamplingParams(priority=body.priority), time.monotonic()
-    async with generator.models.bind(body.model) as (served, name):
+    async with generator.models.acquire(body.model) as (served, name):
         held = time.monotonic() - checked
         record.facts.update(model=name, revision=served.revision.id, held_seconds=round(held, 3))
         if served.engine.prepared.config.pooling is None:
@@ -102,7 +102,7 @@ async def _answer(generator: Generator, record: Record, body: EmbeddingRequest) 
     }
 
 
-async def _embed(served: Served, prompts: list[list[int]], params: SamplingParams, timer: Timer) -> list[bytes]:
+async def _embed(served: LoadedModel, prompts: list[list[int]], params: SamplingParams, timer: Timer) -> list[bytes]:
     embeddings = [b""] * len(prompts)
     async with aclosing(served.engine.generate([(prompt, params) for prompt in prompts])) as deltas:
         async for index, delta in deltas:

@@ -13,7 +13,7 @@ from hotseat_server.apis.openai.tools import forcing_grammar
 from hotseat_server.generation.ask import MAX_SEQUENCES, Ask, keep_end
 from hotseat_server.generation.fields import aliased
 from hotseat_server.generation.guides import Guide
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Fields, Items
 from hotseat_server.http.errors import ApiError
 
@@ -66,7 +66,7 @@ class OpenAIRequest(Ask):
         return len(tokens) in self._cut_lengths
 
     def _fitted(
-        self, index: int, prompt: str | list[int], served: Served, max_tokens: int | None, add_special: bool
+        self, index: int, prompt: str | list[int], served: LoadedModel, max_tokens: int | None, add_special: bool
     ) -> list[int]:
         tokenizer, context = served.tokenizer, self.context(served, index)
         count = self.truncate_prompt_tokens
@@ -97,12 +97,12 @@ class CompletionRequest(OpenAIRequest):
             raise ApiError(400, f"A request may have {MAX_SEQUENCES} prompts, and this one has {count}.", "prompt")
         return prompts
 
-    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
         return [
             self._fitted(*each, served, max_tokens, self.add_special_tokens) for each in enumerate(self.given_prompts())
         ]
 
-    def own_params(self, served: Served) -> dict[str, Any]:
+    def own_params(self, served: LoadedModel) -> dict[str, Any]:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         return {"logprobs": self.logprobs, "prompt_logprobs": max(counts, default=None)}
 
@@ -125,11 +125,11 @@ class ChatRequest(OpenAIRequest, Conversation):
         # A call is no answer, so a response_format has nothing to shape.
         return [Guide("grammar", forcing_grammar(forced, self.may_call_several), "tools")]
 
-    def tokenize(self, served: Served, max_tokens: int | None) -> list[list[int]]:
+    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
         text = self.render(served.tokenizer, served.settings)
         return [self._fitted(0, text, served, max_tokens, self.add_special_tokens)]
 
-    def own_params(self, served: Served) -> dict[str, Any]:
+    def own_params(self, served: LoadedModel) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         found = self.call_format(served)
@@ -142,7 +142,7 @@ class ChatRequest(OpenAIRequest, Conversation):
             "shown_tokens": [at for at in ids if at is not None and at < served.engine.prepared.config.vocab_size],
         }
 
-    def call_format(self, served: Served) -> CallFormat | None:
+    def call_format(self, served: LoadedModel) -> CallFormat | None:
         """How the answer's tool calls are written, or None if it is to have none."""
         if self.forced_tools():
             return FORMATS["llama3_json"]

@@ -13,7 +13,7 @@ from hotseat_engine.api.request import Delta
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.apis.openai.shapes import ChatChoice, Choice, TextChoice, usage
 from hotseat_server.generation.path import Generator
-from hotseat_server.hosting.models import Listing
+from hotseat_server.hosting.host import Listing
 from hotseat_server.http.errors import unknown_model
 from hotseat_server.http.record import Record
 from hotseat_server.http.reply import Json, Reply

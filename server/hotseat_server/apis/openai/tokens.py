@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt
 from hotseat_engine.api.request import check_tokens
 from hotseat_server.apis.openai.conversation import MAX_MESSAGES, Conversation, Message
 from hotseat_server.generation.path import Generator
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body, Items
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json, Reply
@@ -34,25 +34,25 @@ class DetokenizeRequest(ForModel):
     tokens: Items[StrictInt] = Field(max_length=MAX_TEXT_LENGTH)
 
 
-def on_tokenizer(generator: Generator, body: ForModel, work: Callable[[Served], Json]) -> Response:
+def on_tokenizer(generator: Generator, body: ForModel, work: Callable[[LoadedModel], Json]) -> Response:
     """Answers with what `work` returns, on a thread."""
 
     async def answer() -> AsyncGenerator[Json, None]:
-        async with generator.models.bind(body.model) as (served, _):
+        async with generator.models.acquire(body.model) as (served, _):
             result = await generator.threads.run(body, lambda: work(served))
         yield result
 
     return Reply(answer())
 
 
-def encode(served: Served, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:
+def encode(served: LoadedModel, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:
     """Also past the model's context, since that is how clients find out what fits."""
     if len(text) > MAX_TEXT_LENGTH:
         raise ApiError(400, f"{field} may have {MAX_TEXT_LENGTH} characters, and has {len(text)}.", field)
     return served.tokenizer.encode_all(text, add_special_tokens)
 
 
-def decode(served: Served, tokens: list[int], field: str) -> str:
+def decode(served: LoadedModel, tokens: list[int], field: str) -> str:
     check_tokens(tokens, max(served.tokenizer.vocab_size, served.engine.prepared.config.vocab_size), field)
     return served.tokenizer.decode(tokens)
 
@@ -66,7 +66,7 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
         if (body.prompt is None) != bool(body.messages):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
 
-        def work(served: Served) -> Json:
+        def work(served: LoadedModel) -> Json:
             text = body.render(served.tokenizer, served.settings) if body.prompt is None else body.prompt
             special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
             tokens = encode(served, text, special, "messages" if body.messages else "prompt")
@@ -88,7 +88,7 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
-        data = generator.models.gate.latest().tokenizer.data
+        data = generator.models.latest().tokenizer.data
         return {**data.special_tokens, "chat_template": data.chat_template}
 
     return router

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from hotseat_server.hosting.gate import Gate
-from hotseat_server.hosting.served import Served
+from hotseat_server.hosting.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,12 @@ class Listing:
     """The model that an adapter is for."""
 
 
-def list_adapters(served: Served, parent: str) -> dict[str, Listing]:
+def list_adapters(served: LoadedModel, parent: str) -> dict[str, Listing]:
     context = served.engine.prepared.plan.max_model_len
     return {name: Listing(context - each.info.soft_tokens, parent) for name, each in served.adapters.items()}
 
 
-class Models:
+class Host:
     """The one model that serves, under each of its names and with each of its adapters."""
 
     def __init__(self, gate: Gate) -> None:
@@ -31,8 +31,22 @@ class Models:
     def num_held(self) -> int:
         return self.gate.num_held
 
+    @property
+    def serving(self) -> LoadedModel | None:
+        """The model that answers a request which names none. None while such requests are held or refused."""
+        return self.gate.served
+
+    @property
+    def accepting(self) -> bool:
+        """Whether a request that names no model is answered, now or after a wait."""
+        return self.gate.accepting
+
+    def latest(self) -> LoadedModel:
+        """The model that serves or is being replaced, for questions that need no engine. Raises a 503 if none is."""
+        return self.gate.latest()
+
     @asynccontextmanager
-    async def bind(self, name: str | None) -> AsyncIterator[tuple[Served, str]]:
+    async def acquire(self, name: str | None) -> AsyncIterator[tuple[LoadedModel, str]]:
         """The revision to answer with, and the name to answer under."""
         async with self.gate.bind() as served:
             yield served, served.name_for(name)

@@ -46,7 +46,7 @@ class Users:
 
 
 @dataclass(frozen=True)
-class Served:
+class LoadedModel:
     """Two revisions that differ only in their names and adapters share the engine and its users."""
 
     revision: Revision
