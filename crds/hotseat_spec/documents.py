@@ -28,7 +28,7 @@ def _load(text: str) -> list[Any]:
     try:
         return [json.loads(text, object_pairs_hook=_without_repeats)]
     except json.JSONDecodeError:
-        return list(yaml.load_all(text, _Loader))
+        return list(yaml.load_all(text, _KubectlLoader))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _pasted_space(text: str) -> str:
     return f"; line {number} has a no-break space where a plain one belongs" if number else ""
 
 
-class _Loader(yaml.SafeLoader):
+class _KubectlLoader(yaml.SafeLoader):
     """Refuses a key that is given twice, where PyYAML would keep the last."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -68,13 +68,13 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _as_text(loader: _Loader, node: yaml.Node) -> str:
+def _as_text(loader: _KubectlLoader, node: yaml.Node) -> str:
     return str(node.value)
 
 
 # To kubectl a date and a lone = are text, and 1e-3 is a number.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
-_Loader.add_constructor("tag:yaml.org,2002:value", _as_text)
-_Loader.add_implicit_resolver(
+_KubectlLoader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
+_KubectlLoader.add_constructor("tag:yaml.org,2002:value", _as_text)
+_KubectlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}$"), "-+0123456789"
 )

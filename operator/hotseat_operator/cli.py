@@ -12,13 +12,13 @@ import yaml
 from kubernetes.aio.config.config_exception import ConfigException
 from pydantic import ValidationError
 
-from hotseat_operator import health
-from hotseat_operator.api import Api, ApiError, connect
-from hotseat_operator.config import OperatorConfig
-from hotseat_operator.metrics import Metrics
-from hotseat_operator.reconcile import Reconciler
-from hotseat_operator.watch import Watches
-from hotseat_operator.work_queue import WorkQueue
+from hotseat_operator.cluster.api import KubernetesApi, KubernetesError, connect
+from hotseat_operator.cluster.reconcile import Reconciler
+from hotseat_operator.cluster.watch import Watches
+from hotseat_operator.cluster.work_queue import WorkQueue
+from hotseat_operator.config.settings import OperatorConfig
+from hotseat_operator.monitoring import health
+from hotseat_operator.monitoring.metrics import OperatorMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ async def _run(config: OperatorConfig, health_port: int | None) -> None:
         raise StartError(f"no cluster to talk to; run it in a pod or set KUBECONFIG ({error})") from None
     # A pod's address may pass to another pod, so connections to them are not kept.
     async with connection, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
-        api = Api(connection)
+        api = KubernetesApi(connection)
         await _check_access(api, config.namespaces)
         where = ", ".join(config.namespaces) or "all namespaces"
         logger.info("Watching ModelServers in %s; the default server image is %s", where, config.server_image)
@@ -87,7 +87,7 @@ async def _run(config: OperatorConfig, health_port: int | None) -> None:
 
 
 async def _operate(reconciler: Reconciler, watches: Watches, health_port: int | None) -> None:
-    metrics = Metrics(reconciler.phases)
+    metrics = OperatorMetrics(reconciler.phases)
     queue = WorkQueue(metrics.counted(reconciler.reconcile))
     async with AsyncExitStack() as stack:
         if health_port:
@@ -109,11 +109,11 @@ def _give_up(error: BaseException) -> None:
     os._exit(1)
 
 
-async def _check_access(api: Api, namespaces: tuple[str, ...]) -> None:
+async def _check_access(api: KubernetesApi, namespaces: tuple[str, ...]) -> None:
     """Kopf looks for the CRD only once, and if it were missing would watch nothing without a word."""
     try:
         await api.check_access(namespaces)
-    except ApiError as error:
+    except KubernetesError as error:
         cause = "the ModelServer CRD is not installed" if error.code == 404 else str(error)
         raise StartError(f"cannot list ModelServers: {cause}") from None
     except (aiohttp.ClientError, TimeoutError) as error:

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from hotseat_operator.observed import Observed, template_of
-from hotseat_operator.plan import plan, read_spec
-from hotseat_operator.pods import Note, Pod
+from hotseat_operator.planning.observed import Observed, template_of
+from hotseat_operator.planning.plan import plan, read_spec
+from hotseat_operator.planning.pods import Explanation, Pod
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import ModelServerStatus
 from tests.operator.simulated_server import Killed, Server
@@ -100,9 +100,9 @@ class Cluster:
     def _seen(self, pod):
         fault = None
         if pod.placed and pod.image == "broken":
-            fault = Note("ImageNotPulled", "No such image.")
+            fault = Explanation("ImageNotPulled", "No such image.")
         elif pod.deaths >= 2 and not pod.server:
-            fault = Note("PodCrashing", "It keeps exiting.")
+            fault = Explanation("PodCrashing", "It keeps exiting.")
         return Pod(
             pod.name,
             pod.template,
@@ -112,7 +112,7 @@ class Cluster:
             terminating=pod.terminating,
             assignment=pod.annotation,
             server=pod.server.status() if pod.server and not pod.terminating else None,
-            unschedulable=None if pod.placed else Note("Unschedulable", "No GPU."),
+            unschedulable=None if pod.placed else Explanation("Unschedulable", "No GPU."),
             fault=fault,
             deaths=pod.deaths,
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hotseat_operator.children import covers
+from hotseat_operator.workloads.children import covers
 from tests.operator.world import World, applied
 
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from hotseat_operator.cli import StartError, read_config
-from hotseat_operator.config import OperatorConfig
-from hotseat_operator.policy import Policy
+from hotseat_operator.config.policy import Policy
+from hotseat_operator.config.settings import OperatorConfig
 from hotseat_spec.settings import PodSettings
 
 CHART = Path(__file__).parents[2] / "charts/hotseat"

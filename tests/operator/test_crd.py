@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hotseat_operator.names import HTTP_PORT, SERVER_LABEL
+from hotseat_operator.workloads.names import HTTP_PORT, SERVER_LABEL
 from hotseat_spec import crd
 from hotseat_spec.manifest import parse_manifest
 

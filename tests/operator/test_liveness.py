@@ -11,10 +11,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer, unused_port
 
-from hotseat_operator import health
-from hotseat_operator.metrics import Metrics
-from hotseat_operator.watch import Watches
-from hotseat_operator.work_queue import WorkQueue
+from hotseat_operator.cluster.watch import Watches
+from hotseat_operator.cluster.work_queue import WorkQueue
+from hotseat_operator.monitoring import health
+from hotseat_operator.monitoring.metrics import OperatorMetrics
 
 GROUPS = {
     "v1": ["namespaces", "services", "configmaps", "pods"],
@@ -76,7 +76,10 @@ async def operator(api, namespaces, monkeypatch):
                 return found
             await asyncio.sleep(0.02)
 
-    async with TestServer(app) as server, health.serve("127.0.0.1", port, watches, WorkQueue(None), Metrics({})):
+    async with (
+        TestServer(app) as server,
+        health.serve("127.0.0.1", port, watches, WorkQueue(None), OperatorMetrics({})),
+    ):
         monkeypatch.setattr(kopf, "login_via_client", lambda **_: kopf.ConnectionInfo(server=str(server.make_url(""))))
         task = asyncio.create_task(watches.run(keys.add, keys.add))
         try:

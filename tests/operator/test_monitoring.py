@@ -10,9 +10,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotseat_operator.metrics import Metrics
-from hotseat_operator.watch import Watches
-from hotseat_operator.work_queue import WorkQueue
+from hotseat_operator.cluster.watch import Watches
+from hotseat_operator.cluster.work_queue import WorkQueue
+from hotseat_operator.monitoring.metrics import OperatorMetrics
 from hotseat_server.hosting.gate import Gate
 from hotseat_server.metrics import server as server_metrics
 from hotseat_spec.status import Phase
@@ -32,7 +32,7 @@ def samples(text):
 def exported():
     server = server_metrics.Metrics(Gate())
     server.model_name = "chat"
-    operator = Metrics({("default", phase.lower()): phase for phase in get_args(Phase)})
+    operator = OperatorMetrics({("default", phase.lower()): phase for phase in get_args(Phase)})
     return samples(server.render()) + samples(operator.render(Watches([]), WorkQueue(None)))
 
 
@@ -87,7 +87,7 @@ def test_mistake_would_be_noticed(query, text, mistake, exported):
 
 def test_operator_counts_reconciles_and_forgets_old_phases():
     phases = {("a", "chat"): "Switching", ("a", "gone"): "Ready"}
-    metrics = Metrics(phases)
+    metrics = OperatorMetrics(phases)
 
     def scrape(name):
         found = samples(metrics.render(Watches([]), WorkQueue(None)))

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.pods import Note, evictions
+from hotseat_operator.planning.pods import Explanation, evictions
 from hotseat_spec.manifest import SpecError, parse_spec
 from hotseat_spec.server_status import Progress
 from tests.operator.world import START, World, moves
 
 BIGGER = {"limits": {"memory": "8Gi"}}
-NO_ROOM = Note("Unschedulable", "No GPU.")
+NO_ROOM = Explanation("Unschedulable", "No GPU.")
 
 
 def modes(steps):
@@ -68,7 +68,7 @@ def test_next_pod_waits_until_the_service_has_the_last_one_back():
 
 def test_pod_that_is_down_uses_the_budget_and_is_reassigned_at_once():
     world = World.serving("a", "b")
-    world.change("b", ready=False, server=None, fault=Note("PodCrashing", "Exits."))
+    world.change("b", ready=False, server=None, fault=Explanation("PodCrashing", "Exits."))
     assert moves(world.edit("org/new")) == {"b": "org/new"}
 
 

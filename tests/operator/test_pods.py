@@ -2,7 +2,7 @@
 
 import pytest
 
-from hotseat_operator.pods import Note, Pod, address
+from hotseat_operator.planning.pods import Explanation, Pod, address
 
 
 def pod_with(container=None, metadata=None, **status):
@@ -16,7 +16,7 @@ def pod_with(container=None, metadata=None, **status):
 
 RUNNING, BACKING_OFF = {"running": {}}, {"waiting": {"reason": "CrashLoopBackOff"}}
 EXITED = {"terminated": {"exitCode": 1, "message": "Traceback\nOSError: disk full\n"}}
-CRASHING = Note("PodCrashing", "Pod a keeps exiting, last with code 1: OSError: disk full")
+CRASHING = Explanation("PodCrashing", "Pod a keeps exiting, last with code 1: OSError: disk full")
 
 
 @pytest.mark.parametrize(
@@ -25,11 +25,11 @@ CRASHING = Note("PodCrashing", "Pod a keeps exiting, last with code 1: OSError: 
         ({"state": {"waiting": {"reason": "ContainerCreating"}}}, None),
         (
             {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}},
-            Note("ImageNotPulled", "Pod a cannot pull the image server:1: not found"),
+            Explanation("ImageNotPulled", "Pod a cannot pull the image server:1: not found"),
         ),
         (
             {"state": {"waiting": {"reason": "CreateContainerConfigError", "message": 'secret "hf" not found'}}},
-            Note("SecretNotFound", "There is no Secret hf in namespace ml, and pod a cannot start without it."),
+            Explanation("SecretNotFound", "There is no Secret hf in namespace ml, and pod a cannot start without it."),
         ),
         ({"state": RUNNING, "lastState": EXITED, "restartCount": 1}, None),
         ({"state": BACKING_OFF, "lastState": EXITED, "restartCount": 1}, CRASHING),
@@ -38,7 +38,7 @@ CRASHING = Note("PodCrashing", "Pod a keeps exiting, last with code 1: OSError: 
         ({"state": RUNNING, "lastState": EXITED, "restartCount": 9, "ready": True}, None),
         (
             {"state": BACKING_OFF, "lastState": {"terminated": {"reason": "OOMKilled", "exitCode": 137}}},
-            Note("OutOfMemory", "Pod a keeps running out of memory. Raise resources.limits.memory."),
+            Explanation("OutOfMemory", "Pod a keeps running out of memory. Raise resources.limits.memory."),
         ),
     ],
 )

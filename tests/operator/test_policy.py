@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hotseat_operator.policy import Policy, violation
+from hotseat_operator.config.policy import Policy, violation
 from hotseat_spec.manifest import parse_manifest, parse_spec
 from hotseat_spec.settings import PodSettings
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.pods import Note
+from hotseat_operator.planning.pods import Explanation
 from hotseat_spec.server_status import Failure
 from tests.operator.world import START, World, applied, moves
 
@@ -177,7 +177,7 @@ def test_new_pod_does_not_risk_an_untried_revision_beside_the_canary():
 def test_unschedulable_pod_is_reported_and_does_not_hold_up_a_switch():
     world = World.serving("b")
     world.edit(replicas=2)
-    world.add("a", unschedulable=Note("Unschedulable", "No GPU."))
+    world.add("a", unschedulable=Explanation("Unschedulable", "No GPU."))
     assert moves(world.edit("org/new")) == {"b": "org/new"}
     world.succeed("b")
     world.step()
@@ -197,7 +197,7 @@ def test_settings_go_to_all_pods_at_once_and_ready_waits_for_them():
     ("change", "reason", "holding"),
     [
         ({"server": None}, "PodUnreachable", {"Reconciling", "Available"}),
-        ({"server": None, "ready": False, "fault": Note("PodCrashing", "Exits.")}, "PodCrashing", {"Stalled"}),
+        ({"server": None, "ready": False, "fault": Explanation("PodCrashing", "Exits.")}, "PodCrashing", {"Stalled"}),
         ({"terminating": True}, "Starting", {"Reconciling"}),
     ],
 )

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.pods import Note
-from hotseat_operator.templates import needed_claims
+from hotseat_operator.planning.pods import Explanation
+from hotseat_operator.workloads.templates import needed_claims
 from hotseat_spec.manifest import parse_spec
 from tests.operator.world import START, World, applied, chart, moves
 
@@ -96,7 +96,7 @@ def fail_to_load(world):
 
 
 def fail_to_pull(world):
-    world.add("b", fault=Note("ImageNotPulled", "No such image."))
+    world.add("b", fault=Explanation("ImageNotPulled", "No such image."))
     assert world.step(now=START + timedelta(seconds=39)).status.failure is None
     world.facts["now"] = START + timedelta(seconds=41)
 
@@ -109,7 +109,7 @@ def never_reach_the_hub(world):
 
 
 def wait_too_long(world):
-    world.add("b", unschedulable=Note("Unschedulable", "No GPU."))
+    world.add("b", unschedulable=Explanation("Unschedulable", "No GPU."))
     assert world.step(now=START + timedelta(seconds=899)).status.failure is None
     world.facts["now"] = START + timedelta(seconds=901)
 

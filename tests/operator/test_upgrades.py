@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator import templates
-from hotseat_operator.pods import Note
-from hotseat_operator.upgrades import Upgrades
+from hotseat_operator.cluster.upgrades import Upgrades
+from hotseat_operator.planning.pods import Explanation
+from hotseat_operator.workloads import templates
 from tests.operator.world import START, World, applied, chart
 
 ROLLING = chart("server:2", roll_out_server_image=True)
@@ -37,7 +37,7 @@ def test_new_image_neither_restarts_a_roll_nor_retries_a_failed_one():
     del world.pods["a"]
     world.add("b")
     assert applied(world.step(config=chart("server:2"))) == []
-    world.change("b", fault=Note("ImageNotPulled", "No such image."))
+    world.change("b", fault=Explanation("ImageNotPulled", "No such image."))
     world.step(now=START + timedelta(minutes=1))
     assert "Stalled" in world.holding()
     assert applied(world.step(config=chart("server:3"))) == []
@@ -62,7 +62,7 @@ def test_bad_image_is_undone_and_keeps_the_turn_until_the_chart_changes():
     world = World.serving("a")
     world.step(config=ROLLING, may_upgrade=True)
     del world.pods["a"]
-    world.add("b", fault=Note("ImageNotPulled", "No such image."))
+    world.add("b", fault=Explanation("ImageNotPulled", "No such image."))
     world.step(now=START + timedelta(minutes=1))
     world.step()
     assert (world.status.upgrading, world.status.phase, image_of(world)) == (True, "Stalled", "server:1")

@@ -1,7 +1,7 @@
 import asyncio
 from itertools import pairwise
 
-from hotseat_operator.work_queue import WorkQueue
+from hotseat_operator.cluster.work_queue import WorkQueue
 
 
 def drive(job, scenario, **options):

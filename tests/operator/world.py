@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from hotseat_operator.children import Owner
-from hotseat_operator.config import OperatorConfig
-from hotseat_operator.observed import Observed, template_of
-from hotseat_operator.plan import plan, read_spec
-from hotseat_operator.pods import Pod
+from hotseat_operator.config.settings import OperatorConfig
+from hotseat_operator.planning.observed import Observed, template_of
+from hotseat_operator.planning.plan import plan, read_spec
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.workloads.children import Owner
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.server_status import Failure, RevisionStatus, ServerStatus
 from hotseat_spec.status import ModelServerStatus

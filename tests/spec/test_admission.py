@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hotseat_operator.plan import read_spec
+from hotseat_operator.planning.plan import read_spec
 from hotseat_spec import crd
 from hotseat_spec.admission import refusals
 from hotseat_spec.manifest import parse_object

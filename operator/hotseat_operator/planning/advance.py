@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from hotseat_operator import failures, templates
-from hotseat_operator.names import digest
-from hotseat_operator.observed import Observed, template_of
-from hotseat_operator.rollout import Rollout
+from hotseat_operator.planning import failures
+from hotseat_operator.planning.observed import Observed, template_of
+from hotseat_operator.planning.rollout import Rollout
+from hotseat_operator.workloads import templates
+from hotseat_operator.workloads.names import digest
 from hotseat_spec.assignment import Revision
 from hotseat_spec.settings import ModelServerSpec, ModelSettings
 from hotseat_spec.status import ModelServerStatus, Release, Template

@@ -2,10 +2,10 @@
 
 from datetime import datetime, timedelta
 
-from hotseat_operator.names import timestamp
-from hotseat_operator.observed import Observed
-from hotseat_operator.pods import Note, Pod
-from hotseat_operator.rollout import Rollout
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.planning.rollout import Rollout
+from hotseat_operator.workloads.names import timestamp
 from hotseat_spec.server_status import Failure
 from hotseat_spec.status import ModelServerStatus, Switch
 
@@ -52,35 +52,41 @@ def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: dateti
     return Switch(attempt=rollout.attempt, since=timestamp(now), deaths=deaths)
 
 
-def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Note | None:
+def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Explanation | None:
     """What a server cannot be relied on to report of itself: that it died, or that it hangs."""
     switch = switch_of(pod, rollout, status, now)
     if switch is None:
         return None
     source, limit = rollout.wanted.revision.model.source, rollout.spec.rollout.switch_timeout
     if switch.deaths is not None and pod.deaths > switch.deaths:
-        return Note("Killed", f"While it switched to {source}, the container of pod {pod.name} died {pod.last_exit}")
+        return Explanation(
+            "Killed", f"While it switched to {source}, the container of pod {pod.name} died {pod.last_exit}"
+        )
     if _seconds(datetime.fromisoformat(switch.since), now) > limit and not pod.fault:
-        return Note("Timeout", f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s).")
+        return Explanation(
+            "Timeout", f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s)."
+        )
     return None
 
 
-def _eviction(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Note | None:
+def _eviction(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Explanation | None:
     """A model that uses up the node's disk or memory would do the same to the pod that takes this one's place."""
     switching = {pod.name for pod in status.pods if pod.switch and pod.switch.attempt == rollout.attempt}
     for name, cause in observed.evicted:
         if name in switching:
             source = rollout.wanted.revision.model.source
-            return Note("Evicted", f"Pod {name} was evicted while it switched to {source}: {cause}")
+            return Explanation("Evicted", f"Pod {name} was evicted while it switched to {source}: {cause}")
     return None
 
 
-def _not_started(pods: list[Pod], rollout: Rollout, observed: Observed) -> Note | None:
+def _not_started(pods: list[Pod], rollout: Rollout, observed: Observed) -> Explanation | None:
     limit = rollout.spec.rollout.load_timeout
     late = [pod for pod in pods if not pod.started and _seconds(pod.created, observed.now) > limit]
     for pod in late:
         if not pod.unschedulable:
-            return Note("PodNotStarted", f"Pod {pod.name} did not start within rollout.loadTimeout ({limit:g} s).")
+            return Explanation(
+                "PodNotStarted", f"Pod {pod.name} did not start within rollout.loadTimeout ({limit:g} s)."
+            )
     return late[0].unschedulable if min(len(late), observed.unplaced) > rollout.surplus else None
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hotseat_operator.pods import Pod
+from hotseat_operator.planning.pods import Pod
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.server_status import Failure
 from hotseat_spec.settings import ModelServerSpec, ModelSettings

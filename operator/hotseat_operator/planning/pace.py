@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from hotseat_operator.observed import Observed
-from hotseat_operator.pods import Pod
-from hotseat_operator.rollout import Rollout
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.rollout import Rollout
 from hotseat_spec.assignment import Assignment
 
 _DELIVERY_TIME = timedelta(seconds=1.5)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from hotseat_operator import children, pace, policy, report, templates
-from hotseat_operator.advance import advance
-from hotseat_operator.names import Object
-from hotseat_operator.observed import Observed, template_of
-from hotseat_operator.pods import Note
-from hotseat_operator.rollout import Rollout
+from hotseat_operator.config import policy
+from hotseat_operator.planning import pace, report
+from hotseat_operator.planning.advance import advance
+from hotseat_operator.planning.observed import Observed, template_of
+from hotseat_operator.planning.pods import Explanation
+from hotseat_operator.planning.rollout import Rollout
+from hotseat_operator.workloads import children, templates
+from hotseat_operator.workloads.names import Object
 from hotseat_spec.admission import operator_refusals
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_spec
@@ -24,7 +26,7 @@ IDLE_POLL_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReconcilePlan:
     """Carried out in this order. The status comes first, since a pod forgets its failure once it is reassigned."""
 
     status: ModelServerStatus
@@ -46,29 +48,31 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
     return next(map(SpecError, operator_refusals(spec)), spec)
 
 
-def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> Plan:
+def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> ReconcilePlan:
     if isinstance(spec, SpecError):
         # Without the hash, even going back to the spec before this one counts as an edit.
         status = status.model_copy(update={"spec_hash": None})
-        return _stand_still(status, observed, "Stalled", Note("InvalidSpec", str(spec)))
+        return _stand_still(status, observed, "Stalled", Explanation("InvalidSpec", str(spec)))
     if violation := policy.violation(spec, observed.config.policy):
-        return _stand_still(status, observed, "Stalled", Note("NotAllowed", violation))
+        return _stand_still(status, observed, "Stalled", Explanation("NotAllowed", violation))
     for child in observed.children:
         # Somebody's own disruption budget simply takes the place of ours.
         if not observed.owner.owns(child) and child["kind"] != "PodDisruptionBudget":
             what = f"{child['kind']} {child['metadata']['name']}"
             if observed.owner.namesake_owns(child):
-                return _stand_still(status, observed, "Starting", Note("Waiting", f"The old {what} is being deleted."))
+                return _stand_still(
+                    status, observed, "Starting", Explanation("Waiting", f"The old {what} is being deleted.")
+                )
             taken = f"{what} exists and does not belong to this ModelServer. Delete it, or choose another name."
-            return _stand_still(status, observed, "Stalled", Note("NameTaken", taken))
+            return _stand_still(status, observed, "Stalled", Explanation("NameTaken", taken))
     if observed.refusal:
-        return _stand_still(status, observed, "Stalled", Note("Refused", observed.refusal))
+        return _stand_still(status, observed, "Stalled", Explanation("Refused", observed.refusal))
 
     rollout = advance(spec, status, observed)
     phase, note = report.describe(rollout, observed)
     new_status = report.status_of(status, observed, phase, note, rollout)
     assign = pace.assignments(rollout, observed)
-    return Plan(
+    return ReconcilePlan(
         status=new_status,
         events=report.events(status, new_status),
         apply=_outdated(_wanted_children(rollout, observed), observed),
@@ -78,11 +82,11 @@ def plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed:
     )
 
 
-def _stand_still(status: ModelServerStatus, observed: Observed, phase: Phase, note: Note) -> Plan:
+def _stand_still(status: ModelServerStatus, observed: Observed, phase: Phase, note: Explanation) -> ReconcilePlan:
     """Says what is wrong, and leaves whatever runs alone."""
     new_status = report.status_of(status, observed, phase, note)
     again_in = WAITING_POLL_SECONDS if note.reason in ("Waiting", "NameTaken") else SETTLED_POLL_SECONDS
-    return Plan(status=new_status, events=report.events(status, new_status), again_in=again_in)
+    return ReconcilePlan(status=new_status, events=report.events(status, new_status), again_in=again_in)
 
 
 def _wanted_children(rollout: Rollout, observed: Observed) -> list[Object]:

@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 import kopf
 
-from hotseat_operator.names import SERVER_LABEL
+from hotseat_operator.workloads.names import SERVER_LABEL
 from hotseat_spec import GROUP, PLURAL, VERSION
 
 _CHILDREN = (

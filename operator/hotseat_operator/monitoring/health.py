@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from hotseat_operator.metrics import Metrics
-from hotseat_operator.watch import Watches
-from hotseat_operator.work_queue import WorkQueue
+from hotseat_operator.cluster.watch import Watches
+from hotseat_operator.cluster.work_queue import WorkQueue
+from hotseat_operator.monitoring.metrics import OperatorMetrics
 
 # Enough for a watch to lose one connection and then work.
 _SILENT_PERIODS = 3
@@ -33,7 +33,7 @@ def problems(watches: Watches, queue: WorkQueue[tuple[str, str]], stuck_after: f
 
 @asynccontextmanager
 async def serve(
-    host: str | None, port: int, watches: Watches, queue: WorkQueue[tuple[str, str]], metrics: Metrics
+    host: str | None, port: int, watches: Watches, queue: WorkQueue[tuple[str, str]], metrics: OperatorMetrics
 ) -> AsyncIterator[None]:
     """Answers GET /health and GET /metrics. No host means every address, IPv4 and IPv6."""
 

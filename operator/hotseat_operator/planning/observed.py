@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from hotseat_operator.children import Owner
-from hotseat_operator.config import OperatorConfig
-from hotseat_operator.names import TEMPLATE_LABEL, Object
-from hotseat_operator.pods import Note, Pod
+from hotseat_operator.config.settings import OperatorConfig
+from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.workloads.children import Owner
+from hotseat_operator.workloads.names import TEMPLATE_LABEL, Object
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Observed:
     def child(self, kind: str, name: str) -> Object | None:
         return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
 
-    def pods_refused(self, template_id: str, patience: float = 0) -> Note | None:
+    def pods_refused(self, template_id: str, patience: float = 0) -> Explanation | None:
         """Why pods of this template cannot even be created. An exceeded quota counts after `patience` seconds."""
         deployment = self.deployment
         if not deployment or template_of(deployment) != template_id:
@@ -59,7 +59,7 @@ class Observed:
                     lasted = self.now - datetime.fromisoformat(condition["lastTransitionTime"])
                     if lasted.total_seconds() < patience or any(pod.terminating for pod in self.pods):
                         return None
-                return Note("PodsRefused", f"Pods cannot be created: {condition.get('message')}")
+                return Explanation("PodsRefused", f"Pods cannot be created: {condition.get('message')}")
         return None
 
 

@@ -8,7 +8,13 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from hotseat_operator.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, CONTAINER, TEMPLATE_LABEL, Object
+from hotseat_operator.workloads.names import (
+    ASSIGNED_AT_ANNOTATION,
+    ASSIGNMENT_ANNOTATION,
+    CONTAINER,
+    TEMPLATE_LABEL,
+    Object,
+)
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import RevisionStatus, ServerStatus
 
@@ -19,7 +25,7 @@ _MISSING = r'(secret|configmap) "([^"]+)" not found'
 
 
 @dataclass(frozen=True)
-class Note:
+class Explanation:
     """A CamelCase reason and a sentence, as conditions and Events have them."""
 
     reason: str
@@ -41,8 +47,8 @@ class Pod:
     assigned_at: datetime | None = None
     server: ServerStatus | None = None
     """None if /status did not answer."""
-    unschedulable: Note | None = None
-    fault: Note | None = None
+    unschedulable: Explanation | None = None
+    fault: Explanation | None = None
     """Why its container cannot start or keep running."""
     deaths: int = 0
     """How often its container has ended."""
@@ -59,7 +65,7 @@ class Pod:
         if scheduled.get("reason") == "Unschedulable":
             # The scheduler goes on to explain why preemption would not help, which only buries the cause.
             cause = scheduled.get("message", "").partition(" preemption:")[0]
-            unschedulable = Note("Unschedulable", f"Pod {name} cannot be scheduled: {cause}")
+            unschedulable = Explanation("Unschedulable", f"Pod {name} cannot be scheduled: {cause}")
         container = _container(pod)
         missing = (_missing(metadata, message) for message in mount_failures)
         # The restart count goes up only when the next container starts.
@@ -166,24 +172,24 @@ def _assigned_at(metadata: Object) -> datetime | None:
         return None
 
 
-def _missing(metadata: Object, message: str) -> Note | None:
+def _missing(metadata: Object, message: str) -> Explanation | None:
     match = re.search(_MISSING, message)
     # Our own ConfigMap is ours to put back.
     if match is None or match[2].endswith(f"-{metadata['labels'].get(TEMPLATE_LABEL)}"):
         return None
     kind = "Secret" if match[1] == "secret" else "ConfigMap"
     where = f"in namespace {metadata['namespace']}, and pod {metadata['name']} cannot start without it"
-    return Note(f"{kind}NotFound", f"There is no {kind} {match[2]} {where}.")
+    return Explanation(f"{kind}NotFound", f"There is no {kind} {match[2]} {where}.")
 
 
-def _fault(metadata: Object, container: Object) -> Note | None:
+def _fault(metadata: Object, container: Object) -> Explanation | None:
     name, state = metadata["name"], container.get("state", {})
     waiting = state.get("waiting", {})
     reason, detail = waiting.get("reason"), waiting.get("message", "")
     if reason in _IMAGE_FAULTS:
-        return Note("ImageNotPulled", f"Pod {name} cannot pull the image {container['image']}: {detail}")
+        return Explanation("ImageNotPulled", f"Pod {name} cannot pull the image {container['image']}: {detail}")
     if reason in _START_FAULTS:
-        return _missing(metadata, detail) or Note("PodCannotStart", f"Pod {name} cannot start: {detail}")
+        return _missing(metadata, detail) or Explanation("PodCannotStart", f"Pod {name} cannot start: {detail}")
 
     # A crash loop passes through Running and Terminated too, and should read the same throughout.
     end = _last_end(container)
@@ -191,8 +197,8 @@ def _fault(metadata: Object, container: Object) -> Note | None:
     if not (end and looping):
         return None
     if end.get("reason") == "OOMKilled":
-        return Note("OutOfMemory", f"Pod {name} keeps running out of memory. Raise resources.limits.memory.")
-    return Note("PodCrashing", f"Pod {name} keeps exiting, last {_last_exit(container)}")
+        return Explanation("OutOfMemory", f"Pod {name} keeps running out of memory. Raise resources.limits.memory.")
+    return Explanation("PodCrashing", f"Pod {name} keeps exiting, last {_last_exit(container)}")
 
 
 def _last_end(container: Object) -> Object:

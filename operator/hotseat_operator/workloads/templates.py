@@ -3,8 +3,8 @@
 import json
 import math
 
-from hotseat_operator.config import OperatorConfig
-from hotseat_operator.names import (
+from hotseat_operator.config.settings import OperatorConfig
+from hotseat_operator.workloads.names import (
     ASSIGNMENT_ANNOTATION,
     CONTAINER,
     HTTP_PORT,

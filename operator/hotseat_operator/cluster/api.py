@@ -7,7 +7,7 @@ from typing import Any
 
 from kubernetes.aio import client, config
 
-from hotseat_operator.names import Object
+from hotseat_operator.workloads.names import Object
 from hotseat_spec import API_VERSION, KIND, PLURAL
 
 FIELD_MANAGER = "hotseat-operator"
@@ -27,7 +27,7 @@ _RESOURCES = {
 _APPLY_PATCH = "application/apply-patch+yaml; charset=utf-8"
 
 
-class ApiError(Exception):
+class KubernetesError(Exception):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -43,14 +43,14 @@ async def connect() -> client.ApiClient:
     return client.ApiClient(configuration)
 
 
-class Api:
+class KubernetesApi:
     def __init__(self, connection: client.ApiClient) -> None:
         self._connection = connection
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
         try:
             return await self._call("GET", _path(kind, namespace, name))
-        except ApiError as error:
+        except KubernetesError as error:
             if error.code == 404:
                 return None
             raise
@@ -61,7 +61,7 @@ class Api:
         return [{"apiVersion": found["apiVersion"], "kind": kind} | item for item in found["items"]]
 
     async def check_access(self, namespaces: tuple[str, ...]) -> None:
-        """Raises ApiError unless the CRD is installed and we may list its resources there, or with none everywhere."""
+        """Raises KubernetesError unless ModelServers can be listed. No namespaces means all."""
         for namespace in namespaces or (None,):
             await self.find(KIND, namespace, limit="1")
 
@@ -84,7 +84,7 @@ class Api:
                 # Unlike an apply, this fails if somebody else has an object of the name.
                 collection = _path(body["kind"], body["metadata"]["namespace"])
                 await self._call("POST", collection, body, dryRun="All", fieldValidation="Strict")
-        except ApiError as error:
+        except KubernetesError as error:
             # An apply with an unknown field or a value of the wrong type is answered with 500.
             malformed = error.code == 500 and ("typed patch" in str(error) or "quantit" in str(error))
             if malformed or error.code in (400, 403, 422) or (error.code == 409 and not exists):
@@ -116,7 +116,7 @@ class Api:
         response: Any = await self._connection.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
         content = await response.read()
         if response.status >= 400:
-            raise ApiError(response.status, _message(content))
+            raise KubernetesError(response.status, _message(content))
         result: Object = json.loads(content)
         return result
 

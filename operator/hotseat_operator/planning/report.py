@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from hotseat_operator import failures
-from hotseat_operator.names import STATUS_PORT, timestamp
-from hotseat_operator.observed import Observed
-from hotseat_operator.pods import Note, Pod
-from hotseat_operator.rollout import Rollout
+from hotseat_operator.planning import failures
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.planning.rollout import Rollout
+from hotseat_operator.workloads.names import STATUS_PORT, timestamp
 from hotseat_spec.server_status import Progress
 from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, Switch
 
@@ -22,7 +22,7 @@ class Event:
     message: str
 
 
-def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Note]:
+def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
     """The one thing that a user most needs to know."""
     if trouble := _trouble(rollout, observed):
         return "Stalled", trouble
@@ -31,8 +31,8 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Note]:
     model = f"{revision.model.source} (revision {revision.id})"
     if len(pods) == count and all(_is_settled(pod, rollout) for pod in pods):
         if count == 0:
-            return "Ready", Note("ScaledToZero", "No replicas are wanted.")
-        return "Ready", Note("Serving", f"Serving {model}.")
+            return "Ready", Explanation("ScaledToZero", "No replicas are wanted.")
+        return "Ready", Explanation("Serving", f"Serving {model}.")
 
     if pause := _pause(rollout, pods, model):
         return "Paused", pause
@@ -41,15 +41,15 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Note]:
     if count and rollout.changes_template:
         downtime = " With one replica, nothing serves until the new pod is ready." if count == 1 else ""
         cause = "The chart's server image or defaults" if rollout.upgrading else "The pod template"
-        note = Note("ReplacingPods", f"{cause} changed, so new pods will serve {model}.{downtime}")
+        note = Explanation("ReplacingPods", f"{cause} changed, so new pods will serve {model}.{downtime}")
     elif count and (rollout.changes_revision or any(_is_switching(pod, revision.id) for pod in pods)):
-        phase, note = "Switching", Note("Switching", f"Switching to {model}.")
+        phase, note = "Switching", Explanation("Switching", f"Switching to {model}.")
     elif len(pods) > count:
-        note = Note("ScalingDown", f"Going down to {count} replicas.")
+        note = Explanation("ScalingDown", f"Going down to {count} replicas.")
     elif len(pods) == count and all(pod.ready and rollout.passed(pod) for pod in pods):
-        note = Note("ApplyingSettings", "Passing the new settings to the pods.")
+        note = Explanation("ApplyingSettings", "Passing the new settings to the pods.")
     else:
-        phase, note = "Starting", Note("Starting", f"Starting {model}.")
+        phase, note = "Starting", Explanation("Starting", f"Starting {model}.")
     return phase, _obstacle(observed) or note
 
 
@@ -61,7 +61,7 @@ def _is_settled(pod: Pod, rollout: Rollout) -> bool:
     return pod.ready and rollout.passed(pod) and pod.server is not None and pod.server.attempt == rollout.attempt
 
 
-def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Note | None:
+def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Explanation | None:
     """Once the pods that may move have arrived."""
     count, limit, wanted = rollout.spec.replicas, rollout.limit, rollout.wanted
     if limit is None or not count or not (rollout.changes_revision or rollout.changes_template):
@@ -76,16 +76,16 @@ def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Note | None:
         return None
     progress = f"{passed} of {count} replicas are updated to {model}."
     if rollout.spec.rollout.paused:
-        return Note("Paused", f"{progress} Unset rollout.paused to go on.")
-    return Note("Partitioned", f"{progress} Raise or unset rollout.partition to go on.")
+        return Explanation("Paused", f"{progress} Unset rollout.paused to go on.")
+    return Explanation("Partitioned", f"{progress} Raise or unset rollout.partition to go on.")
 
 
-def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
+def _trouble(rollout: Rollout, observed: Observed) -> Explanation | None:
     if rollout.failure:
-        return Note(rollout.failure.reason, rollout.failure.message)
+        return Explanation(rollout.failure.reason, rollout.failure.message)
     if observed.missing_claim:
         where = f"in namespace {observed.owner.namespace}"
-        return Note("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_claim} {where}.")
+        return Explanation("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_claim} {where}.")
     template = rollout.wanted.template.id
     for pod in observed.replicas:
         if pod.template != template:
@@ -93,25 +93,25 @@ def _trouble(rollout: Rollout, observed: Observed) -> Note | None:
         error = pod.server.error if pod.server else None
         # An error that names no revision is about an assignment that the server could not read.
         if error and (error.revision is None or rollout.error_of(pod)):
-            return Note(error.reason, error.message)
+            return Explanation(error.reason, error.message)
         if pod.fault:
             return pod.fault
     return observed.pods_refused(template, rollout.quota_patience)
 
 
-def _obstacle(observed: Observed) -> Note | None:
+def _obstacle(observed: Observed) -> Explanation | None:
     """What holds a rollout up but may well pass by itself, as when a cluster autoscaler adds a node."""
     leaving = any(pod.terminating for pod in observed.pods)
     for pod in observed.replicas:
         if pod.unschedulable and not leaving:
             return pod.unschedulable
         if pod.ready and pod.server is None:
-            return Note("PodUnreachable", f"Pod {pod.name} does not answer the operator on port {STATUS_PORT}.")
+            return Explanation("PodUnreachable", f"Pod {pod.name} does not answer the operator on port {STATUS_PORT}.")
     return None
 
 
 def status_of(
-    before: ModelServerStatus, observed: Observed, phase: Phase, note: Note, rollout: Rollout | None = None
+    before: ModelServerStatus, observed: Observed, phase: Phase, note: Explanation, rollout: Rollout | None = None
 ) -> ModelServerStatus:
     """The new status. With no rollout, what the old one remembers is kept."""
     pods = observed.replicas
@@ -176,9 +176,9 @@ def _download(progress: Progress | None) -> str | None:
 
 
 def _conditions(
-    before: ModelServerStatus, observed: Observed, phase: Phase, note: Note, ready: int
+    before: ModelServerStatus, observed: Observed, phase: Phase, note: Explanation, ready: int
 ) -> tuple[Condition, ...]:
-    def condition(type: str, holds: bool, why: Note) -> Condition:
+    def condition(type: str, holds: bool, why: Explanation) -> Condition:
         old = before.condition(type)
         status: Literal["True", "False"] = "True" if holds else "False"
         return Condition(
@@ -192,8 +192,8 @@ def _conditions(
             ),
         )
 
-    stalled, reconciling, quiet = phase == "Stalled", phase not in ("Ready", "Stalled"), Note(phase, "")
-    answers = Note("PodsReady", "A model answers.") if ready else Note("NoPodReady", "No model answers.")
+    stalled, reconciling, quiet = phase == "Stalled", phase not in ("Ready", "Stalled"), Explanation(phase, "")
+    answers = Explanation("PodsReady", "A model answers.") if ready else Explanation("NoPodReady", "No model answers.")
     return (
         condition("Ready", phase == "Ready", note),
         condition("Reconciling", reconciling, note if reconciling else quiet),

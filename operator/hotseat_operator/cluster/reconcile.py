@@ -9,15 +9,22 @@ from datetime import UTC, datetime
 import aiohttp
 from pydantic import ValidationError
 
-from hotseat_operator import pods, templates
-from hotseat_operator.api import FIELD_MANAGER, Api, ApiError
-from hotseat_operator.children import Owner
-from hotseat_operator.config import OperatorConfig
-from hotseat_operator.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, STATUS_PORT, Object, timestamp
-from hotseat_operator.observed import Observed
-from hotseat_operator.plan import Plan, plan, read_spec
-from hotseat_operator.report import Event
-from hotseat_operator.upgrades import Key, Upgrades
+from hotseat_operator.cluster.api import FIELD_MANAGER, KubernetesApi, KubernetesError
+from hotseat_operator.cluster.upgrades import Key, Upgrades
+from hotseat_operator.config.settings import OperatorConfig
+from hotseat_operator.planning import pods
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.planning.plan import ReconcilePlan, plan, read_spec
+from hotseat_operator.planning.report import Event
+from hotseat_operator.workloads import templates
+from hotseat_operator.workloads.children import Owner
+from hotseat_operator.workloads.names import (
+    ASSIGNED_AT_ANNOTATION,
+    ASSIGNMENT_ANNOTATION,
+    STATUS_PORT,
+    Object,
+    timestamp,
+)
 from hotseat_spec import API_VERSION, KIND
 from hotseat_spec.admission import CLAIM_NAME
 from hotseat_spec.server_status import ServerStatus
@@ -42,7 +49,7 @@ async def read_status(http: aiohttp.ClientSession, url: str) -> ServerStatus:
 
 @dataclass(frozen=True)
 class Reconciler:
-    api: Api
+    api: KubernetesApi
     http: aiohttp.ClientSession
     config: OperatorConfig
     phases: dict[Key, str] = field(default_factory=dict)
@@ -72,7 +79,7 @@ class Reconciler:
             steps = plan(spec, status, replace(observed, refusal=refusal))
         try:
             await self._execute(steps, resource, observed)
-        except ApiError as error:
+        except KubernetesError as error:
             if error.code not in (404, 409):
                 raise
             logger.debug("%s/%s changed under us: %s", *key, error)
@@ -82,7 +89,7 @@ class Reconciler:
             self._upgrades.end(key)
         return steps.again_in
 
-    async def _refusal(self, steps: Plan) -> str | None:
+    async def _refusal(self, steps: ReconcilePlan) -> str | None:
         for child in steps.apply:
             # A switch rewrites our ConfigMap, and nothing in a valid spec can make that fail.
             is_safe = child["kind"] == "ConfigMap" and "uid" in child["metadata"]
@@ -133,7 +140,7 @@ class Reconciler:
                 logger.debug("Pod %s gave no status: %r", metadata["name"], error)
         return pods.Pod.of(pod, server)
 
-    async def _execute(self, steps: Plan, resource: Object, observed: Observed) -> None:
+    async def _execute(self, steps: ReconcilePlan, resource: Object, observed: Observed) -> None:
         owner = observed.owner
         if (status := steps.status.to_fields()) != resource.get("status"):
             await self.api.write_status(resource, status)
@@ -169,5 +176,5 @@ class Reconciler:
         }
         try:
             await self.api.create(body)
-        except ApiError as error:
+        except KubernetesError as error:
             logger.warning("%s/%s: could not post an Event: %s", owner.namespace, owner.name, error)

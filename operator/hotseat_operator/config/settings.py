@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from hotseat_operator.policy import Policy
+from hotseat_operator.config.policy import Policy
 from hotseat_spec.base import Settings
 from hotseat_spec.settings import PodSettings
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from hotseat_operator.api import Api
+from hotseat_operator.cluster.api import KubernetesApi
 from hotseat_spec import KIND
 
 Key = tuple[str, str]
@@ -16,7 +16,7 @@ class Upgrades:
         self._loaded = False
         self._loading = asyncio.Lock()
 
-    async def load(self, api: Api, namespaces: tuple[str, ...]) -> None:
+    async def load(self, api: KubernetesApi, namespaces: tuple[str, ...]) -> None:
         async with self._loading:
             if self._loaded:
                 return

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kubernetes.utils.quantity import parse_quantity
 
-from hotseat_operator import templates
-from hotseat_operator.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, Object, digest
+from hotseat_operator.workloads import templates
+from hotseat_operator.workloads.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, Object, digest
 from hotseat_spec import API_VERSION, KIND
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import Template

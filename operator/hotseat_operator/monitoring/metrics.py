@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from hotseat_operator.watch import Watches
-from hotseat_operator.work_queue import WorkQueue
+from hotseat_operator.cluster.watch import Watches
+from hotseat_operator.cluster.work_queue import WorkQueue
 
 Key = tuple[str, str]
 Job = Callable[[Key], Awaitable[float | None]]
 
 
-class Metrics:
+class OperatorMetrics:
     def __init__(self, phases: Mapping[Key, str]) -> None:
         """`phases` holds each ModelServer's phase by its namespace and name, and is read at every scrape."""
         self._phases = phases
