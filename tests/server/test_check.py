@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from hotseat_engine import ModelError
 from hotseat_engine.loading.prepare import prepare
-from hotseat_engine.loading.preview import Outlines
+from hotseat_engine.preview import Outlines
 from hotseat_engine.spec.plan import Machine
 from hotseat_server.check.command import run
 from hotseat_server.cli.arguments import make_parser

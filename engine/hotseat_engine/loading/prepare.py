@@ -15,7 +15,7 @@ from hotseat_engine.loading.sources.locate import check_folder, is_s3, local_fol
 from hotseat_engine.loading.vocabulary import read_tokenizer
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.families import read_config
-from hotseat_engine.spec.config import DecoderConfig, Dtype
+from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan, choose_dtype, make_plan
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress, stamp
 from hotseat_spec.settings import EngineSettings, ModelSettings
@@ -70,7 +70,7 @@ def prepare(
     )
 
 
-def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> DecoderConfig:
+def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> ModelConfig:
     """From the folder's small files. Raises ModelError unless the model is supported with these settings."""
     config = replace(read_config(folder, model.trust_remote_code), pickled=model.allow_pickle)
     _check_settings(config, model, engine)
@@ -78,7 +78,7 @@ def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> De
 
 
 def plan_for(
-    config: DecoderConfig, stored: Dtype, model: ModelSettings, engine: EngineSettings, machine: Machine
+    config: ModelConfig, stored: Dtype, model: ModelSettings, engine: EngineSettings, machine: Machine
 ) -> Plan:
     dtype = choose_dtype(model.dtype, stored, machine, is_encoder=not config.causal)
     return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
@@ -105,7 +105,7 @@ def _fetch(
     return folder, commit
 
 
-def _check_settings(config: DecoderConfig, model: ModelSettings, engine: EngineSettings) -> None:
+def _check_settings(config: ModelConfig, model: ModelSettings, engine: EngineSettings) -> None:
     if config.quantization and model.quantization != "none":
         problem = f"The checkpoint is already quantized ({config.quantization.method}). Unset model.quantization."
         raise ModelError("BadConfig", problem)

@@ -16,7 +16,7 @@ from hotseat_engine.models.families import FAMILIES
 from hotseat_engine.models.files import Stored, stored_tensors, weight_files
 from hotseat_engine.models.layouts import part_heights, plain_name
 from hotseat_engine.models.parts import FLOATS, FourBit, Move, Part, can_cut, find_part, find_tensor, stack
-from hotseat_engine.spec.config import SMALLEST_GROUP, DecoderConfig, Dtype
+from hotseat_engine.spec.config import SMALLEST_GROUP, Dtype, ModelConfig
 from hotseat_kernels.quantized import Weight
 
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")
@@ -25,7 +25,7 @@ _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")
 class Checkpoint:
     """Making one reads little more than the files' headers, and raises ModelError unless they fit the config."""
 
-    def __init__(self, folder: Path, config: DecoderConfig) -> None:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.files = weight_files(folder, config.pickled)
         self.config = config
         tensors = [tensor for file in self.files for tensor in stored_tensors(file)]
@@ -84,7 +84,7 @@ class Checkpoint:
                     "UnsupportedModel", f"tensorParallelSize {shards} cannot cut this model: {why}. {advice}"
                 )
 
-    def _match(self, config: DecoderConfig) -> None:
+    def _match(self, config: ModelConfig) -> None:
         # A head of its own counts even if the config says that it is tied, as in transformers. Fine-tunes have them.
         if self._stored.keys() & {"lm_head.weight", "lm_head.qweight"}:
             config = replace(config, tied_head=False)

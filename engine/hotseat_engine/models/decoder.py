@@ -10,7 +10,7 @@ from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, Lora
 from hotseat_engine.models.rope import rope_table
 from hotseat_engine.models.weights import Linear, Norm, Weights
-from hotseat_engine.spec.config import DecoderConfig, Rope
+from hotseat_engine.spec.config import ModelConfig, Rope
 from hotseat_kernels.interface import Attention, Experts, HeadNorms, Kernels, KVCache, Rotation
 
 _Project = Callable[[Tensor, Linear], Tensor]
@@ -46,7 +46,7 @@ class _Layer:
 class Decoder:
     """One rank's part of the model. The first stage has both the embedding and the head, which are often one matrix."""
 
-    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels, group: Group, length: int) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, group: Group, length: int) -> None:
         """`length` is that of the longest sequence."""
         self._config, self._kernels, self._group = config, kernels, group
         shard = group.shard

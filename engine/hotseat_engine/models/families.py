@@ -18,13 +18,13 @@ from hotseat_engine.models.files import read_json
 from hotseat_engine.models.pooling import with_pooling
 from hotseat_engine.models.quantization import read_quantization
 from hotseat_engine.models.rope import read_rope
-from hotseat_engine.spec.config import DecoderConfig, Mixture, unsupported
+from hotseat_engine.spec.config import Mixture, ModelConfig, unsupported
 from hotseat_kernels.interface import Activation
 
 
 @dataclass(frozen=True)
 class Family:
-    read: Callable[[Any], DecoderConfig]
+    read: Callable[[Any], ModelConfig]
     """From the configuration as `transformers` loads it, which fills in defaults and renames old fields."""
     layout: layouts.Layout
 
@@ -64,7 +64,7 @@ def _windows(config: Any, by_layer: bool) -> tuple[int, ...]:
     return windows if any(windows) else ()
 
 
-def _like_llama(config: Any, rope: Mapping[str, Any] | None = None, partial_rope: bool = False) -> DecoderConfig:
+def _like_llama(config: Any, rope: Mapping[str, Any] | None = None, partial_rope: bool = False) -> ModelConfig:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rope = rope or config.rope_parameters
     if not partial_rope and rope.get("partial_rotary_factor") not in (None, 1):
@@ -73,7 +73,7 @@ def _like_llama(config: Any, rope: Mapping[str, Any] | None = None, partial_rope
     if rope.get("rope_type") == "yarn":
         # Qwen's instructions for a longer context add the scaling, and leave the limit as it was.
         positions = max(positions, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
-    return DecoderConfig(
+    return ModelConfig(
         family=config.model_type,
         vocab_size=config.vocab_size,
         max_positions=positions,
@@ -95,16 +95,16 @@ def _like_llama(config: Any, rope: Mapping[str, Any] | None = None, partial_rope
     )
 
 
-def _read_llama(config: Any) -> DecoderConfig:
+def _read_llama(config: Any) -> ModelConfig:
     mlp_biases = {"up", "down"} if config.mlp_bias else set()
     return replace(_like_llama(config), biased=_attention_biases(config) | mlp_biases)
 
 
-def _read_mistral(config: Any) -> DecoderConfig:
+def _read_mistral(config: Any) -> ModelConfig:
     return replace(_like_llama(config), windows=_windows(config, bool(getattr(config, "layer_types", None))))
 
 
-def _read_mixtral(config: Any) -> DecoderConfig:
+def _read_mixtral(config: Any) -> ModelConfig:
     mixture = Mixture(
         experts=config.num_local_experts,
         chosen=config.num_experts_per_tok,
@@ -114,19 +114,19 @@ def _read_mixtral(config: Any) -> DecoderConfig:
     return replace(_like_llama(config), windows=_windows(config, False), mixture=mixture)
 
 
-def _read_qwen2(config: Any) -> DecoderConfig:
+def _read_qwen2(config: Any) -> ModelConfig:
     _refuse(config, "dual_chunk_attention_config")
     return replace(_like_llama(config), biased=frozenset({"qkv"}), windows=_windows(config, True))
 
 
-def _read_qwen3(config: Any, by_layer: bool = True) -> DecoderConfig:
+def _read_qwen3(config: Any, by_layer: bool = True) -> ModelConfig:
     _refuse(config, "dual_chunk_attention_config")
     return replace(
         _like_llama(config), biased=_attention_biases(config), windows=_windows(config, by_layer), head_norms=True
     )
 
 
-def _read_qwen3_moe(config: Any) -> DecoderConfig:
+def _read_qwen3_moe(config: Any) -> ModelConfig:
     skipped = {layer for layer in range(config.num_hidden_layers) if (layer + 1) % config.decoder_sparse_step}
     mixture = Mixture(
         experts=config.num_experts,
@@ -138,7 +138,7 @@ def _read_qwen3_moe(config: Any) -> DecoderConfig:
     return replace(_read_qwen3(config, by_layer=False), mixture=mixture if mixture.experts else None)
 
 
-def _read_gemma2(config: Any, rope: Mapping[str, Any] | None = None) -> DecoderConfig:
+def _read_gemma2(config: Any, rope: Mapping[str, Any] | None = None) -> ModelConfig:
     return replace(
         _like_llama(config, rope),
         attention_scale=config.query_pre_attn_scalar**-0.5,
@@ -151,7 +151,7 @@ def _read_gemma2(config: Any, rope: Mapping[str, Any] | None = None) -> DecoderC
     )
 
 
-def _read_gemma3_text(config: Any) -> DecoderConfig:
+def _read_gemma3_text(config: Any) -> ModelConfig:
     # No Gemma 3 was trained with it, and implementations disagree on whether it counts.
     _refuse(config, "attn_logit_softcapping")
     ropes = config.rope_parameters
@@ -159,18 +159,18 @@ def _read_gemma3_text(config: Any) -> DecoderConfig:
     return replace(_read_gemma2(config, ropes["full_attention"]), window_rope=window_rope, head_norms=True)
 
 
-def _read_gemma3(config: Any) -> DecoderConfig:
+def _read_gemma3(config: Any) -> ModelConfig:
     return replace(_read_gemma3_text(config.text_config), family="gemma3", tied_head=bool(config.tie_word_embeddings))
 
 
-def _read_phi3(config: Any) -> DecoderConfig:
+def _read_phi3(config: Any) -> ModelConfig:
     return replace(_like_llama(config, partial_rope=True), windows=_windows(config, False))
 
 
-def _read_gpt2(config: Any) -> DecoderConfig:
+def _read_gpt2(config: Any) -> ModelConfig:
     _refuse(config, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
     head_size = config.n_embd // config.n_head
-    return DecoderConfig(
+    return ModelConfig(
         family="gpt2",
         vocab_size=config.vocab_size,
         max_positions=config.n_positions,
@@ -191,12 +191,12 @@ def _read_gpt2(config: Any) -> DecoderConfig:
     )
 
 
-def _read_bert(config: Any) -> DecoderConfig:
+def _read_bert(config: Any) -> ModelConfig:
     _refuse(config, "is_decoder", "add_cross_attention")
     if (positions := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
         raise unsupported(f"{positions} position embeddings")
     head_size = config.hidden_size // config.num_attention_heads
-    return DecoderConfig(
+    return ModelConfig(
         family=config.model_type,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,
@@ -219,7 +219,7 @@ def _read_bert(config: Any) -> DecoderConfig:
     )
 
 
-def _read_roberta(config: Any) -> DecoderConfig:
+def _read_roberta(config: Any) -> ModelConfig:
     offset = config.pad_token_id + 1
     return replace(_read_bert(config), max_positions=config.max_position_embeddings - offset, position_offset=offset)
 
@@ -242,7 +242,7 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 
-def read_config(folder: Path, trust_remote_code: bool = False) -> DecoderConfig:
+def read_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     """From the folder's small files alone. Raises ModelError for a model that cannot be run as it is meant to be."""
     path = folder / "config.json"
     fields = read_json(path)
@@ -270,7 +270,7 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> DecoderConfig:
     return config
 
 
-def _is_possible(config: DecoderConfig) -> bool:
+def _is_possible(config: ModelConfig) -> bool:
     sizes = (config.layers, config.heads, config.kv_heads, config.head_size, config.max_positions, config.vocab_size)
     return (
         min(sizes) > 0

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.batch import Batch
-from hotseat_engine.spec.config import DecoderConfig
+from hotseat_engine.spec.config import ModelConfig
 from hotseat_kernels.interface import Attention, Kernels, KVCache
 
 _PAGED = "hotseat"
@@ -30,7 +30,7 @@ class _Step:
 
 class ForeignDecoder:
     def __init__(
-        self, config: DecoderConfig, folder: Path, kernels: Kernels, compile: bool, on_loaded: Callable[[int], None]
+        self, config: ModelConfig, folder: Path, kernels: Kernels, compile: bool, on_loaded: Callable[[int], None]
     ) -> None:
         """Loads the weights, and tells `on_loaded` how many numbers each one had."""
         self.config = config
@@ -64,7 +64,7 @@ class ForeignDecoder:
         return (logits if self._picks_rows else logits[rows]).float().contiguous()
 
 
-def _load(config: DecoderConfig, folder: Path, dtype: torch.dtype) -> Any:
+def _load(config: ModelConfig, folder: Path, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     maker: Any = transformers.AutoModelForCausalLM
     try:

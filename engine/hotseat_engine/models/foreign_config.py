@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.pooling import MODULES_FILE
-from hotseat_engine.spec.config import DecoderConfig, Quantization
+from hotseat_engine.spec.config import ModelConfig, Quantization
 
 _PROBE = "hotseat_probe"
 _TOKENS = 3
@@ -39,7 +39,7 @@ class _DropsArgumentsError(_UnfitError):
 
 def read_foreign(
     folder: Path, fields: Mapping[str, Any], quantization: Quantization | None, trust_remote_code: bool
-) -> DecoderConfig:
+) -> ModelConfig:
     kind = fields["model_type"]
     if (folder / MODULES_FILE).exists():
         kinds = "bert, roberta, xlm-roberta or a native decoder family"
@@ -94,7 +94,7 @@ def _check_model(model: Any) -> None:
         raise _UnfitError("positions that start after the padding token, as RoBERTa's do")
 
 
-def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> DecoderConfig:
+def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> ModelConfig:
     transformers.AttentionInterface.register(_PROBE, _note_attention)
     transformers.AttentionMaskInterface.register(_PROBE, _note_mask)
     seen = _Seen()
@@ -130,7 +130,7 @@ def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> Decod
     heads, kv_heads, head_size = seen.shapes[0]
     mlp_size = getattr(text, "intermediate_size", None)
     # Of these, only the sizes are used: to plan memory and to make the cache.
-    return DecoderConfig(
+    return ModelConfig(
         family=config.model_type,
         vocab_size=min(output.logits.shape[-1], text.vocab_size),
         max_positions=positions,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hotseat_engine.spec.config import DecoderConfig
+from hotseat_engine.spec.config import ModelConfig
 
 # What wraps the layers depends on the class that saved them: with a head or none, beside a vision tower, under PEFT.
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|bert|roberta)\.)+")
@@ -34,13 +34,13 @@ class Layout:
     token_types: str | None = None
     """A table whose first row is added to every token."""
 
-    def parts(self, config: DecoderConfig, module: str) -> list[str]:
+    def parts(self, config: ModelConfig, module: str) -> list[str]:
         *numbers, kind = module.split(".")
         layer = int(numbers[0]) if numbers else config.layers
         parts = self.modules.get(module) or self.modules[f"expert_{kind}" if len(numbers) == 2 else kind]
         return [part.format(*numbers, previous=layer - 1) for part in parts]
 
-    def locate(self, config: DecoderConfig, stored_module: str) -> tuple[str, int, int, int] | None:
+    def locate(self, config: ModelConfig, stored_module: str) -> tuple[str, int, int, int] | None:
         """For a linear layer: our module, the layer's first row in it, and its outputs and inputs."""
         name = plain_name(stored_module)
         numbers = [word for word in name.split(".") if word.isdecimal()]
@@ -55,7 +55,7 @@ class Layout:
         return None
 
 
-def part_heights(config: DecoderConfig, rows: int, count: int) -> list[int]:
+def part_heights(config: ModelConfig, rows: int, count: int) -> list[int]:
     """The rows of each part of a stack: queries, keys and values, or equal ones."""
     if count == 3:
         return [heads * config.head_size for heads in (config.heads, config.kv_heads, config.kv_heads)]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.files import read_json
-from hotseat_engine.spec.config import DecoderConfig, Pooling, unsupported
+from hotseat_engine.spec.config import ModelConfig, Pooling, unsupported
 
 MODULES_FILE = "modules.json"
 _INPUT_FILES = ("sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json")
@@ -32,7 +32,7 @@ class _Module(msgspec.Struct):
     path: str = ""
 
 
-def with_pooling(config: DecoderConfig, folder: Path) -> DecoderConfig:
+def with_pooling(config: ModelConfig, folder: Path) -> ModelConfig:
     """The config as it is, unless this is an embedding model."""
     if (folder / MODULES_FILE).exists():
         pooling = _read_modules(folder)

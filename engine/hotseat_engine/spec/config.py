@@ -76,7 +76,7 @@ class Quantization(Struct, frozen=True, kw_only=True):
         return outputs * (inputs // 2 + 5 * groups) + 4 * inputs * self.act_order
 
 
-class DecoderConfig(Struct, frozen=True, kw_only=True):
+class ModelConfig(Struct, frozen=True, kw_only=True):
     family: str
     vocab_size: int
     max_positions: int

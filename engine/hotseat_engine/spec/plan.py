@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError, need_text, size_text
 from hotseat_engine.scheduling.scheduler import SCORES_PER_STEP
-from hotseat_engine.spec.config import DecoderConfig, Dtype
+from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.sharding import Shard
 from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
 from hotseat_spec.settings import EngineSettings
@@ -105,7 +105,7 @@ def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine
 
 
 def make_plan(
-    config: DecoderConfig,
+    config: ModelConfig,
     dtype: Dtype,
     max_model_len: int | None,
     settings: EngineSettings,
@@ -233,7 +233,7 @@ def with_cache_room(plan: Plan, room: int) -> Plan:
     )
 
 
-def _shards(config: DecoderConfig, settings: EngineSettings, machine: Machine) -> list[Shard]:
+def _shards(config: ModelConfig, settings: EngineSettings, machine: Machine) -> list[Shard]:
     """The first rank of each stage. Raises ModelError unless the model and the machine allow them."""
     size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     needs = f"tensorParallelSize {size} and pipelineParallelSize {stages} make {size * stages} ranks"

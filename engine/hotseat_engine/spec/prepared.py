@@ -8,7 +8,7 @@ from msgspec import Struct
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import check_length, check_tokens
-from hotseat_engine.spec.config import DecoderConfig
+from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.plan import Plan
 from hotseat_engine.tokenization.tokenizer import TokenizerData
 
@@ -32,7 +32,7 @@ class Prepared(Struct, frozen=True, kw_only=True):
     """Set for a model that was downloaded."""
     file_stamps: dict[str, tuple[int, int]]
     """The files that loading reads."""
-    config: DecoderConfig
+    config: ModelConfig
     tokenizer: TokenizerData
     eos_tokens: frozenset[int]
     plan: Plan

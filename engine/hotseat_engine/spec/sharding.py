@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.spec.config import DecoderConfig
+from hotseat_engine.spec.config import ModelConfig
 
 
 @dataclass(frozen=True)
 class Shard:
     """A block's first matrix is cut by its outputs and its second by its inputs, so ranks meet once a block."""
 
-    config: DecoderConfig
+    config: ModelConfig
     tensor_size: int = 1
     stages: int = 1
     rank: int = 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from hotseat_engine.api.errors import ModelError, need_text, size_text
-from hotseat_engine.loading.preview import Preview, ample_machine
+from hotseat_engine.preview import Preview, ample_machine
 from hotseat_engine.spec.plan import Machine, Plan
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_server.check.cards import CARDS, Card

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading.preview import Outlines, Preview
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
+from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.check import fit
 from hotseat_server.check.findings import Finding, of_error, unchecked

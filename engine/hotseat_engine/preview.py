@@ -17,7 +17,7 @@ from hotseat_engine.loading.sources.download import Wanted
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.files import read_json, stored_tensors, weight_files
-from hotseat_engine.spec.config import DecoderConfig, Dtype
+from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan
 from hotseat_engine.spec.prepared import Prepared, no_progress
 from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings
@@ -31,7 +31,7 @@ class Preview:
 
     model: ModelSettings
     engine: EngineSettings
-    config: DecoderConfig
+    config: ModelConfig
     dtype: Dtype
     commit: str | None
     prepared: Prepared | None
