@@ -13,7 +13,7 @@ from hotseat_engine.api.request import Sample
 from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
 from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.openai.requests import CompletionRequest
-from hotseat_server.generation.load import Threads
+from hotseat_server.generation.admission import Threads
 from hotseat_server.generation.logprobs import Logprobs
 from hotseat_server.http.body import Body
 

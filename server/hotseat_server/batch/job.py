@@ -13,6 +13,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 from rich.console import Console
 
+from hotseat_server.apis.app import make_app
 from hotseat_server.batch import progress
 from hotseat_server.batch.arguments import SERVER_CONCURRENCY
 from hotseat_server.batch.ledger import Ledger
@@ -20,7 +21,6 @@ from hotseat_server.batch.local import Local
 from hotseat_server.batch.remote import Remote, allow_connections
 from hotseat_server.batch.retries import Retries
 from hotseat_server.batch.runner import Runner
-from hotseat_server.http.app import make_app
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.terminal.console import log_throughput
 from hotseat_spec.settings import ServerSettings

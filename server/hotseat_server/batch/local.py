@@ -10,19 +10,19 @@ from starlette.datastructures import Headers
 from starlette.types import Message
 
 from hotseat_engine.process.launcher import Launcher
+from hotseat_server.apis.app import make_app
 from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
-from hotseat_server.generation.load import THREADS
-from hotseat_server.generation.path import Generator
+from hotseat_server.generation.admission import THREADS
+from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.gate import Gate
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loader import Loader
 from hotseat_server.hosting.note import AttemptNote
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.hosting.vector_space import VectorSpace
-from hotseat_server.http.app import make_app
 from hotseat_server.http.record import LogRequests
 from hotseat_server.metrics.server import Metrics
 from hotseat_server.terminal.console import ProgressDisplay
@@ -41,8 +41,8 @@ class Local:
         self.logs_stats = not settings.disable_log_stats
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
-        generator = Generator(Host(self._gate), self.metrics, lambda: settings)
-        self._app = LogRequests(make_app([openai_routes(generator), embedding_routes(generator)]), lambda: settings)
+        pipeline = Pipeline(Host(self._gate), self.metrics, lambda: settings)
+        self._app = LogRequests(make_app([openai_routes(pipeline), embedding_routes(pipeline)]), lambda: settings)
 
     @asynccontextmanager
     async def loaded(self) -> AsyncIterator[int]:

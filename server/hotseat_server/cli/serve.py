@@ -16,15 +16,17 @@ from hotseat_server.apis.admin.guard import Guard
 from hotseat_server.apis.admin.manager import Manager
 from hotseat_server.apis.admin.routes import admin_routes
 from hotseat_server.apis.admin.turns import Turns
+from hotseat_server.apis.app import make_app
 from hotseat_server.apis.kobold.info import kobold_info_routes
 from hotseat_server.apis.kobold.routes import kobold_routes
 from hotseat_server.apis.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
 from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.apis.openai.tokens import tokenizer_routes
+from hotseat_server.apis.status import status_routes
 from hotseat_server.cli.setup import Setup
-from hotseat_server.generation.load import THREADS
-from hotseat_server.generation.path import Generator
+from hotseat_server.generation.admission import THREADS
+from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.gate import Gate
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loader import Loader
@@ -32,7 +34,6 @@ from hotseat_server.hosting.note import AttemptNote
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.hosting.vector_space import VectorSpace
 from hotseat_server.http import stack
-from hotseat_server.http.app import make_app, status_routes
 from hotseat_server.http.connections import Recycle
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
@@ -75,8 +76,8 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         # It takes a request to load a model.
         return now.model_copy(update={"ready": True}) if setup.catalog and now.phase == "Idle" else now
 
-    generator = Generator(models, metrics, settings)
-    app = _api(generator, manager, setup, status_routes(status, metrics))
+    pipeline = Pipeline(models, metrics, settings)
+    app = _api(pipeline, manager, setup, status_routes(status, metrics))
     recycling = Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age)
     api = Listener(recycling, settings, setup.tls)
     probes = Listener(make_app([status_routes(status, metrics)]), settings)
@@ -125,18 +126,18 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     return told_to_stop in ended
 
 
-def _api(generator: Generator, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
-    settings, tokenizing = generator.settings, tokenizer_routes(generator)
-    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(generator.models)
+def _api(pipeline: Pipeline, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
+    settings, tokenizing = pipeline.settings, tokenizer_routes(pipeline)
+    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(pipeline.models)
     routers = [
-        openai_routes(generator),
-        embedding_routes(generator),
-        kobold_routes(generator, soft_prompts),
+        openai_routes(pipeline),
+        embedding_routes(pipeline),
+        kobold_routes(pipeline, soft_prompts),
         soft_prompt_routes(soft_prompts),
-        kobold_info_routes(generator.models, settings, setup.keys.is_needed),
+        kobold_info_routes(pipeline.models, settings, setup.keys.is_needed),
         admin_routes(manager, setup.overrides, guard),
         adapter_routes(manager, guard),
-        about_routes(settings, generator.models, setup.keys.is_needed),
+        about_routes(settings, pipeline.models, setup.keys.is_needed),
         state,
     ]
     app = make_app(routers, has_docs=True)

@@ -11,10 +11,10 @@ from pydantic import Field, PrivateAttr
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import MAX_LOGPROBS, SamplingParams
-from hotseat_server.generation.fields import SamplingFields, aliased
+from hotseat_server.generation.fields import SamplingFields
 from hotseat_server.generation.guides import Guide, GuideFields
 from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_server.http.body import Items
+from hotseat_server.http.body import Items, aliased
 from hotseat_server.http.errors import ApiError, unknown_model
 
 MAX_CHOICES = 128

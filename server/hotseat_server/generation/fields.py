@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from hotseat_engine.api.params import SAMPLER_ORDER, SamplingParams
 from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_server.http.body import Body, Items, T
+from hotseat_server.http.body import Body, Items, T, aliased
 from hotseat_server.http.errors import ApiError
 
 # Each API numbers its samplers in its own way. The place in the list is the number.
@@ -20,10 +20,6 @@ _APHRODITE_IDS = (
 _NAMES: Mapping[str, str] = {"top_p_top_k": "top_k top_p"} | {name: name for name in SAMPLER_ORDER}
 # A banned string shorter than this bans the tokens that contain it, which saves taking each of them back.
 _SHORT_BYTES = 12
-
-
-def aliased(*names: str, default: Any = None) -> Any:
-    return Field(default, validation_alias=AliasChoices(*names))
 
 
 def _listed(value: Any) -> Any:

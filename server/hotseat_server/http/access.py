@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import PAGE_PREFIX, Record, route_path
+from hotseat_server.http.record import PAGE_PREFIX, RequestRecord, route_path
 from hotseat_server.http.reply import error_response
 from hotseat_spec.server_status import Failure
 
@@ -101,7 +101,7 @@ class RequireKey:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record, headers = Record.of(scope), Headers(scope=scope)
+        record, headers = RequestRecord.of(scope), Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         digests = [_digest(key.encode("latin-1")) for key in offered if key]

@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 from starlette.requests import Request
 
 from hotseat_server.http.errors import ApiError
@@ -21,6 +21,11 @@ _HALF_A_CHARACTER = re.compile(rb"\\u(?:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A list whose first bad item is its only error, since a million errors would take long to word."""
+
+
+def aliased(*names: str, default: Any = None) -> Any:
+    """A field that clients send under any of several names."""
+    return Field(default, validation_alias=AliasChoices(*names))
 
 
 async def read_body(request: Request) -> bytes:

@@ -31,7 +31,7 @@ def route_path(scope: Scope) -> str:
 
 
 @dataclass
-class Record:
+class RequestRecord:
     id: str
     path: str
     headers: Headers
@@ -47,13 +47,13 @@ class Record:
         return self.key is not None
 
     @staticmethod
-    def of(scope: Scope) -> "Record":
+    def of(scope: Scope) -> "RequestRecord":
         if _KEY not in scope:
             headers = Headers(scope=scope)
             given = headers.get("x-request-id", "")
             name = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
-            scope[_KEY] = Record(name, route_path(scope), headers)
-        record: Record = scope[_KEY]
+            scope[_KEY] = RequestRecord(name, route_path(scope), headers)
+        record: RequestRecord = scope[_KEY]
         return record
 
 
@@ -65,7 +65,7 @@ class LogRequests:
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record, status = Record.of(scope), _HUNG_UP
+        record, status = RequestRecord.of(scope), _HUNG_UP
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -81,7 +81,7 @@ class LogRequests:
             if not self._settings().disable_log_requests and not is_routine:
                 self._log(scope["method"], status, record)
 
-    def _log(self, method: str, status: int, record: Record) -> None:
+    def _log(self, method: str, status: int, record: RequestRecord) -> None:
         head = {"id": record.id, "method": method, "path": record.path[:200], "status": status}
         fields = head | record.facts | {"seconds": round(time.monotonic() - record.arrived, 3)}
         if self._settings().request_log_format == "json":

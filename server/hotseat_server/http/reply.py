@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError, as_api_error
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 
 Json = dict[str, Any]
 
@@ -29,14 +29,14 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 
 def error_response(error: ApiError, scope: Scope) -> Response:
-    return json_response(_error_body(error, Record.of(scope)), error.status, error.headers)
+    return json_response(_error_body(error, RequestRecord.of(scope)), error.status, error.headers)
 
 
-def _is_kobold(record: Record) -> bool:
+def _is_kobold(record: RequestRecord) -> bool:
     return record.path.startswith(("/api/", "/props"))
 
 
-def _error_body(error: ApiError, record: Record) -> Json:
+def _error_body(error: ApiError, record: RequestRecord) -> Json:
     """In the shape of the route's API."""
     # The message may quote the prompt, so the log does not get it.
     record.facts["error"] = error.code or error.param or error.status
@@ -78,9 +78,9 @@ class Reply(Response):
         if not self._stream:
             return await json_response(first)(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        return await self._send_events(first, Record.of(scope), send)
+        return await self._send_events(first, RequestRecord.of(scope), send)
 
-    async def _send_events(self, first: Json, record: Record, send: Send) -> None:
+    async def _send_events(self, first: Json, record: RequestRecord, send: Send) -> None:
         is_kobold = _is_kobold(record)
 
         def event(body: Json, name: str = "message") -> bytes:

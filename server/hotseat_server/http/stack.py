@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_engine.api.errors import one_line
 from hotseat_server.http.access import Keys, RequireKey
-from hotseat_server.http.record import LogRequests, Record
+from hotseat_server.http.record import LogRequests, RequestRecord
 from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import ServerSettings
 
@@ -63,7 +63,7 @@ def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         now = settings()
         # Where a browser keeps public sites from the user's own machine, `*` is no reason to let them all in.
-        is_named = Record.of(scope).headers.get("origin") in (_LITE, *now.allowed_origins)
+        is_named = RequestRecord.of(scope).headers.get("origin") in (_LITE, *now.allowed_origins)
         await configured(now, is_named)(scope, receive, send)
 
     return call

@@ -11,7 +11,7 @@ from hotseat_engine.api.request import Stats
 from hotseat_engine.process.client import EngineClient
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_server.hosting.gate import Gate
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.adapters import AdapterUse
 from hotseat_server.metrics.requests import SECONDS, TOKENS, RequestMetrics, Timer
 from hotseat_spec.settings import ServerSettings
@@ -67,7 +67,7 @@ class Metrics(Collector):
         totals.cache_usage = self._gate.served.engine.stats.cache_usage if self._gate.served else 0.0
         return totals
 
-    def time_request(self, record: Record, settings: ServerSettings, held_seconds: float) -> Timer:
+    def time_request(self, record: RequestRecord, settings: ServerSettings, held_seconds: float) -> Timer:
         # A metric's labels are fixed, so these start afresh if the owner allows others.
         if self._requests.custom != settings.metric_labels:
             self._requests = RequestMetrics(settings.metric_labels)

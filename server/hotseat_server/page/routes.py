@@ -13,7 +13,7 @@ from fastapi.responses import FileResponse
 
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import json_response
 from hotseat_server.page.facts import model_facts
 from hotseat_server.page.ui_file import find_ui_file
@@ -58,7 +58,7 @@ def page_routes(settings: Callable[[], ServerSettings], models: Host, needs_key:
 
     @router.get("/page/facts")
     async def facts(request: Request) -> Response:
-        is_admitted = Record.of(request.scope).has_key or not needs_key
+        is_admitted = RequestRecord.of(request.scope).has_key or not needs_key
         body = {"isAdmitted": is_admitted, "models": model_facts(models) if is_admitted else []}
         return json_response(body, headers={"Cache-Control": "no-store"})
 

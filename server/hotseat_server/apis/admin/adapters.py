@@ -8,9 +8,8 @@ from pydantic import Field, ValidationError
 
 from hotseat_server.apis.admin.guard import Guard, outcome
 from hotseat_server.apis.admin.manager import Manager
-from hotseat_server.generation.fields import aliased
 from hotseat_server.hosting.loaded_model import names_of
-from hotseat_server.http.body import Body
+from hotseat_server.http.body import Body, aliased
 from hotseat_server.http.errors import ApiError, unknown_model
 from hotseat_server.http.reply import Json
 from hotseat_spec.assignment import Assignment

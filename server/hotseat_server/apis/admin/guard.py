@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fastapi import Request
 
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 from hotseat_spec.server_status import Failure
 
@@ -32,7 +32,7 @@ class Guard:
 
     def admit(self, request: Request, section: str) -> None:
         """`section` is the part of a spec that the route changes."""
-        record = Record.of(request.scope)
+        record = RequestRecord.of(request.scope)
         if not self.has_key:
             raise ApiError(403, "The admin routes are closed, since the server has no --admin-key.")
         if not record.is_admin:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request
 
 from hotseat_server.hosting.host import Host
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 from hotseat_spec.settings import ServerSettings
 
@@ -22,7 +22,9 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
         if not host.accepting:
             return {"result": "ReadOnly"}
         # Lite must get an answer here before it asks its user for the key.
-        name = host.latest().names[0] if Record.of(request.scope).has_key or not is_protected else "protected-model"
+        name = (
+            host.latest().names[0] if RequestRecord.of(request.scope).has_key or not is_protected else "protected-model"
+        )
         return {"result": f"hotseat/{name}"}
 
     @versioned.get("/info/version")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 
 # Where there are no keys, a client may still send one of its own.
 _CALLER_HEADERS = ("authorization", "x-api-key", "x-forwarded-for", "x-real-ip", "forwarded", "user-agent", "origin")
@@ -51,5 +51,5 @@ class Jobs:
 
 
 def _key(request: Request, genkey: str) -> Hashable:
-    headers = Record.of(request.scope).headers
+    headers = RequestRecord.of(request.scope).headers
     return genkey, request.client and request.client.host, *map(headers.get, _CALLER_HEADERS)

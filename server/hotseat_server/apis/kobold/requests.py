@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field, field_validator, model_validator
 
 from hotseat_server.generation.ask import Ask
-from hotseat_server.generation.fields import Listed, aliased
+from hotseat_server.generation.fields import Listed
 from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_server.http.body import Items
+from hotseat_server.http.body import Items, aliased
 
 _PENALTY_NAMES = ("rep_pen", "repetition_penalty", "repeat_penalty")
 _TOP_LOGPROBS = 5

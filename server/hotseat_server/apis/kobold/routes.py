@@ -15,11 +15,11 @@ from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.kobold.soft_prompts import SoftPrompts
 from hotseat_server.apis.openai.tokens import MAX_TEXT_LENGTH, ForModel, decode, encode, on_tokenizer
 from hotseat_server.generation.logprobs import Logprobs
-from hotseat_server.generation.path import Generator, Run
+from hotseat_server.generation.pipeline import Pipeline, Run
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body, Items, read_body
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
 
 
@@ -43,16 +43,16 @@ class IdsRequest(ForModel):
 
 
 class Generations:
-    def __init__(self, generator: Generator, soft_prompts: SoftPrompts) -> None:
+    def __init__(self, pipeline: Pipeline, soft_prompts: SoftPrompts) -> None:
         self.jobs = Jobs()
-        self._generator, self._soft_prompts = generator, soft_prompts
+        self._pipeline, self._soft_prompts = pipeline, soft_prompts
         self._started = time.monotonic()
         self._total = 0
         self._latest = {"last_process": 0.0, "last_eval": 0.0, "last_input_count": 0, "last_token_count": 0}
         self._latest |= {"last_seed": -1, "stop_reason": -1}
 
     def performance(self) -> Json:
-        load = len(self._generator.queue)
+        load = len(self._pipeline.queue)
         uptime = round(time.monotonic() - self._started, 1)
         return self._latest | {"total_gens": self._total, "queue": load, "idle": int(not load), "uptime": uptime}
 
@@ -65,7 +65,10 @@ class Generations:
 
         async def work() -> None:
             began = first = time.monotonic()
-            async with self._generator.run(body, Record.of(request.scope)) as run, aclosing(run.deltas()) as deltas:
+            async with (
+                self._pipeline.run(body, RequestRecord.of(request.scope)) as run,
+                aclosing(run.deltas()) as deltas,
+            ):
                 runs.append(run)
                 async for index, delta in deltas:
                     first = first if outputs else time.monotonic()
@@ -128,8 +131,8 @@ def _result(body: GenerateRequest, run: Run | None, deltas: list[Delta]) -> Json
     }
 
 
-def kobold_routes(generator: Generator, soft_prompts: SoftPrompts) -> APIRouter:
-    router, generations = APIRouter(prefix="/api", tags=["KoboldAI"]), Generations(generator, soft_prompts)
+def kobold_routes(pipeline: Pipeline, soft_prompts: SoftPrompts) -> APIRouter:
+    router, generations = APIRouter(prefix="/api", tags=["KoboldAI"]), Generations(pipeline, soft_prompts)
 
     @router.post("/latest/generate", include_in_schema=False)
     @router.post("/v1/generate", openapi_extra=GenerateRequest.openapi())
@@ -141,7 +144,7 @@ def kobold_routes(generator: Generator, soft_prompts: SoftPrompts) -> APIRouter:
         body = await GenerateRequest.read(request)
         if body.n > 1:
             raise ApiError(400, "n must be 1 in a stream, whose events do not say which result they are of.", "n")
-        return Reply(generations.answer(request, body, True), True, generator.settings().send_timeout)
+        return Reply(generations.answer(request, body, True), True, pipeline.settings().send_timeout)
 
     @router.get("/extra/generate/check", include_in_schema=False)
     @router.post("/extra/generate/check", openapi_extra=Genkey.openapi())
@@ -163,12 +166,12 @@ def kobold_routes(generator: Generator, soft_prompts: SoftPrompts) -> APIRouter:
             ids = encode(served, body.prompt, body.special)
             return {"value": len(ids), "ids": ids}
 
-        return on_tokenizer(generator, body, work)
+        return on_tokenizer(pipeline, body, work)
 
     @router.post("/extra/detokenize", openapi_extra=IdsRequest.openapi())
     async def detokenize_ids(request: Request) -> Response:
         body = await IdsRequest.read(request)
-        return on_tokenizer(generator, body, lambda at: {"result": decode(at, body.ids, "ids"), "success": True})
+        return on_tokenizer(pipeline, body, lambda at: {"result": decode(at, body.ids, "ids"), "success": True})
 
     @router.get("/extra/perf")
     async def performance() -> Json:

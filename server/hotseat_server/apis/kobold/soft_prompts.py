@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 
 
@@ -28,7 +28,7 @@ class SoftPrompts:
 
     def chosen(self, request: Request) -> str:
         """Nothing while it is not loaded."""
-        name = self._chosen.get(Record.of(request.scope).key)
+        name = self._chosen.get(RequestRecord.of(request.scope).key)
         return name if name and name in self.names() else ""
 
     def choose(self, request: Request, name: str) -> None:
@@ -36,7 +36,7 @@ class SoftPrompts:
             raise ApiError(
                 400, f"value must be empty, or one of the soft prompts: {', '.join(names) or 'none'}.", "value"
             )
-        self._chosen[Record.of(request.scope).key] = name
+        self._chosen[RequestRecord.of(request.scope).key] = name
 
 
 def soft_prompt_routes(soft_prompts: SoftPrompts) -> APIRouter:

@@ -14,11 +14,11 @@ from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.embedding import vectors
 from hotseat_server.apis.openai.requests import Texts, Unsupported, each_of
-from hotseat_server.generation.path import Generator
+from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
 from hotseat_server.metrics.requests import Timer
 
@@ -63,19 +63,19 @@ class EmbeddingRequest(Body):
         ]
 
 
-def embedding_routes(generator: Generator) -> APIRouter:
+def embedding_routes(pipeline: Pipeline) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
     @router.post("/embeddings", openapi_extra=EmbeddingRequest.openapi())
     async def embed(request: Request) -> Response:
-        return Reply(_answer(generator, Record.of(request.scope), await EmbeddingRequest.read(request)))
+        return Reply(_answer(pipeline, RequestRecord.of(request.scope), await EmbeddingRequest.read(request)))
 
     return router
 
 
-async def _answer(generator: Generator, record: Record, body: EmbeddingRequest) -> AsyncGenerator[Json, None]:
+async def _answer(pipeline: Pipeline, record: RequestRecord, body: EmbeddingRequest) -> AsyncGenerator[Json, None]:
     count, params, checked = body.count_inputs(), SamplingParams(priority=body.priority), time.monotonic()
-    async with generator.models.acquire(body.model) as (served, name):
+    async with pipeline.models.acquire(body.model) as (served, name):
         held = time.monotonic() - checked
         record.facts.update(model=name, revision=served.revision.id, held_seconds=round(held, 3))
         if served.engine.prepared.config.pooling is None:
@@ -83,11 +83,11 @@ async def _answer(generator: Generator, record: Record, body: EmbeddingRequest) 
             raise ApiError(
                 400, f"The model {name} generates text, and gives no embeddings. {advice}", "model", "wrong_route"
             )
-        with generator.queue.enter(count, body.priority):
-            prompts = await generator.threads.run(body, lambda: body.tokenize(served))
-            await generator.log_prompts(record, served, prompts)
+        with pipeline.queue.enter(count, body.priority):
+            prompts = await pipeline.threads.run(body, lambda: body.tokenize(served))
+            await pipeline.log_prompts(record, served, prompts)
             tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
-            timer = generator.metrics.time_request(record, generator.settings(), held)
+            timer = pipeline.metrics.time_request(record, pipeline.settings(), held)
             try:
                 embeddings = await _embed(served, prompts, params, timer)
             finally:

@@ -11,10 +11,9 @@ from hotseat_server.apis.openai.calls import FORMATS, CallFormat, detect_format
 from hotseat_server.apis.openai.conversation import Conversation
 from hotseat_server.apis.openai.tools import forcing_grammar
 from hotseat_server.generation.ask import MAX_SEQUENCES, Ask, keep_end
-from hotseat_server.generation.fields import aliased
 from hotseat_server.generation.guides import Guide
 from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_server.http.body import Fields, Items
+from hotseat_server.http.body import Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
 
 

@@ -12,14 +12,14 @@ from fastapi import APIRouter, Request, Response
 from hotseat_engine.api.request import Delta
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.apis.openai.shapes import ChatChoice, Choice, TextChoice, usage
-from hotseat_server.generation.path import Generator
+from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Listing
 from hotseat_server.http.errors import unknown_model
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
 
 
-def openai_routes(generator: Generator) -> APIRouter:
+def openai_routes(pipeline: Pipeline) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
 
@@ -28,16 +28,16 @@ def openai_routes(generator: Generator) -> APIRouter:
         return {"id": name, "object": "model", "created": started, "owned_by": "hotseat"} | more
 
     def reply(request: Request, body: OpenAIRequest, shape: type[Choice]) -> Response:
-        bodies = _answer(generator, Record.of(request.scope), body, shape)
-        return Reply(bodies, body.stream, generator.settings().send_timeout)
+        bodies = _answer(pipeline, RequestRecord.of(request.scope), body, shape)
+        return Reply(bodies, body.stream, pipeline.settings().send_timeout)
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(*pair) for pair in generator.models.listings().items()]}
+        return {"object": "list", "data": [card(*pair) for pair in pipeline.models.listings().items()]}
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Json:
-        listings = generator.models.listings()
+        listings = pipeline.models.listings()
         if name not in listings:
             raise unknown_model(name, listings)
         return card(name, listings[name])
@@ -53,11 +53,13 @@ def openai_routes(generator: Generator) -> APIRouter:
     return router
 
 
-async def _answer(generator: Generator, record: Record, body: Any, shape: type[Choice]) -> AsyncGenerator[Json, None]:
+async def _answer(
+    pipeline: Pipeline, record: RequestRecord, body: Any, shape: type[Choice]
+) -> AsyncGenerator[Json, None]:
     """The chunks of a stream, or else the one whole answer."""
     outputs: defaultdict[int, list[Delta]] = defaultdict(list)
     choices: dict[int, Choice] = {}
-    async with generator.run(body, record) as run, aclosing(run.deltas()) as deltas:
+    async with pipeline.run(body, record) as run, aclosing(run.deltas()) as deltas:
         options = body.stream_options
         head = {
             "id": f"{shape.id_prefix}-{record.id}",

@@ -11,7 +11,7 @@ from hotseat_server.apis.openai.calls import Call, CallReader, detect_format
 from hotseat_server.apis.openai.reasoning import ReasoningReader
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.generation.logprobs import Logprobs
-from hotseat_server.generation.path import Run
+from hotseat_server.generation.pipeline import Run
 from hotseat_server.http.reply import Json
 
 

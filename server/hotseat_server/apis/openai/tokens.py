@@ -7,7 +7,7 @@ from pydantic import Field, StrictInt
 
 from hotseat_engine.api.request import check_tokens
 from hotseat_server.apis.openai.conversation import MAX_MESSAGES, Conversation, Message
-from hotseat_server.generation.path import Generator
+from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body, Items
 from hotseat_server.http.errors import ApiError
@@ -34,12 +34,12 @@ class DetokenizeRequest(ForModel):
     tokens: Items[StrictInt] = Field(max_length=MAX_TEXT_LENGTH)
 
 
-def on_tokenizer(generator: Generator, body: ForModel, work: Callable[[LoadedModel], Json]) -> Response:
+def on_tokenizer(pipeline: Pipeline, body: ForModel, work: Callable[[LoadedModel], Json]) -> Response:
     """Answers with what `work` returns, on a thread."""
 
     async def answer() -> AsyncGenerator[Json, None]:
-        async with generator.models.acquire(body.model) as (served, _):
-            result = await generator.threads.run(body, lambda: work(served))
+        async with pipeline.models.acquire(body.model) as (served, _):
+            result = await pipeline.threads.run(body, lambda: work(served))
         yield result
 
     return Reply(answer())
@@ -57,7 +57,7 @@ def decode(served: LoadedModel, tokens: list[int], field: str) -> str:
     return served.tokenizer.decode(tokens)
 
 
-def tokenizer_routes(generator: Generator) -> APIRouter:
+def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
     router = APIRouter(tags=["Tokenizer"])
 
     @router.post("/tokenize", openapi_extra=TokenizeRequest.openapi())
@@ -79,16 +79,16 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
                 answer["token_strs"] = list(map(served.tokenizer.backend.id_to_token, tokens))
             return answer
 
-        return on_tokenizer(generator, body, work)
+        return on_tokenizer(pipeline, body, work)
 
     @router.post("/detokenize", openapi_extra=DetokenizeRequest.openapi())
     async def detokenize(request: Request) -> Response:
         body = await DetokenizeRequest.read(request)
-        return on_tokenizer(generator, body, lambda served: {"prompt": decode(served, body.tokens, "tokens")})
+        return on_tokenizer(pipeline, body, lambda served: {"prompt": decode(served, body.tokens, "tokens")})
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
-        data = generator.models.latest().tokenizer.data
+        data = pipeline.models.latest().tokenizer.data
         return {**data.special_tokens, "chat_template": data.chat_template}
 
     return router

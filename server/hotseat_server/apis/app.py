@@ -1,43 +1,16 @@
-"""The HTTP application: the APIs, and the routes that say how the server is."""
+"""Makes the ASGI application that holds a set of routes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hotseat_engine.api.errors import RequestError
 from hotseat_server.http.errors import ApiError, as_api_error
 from hotseat_server.http.reply import error_response
-from hotseat_server.metrics.server import Metrics
-from hotseat_spec.server_status import ServerStatus
-
-
-def status_routes(status: Callable[[], ServerStatus], metrics: Metrics) -> APIRouter:
-    router = APIRouter(tags=["Server"])
-
-    @router.get("/health")
-    async def health() -> dict[str, bool]:
-        return {"alive": True}
-
-    @router.get("/ready")
-    async def ready() -> Response:
-        now = status()
-        return JSONResponse({"ready": now.ready, "phase": now.phase}, 200 if now.ready else 503)
-
-    @router.get("/status")
-    async def get_status() -> Response:
-        return JSONResponse(status().model_dump(mode="json"))
-
-    @router.get("/metrics")
-    async def get_metrics() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    return router
 
 
 class _App(FastAPI):

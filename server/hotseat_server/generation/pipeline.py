@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta
+from hotseat_server.generation.admission import Queue, Threads
 from hotseat_server.generation.ask import Ask, Prompt
 from hotseat_server.generation.beams import search_beams
 from hotseat_server.generation.guides import Grammars
-from hotseat_server.generation.load import Queue, Threads
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import Record
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
 from hotseat_spec.settings import ServerSettings
@@ -110,7 +110,7 @@ class Run:
                     yield number * ask.n + rank, delta
 
 
-class Generator:
+class Pipeline:
     def __init__(self, models: Host, metrics: Metrics, settings: Callable[[], ServerSettings]) -> None:
         self.models = models
         self.settings = settings
@@ -120,7 +120,7 @@ class Generator:
         self._grammars = Grammars()
 
     @asynccontextmanager
-    async def run(self, ask: Ask, record: Record) -> AsyncIterator[Run]:
+    async def run(self, ask: Ask, record: RequestRecord) -> AsyncIterator[Run]:
         """The request, checked against the revision that will answer it. That stays loaded until the block ends."""
         priority = ask.priority or 0
         with self.queue.enter(ask.width, priority):
@@ -155,7 +155,7 @@ class Generator:
                         first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),
                     )
 
-    async def log_prompts(self, record: Record, served: LoadedModel, prompts: Iterable[list[int]]) -> None:
+    async def log_prompts(self, record: RequestRecord, served: LoadedModel, prompts: Iterable[list[int]]) -> None:
         if (settings := self.settings()).log_prompts:
             texts = (served.tokenizer.decode(tokens[: settings.max_log_len]) for tokens in prompts)
             record.facts["prompt"] = await asyncio.to_thread(lambda: "\n".join(texts)[: settings.max_log_len])
