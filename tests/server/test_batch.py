@@ -18,8 +18,9 @@ from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 from rich.console import Console
 
-from hotseat_server.batch import command, progress, retries, urls
+from hotseat_server.batch import progress, retries, urls
 from hotseat_server.cli.arguments import make_parser
+from hotseat_server.cli.batch import SOME_FAILED
 from tests.support.batch import choices, echo, faulty, in_process, jsonl, request, results
 
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")
@@ -380,4 +381,4 @@ def test_the_example_job_resumes_and_is_not_retried_for_bad_lines():
     arguments = make_parser().parse_args([each.replace("$(MEMORY_LIMIT)", "4096") for each in container["args"]])
     assert arguments.resume
     assert arguments.port == container["ports"][0]["containerPort"]
-    assert command.SOME_FAILED in job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
+    assert SOME_FAILED in job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]

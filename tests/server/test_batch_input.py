@@ -21,7 +21,7 @@ def read(content, size=1 << 16):
     ledger = Ledger()
     for piece in pieces.split(content[at : at + size] for at in range(0, len(content), size)):
         ledger.add(read_request(piece))
-    return list(ledger.left())
+    return list(ledger.remaining())
 
 
 FORMS = {
@@ -138,7 +138,7 @@ def test_the_file_is_never_held_whole(start, end, last):
     try:
         for piece in pieces.split(chunks()):
             ledger.add(read_request(piece))
-        assert sum(each.code is None for each in ledger.left()) == 400
+        assert sum(each.code is None for each in ledger.remaining()) == 400
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

@@ -16,8 +16,8 @@ from hotseat_engine import ModelError
 from hotseat_engine.loading.prepare import prepare
 from hotseat_engine.preview import Outlines
 from hotseat_engine.spec.plan import Machine
-from hotseat_server.check.command import run
 from hotseat_server.cli.arguments import make_parser
+from hotseat_server.cli.check import run
 from hotseat_spec.settings import EngineSettings, ModelSettings
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.hub import FaultyHub

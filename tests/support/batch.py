@@ -8,8 +8,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from hotseat_server.batch.command import run
 from hotseat_server.cli.arguments import make_parser
+from hotseat_server.cli.batch import run
 
 COMMAND = (sys.executable, "-m", "hotseat_server", "batch")
 

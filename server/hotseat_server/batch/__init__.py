@@ -1,4 +1,5 @@
-"""`hotseat batch`. The input is read into a ledger on disk, and each request goes to the routes of the HTTP API.
+"""Batch jobs. The input is read into a ledger on disk, and each request goes to the routes of the HTTP API.
 
-Those are in this process or at --server, and nothing else differs. The output is all the state that a run leaves.
+The routes run in this process or on a remote server, and nothing else differs. The output is the only state that a run
+leaves. This package parses no arguments, and does not validate request bodies.
 """

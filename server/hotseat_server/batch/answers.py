@@ -1,4 +1,4 @@
-"""What comes back from the routes, wherever they run."""
+"""A route's answer, in one form for routes in this process and for those of a remote server."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ import msgspec
 class Answer:
     status: int
     body: bytes
-    """JSON on one line. If something else came, it is an error object that quotes its start."""
+    """JSON on one line. Content that is not JSON is replaced by an error object that quotes its start."""
     is_json: bool
     request_id: str
     retry_after: str
@@ -30,7 +30,7 @@ class Answer:
 
     @cached_property
     def error(self) -> dict[str, Any]:
-        """OpenAI's error object. Some servers leave out what is around it."""
+        """OpenAI's error object. Some servers send it bare, without the `error` key around it."""
         with contextlib.suppress(ValueError):
             match msgspec.json.decode(self.body):
                 case {"error": dict(found)} | dict(found):

@@ -1,93 +1,82 @@
-"""Puts together what runs while requests do, and takes it down at the end or at a signal."""
+"""One batch from start to end: read the input, subtract the stored results, send the rest, and report."""
 
-import argparse
-import asyncio
 import contextlib
 import logging
-import signal
-import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+import sqlite3
+import sys
+import time
+from collections.abc import Iterator
 
-from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
-from rich.console import Console
-
-from hotseat_server.apis.app import make_app
-from hotseat_server.batch import progress
-from hotseat_server.batch.arguments import SERVER_CONCURRENCY
+from hotseat_server.batch import results
+from hotseat_server.batch.dispatcher import Dispatcher
+from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.ledger import Ledger
 from hotseat_server.batch.local import Local
-from hotseat_server.batch.remote import Remote, allow_connections
-from hotseat_server.batch.retries import Retries
-from hotseat_server.batch.runner import Runner
-from hotseat_server.http.listener import Listener, url_of
-from hotseat_server.terminal.console import log_throughput
-from hotseat_spec.settings import ServerSettings
+from hotseat_server.batch.output import ResultWriter
+from hotseat_server.batch.progress import Tally
+from hotseat_server.batch.remote import RemoteServer
+from hotseat_server.batch.sending import SendOptions, send_remaining
+from hotseat_server.batch.source import Source
 
 logger = logging.getLogger(__name__)
 
 
-class Job:
-    def __init__(self, arguments: argparse.Namespace, ledger: Ledger, runner: Runner, tally: progress.Tally) -> None:
-        self._arguments, self._ledger, self._runner, self._tally = arguments, ledger, runner, tally
-
-    async def run(self, routes: Local | Remote, metrics: socket.socket | None) -> signal.Signals | None:
-        """Returns the signal that cut it short, if one did."""
-        received: list[signal.Signals] = []
-        work = asyncio.create_task(self._work(routes, metrics))
-
-        def stop(number: signal.Signals) -> None:
-            if not received and work.cancel():
-                received.append(number)
-
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        await asyncio.wait([work])
-        if work.cancelled():
-            return received[0]
-        work.result()
-        return None
-
-    async def _work(self, routes: Local | Remote, metrics: socket.socket | None) -> None:
-        arguments, console = self._arguments, Console(stderr=True)
-        # The bar would be drawn over results that go to the same terminal.
-        has_bar = console.is_terminal and not self._runner.writes_to_terminal
-        async with contextlib.AsyncExitStack() as stack:
-            if metrics is not None:
-                render = routes.metrics.render if isinstance(routes, Local) else bytes
-                await stack.enter_async_context(_beside(_serve_metrics(metrics, self._tally, render)))
-            if isinstance(routes, Local):
-                name, most = "The engine", await stack.enter_async_context(routes.loaded())
-                stats = log_throughput(routes.metrics.totals, lambda: routes.logs_stats and not has_bar)
-                await stack.enter_async_context(_beside(stats))
-            else:
-                name, most = str(routes.url), SERVER_CONCURRENCY
-                allow_connections(arguments.max_concurrency or most)
-            showing = progress.draw_bar(self._tally, console) if has_bar else progress.log_lines(self._tally)
-            await stack.enter_async_context(_beside(showing))
-            retries = Retries(routes.send, name, arguments.retry_timeout, self._tally)
-            await self._runner.run(self._ledger.left(), retries.answer, arguments.max_concurrency or most)
+def run_job(source: Source, output: ResultWriter, routes: Local | RemoteServer, options: SendOptions) -> Tally:
+    """Raises BatchError, or SystemExit after a signal. Bad files are refused before a model loads."""
+    try:
+        with contextlib.closing(Ledger()) as ledger:
+            tally = _fill_ledger(source, output, ledger)
+            with _reporting(output, tally):
+                dispatcher = Dispatcher(output, tally)
+                if ledger.needs_model():
+                    send_remaining(ledger, dispatcher, routes, options)
+                else:
+                    for request in ledger.remaining():
+                        dispatcher.write(results.refused(request))
+                output.finish()
+            return tally
+    except sqlite3.OperationalError as error:
+        raise BatchError(f"The requests cannot be kept in a temporary file: {error}. Set TMPDIR.") from None
 
 
-@contextlib.asynccontextmanager
-async def _beside(job: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    task = asyncio.create_task(job)
+def _fill_ledger(source: Source, output: ResultWriter, ledger: Ledger) -> Tally:
+    for request in source.requests():
+        ledger.add(request)
+    if ledger.size == 0:
+        # Most likely the program that writes the input has failed, and success would hide that.
+        raise BatchError(f"There is no request in {source}.")
+    tally = Tally(ledger.size)
+    for number, result in output.stored_results():
+        outcome = ledger.mark_done(result.id, result.custom_id)
+        if outcome != "marked":
+            which = "" if result.custom_id is None else f" (custom_id {result.custom_id!r:.100})"
+            why = "an earlier line answers too" if outcome == "repeated" else f"is not in {source}, or has changed"
+            problem = f"Line {number} of {output}{which} answers a request that {why}."
+            raise BatchError(f"{problem} Delete that line, or give another output if this is another batch.")
+        tally.count(result.has_failed)
+    tally.earlier = tally.done
+    if tally.earlier:
+        logger.info("Resuming: %d of %d requests have a result in %s", tally.earlier, tally.total, output)
+    return tally
+
+
+@contextlib.contextmanager
+def _reporting(output: ResultWriter, tally: Tally) -> Iterator[None]:
+    """However the batch ends, its last line says how much was done and where the results are."""
+    began = time.monotonic()
     try:
         yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
+    except BatchError as error:
+        raise BatchError(f"{error}{_what_is_left(output, tally)}") from None
+    except SystemExit:
+        print(f"hotseat: Stopped by a signal.{_what_is_left(output, tally)}", file=sys.stderr)
+        raise
+    level, seconds = logging.WARNING if tally.failed else logging.INFO, time.monotonic() - began
+    logger.log(level, "%s. This run took %.1f s. The results are in %s", tally, seconds, output)
 
 
-async def _serve_metrics(listening: socket.socket, tally: progress.Tally, render_engine: Callable[[], bytes]) -> None:
-    router, registry = APIRouter(), CollectorRegistry()
-    registry.register(tally)
-
-    @router.get("/metrics")
-    async def get_metrics() -> Response:
-        return Response(generate_latest(registry) + render_engine(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    logger.info("Metrics: %s/metrics", url_of(listening))
-    settings = ServerSettings()
-    await Listener(make_app([router]), lambda: settings).serve([listening])
+def _what_is_left(output: ResultWriter, tally: Tally) -> str:
+    if tally.done == 0:
+        return ""
+    rest = ", and --resume does the rest" if tally.done < tally.total else ""
+    return f" {tally}." + (f" The results are kept in {output}{rest}." if output.can_resume else "")

@@ -7,10 +7,10 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Literal
 
-from hotseat_server.batch.requests import Request
+from hotseat_server.batch.requests import BatchRequest
 
 _ID = re.compile(r"batch_req_h[0-9a-f]{32}")
-_COLUMNS = ", ".join(Request._fields)
+_COLUMNS = ", ".join(BatchRequest._fields)
 _SCHEMA = f"""
 PRAGMA journal_mode = OFF;
 CREATE TABLE requests ({_COLUMNS});
@@ -27,8 +27,8 @@ class Ledger:
         self._db.executescript(_SCHEMA)
         self.size = 0
 
-    def add(self, request: Request) -> None:
-        """A result's id is a digest of its request, so a later run can tell what it answers wherever that now is."""
+    def add(self, request: BatchRequest) -> None:
+        """Gives the request a digest of itself as its id, so a later run matches its result even if lines moved."""
         content = _digest(json.dumps([request.custom_id, request.url]).encode(), request.body)
         name = content if request.custom_id is None else _digest(request.custom_id.encode())
         earlier = self._db.execute("SELECT first_place, count FROM names WHERE name = ?", [name]).fetchone()
@@ -46,7 +46,7 @@ class Ledger:
         self.size += 1
 
     def mark_done(self, result_id: str, custom_id: str | None) -> Literal["marked", "unknown", "repeated"]:
-        """A result that another program wrote has only its custom_id to go by."""
+        """A result that another program wrote is matched by its custom_id alone."""
         if _ID.fullmatch(result_id):
             found = self._db.execute("SELECT id FROM requests WHERE id = ?", [result_id]).fetchone()
         else:
@@ -56,14 +56,14 @@ class Ledger:
             return "unknown"
         return "marked" if self._db.execute("INSERT OR IGNORE INTO done VALUES (?)", found).rowcount else "repeated"
 
-    def has_work(self) -> bool:
-        """Whether any request that is left needs a model."""
-        return any(request.code is None for request in self.left())
+    def needs_model(self) -> bool:
+        """Whether any remaining request can be sent. The others get their error with no model."""
+        return any(request.code is None for request in self.remaining())
 
-    def left(self) -> Iterator[Request]:
-        """In the file's order."""
+    def remaining(self) -> Iterator[BatchRequest]:
+        """The requests that have no result, in the file's order."""
         query = f"SELECT {_COLUMNS} FROM requests WHERE id NOT IN done ORDER BY rowid"
-        return map(Request._make, self._db.execute(query))
+        return map(BatchRequest._make, self._db.execute(query))
 
     def close(self) -> None:
         self._db.close()

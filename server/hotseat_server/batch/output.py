@@ -1,4 +1,4 @@
-"""Where the results go. Nothing that is there is changed before the first new result, and then only if asked."""
+"""Writes the results. Existing output changes only if a flag allows it, and not before the first new result."""
 
 import contextlib
 import fcntl
@@ -28,17 +28,17 @@ _SYNC_SECONDS = 5
 _CHOICE = "Add --resume to do only the rest, or --overwrite to start again."
 
 
-def open_output(given: str, source: Source, existing: Existing, state: Path, stdout: int) -> "Output":
+def open_output(given: str, source: Source, existing: Existing, state: Path, stdout: int) -> "ResultWriter":
     if is_url(given):
         return Upload(Url(given, "--output-file"), source, existing, state)
-    return Output(stdout if given in _STDOUT else Path(given), source, existing)
+    return ResultWriter(stdout if given in _STDOUT else Path(given), source, existing)
 
 
-class Output:
+class ResultWriter:
     """A file or a stream. Each result is one write, so a kill can tear only the last line."""
 
     def __init__(self, target: Path | int, source: Source, existing: Existing) -> None:
-        """A number is the descriptor of standard output."""
+        """An integer `target` is the descriptor of standard output."""
         path = target if isinstance(target, Path) else None
         self._path, self._existing = path, existing
         self._name = str(path or "standard output")
@@ -58,7 +58,7 @@ class Output:
             if is_regular and identity_of(self._fd) == source.identity:
                 raise _same_place(source)
             if self.can_resume:
-                self._claim()
+                self._lock()
             elif existing == "resume":
                 raise BatchError(f"--resume needs a file or a URL to read, and {self} is neither.")
         except BatchError:
@@ -68,11 +68,11 @@ class Output:
     def __str__(self) -> str:
         return self._name
 
-    def earlier(self) -> Iterator[tuple[int, results.Earlier]]:
-        """The results to resume from, with their line numbers. A torn last line is not among them, and will go."""
+    def stored_results(self) -> Iterator[tuple[int, results.StoredResult]]:
+        """The results to resume from, with their line numbers. The next write drops a torn last line."""
         if self._existing != "resume":
             return
-        decoder, offset = msgspec.json.Decoder(results.Earlier), 0
+        decoder, offset = msgspec.json.Decoder(results.StoredResult), 0
         with open(self._fd, "rb", closefd=False) as file:
             file.seek(0)
             for number, line in enumerate(file, 1):
@@ -101,7 +101,7 @@ class Output:
                 self._sync()
 
     def finish(self) -> None:
-        """Every request has its result."""
+        """Makes the output durable. Call it once every request has its result."""
         self.write(b"")
         with self._writing():
             self._sync()
@@ -111,7 +111,7 @@ class Output:
             self._path.unlink(missing_ok=True)
         os.close(self._fd)
 
-    def _claim(self) -> None:
+    def _lock(self) -> None:
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -137,8 +137,8 @@ class Output:
             raise BatchError(f"{self} cannot be written: {error.strerror}.") from None
 
 
-class Upload(Output):
-    """A file that is PUT once it is complete, and deleted only then. Its name comes from the URL, for --resume."""
+class Upload(ResultWriter):
+    """A local file that is PUT when complete, and then deleted. It is named after the URL, so --resume finds it."""
 
     def __init__(self, url: Url, source: Source, existing: Existing, state: Path) -> None:
         if url.identity == source.identity:
@@ -153,7 +153,7 @@ class Upload(Output):
         self._is_new = os.fstat(self._fd).st_size == 0
         try:
             if not self._may_replace:
-                self._look()
+                self._check_url()
         except BaseException:
             self.close()
             raise
@@ -176,23 +176,23 @@ class Upload(Output):
     def _exists(self) -> BatchError:
         return BatchError(f"An earlier run left results for {self._url} in {self}. {_CHOICE}")
 
-    def _look(self) -> None:
-        """Finds what is at the URL now, and not after hours of work."""
+    def _check_url(self) -> None:
+        """Looks for a file at the URL at the start, so that a conflict does not show only after hours of work."""
         try:
             chunks = self._url.get()
         except TransferError as error:
-            # A URL that is signed for PUT answers nothing else.
+            # A URL that is signed for PUT refuses a GET.
             if error.status not in (404, 410):
                 logger.warning("%s If there is a file, only the PUT's If-None-Match will protect it.", error)
             return
         for chunk in chunks:
             if self._existing != "resume":
                 raise BatchError(f"{self._url} exists. {_CHOICE}")
-            self._take_over(chunk, chunks)
+            self._merge_download(chunk, chunks)
         self._may_replace = True
 
-    def _take_over(self, first: bytes, rest: Iterator[bytes]) -> None:
-        """Makes our file begin with what is at the URL, so that the upload loses none of that."""
+    def _merge_download(self, first: bytes, rest: Iterator[bytes]) -> None:
+        """Makes the local file begin with the URL's content, so that the upload loses none of those results."""
         offset, chunk = 0, first
         with self._writing(), open(self._fd, "ab", closefd=False) as file:
             size = os.fstat(self._fd).st_size

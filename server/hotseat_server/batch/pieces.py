@@ -14,19 +14,20 @@ from dataclasses import dataclass
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.http.body import MAX_BODY_BYTES
 
-# Room for the largest body, even if it is written with escapes.
+# This leaves room for the largest body, even if it is written with escapes.
 MAX_CHARACTERS = 4 * MAX_BODY_BYTES
 
 _START_CHARACTERS = 1 << 16
 # Joining files leaves byte-order marks between lines, and DOS tools end a file with Ctrl-Z.
 _SPACE = " \t\n\ufeff\x1a"
-# Unless it starts as a log does, or its first line is whole and an object follows. Those are JSON Lines with bad lines.
+# A file that starts with `[` is an array, unless it starts like a log line (`[INFO] ...`) or its first line is complete
+# and an object follows. Those two are JSON Lines with a bad first line.
 _ARRAY = re.compile(r"\s*\[(?!\w[^\n\]{\"]*\][^\n]*\n)(?![^\n]*[^\s,:\[{][ \t]*\n\s*\{)")
 _INDENTED = re.compile(r'\s*\{[ \t]*\n\s*"')
 _VALUE = re.compile(f"[^{_SPACE},]")
 _TOKEN = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|["\[\]{},]')
 
-# No text decodes to a lone surrogate, so one marks the place of bad bytes, and only their request fails.
+# No text decodes to a lone surrogate, so a surrogate can mark bad bytes, and only their request fails.
 _MARK = "hotseat.mark"
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
@@ -35,13 +36,13 @@ codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 class Piece:
     text: str
     line: int
-    """Where it starts, from 1."""
+    """The line on which the text starts, counting from 1."""
     item: int | None = None
-    """Its number in an array, whose items may all be on one line."""
+    """The request's number if the file is an array, whose items may all be on one line."""
 
 
 def split(chunks: Iterable[bytes]) -> Iterator[Piece]:
-    """The first chunk has four bytes at least, if the file does. Raises BatchError if requests cannot be told apart."""
+    """Raises BatchError if requests cannot be told apart. The encoding is detected from the first chunk's 4 bytes."""
     text = _Text(_decode(iter(chunks)))
     while len(text.held) < _START_CHARACTERS and text.read_more():
         pass
@@ -59,7 +60,7 @@ def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
 
 
 class _Text:
-    """A window on the file. What is not yet taken is `held` from `at` on, and starts on `line`."""
+    """A window on the file. The text not yet taken is `held[at:]`, and starts on line number `line`."""
 
     def __init__(self, parts: Iterator[str]) -> None:
         self.held, self.at, self.line = "", 0, 1
@@ -75,7 +76,7 @@ class _Text:
         return taken
 
     def read_more(self) -> bool:
-        """Doubles what is not yet taken, so that a long request is not searched many times. False at the end."""
+        """Doubles the window, so that a long request is not searched many times. Returns False at the file's end."""
         parts, added = [self.held[self.at :]], 0
         while added <= len(parts[0]) and (part := next(self._parts, None)) is not None:
             parts.append(part)
@@ -89,7 +90,7 @@ def _lines(text: _Text) -> Iterator[Piece]:
         line, start = text.line, ""
         while (end := text.held.find("\n", text.at)) < 0:
             if text.is_full:
-                # Enough of it is kept to see that it is too long.
+                # Only the line's start is kept, which is enough to show that the line is too long.
                 passed = text.take(len(text.held))
                 start = start or passed
             if not text.read_more():
@@ -127,7 +128,7 @@ def _skip_to_value(text: _Text) -> bool:
 
 
 def _end_of_value(held: str, start: int) -> int | None:
-    """Only strings and brackets count, so a value with another fault costs no more than itself."""
+    """Looks only at strings and brackets, so that any other syntax error spoils just the value that has it."""
     depth = 0
     for token in _TOKEN.finditer(held, start):
         mark = token[0]

@@ -1,4 +1,4 @@
-"""How far a batch is: its counts, and their showing on a terminal, in a log and as metrics."""
+"""A batch's progress: its counts, shown as a bar on a terminal, as log lines and as metrics."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ class Tally(Collector):
     succeeded: int = 0
     failed: int = 0
     earlier: int = 0
-    """Of those two, the ones that an earlier run did."""
+    """How many of the succeeded and failed requests an earlier run did."""
     retries: int = 0
 
     @property

@@ -14,10 +14,11 @@ from hotseat_server.batch.urls import NETWORK_ERRORS, Url, cause
 _SPARE_FILES = 64
 
 
-class Remote:
+class RemoteServer:
     """Each request has a connection of its own, so a Service spreads them over its replicas."""
 
-    def __init__(self, server: str, key: str | None, timeout: float) -> None:
+    def __init__(self, server: str, *, key: str | None, timeout: float, default_concurrency: int) -> None:
+        self.default_concurrency = default_concurrency
         self.url = Url(server, "--server", follows_redirects=False)
         self._root = self.url.path.rstrip("/").removesuffix("/v1")
         self._timeout = timeout or None

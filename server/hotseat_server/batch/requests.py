@@ -1,4 +1,4 @@
-"""Reads one request of a batch file. What is in its body is for the routes to judge."""
+"""Reads one request of a batch file. The routes, and not this module, validate its body."""
 
 import difflib
 import json
@@ -13,7 +13,7 @@ CHAT, COMPLETIONS, EMBEDDINGS = URLS = ("/v1/chat/completions", "/v1/completions
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     """A row of the ledger."""
 
     line: int
@@ -22,10 +22,10 @@ class Request(NamedTuple):
     url: str = ""
     body: bytes = b""
     code: str | None = None
-    """Set if it cannot be sent, as is `problem`, which says why."""
+    """The error code of a request that cannot be sent. `problem` then says why."""
     problem: str = ""
     id: str = ""
-    """That of its result. The ledger gives it."""
+    """The id of the request's result, which the ledger assigns."""
 
     @property
     def place(self) -> str:
@@ -33,11 +33,11 @@ class Request(NamedTuple):
 
 
 class _Refused(Exception):
-    """The arguments are a code and a sentence."""
+    """The request cannot be sent. The arguments are an error code and a sentence."""
 
 
-def read_request(piece: Piece) -> Request:
-    request = Request(piece.line, piece.item)
+def read_request(piece: Piece) -> BatchRequest:
+    request = BatchRequest(piece.line, piece.item)
     try:
         fields = _parse(piece)
         custom_id = fields.get("custom_id")
@@ -49,7 +49,7 @@ def read_request(piece: Piece) -> Request:
         return request._replace(url=_url(fields), body=_body(fields))
     except _Refused as refused:
         code, problem = refused.args
-        # In place of a body it has its text, which tells it from other requests that were refused.
+        # The raw text stands in for the body, so that refused requests get different ids.
         return request._replace(body=_encode(piece.text[:MAX_BODY_BYTES]), code=code, problem=_encode(problem).decode())
 
 
@@ -91,14 +91,14 @@ def _body(fields: dict[str, Any]) -> bytes:
     if body.get("stream") not in (None, False):
         raise _Refused("stream_not_supported", "A batch cannot stream. Take stream out of the body.")
     content = _encode(json.dumps(body, ensure_ascii=False, separators=(",", ":")))
-    # A server would refuse it by hanging up, which looks like an outage.
+    # A server would refuse so large a body by hanging up, which looks like an outage.
     if len(content) > MAX_BODY_BYTES:
         raise _too_large()
     return content
 
 
 def _encode(text: str) -> bytes:
-    """Half a character is written as JSON escapes it, so the routes get it as they would from any client."""
+    """Writes a lone surrogate as its JSON escape, which is how any other client would send it."""
     return text.encode(errors="backslashreplace")
 
 

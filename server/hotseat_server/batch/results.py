@@ -3,12 +3,12 @@
 import msgspec
 
 from hotseat_server.batch.answers import Answer
-from hotseat_server.batch.requests import Request
+from hotseat_server.batch.requests import BatchRequest
 
 START = b'{"id":"batch_req_'
 
-# JSON allows them in a string, but Python's splitlines and some editors end a line there.
-_BREAKS = tuple((chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029))
+# JSON allows these characters in a string, but Python's splitlines and some editors end a line there.
+_LINE_SEPARATORS = tuple((chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029))
 
 
 class Response(msgspec.Struct):
@@ -17,7 +17,7 @@ class Response(msgspec.Struct):
     body: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class Failure(msgspec.Struct):
+class ResultError(msgspec.Struct):
     code: str
     message: str
     line: int
@@ -27,17 +27,17 @@ class Result(msgspec.Struct):
     id: str
     custom_id: str | None
     response: Response | None
-    error: Failure | None
+    error: ResultError | None
 
     def encode(self) -> bytes:
         line = msgspec.json.encode(self)
-        for character, escape in _BREAKS:
+        for character, escape in _LINE_SEPARATORS:
             line = line.replace(character, escape)
         return line + b"\n"
 
 
-class Earlier(msgspec.Struct):
-    """What --resume needs of a line, which OpenAI or vLLM may have written."""
+class StoredResult(msgspec.Struct):
+    """The fields that --resume needs from a line of the output, which OpenAI or vLLM may have written."""
 
     id: str
     custom_id: str | None
@@ -49,11 +49,11 @@ class Earlier(msgspec.Struct):
         return self.error is not None or self.response is None or self.response.status_code != 200
 
 
-def refused(request: Request) -> Result:
+def refused(request: BatchRequest) -> Result:
     return Result(request.id, request.custom_id, None, _failure(request, str(request.code), request.problem))
 
 
-def answered(request: Request, answer: Answer) -> Result:
+def answered(request: BatchRequest, answer: Answer) -> Result:
     failure = None
     if answer.status != 200:
         code = answer.error.get("code")
@@ -63,5 +63,5 @@ def answered(request: Request, answer: Answer) -> Result:
     return Result(request.id, request.custom_id, response, failure)
 
 
-def _failure(request: Request, code: str, problem: str) -> Failure:
-    return Failure(code, f"{request.place.capitalize()}: {problem}", request.line)
+def _failure(request: BatchRequest, code: str, problem: str) -> ResultError:
+    return ResultError(code, f"{request.place.capitalize()}: {problem}", request.line)

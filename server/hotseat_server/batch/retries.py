@@ -1,4 +1,4 @@
-"""Tells a request's own failure, which is its result, from the server's, which must never become one."""
+"""Retries transient failures. A request's own failure is its result, but an outage must never become a result."""
 
 import asyncio
 import email.utils
@@ -12,47 +12,47 @@ import time
 from hotseat_server.batch.answers import Answer, Send, Unreachable
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.progress import Tally
-from hotseat_server.batch.requests import CHAT, COMPLETIONS, Request
+from hotseat_server.batch.requests import CHAT, COMPLETIONS, BatchRequest
 
 logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 15
+_MAX_PAUSE_SECONDS = 15
 _WARNING_SECONDS = 10
-_SUSPECT_TRIES = 5
-# One request can cause these as well as an outage can.
-_SUSPECT = (500, 504)
+_MAX_AMBIGUOUS_TRIES = 5
+# These statuses can come from an outage, or from one request that the server cannot handle.
+_AMBIGUOUS_STATUSES = (500, 504)
 
 
 class Retries:
-    def __init__(self, send: Send, name: str, patience: float, tally: Tally) -> None:
-        self._send, self._name, self._patience, self._tally = send, name, patience, tally
+    def __init__(self, send: Send, *, server_name: str, timeout: float, tally: Tally) -> None:
+        self._send, self._name, self._timeout, self._tally = send, server_name, timeout, tally
         self._in_flight: set[asyncio.Future[None]] = set()
         self._was_reached = False
         self._failing_since: float | None = None
         self._warned = -math.inf
 
-    async def answer(self, request: Request) -> Answer:
-        """Raises BatchError if the batch had better stop, and leave the rest for --resume."""
-        suspicions, is_alone = 0, False
+    async def answer(self, request: BatchRequest) -> Answer:
+        """Raises BatchError if the batch should stop and leave the remaining requests for --resume."""
+        ambiguous_tries, fails_alone = 0, False
         for tries in itertools.count():
-            asked = 0.0
+            retry_after = 0.0
             try:
                 answer = await self._try(request.url, request.body)
-                if self._is_final(answer) or (is_alone and answer.status in _SUSPECT):
+                if self._is_final(answer) or (fails_alone and answer.status in _AMBIGUOUS_STATUSES):
                     break
-                suspicions = suspicions + 1 if answer.status in _SUSPECT else 0
-                # It gets one more try even then, since the server may have come back only just now.
-                is_alone = suspicions >= _SUSPECT_TRIES - 1 and await self._answers_others(request)
-                problem, asked = f"status {answer.status}: {answer.message}", _seconds(answer.retry_after)
+                ambiguous_tries = ambiguous_tries + 1 if answer.status in _AMBIGUOUS_STATUSES else 0
+                # A request that fails alone gets one more try, since the server may have only just recovered.
+                fails_alone = ambiguous_tries >= _MAX_AMBIGUOUS_TRIES - 1 and await self._answers_others(request)
+                problem, retry_after = f"status {answer.status}: {answer.message}", _seconds(answer.retry_after)
             except Unreachable as error:
                 if not self._was_reached:
                     raise BatchError(f"{self._name} cannot be reached: {error}. Check --server.") from None
-                problem, suspicions, is_alone = str(error), 0, False
+                problem, ambiguous_tries, fails_alone = str(error), 0, False
             await self._note_failure(" ".join(problem.split()).rstrip("."))
-            usual = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 10), _LONGEST_PAUSE_SECONDS)
-            # Spread out, so that those which were refused together do not come back together.
-            await asyncio.sleep(min(max(asked, usual) * random.uniform(1, 1.25), self._patience))
+            backoff = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 10), _MAX_PAUSE_SECONDS)
+            # The jitter keeps requests that were refused together from coming back together.
+            await asyncio.sleep(min(max(retry_after, backoff) * random.uniform(1, 1.25), self._timeout))
             self._tally.retries += 1
         self._failing_since = None
         return answer
@@ -85,31 +85,31 @@ class Retries:
             raise BatchError(f"{said} Check that --server is the address of an OpenAI API.")
         return True
 
-    async def _answers_others(self, request: Request) -> bool:
-        """Whether the same route and model can answer the least of requests."""
-        least = {
+    async def _answers_others(self, request: BatchRequest) -> bool:
+        """Whether the same route and model can answer a minimal request."""
+        smallest = {
             CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
             COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
         }.get(request.url, {"input": "Hi"})
-        probe = json.dumps({"model": json.loads(request.body).get("model"), **least}).encode()
+        probe = json.dumps({"model": json.loads(request.body).get("model"), **smallest}).encode()
         return (await self._try(request.url, probe)).status == 200
 
     async def _note_failure(self, problem: str) -> None:
         now = time.monotonic()
         since = self._failing_since = self._failing_since or now
-        if now - since >= self._patience:
+        if now - since >= self._timeout:
             # A server that is full of our own long requests is not down.
             if self._in_flight:
                 await asyncio.wait(self._in_flight)
             if self._failing_since == since:
-                raise BatchError(f"{self._name} has answered no request for {self._patience:g} s: {problem}.")
+                raise BatchError(f"{self._name} has answered no request for {self._timeout:g} s: {problem}.")
         elif now - self._warned >= _WARNING_SECONDS:
             self._warned = now
             logger.warning("Retrying after %s.", problem)
 
 
 def _seconds(retry_after: str) -> float:
-    """It is a number or a date."""
+    """Reads a Retry-After header, which is a number of seconds or a date."""
     if retry_after.strip().isdecimal():
         return float(retry_after)
     try:

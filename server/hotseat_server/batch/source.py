@@ -1,4 +1,4 @@
-"""Where the requests come from."""
+"""Reads the requests from a file, standard input or a URL."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hotseat_server.batch import pieces
 from hotseat_server.batch.errors import BatchError
-from hotseat_server.batch.requests import Request, read_request
+from hotseat_server.batch.requests import BatchRequest, read_request
 from hotseat_server.batch.urls import CHUNK_BYTES, TransferError, Url, is_url
 
 
@@ -23,7 +23,7 @@ class Source:
     def __str__(self) -> str:
         return self._name
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[BatchRequest]:
         try:
             yield from map(read_request, pieces.split(self._url.get() if self._url else self._chunks()))
         except OSError as error:
@@ -46,6 +46,6 @@ class Source:
 
 
 def identity_of(file: int | str) -> str:
-    """The same for a file under any of its names."""
+    """A key that is the same for every name of one file."""
     status = os.stat(file)  # noqa: PTH116
     return f"{status.st_dev}:{status.st_ino}"

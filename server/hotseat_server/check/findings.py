@@ -8,7 +8,7 @@ from hotseat_engine.api.errors import ModelError
 
 
 class Outcome(Enum):
-    """The worst comes first. Each is an exit code, and 2 is argparse's."""
+    """Ordered from worst to best. Each value is an exit code, and argparse uses 2."""
 
     FAILED = 1
     UNREACHABLE = 4
@@ -32,7 +32,7 @@ def unchecked(text: str) -> Finding:
 
 
 def of_error(error: ModelError, lead: str = "") -> Finding:
-    # A pod has another network and other credentials, so these say nothing of how it will fare.
+    # A pod has another network and other credentials, so these errors do not show that the pod would fail.
     if error.transient or error.reason in ("AccessDenied", "DiskFull"):
         return Finding("unreachable", f"{lead}{error}", Outcome.UNREACHABLE)
     return failure(f"{lead}{error}")

@@ -1,4 +1,4 @@
-"""Words the server's own plan: the memory that a model needs, and the context that it gets on a machine."""
+"""Reports the server's own memory plan: the memory that a model needs, and the context that it gets on a machine."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from hotseat_engine.api.errors import ModelError, need_text, size_text
 from hotseat_engine.preview import Preview, ample_machine
 from hotseat_engine.spec.plan import Machine, Plan
 from hotseat_kernels import BLOCK_SIZE
-from hotseat_server.check.cards import CARDS, Card
 from hotseat_server.check.findings import Finding, failure, unchecked
+from hotseat_server.check.gpus import GPU_GIBIBYTES, Gpu
 
 
 def on_cpu(preview: Preview, memory: int | None) -> Iterator[Finding]:
@@ -24,7 +24,7 @@ def on_cpu(preview: Preview, memory: int | None) -> Iterator[Finding]:
     yield from _context(preview, structs.replace(ample, memory_bytes=memory or ample.memory_bytes), where)
 
 
-def on_cards(preview: Preview, cards: Sequence[Card], memory: int | None) -> Iterator[Finding]:
+def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterator[Finding]:
     ample = ample_machine(preview.engine, on_gpu=True)
     plan = preview.plan(ample)
     times = f"{plan.ranks} x " if plan.ranks > 1 else ""
@@ -33,16 +33,16 @@ def on_cards(preview: Preview, cards: Sequence[Card], memory: int | None) -> Ite
     yield Finding("memory", f"{needs}, and {need_text(plan.server_bytes)} on the host")
     if memory and memory < plan.server_bytes:
         yield Finding("warning", f"The memory limit is only {size_text(memory)}, so the server may be killed.")
-    for card in cards:
-        where = f"On {times}{card.name} ({size_text(card.size)})"
-        yield from _context(preview, structs.replace(ample, gpu_bytes=card.size), where)
-    if cards:
+    for gpu in gpus:
+        where = f"On {times}{gpu.name} ({size_text(gpu.size)})"
+        yield from _context(preview, structs.replace(ample, gpu_bytes=gpu.size), where)
+    if gpus:
         return
     advice = "--gpu checks the card that you have."
-    if smallest := next((name for name, size in CARDS.items() if size * 2**30 >= plan.least_bytes), None):
+    if smallest := next((name for name, size in GPU_GIBIBYTES.items() if size * 2**30 >= plan.least_bytes), None):
         yield Finding("context", f"All of it fits on {times}{smallest} and larger cards. {advice}")
     else:
-        # Not a failure, since the context may shrink to fit, and a card may be larger than those known.
+        # This is no failure, since the context may shrink to fit, and there may be a larger GPU than those listed.
         yield unchecked(f"No known card holds all of it. {advice}")
 
 
@@ -55,8 +55,8 @@ def _context(preview: Preview, machine: Machine, where: str) -> Iterator[Finding
     try:
         plan = preview.plan(machine)
     except ModelError as error:
-        most = _longest(preview, machine)
-        yield failure(f"{where}: {error}" + (f" A maxModelLen of {most:,} fits." if most else ""))
+        longest = _longest(preview, machine)
+        yield failure(f"{where}: {error}" + (f" A maxModelLen of {longest:,} fits." if longest else ""))
         return
     limit, room = preview.config.max_positions, plan.num_blocks * BLOCK_SIZE
     cache = "" if preview.config.pooling else f", and a KV cache of {room:,} tokens for all requests together"

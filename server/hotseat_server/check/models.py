@@ -1,6 +1,5 @@
 """Checks the model and the adapters of a valid spec, as far as they can be seen from this machine."""
 
-import argparse
 import logging
 import os
 from collections.abc import Iterator
@@ -12,21 +11,22 @@ from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.check import fit
 from hotseat_server.check.findings import Finding, of_error, unchecked
+from hotseat_server.check.options import CheckOptions
 from hotseat_server.hosting.checks import check_kinds
 from hotseat_spec.assignment import split_claim
 from hotseat_spec.resources import GPU, count_gpus, memory_limit
 from hotseat_spec.settings import AdapterSettings, ModelServerSpec, ModelSettings
 
 
-class _UnseenError(Exception):
-    """Why a pod can read a source and this machine cannot."""
+class _OnlyInPodError(Exception):
+    """A pod can read something that this machine cannot. The message says why."""
 
 
 class ModelChecker:
-    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
-        self._arguments = arguments
+    def __init__(self, options: CheckOptions, scratch: Path) -> None:
+        self._options = options
         self._outlines = Outlines(scratch)
-        # It would warn of the context on a machine that is not the one asked about.
+        # That logger would warn about the context on this machine, which is not the machine being checked.
         logging.getLogger("hotseat_engine.loading.prepare").setLevel(logging.ERROR)
 
     def check(self, spec: ModelServerSpec) -> Iterator[Finding]:
@@ -36,7 +36,7 @@ class ModelChecker:
             preview = self._outlines.preview(model, spec.engine, on_gpu)
             if preview.prepared:
                 check_kinds(preview.prepared, spec.rollout.checks)
-        except _UnseenError as error:
+        except _OnlyInPodError as error:
             yield unchecked(f"Whether the model is supported and fits is not known. {error}")
             return
         except ModelError as error:
@@ -49,10 +49,10 @@ class ModelChecker:
         yield from notes
         if preview.prepared is None:
             yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
-        if self._arguments.cards and not on_gpu and spec.engine.device == "auto":
+        if self._options.gpus and not on_gpu and spec.engine.device == "auto":
             yield Finding("warning", f"--gpu does not apply, since spec.resources asks for no {GPU}.")
-        memory = memory_limit(spec) or self._arguments.memory_limit
-        yield from fit.on_cards(preview, self._arguments.cards, memory) if on_gpu else fit.on_cpu(preview, memory)
+        memory = memory_limit(spec) or self._options.memory_limit
+        yield from fit.on_gpus(preview, self._options.gpus, memory) if on_gpu else fit.on_cpu(preview, memory)
         if preview.prepared:
             yield from (self._check_adapter(adapter, spec, preview.prepared) for adapter in spec.adapters)
 
@@ -61,8 +61,8 @@ class ModelChecker:
             source = self._source_here(adapter.source, spec)
             here = adapter if source == adapter.source else AdapterSettings(name=adapter.name, source=source)
             if not self._outlines.check_adapter(here, prepared, spec.model.allow_pickle):
-                raise _UnseenError("It is a pickle, which has no header.")
-        except _UnseenError as error:
+                raise _OnlyInPodError("It is a pickle, which has no header.")
+        except _OnlyInPodError as error:
             return unchecked(f"Whether the adapter {adapter.name} fits the model is not known. {error}")
         except ModelError as error:
             return of_error(error, f"The adapter {adapter.name} cannot be used. ")
@@ -74,33 +74,33 @@ class ModelChecker:
         if template and "{{" not in template and "{%" not in template:
             try:
                 template = self._source_here(str(Path(template)), spec)
-            except _UnseenError as error:
+            except _OnlyInPodError as error:
                 template, notes = None, [unchecked(f"The chat template has not been read. {error}")]
         changes = {
             "source": self._source_here(model.source, spec),
             "tokenizer": model.tokenizer and self._source_here(model.tokenizer, spec),
             "chat_template": template,
-            # Else whoever can propose a manifest could run code with the secrets of CI.
-            "trust_remote_code": model.trust_remote_code and self._arguments.trust_remote_code,
+            # Without the flag as well, whoever can propose a manifest could run code with the secrets of CI.
+            "trust_remote_code": model.trust_remote_code and self._options.trust_remote_code,
         }
         return model.model_copy(update=changes), notes
 
     def _source_here(self, source: str, spec: ModelServerSpec) -> str:
-        """Where this machine finds what a pod finds there."""
-        for prefix, folder in sorted(self._arguments.copies, reverse=True):
+        """Translates a source as a pod sees it into the source that this machine can read."""
+        for prefix, copy in sorted(self._options.copies, reverse=True):
             if f"{source}/".startswith(f"{prefix}/"):
-                return f"{folder}{source.removeprefix(prefix)}"
+                return f"{copy}{source.removeprefix(prefix)}"
         if claim := split_claim(source):
-            if not os.path.exists(folder := str(local_folder(source))):  # noqa: PTH110 (it raises no error)
+            if not os.path.exists(folder := str(local_folder(source))):  # noqa: PTH110 (Path.exists can raise)
                 advice = f"If this machine has a copy, give --local pvc://{claim[0]}=FOLDER."
-                raise _UnseenError(f"Only a pod can read the claim of {source}. {advice}")
+                raise _OnlyInPodError(f"Only a pod can read the claim of {source}. {advice}")
             return folder
         if source.startswith("/") and not os.path.exists(source):  # noqa: PTH110
-            raise _UnseenError(f"{source} is not on this machine. If it is in the pods, give a copy with --local.")
+            raise _OnlyInPodError(f"{source} is not on this machine. If it is in the pods, give a copy with --local.")
         variable = "AWS_ENDPOINT_URL" if is_s3(source) else None if local_folder(source) else "HF_ENDPOINT"
-        # Credentials must not go wherever a manifest says, and the usual endpoint would answer about other files.
+        # The manifest's endpoint must not get this machine's credentials, and the default endpoint has other files.
         if variable and variable not in os.environ and any(each.get("name") == variable for each in spec.pod.env):
-            raise _UnseenError(f"The pods have their own {variable} for {source}. Set that variable here too.")
+            raise _OnlyInPodError(f"The pods have their own {variable} for {source}. Set that variable here too.")
         return source
 
 

@@ -1,1 +1,4 @@
-"""The `hotseat` command."""
+"""The `hotseat` command: it parses the arguments, wires the packages below together, and picks the exit code.
+
+No other package imports this one.
+"""

@@ -16,25 +16,26 @@ from hotseat_spec.manifest import SpecError
 if TYPE_CHECKING:
     from hotseat_engine.process.launcher import Launcher
 
-# Of a stream that its client does not read, the kernel takes no more than this. Else it would hide that for megabytes.
+# The kernel buffers at most this much unsent data for a connection. With its default of megabytes, the server would
+# notice late that a client has stopped reading its stream.
 _UNSENT_BYTES = 64 << 10
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    # Until the server handles signals there is nothing to drain. As process 1 of a container we would ignore them.
-    # Only a server is meant to end so. Any other command that exited with 0 would seem to have done its job.
+    # Process 1 of a container ignores a signal that has no handler, so these handlers cover the start-up. A signal is
+    # a server's normal end, so a server exits with 0. Any other command that did so would seem to have succeeded.
     is_server = (sys.argv[1:] if argv is None else list(argv))[:1] == ["serve"]
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: sys.exit(0 if is_server else 128 + number))
     arguments = make_parser().parse_args(argv)
     has_engine = is_server or (arguments.command == "batch" and arguments.server is None)
-    if has_engine and _is_follower(os.environ):
-        _follow(arguments)
+    if has_engine and _is_worker_rank(os.environ):
+        _become_worker_rank(arguments)
     try:
         if arguments.command == "batch":
             sys.exit(_batch(arguments))
         if arguments.command == "check":
-            from hotseat_server.check.command import run
+            from hotseat_server.cli.check import run
 
             run(arguments)
         sys.exit(0 if _serve(arguments) else 1)
@@ -42,13 +43,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(f"hotseat: {error}")
 
 
-def _is_follower(environment: Mapping[str, str]) -> bool:
+def _is_worker_rank(environment: Mapping[str, str]) -> bool:
     """torchrun runs the same command for every rank, and only the first serves HTTP."""
     rank = environment.get("RANK", "")
     return "WORLD_SIZE" in environment and rank.isdecimal() and int(rank) > 0
 
 
-def _follow(arguments: argparse.Namespace) -> NoReturn:
+def _become_worker_rank(arguments: argparse.Namespace) -> NoReturn:
     from hotseat_engine.loading.sources.cache import WeightCache
     from hotseat_engine.process.environment import Environment
 
@@ -80,12 +81,13 @@ def _batch(arguments: argparse.Namespace) -> int:
     if "://" in arguments.host:
         sys.exit("hotseat: --url is the address to serve metrics on, such as 0.0.0.0. Give a server with --server.")
     metrics_socket = _listen(arguments.host, arguments.port, "--port") if arguments.enable_metrics else None
-    # Workers inherit standard output, and NCCL or a model's own code may print there. Only results may.
+    # Workers inherit standard output, and NCCL or a model's own code may print there. Only results
+    # may go there, so they keep the real descriptor and everything else goes to standard error.
     stdout = os.dup(1)
     os.dup2(2, 1)
     launcher = _launch(arguments) if arguments.server is None else None
     try:
-        from hotseat_server.batch.command import run
+        from hotseat_server.cli.batch import run
 
         return run(arguments, launcher, metrics_socket, stdout)
     finally:
@@ -94,7 +96,7 @@ def _batch(arguments: argparse.Namespace) -> int:
 
 
 def _launch(arguments: argparse.Namespace) -> "Launcher":
-    """First of all, so that the standby's imports run beside our own."""
+    """Starts the standby process. Call this early, so that its imports overlap those of this process."""
     from hotseat_engine.process.launcher import Launcher
 
     return Launcher(
@@ -113,7 +115,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             sys.exit(f"hotseat: Port {port} is in use. Stop what listens there, or choose another with {flag}.")
         sys.exit(f"hotseat: Cannot listen on {host}, port {port}: {error.strerror}.")
-    # Sandboxes such as gVisor do not have it.
+    # Sandboxes such as gVisor do not have this option.
     with contextlib.suppress(OSError):
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listening

@@ -1,4 +1,4 @@
-"""Reads the command line and the environment, and all the files that they name. What is wrong is a SpecError."""
+"""Reads the command line and the environment, and all the files that they name. A mistake raises SpecError."""
 
 import argparse
 import hashlib
@@ -36,7 +36,7 @@ class Setup:
     state: Path | None
     overrides: Overrides
     follow: Follow | None = None
-    """Set where a manifest rules, as is `manifest`, which says where to edit it."""
+    """Set if a manifest decides the model. `manifest` then tells a client where to edit it."""
     manifest: str | None = None
     first: Assignment | None = None
     catalog: Mapping[str, Assignment] | None = None
@@ -103,7 +103,7 @@ def _without_manifest(setup: Setup, arguments: argparse.Namespace) -> Setup:
 
 
 def _keys(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Keys:
-    """Other servers' variables count too, so that moving here never leaves a server open."""
+    """Other servers' variables count too, so that a migration to Hotseat never leaves a server with no key."""
 
     def given(*names: str) -> list[str]:
         return [environment[name] for name in names if environment.get(name)]

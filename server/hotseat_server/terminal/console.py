@@ -21,7 +21,7 @@ STATS_SECONDS = 10
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar swaps it for one that writes above the bar.
+        # sys.stderr is looked up each time, because a progress bar replaces it with a stream that writes above the bar.
         try:
             print(record.getMessage() if hasattr(record, "bare") else self.format(record), file=sys.stderr, flush=True)
         except OSError:
@@ -34,12 +34,12 @@ def set_up_logging(uvicorn_level: str) -> None:
     )
     for package in ("hotseat_server", "hotseat_engine"):
         logging.getLogger(package).setLevel(logging.INFO)
-    # Its trace level is not among the standard ones.
+    # uvicorn's trace level is not a standard logging level.
     logging.getLogger("uvicorn").setLevel(5 if uvicorn_level == "trace" else uvicorn_level.upper())
 
 
 class ProgressDisplay:
-    """A bar on a terminal, and a line now and then in a log. None means that the step is over."""
+    """Shows progress as a bar on a terminal, or as occasional log lines. A call with None ends the step."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
@@ -77,7 +77,7 @@ class ProgressDisplay:
 async def log_throughput(
     totals: Callable[[], Stats], enabled: Callable[[], bool], seconds: float = STATS_SECONDS
 ) -> None:
-    """A line for each interval in which there was work."""
+    """Logs a line for each interval in which there was work."""
     before, since = totals(), time.monotonic()
     while True:
         await asyncio.sleep(seconds)
@@ -88,6 +88,11 @@ async def log_throughput(
             logger.info(
                 "Throughput: %.1f prompt tokens/s (%.0f%% cached), %.1f output tokens/s; "
                 "%d running, %d waiting; KV cache %.1f%% full",
-                *(prompt / elapsed, 100 * cached, generated / elapsed, now.running, now.waiting, 100 * now.cache_usage),
+                prompt / elapsed,
+                100 * cached,
+                generated / elapsed,
+                now.running,
+                now.waiting,
+                100 * now.cache_usage,
             )
         before, since = now, since + elapsed

@@ -21,10 +21,15 @@ SECTIONS: Mapping[str, type[Settings]] = {
 }
 
 ALWAYS_ON = (
-    *("--enable-lora", "--enable-prompt-adapter", "--enable-auto-tool-choice", "--enable-prefix-caching"),
-    *("--launch-kobold-api", "--uvloop", "--disable-frontend-multiprocessing"),
+    "--enable-lora",
+    "--enable-prompt-adapter",
+    "--enable-auto-tool-choice",
+    "--enable-prefix-caching",
+    "--launch-kobold-api",
+    "--uvloop",
+    "--disable-frontend-multiprocessing",
 )
-"""Switches of other servers that have nothing to switch here."""
+"""Other servers' flags for what is always on here. They are accepted and have no effect."""
 
 ADAPTER_FLAGS = ("--lora-modules", "--prompt-adapters")
 
@@ -45,7 +50,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(f"spec.{section}")
         for name, field in settings.model_fields.items():
             if has_flag(field):
-                options = _reading(field)
+                options = _argument_options(field)
                 options.update(dest=f"{section}.{field.alias}", default=argparse.SUPPRESS, help=_help(field))
                 group.add_argument(*flag_names(name, field), **options)
 
@@ -92,12 +97,12 @@ def settings_from(given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def read_adapter(given: object) -> dict[str, Any]:
     """An entry of spec.adapters, from NAME=PATH or from vLLM's JSON. It is an argparse type."""
     if isinstance(given, str) and given.lstrip().startswith("{"):
-        given = checked(dict[str, Any], True)(given)
+        given = checked(dict[str, Any], is_json=True)(given)
     elif isinstance(given, str) and "=" in given:
         given = dict(zip(("name", "source"), given.split("=", 1), strict=True))
     if not isinstance(given, dict):
         raise argparse.ArgumentTypeError(f'{given!r:.200} is neither NAME=PATH nor {{"name": NAME, "path": PATH}}')
-    # There is one model, so its name says nothing.
+    # An adapter belongs to the model that it is given with, so vLLM's base_model_name is not needed.
     named = ((key, value) for key, value in given.items() if key != "base_model_name")
     fields = {"source" if key in ("path", "local_path") else key: value for key, value in named}
     checked(AdapterSettings)(fields)
@@ -137,18 +142,18 @@ def checked(annotation: Any, is_json: bool = False) -> Any:
 PORT = checked(Annotated[int, Field(ge=0, le=65535)])
 
 
-def _reading(field: FieldInfo) -> dict[str, Any]:
+def _argument_options(field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"action": "store_true"}
     if get_origin(field.annotation) is Literal:
         return {"choices": get_args(field.annotation)}
     if is_section(field.annotation):
-        return {"type": checked(field.annotation, True), "metavar": "JSON"}
+        return {"type": checked(field.annotation, is_json=True), "metavar": "JSON"}
     if get_origin(field.annotation) is tuple:
         item = get_args(field.annotation)[0]
         if is_section(item):
-            return {"action": "extend", "nargs": "+", "type": checked(item, True), "metavar": "JSON"}
-        one, many = checked(item), checked(list[item], True)  # type: ignore[valid-type]
+            return {"action": "extend", "nargs": "+", "type": checked(item, is_json=True), "metavar": "JSON"}
+        one, many = checked(item), checked(list[item], is_json=True)  # type: ignore[valid-type]
         # Other servers take a list as JSON.
         read = lambda text: many(text) if text.startswith("[") else [one(text)]  # noqa: E731
         return {"action": _ExtendWithLists, "nargs": "+", "type": read, "metavar": "NAME"}

@@ -1,4 +1,4 @@
-"""The arguments that only `hotseat batch` has."""
+"""The arguments of `hotseat batch`."""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from hotseat_server.cli.arguments import common
 from hotseat_server.terminal import flags
 from hotseat_spec.base import Seconds
 
@@ -13,6 +14,11 @@ SERVER_CONCURRENCY = 256
 
 
 def add_arguments(batch: argparse.ArgumentParser) -> None:
+    batch.usage = "hotseat batch -i IN -o OUT (--model MODEL | -f FILE | --server URL) [flags]"
+    batch.description = (
+        "Run an OpenAI batch file of chats, completions or embeddings. The exit code is 0 if all succeeded, 3 if all "
+        "have a result and some failed, and anything else if the batch is not complete."
+    )
     batch.add_argument(
         "-i", "--input-file", required=True, metavar="IN", help="The requests: a path, - or an http(s) URL to GET."
     )
@@ -67,3 +73,6 @@ def add_arguments(batch: argparse.ArgumentParser) -> None:
         help="The address to serve it on, or :: for all. Default: 127.0.0.1.",
     )
     batch.add_argument("--port", type=flags.PORT, default=8000, help="Its port, or 0 for any free one. Default: 8000.")
+    common.add_loading(batch)
+    flags.add_settings(batch)
+    common.add_compatibility(batch)

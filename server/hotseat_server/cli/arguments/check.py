@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hotseat_server.check.cards import CARDS, read_card
+from hotseat_server.check.gpus import GPU_GIBIBYTES, read_gpu
 from hotseat_server.terminal import flags
 from hotseat_spec.base import Bytes
 
@@ -23,13 +23,13 @@ def add_arguments(check: argparse.ArgumentParser) -> None:
     check.add_argument("--offline", action="store_true", help="Check only the manifests, and read no model.")
     check.add_argument(
         "--gpu",
-        dest="cards",
+        dest="gpus",
         action="append",
         default=[],
-        type=read_card,
-        metavar="CARD",
-        help=f"The card of ModelServers that ask for GPUs: a size such as 24Gi, or one of {', '.join(CARDS)}. If it "
-        "is given more than once, they must fit each.",
+        type=read_gpu,
+        metavar="GPU",
+        help=f"The GPU of ModelServers that ask for any: a size such as 24Gi, or one of {', '.join(GPU_GIBIBYTES)}. "
+        "If it is given more than once, they must fit each.",
     )
     check.add_argument(
         "--memory-limit",

@@ -1,15 +1,12 @@
-"""Checks each ModelServer in the files, and prints what it finds."""
+"""Finds the ModelServers in files and folders, validates each, and has its model checked."""
 
-import argparse
-import io
 import sys
-import tempfile
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from hotseat_server.check.findings import Finding, Outcome, failure, unchecked, worst
+from hotseat_server.check.findings import Finding, failure
+from hotseat_server.check.options import CheckOptions
 from hotseat_spec import KIND
 from hotseat_spec.admission import refusals
 from hotseat_spec.manifest import SpecError, find_manifests, parse_object
@@ -19,23 +16,10 @@ from hotseat_spec.settings import ModelServerSpec
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def run(arguments: argparse.Namespace) -> NoReturn:
-    # What a manifest says is shown, and a runner's locale may be ASCII.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    outcomes: Counter[Outcome] = Counter()
-    with tempfile.TemporaryDirectory(prefix="hotseat-check-") as scratch:
-        for title, findings in _reports(arguments, Path(scratch)):
-            outcomes[_show(title, findings)] += 1
-    if not outcomes:
-        outcomes[_show(", ".join(map(str, arguments.files)), [unchecked(f"There is no {KIND} in this.")])] += 1
-    print(", ".join(f"{outcomes[each]} {each.name.lower()}" for each in reversed(Outcome) if outcomes[each]))
-    sys.exit(worst(outcomes).value)
-
-
-def _reports(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, list[Finding]]]:
+def check_files(paths: Iterable[Path], options: CheckOptions, scratch: Path) -> Iterator[tuple[str, list[Finding]]]:
+    """Yields a title and the findings for each ModelServer, and for each file that cannot be read."""
     models = None
-    for path in (file for given in arguments.files for file in _files(given)):
+    for path in (file for given in paths for file in _files(given)):
         is_piped = str(path) == "-"
         shown = "stdin" if is_piped else str(path)
         try:
@@ -48,10 +32,10 @@ def _reports(arguments: argparse.Namespace, scratch: Path) -> Iterator[tuple[str
             continue
         for number, manifest in enumerate(manifests, 1):
             spec, findings = _validate(manifest)
-            if spec and not arguments.offline:
-                from hotseat_server.check.models import ModelChecker  # torch takes seconds to import
+            if spec and not options.offline:
+                from hotseat_server.check.models import ModelChecker  # It imports torch, which takes seconds.
 
-                models = models or ModelChecker(arguments, scratch)
+                models = models or ModelChecker(options, scratch)
                 findings += models.check(spec)
             yield f"{shown}: {_name(manifest) or f'{KIND} {number}'}", findings
 
@@ -64,7 +48,7 @@ def _files(given: Path) -> list[Path]:
 
 
 def _validate(manifest: dict[Any, Any]) -> tuple[ModelServerSpec | None, list[Finding]]:
-    """With the spec, if it is valid."""
+    """Returns the spec if it is valid, and the findings."""
     try:
         _, spec = parse_object(manifest)
     except SpecError as error:
@@ -77,16 +61,16 @@ def _validate(manifest: dict[Any, Any]) -> tuple[ModelServerSpec | None, list[Fi
 
 
 def _wrong_device(spec: ModelServerSpec) -> str | None:
-    """A cluster takes these, and then the model does not load."""
-    device, backend, has_cards = spec.engine.device, spec.engine.backend, count_gpus(spec) != 0
+    """Finds a device or back end that a cluster would admit, but on which the model would not load."""
+    device, backend, has_gpus = spec.engine.device, spec.engine.backend, count_gpus(spec) != 0
     variables = [each.get("name") for each in spec.pod.env]
-    # The operator hides the node's cards from a pod that asks for none, unless it sets this variable itself.
-    sees_cards = has_cards or "CUDA_VISIBLE_DEVICES" in variables
-    if device == "cuda" and not sees_cards:
+    # The operator hides the node's GPUs from a pod that asks for none, unless it sets this variable itself.
+    sees_gpus = has_gpus or "CUDA_VISIBLE_DEVICES" in variables
+    if device == "cuda" and not sees_gpus:
         return f"spec.engine.device is cuda, but spec.resources asks for no {GPU}"
-    if backend == "cpu" and device == "auto" and has_cards:
+    if backend == "cpu" and device == "auto" and has_gpus:
         return f"spec.engine.backend is cpu, but the model runs on the {GPU} that spec.resources asks for"
-    if backend == "triton" and (device == "cpu" or not sees_cards) and "TRITON_INTERPRET" not in variables:
+    if backend == "triton" and (device == "cpu" or not sees_gpus) and "TRITON_INTERPRET" not in variables:
         why = "spec.engine.device is cpu" if device == "cpu" else f"spec.resources asks for no {GPU}"
         return f"spec.engine.backend is triton, which needs a GPU, but {why}"
     return None
@@ -99,9 +83,3 @@ def _name(manifest: dict[Any, Any]) -> str | None:
         case {"metadata": {"name": str(name)}}:
             return name
     return None
-
-
-def _show(title: str, findings: list[Finding]) -> Outcome:
-    lines = [title, *(f"  {finding.label:<12}{finding.text}" for finding in findings)]
-    print("\n".join(lines), end="\n\n", flush=True)
-    return worst(finding.outcome for finding in findings)

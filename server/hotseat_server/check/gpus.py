@@ -1,4 +1,4 @@
-"""The memory of cards, by name."""
+"""The memory of GPUs, by name."""
 
 import argparse
 import re
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from hotseat_spec.manifest import did_you_mean
 
-# In GiB: what CUDA offers a program, rounded down. That is less than the name says, most of all with ECC on.
-CARDS: Mapping[str, float] = {
+# Each size is what CUDA offers a program, rounded down. That is less than the advertised size, especially with ECC on.
+GPU_GIBIBYTES: Mapping[str, float] = {
     "A10": 21.9,
     "A10G": 21.9,
     "L4": 21.9,
@@ -30,21 +30,21 @@ CARDS: Mapping[str, float] = {
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     size: int
 
 
-def read_card(text: str) -> Card:
-    """An argparse type. Cards are sold by the GiB, so G means that too."""
+def read_gpu(text: str) -> Gpu:
+    """An argparse type for a name or a size. GPUs are sold by the GiB, so G means GiB here."""
     size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([GM])i?B?", text, re.IGNORECASE)
     if size and (amount := int(float(size[1]) * (2**30 if size[2] in "Gg" else 2**20))):
-        return Card("a card", amount)
-    for name, gibibytes in CARDS.items():
+        return Gpu("a card", amount)
+    for name, gibibytes in GPU_GIBIBYTES.items():
         if _plain(text) in (_plain(name), _plain(name).removeprefix("RTX")):
-            return Card(name, int(gibibytes * 2**30))
-    alike = [name for name in CARDS if name.startswith(f"{text.upper()}-")]
-    hint = f" (did you mean {' or '.join(alike)}?)" if alike else did_you_mean(text, CARDS)
+            return Gpu(name, int(gibibytes * 2**30))
+    alike = [name for name in GPU_GIBIBYTES if name.startswith(f"{text.upper()}-")]
+    hint = f" (did you mean {' or '.join(alike)}?)" if alike else did_you_mean(text, GPU_GIBIBYTES)
     raise argparse.ArgumentTypeError(f"{text} is neither a known card{hint} nor a size such as 24Gi")
 
 
