@@ -99,7 +99,7 @@ class Sequences:
     block_starts: Tensor
     """[sequences]: where in `blocks` its own begin."""
     blocks: Tensor
-    """Each sequence's blocks in order. What lies past a sequence's context is never read."""
+    """Each sequence's blocks in order. Those past its context, or behind the window of all its rows, are never read."""
     max_query_len: int
     """No sequence has more rows. It is here so that nobody reads it back from a GPU."""
 

@@ -105,11 +105,15 @@ class ReferenceKernels(Kernels):
     def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
         out = queries.new_zeros(queries.shape)
         starts, block_starts = sequences.query_starts.tolist(), sequences.block_starts.tolist()
-        for i, length in enumerate(sequences.context_lens.tolist()):
+        for i, context in enumerate(sequences.context_lens.tolist()):
             rows = slice(starts[i], starts[i + 1])
             if rows.start == rows.stop:
                 continue
-            blocks = sequences.blocks[block_starts[i] :][: -(-length // BLOCK_SIZE)]
+            # The blocks behind the first query's window may have been freed.
+            window = kind.window if kind.causal else 0
+            first = max(context - (rows.stop - rows.start) + 1 - window, 0) // BLOCK_SIZE if window else 0
+            blocks = sequences.blocks[block_starts[i] :][first : -(-context // BLOCK_SIZE)]
+            length = context - first * BLOCK_SIZE
             keys, values = (stored[blocks].flatten(0, 1)[:length].float() for stored in (cache.keys, cache.values))
             grouped = torch.unflatten(queries[rows].float(), 1, (keys.shape[1], -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * kind.scale

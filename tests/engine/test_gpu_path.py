@@ -1,4 +1,4 @@
-"""The engine as it runs on a GPU: padded steps from fixed buffers, sampling on the device, and running ahead.
+"""The engine as it runs on a GPU: padded steps from fixed buffers, sampling on the device, and async scheduling.
 
 With no GPU, Triton's kernels are interpreted. That is slow, so the larger tests put the cpu back end in their place.
 """
@@ -97,7 +97,7 @@ SAMPLERS = [
 WAITING = [{"mirostat_mode": 2}, {"temperature": 0, "banned_strings": ["a", "e"]}, {"grammar": "[a-f]{5,9}"}]
 
 
-def test_padding_and_running_ahead_change_no_token_whatever_the_load(tiny, tmp_path, monkeypatch):
+def test_padding_and_async_scheduling_change_no_token_whatever_the_load(tiny, tmp_path, monkeypatch):
     rng = random.Random(0)
     stems = [rng.choices(range(count), k=60) for count in (3, 256)]
     adapters = {"lora": write_lora(tmp_path / "lora", tiny), "soft": write_soft_prompt(tmp_path / "soft")}
@@ -120,18 +120,16 @@ def test_padding_and_running_ahead_change_no_token_whatever_the_load(tiny, tmp_p
 
     order = list(range(len(requests)))
     expected, totals = outputs(LLM(tiny, device="cpu", speculative_tokens=0), [[at] for at in order]), []
-    for budget, cache, guesses in ((5, 80_000, 0), (40, 80_000, 0), (512, 10**6, 0), (64, 10**6, 5)):
-        settings = {"max_num_batched_tokens": budget, "kv_cache_memory_bytes": cache, "speculative_tokens": guesses}
+    for budget, cache, drafts in ((5, 80_000, 0), (40, 80_000, 0), (512, 10**6, 0), (64, 10**6, 5)):
+        settings = {"max_num_batched_tokens": budget, "kv_cache_memory_bytes": cache, "speculative_tokens": drafts}
         llm = as_on_a_gpu(monkeypatch, tiny, **settings)
         rng.shuffle(order)
         assert outputs(llm, [order[:1], order[1:4], order[4:]]) == expected
         totals.append(llm.stats())
-    assert all(
-        sum(getattr(each, name) for each in totals) for name in ("cached_tokens", "preemptions", "guessed_tokens")
-    )
+    assert all(sum(getattr(each, name) for each in totals) for name in ("cached_tokens", "preemptions", "draft_tokens"))
 
 
-def test_running_ahead_stops_at_ropes_threshold_and_at_the_contexts_end(tmp_path, monkeypatch):
+def test_async_scheduling_stops_at_ropes_threshold_and_at_the_contexts_end(tmp_path, monkeypatch):
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     folder = write_tiny(tmp_path, "phi3", original_max_position_embeddings=30, rope_parameters=rope)
     settings = {"max_model_len": 48, "kv_cache_memory_bytes": 3 * 16 * 512}

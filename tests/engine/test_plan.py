@@ -32,7 +32,7 @@ def test_auto_keeps_the_checkpoints_type_where_the_device_is_fast_in_it():
     assert choose_dtype("float16", "float32", cpu) == "float16"
 
 
-def test_int8_is_planned_at_half_the_size_and_only_the_cpu_back_end_guesses():
+def test_int8_is_planned_at_half_the_size_and_only_the_cpu_back_end_speculates():
     cpu, gpu = Machine(12 * GIB, 4), Machine(64 * GIB, 4, 16 * GIB)
     assert make_plan(LLAMA_8B, "float16", None, EngineSettings(), cpu, int8=True).host_bytes < 11 * GIB
     assert make_plan(LLAMA_8B, "float16", None, EngineSettings(), gpu, int8=True).cache_bytes > 3 * GIB
@@ -66,6 +66,26 @@ def test_a_measured_cache_shrinks_an_unset_context_and_refuses_a_set_one():
     assert (measured.cache_bytes, measured.max_model_len, plan(gpu=80).max_model_len) == (4 * GIB, 32768, 131072)
     with pytest.raises(ModelError, match=r"4.0 GiB left for the KV cache, and 65536 tokens need 8.0 GiB"):
         with_cache_room(plan(gpu=80, length=65536), 4 * GIB)
+
+
+def gemma_plan(length=None, **settings):
+    """Gemma 3 of 24 layers, of which 20 have a window of 1,024 tokens. A token takes 1 KiB in each."""
+    sizes = {"num_hidden_layers": 24, "num_key_value_heads": 1, "sliding_window": 1024, "vocab_size": 1000}
+    config = FAMILIES["gemma3_text"].read(transformers.Gemma3TextConfig(**sizes))
+    found = make_plan(config, "bfloat16", length, EngineSettings(**settings), Machine(64 * GIB, 4))
+    return found, {group.state.window: 16 * group.num_blocks for group in found.cache.groups}
+
+
+def test_windowed_pools_give_up_memory_only_for_a_context_that_would_not_fit():
+    size = {"kv_cache_memory_bytes": 24 * 1024 * 32768}
+    # Short sequences need as much of one pool as of the other.
+    assert gemma_plan(**size)[1] == gemma_plan(8192, **size)[1] == {0: 32768, 1024: 32768}
+    assert gemma_plan(131072, **size)[1] == {0: 131072, 1024: 13104}
+    few, tokens = gemma_plan(max_num_seqs=4, **size)
+    assert (few.max_model_len, tokens[0]) == (131072, 131072)
+    assert few.cache_bytes <= size["kv_cache_memory_bytes"]
+    with pytest.raises(ModelError, match=f"131072 tokens need {(4 * 131072 + 20 * 1552) * 1024} bytes"):
+        gemma_plan(131072, kv_cache_memory_bytes="100Mi")
 
 
 def test_ranks_share_a_model_that_fits_no_one_card_and_need_a_card_each():

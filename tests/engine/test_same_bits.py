@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, SamplingParams
-from hotseat_engine.decoding.speculation import Lookup
+from hotseat_engine.decoding.speculation import NgramProposer
 from hotseat_engine.execution import replay
 from hotseat_kernels.cpu import backend
 from tests.support.models import EOS, SMOL, real, saying, write_tiny
@@ -27,11 +27,10 @@ def model(tmp_path_factory):
 
 def random_request(rng, stems):
     prompt = rng.choice(stems)[: rng.randint(1, 90)] + rng.choices(range(256), k=rng.randint(0, 9))
-    # With few tokens to choose from, the text repeats itself and guesses are often right.
+    # With few tokens to choose from, the text repeats itself and drafts are often accepted.
     few = {"logit_bias": dict.fromkeys(range(3), 30)}
-    sampler = rng.choice(
-        [{"temperature": 0}, {"top_k": 9, "top_p": 0.9}, {"top_p": 0.8}, {}, few, few | {"mirostat_mode": 2}]
-    )
+    stateful = [few | {"mirostat_mode": 2}, few | {"frequency_penalty": 0.3, "banned_sequences": [[0, 0, 0]]}]
+    sampler = rng.choice([{"temperature": 0}, {"top_k": 9, "top_p": 0.9}, {"top_p": 0.8}, {}, few, *stateful])
     fields = {"max_tokens": rng.randint(1, 70), "logprobs": 2, "prompt_logprobs": rng.choice([None, None, 1])}
     return prompt, SamplingParams(
         **fields, **sampler, seed=rng.randrange(99), ignore_eos=True, priority=rng.randrange(2)
@@ -40,10 +39,10 @@ def random_request(rng, stems):
 
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("quantization", ["none", "int8"])
-def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model, monkeypatch, quantization, portable):
+def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_draft(model, monkeypatch, quantization, portable):
     monkeypatch.setattr(backend, "CpuKernels", functools.partial(backend.CpuKernels, portable=portable))
     # So that recordings are also dropped and made again.
-    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 4)
+    monkeypatch.setattr(replay, "_MAX_RECORDINGS", 4)
     rng = random.Random(0)
     stems = [rng.choices(range(count), k=90) for count in (3, 256)]
     requests = [random_request(rng, stems) for _ in range(20)]
@@ -71,46 +70,46 @@ def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_guess(model,
         totals.append(llm.stats())
         assert totals[-1].cache_usage == 0
     assert all(
-        sum(getattr(each, name) for each in totals) for name in ("cached_tokens", "preemptions", "right_guesses")
+        sum(getattr(each, name) for each in totals) for name in ("cached_tokens", "preemptions", "accepted_tokens")
     )
-    assert any(each.guessed_tokens > each.right_guesses for each in totals)
+    assert any(each.draft_tokens > each.accepted_tokens for each in totals)
 
 
-def test_blocks_that_guesses_filled_are_found_again_and_hold_the_right_keys(model):
+def test_blocks_that_drafts_filled_are_found_again_and_hold_the_right_keys(model):
     asked = SamplingParams(temperature=0, max_tokens=100, logit_bias={5: 100}, logprobs=1)
     llm = LLM(model, device="cpu")
     first = llm.generate([[1, 2]], asked)[0]
     longer = first.prompt_tokens + first.tokens
     again = llm.generate([longer], asked)[0]
-    assert (again.cached_tokens, llm.stats().right_guesses > 150) == (96, True)
+    assert (again.cached_tokens, llm.stats().accepted_tokens > 150) == (96, True)
     assert again.samples == LLM(model, device="cpu", **ALONE).generate([longer], asked)[0].samples
 
 
 @pytest.mark.parametrize(
     "ending", [{}, {"stop": ["cabcabcabca"]}, {"stop_token_ids": [ord("!")]}, {"max_tokens": None}]
 )
-def test_an_output_ends_in_the_middle_of_a_guess_where_it_would_have(model, ending):
+def test_an_output_ends_in_the_middle_of_a_draft_where_it_would_have(model, ending):
     text, prompt = "abc" * 7 + "!abc", list(b"abc" * 7 + b"!abc") + [EOS, 1, 2] + [0] * 190
     rules = {"logit_bias": {0: 100}} if "max_tokens" in ending else saying(text)
     asked = SamplingParams(**{"max_tokens": 30, "seed": 0, "logprobs": 0} | rules | ending)
     llm = LLM(model, device="cpu")
     assert llm.generate([prompt], asked) == LLM(model, device="cpu", **ALONE).generate([prompt], asked)
-    assert (llm.stats().right_guesses > 3, llm.stats().cache_usage) == (True, 0)
+    assert (llm.stats().accepted_tokens > 3, llm.stats().cache_usage) == (True, 0)
 
 
-def test_guesses_grow_while_right_and_pause_while_wrong():
-    lookup, tokens = Lookup(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3]
-    assert lookup.guess(tokens, 5) == (4, 5)
+def test_drafts_grow_while_accepted_and_pause_while_rejected():
+    proposer, tokens = NgramProposer(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3]
+    assert proposer.propose(tokens, 5) == [4, 5]
     tokens += [4, 5, 6]
-    lookup.learn(2, 2, len(tokens))
-    assert lookup.guess(tokens, 5) == (7, 8, 9, 1, 2)
-    guesses = 0
+    proposer.observe(2, 2, len(tokens))
+    assert proposer.propose(tokens, 5) == [7, 8, 9, 1, 2]
+    attempts = 0
     for _ in range(300):
-        guesses += bool(guess := lookup.guess(tokens, 5))
+        attempts += bool(drafts := proposer.propose(tokens, 5))
         tokens.append(0)
-        if guess:
-            lookup.learn(len(guess), 0, len(tokens))
-    assert 5 < guesses < 12
+        if drafts:
+            proposer.observe(len(drafts), 0, len(tokens))
+    assert 5 < attempts < 12
 
 
 def test_int8_raises_perplexity_on_real_text_by_under_one_percent():

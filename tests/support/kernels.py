@@ -76,8 +76,11 @@ def attend(kernels, lengths, queries, keys, values, tables, kind=None):
     ]
     kernels.write_kv(cache, keys, keys, values, ints(kernels, slots))
     starts = [sum(query for query, _ in lengths[:end]) for end in range(len(lengths) + 1)]
-    # After each sequence's blocks comes one that does not exist.
-    blocks = [block for table in tables for block in (*table, 10**9)]
+    # Blocks that do not exist stand behind each sequence's window, and after its context.
+    window, blocks = kind.window if kind and kind.causal else 0, []
+    for table, (query, context) in zip(tables, lengths, strict=True):
+        freed = max(context - query + 1 - window, 0) // BLOCK_SIZE if window else 0
+        blocks += [*[10**9] * freed, *table[freed:], 10**9]
     block_starts = [sum(len(table) + 1 for table in tables[:end]) for end in range(len(tables))]
     lists = (starts, [context for _, context in lengths], block_starts, blocks)
     sequences = Sequences(*(ints(kernels, each) for each in lists), max(query for query, _ in lengths))

@@ -41,13 +41,13 @@ class Delta(Struct, frozen=True, array_like=True):
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
     stop_reason: str | int | None = None
-    """The stop string or the stop token that ended it."""
+    """The stop string or the stop token that ended the request."""
     prompt_samples: list[Sample] | None = None
     """In the first delta, if prompt_logprobs is set. The first token has no logprob."""
     queue_seconds: float = 0.0
-    """How long it waited for its first step."""
+    """How long the request waited for its first step."""
     refusal: tuple[str, str] | None = None
-    """For an error, the message and the field at fault. With none, the model's output was not a number."""
+    """For an error, the message and the field at fault. An error with no refusal means that the logits were NaN."""
     embedding: bytes | None = None
     """An embedding model's answer, as little-endian float32."""
 
@@ -67,10 +67,19 @@ class Stats(Struct, array_like=True):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
-    guessed_tokens: int = 0
-    right_guesses: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     step_tokens: int = 0
-    """How many the latest step computed."""
+    """How many tokens the latest step computed."""
+
+    # Programs read these two names from LLM.stats().
+    @property
+    def guessed_tokens(self) -> int:
+        return self.draft_tokens
+
+    @property
+    def right_guesses(self) -> int:
+        return self.accepted_tokens
 
 
 def check_length(prompt: Sequence[int], max_tokens: int | None, max_model_len: int) -> None:

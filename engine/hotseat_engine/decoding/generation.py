@@ -3,18 +3,18 @@
 import json
 import secrets
 import time
-from dataclasses import replace
+
+from torch import Tensor
 
 from hotseat_engine.adapters.numbers import NO_ADAPTER, Adapter
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.request import Delta, FinishReason, Request, Sample
-from hotseat_engine.decoding.output import Output
-from hotseat_engine.decoding.sampling.batch import Draw
+from hotseat_engine.decoding.output import OutputProcessor
+from hotseat_engine.decoding.sampling.batch import Draw, score
 from hotseat_engine.decoding.sampling.chain import Chain, needs_chain
 from hotseat_engine.decoding.sampling.matcher import Matcher, Matchers
 from hotseat_engine.decoding.sampling.phrases import Phrases
-from hotseat_engine.decoding.speculation import Lookup
-from hotseat_engine.scheduling.scheduler import Scheduler, Sequence
+from hotseat_engine.scheduling.sequence import Sequence
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 
@@ -42,17 +42,19 @@ class Generation:
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._tokenizer = tokenizer
         self._prompt_length, self._soft_tokens = len(prompt), adapter.soft_tokens
-        self._output = Output(prepared, tokenizer, request.prompt, params, adapter.soft_tokens)
+        self._output = OutputProcessor(prepared, tokenizer, request.prompt, params, adapter.soft_tokens)
         self._threshold = config.rope and config.rope.threshold
         self._fit_to_length()
         self._chain = None
         if needs_chain(params):
             self._chain = Chain(params, self.sequence.tokens, self._output.end_tokens, tokenizer.token_bytes)
         self._phrases = Phrases(params.banned_strings) if params.banned_strings else None
-        # A grammar's next tokens are not known in time, and a rewind would take back what was guessed from.
-        self.lookup = Lookup() if self.matcher is None and self._phrases is None else None
-        self.runs_ahead = self.matcher is None and (self._chain is None or not self._chain.needs_host)
+        # A grammar's mask for a draft token is not known in time, and a rewind would undo what a proposer has read.
+        self.allows_drafts = self.matcher is None and self._phrases is None
+        self.allows_async = self.matcher is None and (self._chain is None or not self._chain.needs_host)
         """Its next step can start before the host knows its last token."""
+        self._was_rewound = False
+        # Tokens that are held back because a banned string may be starting.
         self._held: list[Sample] = []
         self._rewinds = 0
         self._prompt_samples = None
@@ -66,29 +68,51 @@ class Generation:
         if self._queue_seconds is None:
             self._queue_seconds = began - self._arrived
 
-    def add_scores(self, samples: list[Sample]) -> None:
+    def score(self, positions: range, logits: Tensor) -> list[Delta]:
+        """Records the logprobs of the prompt's tokens after these positions. Returns a failure or nothing."""
         assert self._prompt_samples is not None
+        following = self.sequence.tokens[positions.start + 1 : positions.stop + 1]
+        if (samples := score(logits, following, self.params.prompt_logprobs or 0)) is None:
+            return [self.fail()]
         self._prompt_samples += samples
         self.sequence.to_score = self.sequence.to_score[len(samples) :]
+        return []
 
-    def guess(self, most: int) -> None:
-        sequence = self.sequence
-        room = sequence.limit - len(sequence.tokens) - 1
-        if self.lookup is not None and sequence.num_computed >= self._prompt_length and room > 0:
-            sequence.guess = self.lookup.guess(sequence.tokens, min(most, room))
-
-    def pass_threshold(self, scheduler: Scheduler) -> None:
-        """If it has just outgrown RoPE's threshold, all its keys are wrong, and it is computed again."""
-        if self._threshold and not self.sequence.far and len(self.sequence.tokens) > self._threshold:
-            self._resubmit(scheduler)
-
-    def draw(self) -> Draw:
+    def draws(self, drafts: list[int]) -> list[Draw]:
+        """What to sample the next token with, and then the token after each draft token."""
         if self._chain is not None and self.matcher is not None:
             self._chain.allowed = self.matcher.allowed.result()
-        # After a rewind, the same number would favour the neighbours of the token that it picked before.
-        return Draw(self.params, self._seed + (self._rewinds << 64), len(self.sequence.tokens), self._chain)
+        # After a rewind, the same random number would favour the neighbours of the token that it picked before.
+        seed, length = self._seed + (self._rewinds << 64), len(self.sequence.tokens)
+        return [Draw(self.params, seed, length + at, self._chain, drafts[:at]) for at in range(len(drafts) + 1)]
 
-    def accept(self, picked: Sample, scheduler: Scheduler) -> list[Delta]:
+    def extend(self, samples: list[Sample | None]) -> list[Delta]:
+        """Appends sampled tokens until one ends the request. None stands for a row that could not be sampled."""
+        deltas = []
+        for sample in samples:
+            deltas += [self.fail()] if sample is None else self._append(sample)
+            if self.finished:
+                break
+        return deltas
+
+    def take_stale_cache(self) -> bool:
+        """Whether the latest tokens made the sequence's keys wrong, so that the caller must now recompute it.
+
+        That happens when a banned string is taken back, and when the sequence outgrows long RoPE's threshold.
+        """
+        sequence, threshold = self.sequence, self._threshold
+        if self._was_rewound or (threshold and not sequence.long_rope and len(sequence.tokens) > threshold):
+            self._was_rewound = False
+            self._fit_to_length()
+            return True
+        return False
+
+    def fail(self, error: RequestError | None = None) -> Delta:
+        """Ends the request. With no `error`, the fault is the model's."""
+        self.finished = True
+        return Delta.failure(self.sequence.id, error)
+
+    def _append(self, picked: Sample) -> list[Delta]:
         """The deltas that the token lets out. There is one, unless a banned string may be starting."""
         if self._output.max_tokens == 0:
             return [self._delta(None, "", "length")]
@@ -98,7 +122,7 @@ class Generation:
         if self._phrases is not None:
             pieces = [self._visible_bytes(sample.token) for sample in self._held]
             if (start := self._phrases.find(pieces)) is not None:
-                return self._rewind(start, scheduler)
+                return self._rewind(start)
             is_last = len(self.sequence.tokens) - self._prompt_length >= self._output.max_tokens
             if not is_last and picked.token not in self._output.end_tokens:
                 safe = self._phrases.count_safe(pieces)
@@ -112,16 +136,11 @@ class Generation:
             self.matcher.accept(picked.token)
         return deltas
 
-    def fail(self, error: RequestError | None = None) -> Delta:
-        """With no error, it is the model that failed."""
-        self.finished = True
-        return Delta.failure(self.sequence.id, error)
-
     def _visible_bytes(self, token: int) -> bytes:
         return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)
 
-    def _rewind(self, start: int, scheduler: Scheduler) -> list[Delta]:
-        """Takes back the held tokens from `start` on, and submits the rest again. The prefix cache has most of it."""
+    def _rewind(self, start: int) -> list[Delta]:
+        """Takes back the held tokens from `start` on, and bans the first of them at its position."""
         assert self._chain is not None
         tokens, count = self.sequence.tokens, len(self._held) - start
         self._rewinds += 1
@@ -129,37 +148,31 @@ class Generation:
             return [self.fail(RequestError("The banned strings leave the model no way to go on.", "banned_strings"))]
         self._chain.reject(len(tokens) - count, self._held[start].token)
         del self._held[start:], tokens[-count:]
-        self._resubmit(scheduler)
+        self._was_rewound = True
         if self.matcher is not None:
-            # It has not seen the newest token.
+            # The matcher has not seen the newest token.
             self.matcher.take_back(count - 1)
         return []
 
-    def _resubmit(self, scheduler: Scheduler) -> None:
-        scheduler.remove(self.sequence)
-        self.sequence = replace(self.sequence, hashes=[])
-        self._fit_to_length()
-        scheduler.add(self.sequence)
-
     def _fit_to_length(self) -> None:
+        """Sets what depends on the side of long RoPE's threshold that the sequence is on."""
         sequence, threshold = self.sequence, self._threshold
-        sequence.far = bool(threshold and len(sequence.tokens) > threshold)
+        sequence.long_rope = bool(threshold and len(sequence.tokens) > threshold)
         sequence.limit = self._prompt_length + self._output.max_tokens
-        if threshold and not sequence.far:
+        if threshold and not sequence.long_rope:
             sequence.limit = min(sequence.limit, threshold + 1)
-        sequence.salt = json.dumps([self.params.cache_salt, self.params.adapter, sequence.far])
+        sequence.salt = json.dumps([self.params.cache_salt, self.params.adapter, sequence.long_rope])
 
     def _delta(self, sample: Sample | None, text: str, reason: FinishReason | None) -> Delta:
         self.finished = reason is not None
         prompt_samples, self._prompt_samples = self._prompt_samples, None
-        sequence, waited = self.sequence, self._queue_seconds or 0.0
         return Delta(
-            sequence.id,
-            sample,
-            text,
-            reason,
-            max((sequence.num_cached or 0) - self._soft_tokens, 0),
-            self._output.stop_reason,
-            prompt_samples,
-            waited,
+            request_id=self.sequence.id,
+            sample=sample,
+            text=text,
+            finish_reason=reason,
+            cached_tokens=max((self.sequence.num_cached or 0) - self._soft_tokens, 0),
+            stop_reason=self._output.stop_reason,
+            prompt_samples=prompt_samples,
+            queue_seconds=self._queue_seconds or 0.0,
         )

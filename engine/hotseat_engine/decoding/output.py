@@ -9,7 +9,7 @@ from hotseat_engine.tokenization.detokenizer import TextStream
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 
 
-class Output:
+class OutputProcessor:
     def __init__(
         self,
         prepared: Prepared,

@@ -14,16 +14,16 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.execution.executor import OnLoss, Team
 from hotseat_engine.execution.layout import lay_out
-from hotseat_engine.scheduling.scheduler import Chunk
+from hotseat_engine.scheduling.sequence import Chunk
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
+from hotseat_engine.spec.state import blocks_for
 from hotseat_engine.tokenization.tokenizer import Tokenizer
-from hotseat_kernels import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
 
 class Embedder:
-    """It is used as an Engine is. A request gets one delta."""
+    """Has the methods of an Engine. Each request gets one delta, which holds its vector."""
 
     def __init__(
         self, prepared: Prepared, on_progress: OnProgress = no_progress, on_loss: OnLoss | None = None
@@ -35,7 +35,7 @@ class Embedder:
         self.prepared = replace(prepared, plan=self._team.plan)
         plan = self.prepared.plan
         self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
-        # By priority, and then in order of arrival. Each with the time of that.
+        # Requests and their times of arrival, by priority and then in order of arrival.
         self._waiting: dict[int, dict[int, tuple[Request, float]]] = {}
         self.add(Request(0, [0, 0], SamplingParams()))
         self._counts = Stats()
@@ -45,13 +45,11 @@ class Embedder:
         self._counts = Stats()
         logger.info(
             "Loaded on %s as %s, with the kernel back end %s. It embeds up to %d tokens in %d dimensions.",
-            *(
-                plan.device,
-                plan.weights,
-                self._team.kernels.describe(),
-                plan.max_model_len,
-                prepared.config.hidden_size,
-            ),
+            plan.device,
+            plan.weights,
+            self._team.kernels.describe(),
+            plan.max_model_len,
+            prepared.config.hidden_size,
         )
 
     @property
@@ -83,7 +81,7 @@ class Embedder:
         began, (chunks, arrivals) = time.monotonic(), self._next_texts()
         if not chunks:
             return []
-        states = self._team.run(lay_out(chunks, self.prepared.config.vocab_size, 0))
+        states = self._team.run(lay_out(chunks, self.prepared.config.vocab_size))
         vectors = self._pool(states.float(), [len(chunk.scored) for chunk in chunks]).cpu()
         self._counts.step_tokens = sum(len(chunk.tokens) for chunk in chunks)
         self._counts.prompt_tokens += self._counts.step_tokens
@@ -103,7 +101,7 @@ class Embedder:
             self._waiting[key].values() for key in sorted(self._waiting)
         ):
             length = len(request.prompt)
-            own = range(blocks, blocks + -(-length // BLOCK_SIZE))
+            own = range(blocks, blocks + blocks_for(length))
             tokens, blocks = tokens + length, own.stop
             is_full = (
                 tokens > plan.max_num_batched_tokens or blocks > plan.num_blocks or len(chunks) == plan.max_num_seqs
@@ -111,7 +109,9 @@ class Embedder:
             if chunks and is_full:
                 break
             wanted = {"first": range(1), "last": range(length - 1, length)}.get(self._pooling.mode, range(length))
-            chunks.append(Chunk(request.id, 0, request.prompt, list(own), False, wanted))
+            chunks.append(
+                Chunk(sequence_id=request.id, start=0, tokens=request.prompt, blocks=[list(own)], scored=wanted)
+            )
             arrivals.append(arrived)
         return chunks, arrivals
 

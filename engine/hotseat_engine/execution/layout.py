@@ -1,14 +1,14 @@
 """A step as flat lists, and those as one array, so that one copy takes all of it to a device."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from hotseat_engine.scheduling.scheduler import Chunk
+from hotseat_engine.scheduling.sequence import Chunk
 from hotseat_kernels import BLOCK_SIZE
 
 
@@ -20,35 +20,41 @@ class Shape(NamedTuple):
     outputs: int
     max_query_len: int
 
-    def fields(self) -> Iterator[tuple[str, int, int]]:
-        """The lists of a Step that start its array: each one's name, its length, and what pads it."""
-        yield from (("tokens", self.tokens, 0), ("positions", self.tokens, 0), ("slots", self.tokens, -1))
-        yield from (("adapters", self.tokens, -1), ("output_adapters", self.outputs, -1))
-        yield from (("output_rows", self.outputs, 0), ("context_lens", self.sequences, 0))
-        yield from (("block_starts", self.sequences, 0), ("query_starts", self.sequences + 1, 0))
-
-    def size(self) -> int:
-        return sum(length for _, length, _ in self.fields())
+    def lengths(self, num_groups: int) -> dict[str, int]:
+        """The lists of a Step that start its array, with their padded lengths. The block tables follow them."""
+        return {
+            "tokens": self.tokens,
+            "positions": self.tokens,
+            "adapters": self.tokens,
+            "output_rows": self.outputs,
+            "output_adapters": self.outputs,
+            "context_lens": self.sequences,
+            "query_starts": self.sequences + 1,
+            "slots": self.tokens * num_groups,
+            "block_starts": self.sequences * num_groups,
+        }
 
 
 class Step(Struct, tag=True, array_like=True):
     """Plain data, which every rank gets. Batch and Sequences say what most of it means."""
 
+    slots: list[list[int]]
+    """A list for each cache group, as in block_starts."""
+    block_starts: list[list[int]]
     tokens: list[int] = []
     positions: list[int] = []
-    slots: list[int] = []
     adapters: list[int] = []
     output_rows: list[int] = []
     output_adapters: list[int] = []
     query_starts: list[int] = []
     context_lens: list[int] = []
-    block_starts: list[int] = []
     blocks: list[int] = []
+    """The block tables of all sequences in all groups, end to end."""
     pending_rows: list[int] = []
-    """Tokens that only the device knows yet."""
+    """The rows whose tokens the step in flight is sampling, so that only the device knows them."""
     pending_sources: list[int] = []
-    """Where each is among those that the step before sampled."""
-    soft: list[tuple[int, int, int, int]] = []
+    """Where each of those tokens is among that step's samples."""
+    soft_prompts: list[tuple[int, int, int, int]] = []
     """A first row, a soft prompt's number, and the start and the end of its part that goes there."""
 
     def shape(self) -> Shape:
@@ -56,45 +62,64 @@ class Step(Struct, tag=True, array_like=True):
         return Shape(len(self.tokens), len(self.context_lens), len(self.output_rows), longest)
 
     def pack(self, shape: Shape) -> NDArray[np.int32]:
-        """The shape's fields, padded to it. The blocks follow, and last the two lists of what is pending."""
+        """The lists that `shape.lengths` names, padded. The blocks follow, and last the two lists of pending tokens."""
+        fillers = {"adapters": -1, "output_adapters": -1, "slots": -1, "query_starts": len(self.tokens)}
         numbers: list[int] = []
-        for name, length, filler in shape.fields():
-            own = getattr(self, name)
-            numbers += own
-            numbers += [len(self.tokens) if name == "query_starts" else filler] * (length - len(own))
+        for name, length in shape.lengths(1).items():
+            for own in getattr(self, name) if name in ("slots", "block_starts") else [getattr(self, name)]:
+                numbers += own
+                numbers += [fillers.get(name, 0)] * (length - len(own))
         return np.array(numbers + self.blocks + self.pending_rows + self.pending_sources, np.int32)
 
 
-def lay_out(chunks: Sequence[Chunk], vocab_size: int, far_start: int) -> Step:
-    """The chunks' tokens end to end. `far_start` is where the RoPE table has the angles of long sequences.
+def lay_out(chunks: Sequence[Chunk], vocab_size: int, long_rope_start: int = 0) -> Step:
+    """The chunks' tokens end to end. The RoPE table has the angles of long sequences from `long_rope_start` on.
 
-    The outputs are the positions that are scored, then the end of each sequence that a chunk reaches, then the guesses.
+    The outputs are all the positions that are scored, and then all that are sampled, each in the chunks' order.
     """
-    step = Step()
-    tokens, scored, ends, guessed = step.tokens, list[int](), list[int](), list[int]()
+    step = Step(slots=[[] for _ in chunks[0].blocks], block_starts=[[] for _ in chunks[0].blocks])
+    tokens, scored, sampled = step.tokens, list[int](), list[int]()
     for chunk in chunks:
-        blocks, first = chunk.blocks, len(tokens)
+        first = len(tokens)
         tokens += chunk.tokens
+        # A soft prompt's tokens are numbered on from the vocabulary's, and have no row in the embedding table.
         if chunk.tokens[0] >= vocab_size:
             count = sum(token >= vocab_size for token in chunk.tokens)
             tokens[first : first + count] = [0] * count
-            step.soft.append((first, chunk.adapter, chunk.start, chunk.start + count))
+            step.soft_prompts.append((first, chunk.adapter, chunk.start, chunk.start + count))
         if chunk.pending is not None:
             step.pending_rows.append(len(tokens) - 1)
             step.pending_sources.append(chunk.pending)
         scored += [first + position - chunk.start for position in chunk.scored]
-        ends += [len(tokens) - 1] * chunk.is_last
-        guessed += range(len(tokens), len(tokens) + len(chunk.guess))
-        tokens += chunk.guess
-        own = range(chunk.start, chunk.start + len(tokens) - first)
-        step.positions += range(far_start + own.start, far_start + own.stop) if chunk.far else own
-        step.slots += [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in own]
+        sampled += range(len(tokens) - chunk.num_sampled, len(tokens))
+        own = range(chunk.start, chunk.start + len(chunk.tokens))
+        step.positions += range(long_rope_start + own.start, long_rope_start + own.stop) if chunk.long_rope else own
         step.adapters += [chunk.adapter] * len(own)
         step.query_starts.append(first)
         step.context_lens.append(own.stop)
-        step.block_starts.append(len(step.blocks))
-        step.blocks += blocks
+        for blocks, slots, block_starts in zip(chunk.blocks, step.slots, step.block_starts, strict=True):
+            slots.extend([blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in own])
+            block_starts.append(len(step.blocks))
+            step.blocks += blocks
     step.query_starts.append(len(tokens))
-    step.output_rows = scored + ends + guessed
+    step.output_rows = scored + sampled
     step.output_adapters = [step.adapters[row] for row in step.output_rows]
     return step
+
+
+def dummy_step(num_tokens: int, num_outputs: int, num_groups: int, adapter: int = -1) -> Step:
+    """A step for warming up and measuring. It stores nothing, and its sequences read whatever the first block holds."""
+    starts = [*range(0, num_tokens, BLOCK_SIZE), num_tokens]
+    lengths = [end - start for start, end in itertools.pairwise(starts)]
+    return Step(
+        slots=[[-1] * num_tokens] * num_groups,
+        block_starts=[[0] * len(lengths)] * num_groups,
+        tokens=[0] * num_tokens,
+        positions=[0] * num_tokens,
+        adapters=[adapter] * num_tokens,
+        output_rows=[0] * num_outputs,
+        output_adapters=[adapter] * num_outputs,
+        query_starts=starts,
+        context_lens=lengths,
+        blocks=[0],
+    )

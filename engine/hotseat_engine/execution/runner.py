@@ -1,6 +1,5 @@
 """Owns one rank's part of the model and of its KV cache, and turns steps into logits."""
 
-import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
@@ -12,32 +11,32 @@ from hotseat_engine.adapters.loaded import LoadedAdapters
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.execution.gpu_memory import GpuMemory
-from hotseat_engine.execution.layout import Shape, Step
+from hotseat_engine.execution.layout import Shape, Step, dummy_step
 from hotseat_engine.execution.replay import Recordings, padded_shapes
 from hotseat_engine.execution.transfer import upload
-from hotseat_engine.models.batch import Batch, Lora
+from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
 from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import Weights
-from hotseat_engine.scheduling.scheduler import SCORES_PER_STEP
-from hotseat_engine.spec.plan import with_cache_room
+from hotseat_engine.spec.cache_plan import CachePlan
+from hotseat_engine.spec.plan import MAX_SCORED_TOKENS, with_cache_room
 from hotseat_engine.spec.prepared import OnProgress, Prepared
-from hotseat_kernels import BLOCK_SIZE
-from hotseat_kernels.interface import KVCache, Sequences
+from hotseat_kernels.interface import Sequences
 from hotseat_kernels.select import select_kernels
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor: ...
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor: ...
 
 
 class Runner:
-    """All ranks make the same calls on theirs, the constructor included."""
+    """Every rank has a runner and makes the same calls on it, the constructor included."""
 
     def __init__(self, prepared: Prepared, group: Group, on_progress: OnProgress) -> None:
         self.plan = plan = prepared.plan
         """With the size of cache that there turned out to be room for."""
         self._config, self._group = prepared.config, group
+        self._num_groups = len(plan.cache.groups)
         try:
             self.kernels = select_kernels(plan.backend, group.device, getattr(torch, plan.dtype), plan.threads)
         except ValueError as error:
@@ -50,10 +49,10 @@ class Runner:
         self._recordings = Recordings(self.kernels, plan)
         with torch.inference_mode():
             if memory is not None and plan.gpu_budget:
-                self._caches = self._new_caches(1)
+                self._caches = self._new_caches(plan.cache.for_one_sequence(1))
                 room = memory.room_for_cache(plan.gpu_budget, self._run_largest_step)
                 self.plan = with_cache_room(plan, group.least(room))
-            self._caches = self._new_caches(self.plan.num_blocks)
+            self._caches = self._new_caches(self.plan.cache)
             if group.device.type == "cuda":
                 self._warm_up()
 
@@ -63,7 +62,7 @@ class Runner:
         Only rank 0 has the tokens that the step before `sampled`, and only its result means anything.
         """
         shape = step.shape()
-        recorded = None if step.soft else self._recordings.shape_for(shape)
+        recorded = None if step.soft_prompts else self._recordings.shape_for(shape)
         return self._run(step, recorded or shape, recorded is not None, sampled)
 
     def put_adapter(self, number: int, tensors: Mapping[str, Tensor]) -> None:
@@ -94,15 +93,23 @@ class Runner:
         return out
 
     def _batch(self, inputs: Tensor, shape: Shape, step: Step, has_lora: bool) -> Batch:
-        sizes = {name: length for name, length, _ in shape.fields()} | {"blocks": len(inputs) - shape.size()}
-        part, adapters = dict(zip(sizes, inputs.split_with_sizes([*sizes.values()]), strict=True)), self._adapters
-        places = (part["query_starts"], part["context_lens"], part["block_starts"], part["blocks"])
+        """Views of the array that `Step.pack` made."""
+        lengths = shape.lengths(self._num_groups)
+        *lists, blocks = inputs.split_with_sizes([*lengths.values(), len(inputs) - sum(lengths.values())])
+        part, adapters, lora = dict(zip(lengths, lists, strict=True)), self._adapters, None
+        if has_lora:
+            lora = LoraBatch(adapters.modules, adapters.count, part["adapters"], part["output_adapters"])
         return Batch(
-            *(part["tokens"], part["positions"], part["slots"]),
-            Sequences(*places, shape.max_query_len),
-            part["output_rows"],
-            Lora(adapters.modules, adapters.count, part["adapters"], part["output_adapters"]) if has_lora else None,
-            [(row, adapters.soft_prompts[number][start:end]) for row, number, start, end in step.soft],
+            tokens=part["tokens"],
+            positions=part["positions"],
+            slots=part["slots"].chunk(self._num_groups),
+            sequences=[
+                Sequences(part["query_starts"], part["context_lens"], block_starts, blocks, shape.max_query_len)
+                for block_starts in part["block_starts"].chunk(self._num_groups)
+            ],
+            output_rows=part["output_rows"],
+            lora=lora,
+            soft_prompts=[(row, adapters.soft_prompts[each][start:end]) for row, each, start, end in step.soft_prompts],
         )
 
     def _load(self, folder: Path, on_progress: OnProgress) -> Model:
@@ -122,28 +129,30 @@ class Runner:
         with Weights(Checkpoint(folder, config), kernels, shard, plan.int8, on_loaded) as weights:
             return Decoder(config, weights, kernels, self._group, plan.max_model_len)
 
-    def _new_caches(self, num_blocks: int) -> list[KVCache]:
-        shard = self._group.shard
-        shape = (num_blocks, len(shard.kv_heads), self._config.head_size)
-        if self._config.pooling is not None:
-            # Each text is read in one step, so a layer's keys are of no use once it is done.
-            return [self.kernels.new_cache(*shape)] * len(shard.layers)
-        return [self.kernels.new_cache(*shape) for _ in shard.layers]
+    def _new_caches(self, plan: CachePlan) -> list[LayerCache]:
+        """One for each of this rank's layers."""
+        layers, caches = self._group.shard.layers, {}
+        for index, group in enumerate(plan.groups):
+            for layer in set(group.layers).intersection(layers):
+                kv = self.kernels.new_cache(group.num_blocks, group.state.kv_heads, group.state.head_size)
+                caches[layer] = LayerCache(kv, index)
+        # An embedding model's layers all use the first one's cache.
+        return [caches[0 if self._config.pooling else layer] for layer in layers]
 
     def _run_largest_step(self) -> Tensor:
         plan = self.plan
         tokens = plan.max_num_batched_tokens
-        outputs = tokens if self._config.pooling else min(tokens, plan.max_num_seqs + SCORES_PER_STEP)
-        step = _blank_step(tokens, outputs)
+        outputs = tokens if self._config.pooling else min(tokens, plan.max_num_seqs + MAX_SCORED_TOKENS)
+        step = dummy_step(tokens, outputs, self._num_groups)
         return self._run(step, step.shape(), replays=False)
 
     def _warm_up(self) -> None:
         """Compiles every kernel that a request can need, and records the graphs of steps that have no LoRA."""
         for shape in padded_shapes(self.plan) if isinstance(self._model, Decoder) else ():
-            self._run(_blank_step(1, shape.outputs), shape, replays=self.plan.replay == "padded")
+            self._run(dummy_step(1, shape.outputs, self._num_groups), shape, replays=self.plan.replay == "padded")
         # The experts' tiles grow with the step.
         for tokens in range(1024, self.plan.max_num_batched_tokens, 2048) if self._config.mixture else ():
-            self.run(_blank_step(tokens, 1))
+            self.run(dummy_step(tokens, 1, self._num_groups))
         if not self.plan.gpu_budget:
             self._run_largest_step()
         if isinstance(self._model, Decoder) and self._config.pooling is None:
@@ -153,16 +162,6 @@ class Runner:
                 0, {f"{each}@0.{name}": part for each in modules for name, part in (("down", down), ("up", up))}
             )
             for tokens in (1, self.plan.max_num_batched_tokens):
-                step = _blank_step(tokens, 1, adapter=0)
+                step = dummy_step(tokens, 1, self._num_groups, adapter=0)
                 self._run(step, step.shape(), replays=False)
             self.put_adapter(0, {})
-
-
-def _blank_step(tokens: int, outputs: int, adapter: int = -1) -> Step:
-    """It stores nothing, and its sequences read whatever the first block holds."""
-    starts = [*range(0, tokens, BLOCK_SIZE), tokens]
-    lengths = [end - start for start, end in itertools.pairwise(starts)]
-    return Step(
-        *([0] * tokens, [0] * tokens, [-1] * tokens, [adapter] * tokens, [0] * outputs, [adapter] * outputs),
-        *(starts, lengths, [0] * len(lengths), [0]),
-    )

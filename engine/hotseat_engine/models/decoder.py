@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.distributed.group import Group
-from hotseat_engine.models.batch import Batch, Lora
+from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
 from hotseat_engine.models.rope import rope_table
 from hotseat_engine.models.weights import Linear, Norm, Weights
 from hotseat_engine.spec.config import ModelConfig, Rope
-from hotseat_kernels.interface import Attention, Experts, HeadNorms, Kernels, KVCache, Rotation
+from hotseat_kernels.interface import Attention, Experts, HeadNorms, Kernels, Rotation
 
 _Project = Callable[[Tensor, Linear], Tensor]
 
@@ -60,7 +60,7 @@ class Decoder:
         self._layers = [self._load_layer(index, weights, tables) for index in shard.layers]
         self._final_norm = weights.norm("final_norm") if shard.is_last_stage else None
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """Writes the batch's keys and values to the caches, and returns the last states of its output rows."""
         kernels, group, lora = self._kernels, self._group, batch.lora
         project = self._projector(lora, lora.choices if lora else None)
@@ -83,7 +83,7 @@ class Decoder:
         group.pass_on(x)
         return self._receive(batch.output_rows) if group.shard.is_first_stage else x
 
-    def logits(self, states: Tensor, lora: Lora | None) -> Tensor:
+    def logits(self, states: Tensor, lora: LoraBatch | None) -> Tensor:
         """In float32, for the first rows of what `forward` returned in the first stage."""
         kernels, cap = self._kernels, self._config.logit_cap
         logits = kernels.logits(states, self._head.weight)
@@ -129,7 +129,7 @@ class Decoder:
             wanted = batch.tokens - shard.vocabulary.start
             nearest = wanted.clamp(0, len(shard.vocabulary) - 1)
             rows = self._group.sum(kernels.embed(nearest, table, scale) * (wanted == nearest).unsqueeze(1))
-        for first, vectors in batch.soft:
+        for first, vectors in batch.soft_prompts:
             rows[first : first + len(vectors)] = vectors
         return rows, None if self._positions is None else kernels.embed(batch.positions, self._positions)
 
@@ -137,7 +137,7 @@ class Decoder:
         shape, kernels = (len(rows), self._config.hidden_size), self._kernels
         return self._group.receive(torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device))
 
-    def _projector(self, lora: Lora | None, choices: Tensor | None) -> _Project:
+    def _projector(self, lora: LoraBatch | None, choices: Tensor | None) -> _Project:
         """Linear layers, for rows that have these adapters."""
         kernels = self._kernels
         routes = None if lora is None or choices is None else kernels.route(choices, lora.count)
@@ -161,13 +161,13 @@ class Decoder:
         x = self._group.sum(x)
         return x if norm is None else self._join(x, None, norm)[1]
 
-    def _attend(self, qkv: Tensor, layer: _Layer, batch: Batch, cache: KVCache) -> Tensor:
+    def _attend(self, qkv: Tensor, layer: _Layer, batch: Batch, cache: LayerCache) -> Tensor:
         kernels, shard = self._kernels, self._group.shard
         heads = qkv.view(qkv.shape[0], -1, self._config.head_size)
         queries, keys, values = heads.split_with_sizes((len(shard.heads), *[len(shard.kv_heads)] * 2), 1)
         rotation = None if layer.rope is None else Rotation(batch.positions, layer.rope)
-        kernels.write_kv(cache, queries, keys, values, batch.slots, rotation, layer.head_norms)
-        return kernels.attention(queries, cache, batch.sequences, layer.attention).flatten(1)
+        kernels.write_kv(cache.kv, queries, keys, values, batch.slots[cache.group], rotation, layer.head_norms)
+        return kernels.attention(queries, cache.kv, batch.sequences[cache.group], layer.attention).flatten(1)
 
     def _feed_forward(self, x: Tensor, mlp: _Dense | _Sparse, project: _Project) -> Tensor:
         config, kernels = self._config, self._kernels

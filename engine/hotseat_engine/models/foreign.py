@@ -11,9 +11,9 @@ import transformers
 from torch import Tensor, nn
 
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_engine.models.batch import Batch
+from hotseat_engine.models.batch import Batch, LayerCache
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_kernels.interface import Attention, Kernels, KVCache
+from hotseat_kernels.interface import Attention, Kernels
 
 _PAGED = "hotseat"
 
@@ -24,7 +24,7 @@ class _Step:
 
     kernels: Kernels
     batch: Batch
-    layers: Iterator[tuple[KVCache, int]]
+    layers: Iterator[tuple[LayerCache, int]]
     """A cache and a window for each call of attention, in turn."""
 
 
@@ -48,7 +48,7 @@ class ForeignDecoder:
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._model = torch.compile(model, dynamic=True) if compile else model
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """Writes the batch's keys and values to the caches, and returns float32 logits for its output rows."""
         rows, windows = batch.output_rows.long(), self.config.windows or [0] * len(caches)
         step = _Step(self.kernels, batch, zip(caches, windows, strict=True))
@@ -104,6 +104,6 @@ def _attend(
     queries, keys, values = (
         x[0].transpose(0, 1).to(kernels.activation_dtype).contiguous() for x in (query, key, value)
     )
-    kernels.write_kv(cache, queries, keys, values, batch.slots)
+    kernels.write_kv(cache.kv, queries, keys, values, batch.slots[cache.group])
     kind = Attention(query.shape[-1] ** -0.5 if scaling is None else float(scaling), window, softcap or 0.0)
-    return kernels.attention(queries, cache, batch.sequences, kind)[None].to(value.dtype), None
+    return kernels.attention(queries, cache.kv, batch.sequences[cache.group], kind)[None].to(value.dtype), None

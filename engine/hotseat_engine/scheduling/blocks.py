@@ -1,9 +1,13 @@
-"""Who uses which block of the KV cache, and which blocks can be found again by their content."""
+"""A pool of KV cache blocks: how many sequences use each, and which can be found again by their content."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+NO_BLOCK = -1
+"""Stands in a block table for a block behind the sliding window. Attention never reads it."""
 
 
 def root_hash(salt: str) -> bytes:
@@ -16,6 +20,15 @@ def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
+@dataclass(slots=True)
+class BlockTable:
+    """One sequence's blocks in one pool, in order."""
+
+    blocks: list[int]
+    first: int = 0
+    """The entries before this index are NO_BLOCK."""
+
+
 class BlockPool:
     """A block is in use, or free. A free block keeps its content, and can be found, until its room is needed."""
 
@@ -24,7 +37,7 @@ class BlockPool:
         self._users = [0] * size
         # A stack, so that memory which was touched before is used again ahead of memory that never was.
         self._blank = list(reversed(range(size)))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # longest unused first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -32,19 +45,17 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest known start of a sequence."""
-        found = []
-        for name in hashes:
-            if name not in self._by_hash:
-                break
-            found.append(self._by_hash[name])
-        return found
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._by_hash
 
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """The `shared` blocks followed by `count` new ones. With too few free, None, and nothing changes."""
-        if count + sum(block in self._evictable for block in shared) > self.num_free:
-            return None
+    def find(self, name: bytes) -> int:
+        return self._by_hash[name]
+
+    def can_take(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._evictable for block in shared) <= self.num_free
+
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int]:
+        """The `shared` blocks followed by `count` new ones. Ask `can_take` first."""
         for block in shared:
             self._evictable.pop(block, None)
         blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
@@ -59,7 +70,7 @@ class BlockPool:
             self._hash_of[block] = name
 
     def release(self, blocks: Sequence[int]) -> None:
-        # The end of a sequence is evicted first: without its start, nobody could find it.
+        # The end of a sequence is evicted first, since a prefix hit has no use for it without the start.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block] > 0:

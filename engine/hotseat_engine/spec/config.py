@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.spec.state import PagedKV
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 SMALLEST_GROUP = 32
@@ -127,6 +128,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     position_offset: int = 0
     """RoBERTa's table of positions starts with this many unused rows, which reading the checkpoint drops."""
+
+    def layer_states(self) -> list[PagedKV]:
+        windows = self.windows or [0] * self.layers
+        return [PagedKV(kv_heads=self.kv_heads, head_size=self.head_size, window=window) for window in windows]
 
     def has_experts(self, layer: int) -> bool:
         return self.mixture is not None and layer not in self.mixture.dense_layers

@@ -7,11 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError, need_text, size_text
-from hotseat_engine.scheduling.scheduler import SCORES_PER_STEP
+from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.sharding import Shard
+from hotseat_engine.spec.state import blocks_for
 from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
 from hotseat_spec.settings import EngineSettings
+
+MAX_SCORED_TOKENS = 128
+"""The most prompt tokens whose logits one step computes. Each takes a row as wide as the vocabulary."""
 
 # The HTTP process and the standby, which an engine shares torch with.
 _SERVER_BYTES = 500 << 20
@@ -50,19 +54,18 @@ class Plan(Struct, frozen=True, kw_only=True):
     stages: int
     replay: Literal["none", "exact", "padded"]
     """Whether small steps repeat recorded kernel calls, and for which shapes."""
-    runs_ahead: bool
-    """Tokens are sampled on the device, and a step starts before the host has read the last one's."""
+    async_scheduling: bool
+    """Tokens are sampled on the device, and a step starts before the host has read those of the step before."""
     torch_compile: bool
     max_model_len: int
     context_is_set: bool
     max_num_seqs: int
     max_num_batched_tokens: int
-    num_blocks: int
-    cache_bytes: int
-    """On the rank that has the most, as is gpu_bytes."""
+    cache: CachePlan
     host_bytes: int
     """The engine's share of the host's memory, with its cache full."""
     gpu_bytes: int
+    """On the rank that has the most."""
     gpu_budget: int | None
     """If set, the cache's size is an estimate. It gets what a measurement leaves of this."""
     weight_bytes: int = 0
@@ -74,6 +77,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     def server_bytes(self) -> int:
         """The host memory of a whole server that runs only this engine."""
         return _SERVER_BYTES + self.host_bytes
+
+    @property
+    def num_blocks(self) -> int:
+        return self.cache.num_blocks
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache.num_bytes
 
     @property
     def ranks(self) -> int:
@@ -136,7 +147,7 @@ def make_plan(
     mixture = config.mixture
     widest = max(config.mlp_size, mixture.chosen * (mixture.mlp_size + config.hidden_size) if mixture else 0)
     activations = (item if on_gpu else 4) * step_rows * (8 * config.hidden_size + 3 * widest)
-    logits = 16 * min(settings.max_num_seqs + SCORES_PER_STEP, step_tokens) * config.vocab_size
+    logits = 16 * min(settings.max_num_seqs + MAX_SCORED_TOKENS, step_tokens) * config.vocab_size
     fixed = (
         int(weights * max(shard.weight_share() for shard in shards)) + activations + (0 if config.pooling else logits)
     )
@@ -147,24 +158,13 @@ def make_plan(
         fixed += _CUDA_CONTEXT_BYTES
         limit, where = int(machine.gpu_bytes * settings.gpu_memory_utilization), "GPU memory it may use"
 
-    layers = 1 if config.pooling else max(len(shard.layers) for shard in shards)
-    block_bytes = 2 * layers * len(shards[0].kv_heads) * config.head_size * BLOCK_SIZE * item
-    least_blocks = _blocks(max_model_len or 1)
-    if config.pooling:
-        num_blocks = _blocks(step_rows) + settings.max_num_seqs
-    elif settings.kv_cache_memory_bytes:
-        num_blocks = settings.kv_cache_memory_bytes // block_bytes
-        if num_blocks < least_blocks:
-            needs = f"{max_model_len or BLOCK_SIZE} tokens need {least_blocks * block_bytes} bytes"
-            raise ModelError("OutOfMemory", f"kvCacheMemoryBytes is {settings.kv_cache_memory_bytes}, but {needs}.")
-    else:
-        room = limit - fixed if on_gpu else min(limit - fixed, _DEFAULT_CPU_CACHE_BYTES)
-        num_blocks = max(min(room // block_bytes, settings.max_num_seqs * _blocks(length)), least_blocks)
-    cache_bytes = num_blocks * block_bytes
+    room = limit - fixed if on_gpu else min(limit - fixed, _DEFAULT_CPU_CACHE_BYTES)
+    cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, room)
+    cache_bytes = cache.num_bytes
 
     def least_bytes(context: int) -> int:
         is_sized = config.pooling or settings.kv_cache_memory_bytes
-        each = fixed + (cache_bytes if is_sized else _blocks(context) * block_bytes)
+        each = fixed + (cache_bytes if is_sized else cache.for_one_sequence(context).num_bytes)
         return math.ceil((each + 1) / settings.gpu_memory_utilization) if on_gpu else _SERVER_BYTES + local_ranks * each
 
     if fixed + cache_bytes > limit:
@@ -175,7 +175,7 @@ def make_plan(
             f"{size_text(max(limit, 0))} of {where}. Give it {'a card of' if on_gpu else 'a total of'} {enough} or "
             "more, or choose a smaller model, dtype, context or cache.",
         )
-    context = min(length, num_blocks * BLOCK_SIZE)
+    context = cache.max_context(length)
 
     replay: Literal["none", "exact", "padded"] = "none"
     if config.native and not settings.enforce_eager:
@@ -195,14 +195,13 @@ def make_plan(
         tensor_size=settings.tensor_parallel_size,
         stages=len(shards),
         replay=replay,
-        runs_ahead=is_triton,
+        async_scheduling=is_triton,
         torch_compile=settings.torch_compile,
         context_is_set=max_model_len is not None,
         max_model_len=context,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=step_tokens,
-        num_blocks=num_blocks,
-        cache_bytes=cache_bytes,
+        cache=cache,
         host_bytes=local_ranks
         * (_CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes),
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
@@ -214,23 +213,48 @@ def make_plan(
 
 def with_cache_room(plan: Plan, room: int) -> Plan:
     """The plan for a cache of up to `room` bytes. Raises ModelError if a context that the user set does not fit."""
-    block_bytes = plan.cache_bytes // plan.num_blocks
-    num_blocks = min(room // block_bytes, plan.max_num_seqs * _blocks(plan.max_model_len))
-    if num_blocks < (least_blocks := _blocks(plan.max_model_len if plan.context_is_set else 1)):
+    length, max_sequences = plan.max_model_len, plan.max_num_seqs
+    shortest = length if plan.context_is_set else 1
+    smallest = plan.cache.for_one_sequence(shortest)
+    if smallest.num_bytes > room:
         raise ModelError(
             "OutOfMemory",
-            f"The GPU has {size_text(max(room, 0))} left for the KV cache, and {least_blocks * BLOCK_SIZE} tokens need "
-            f"{size_text(least_blocks * block_bytes)}. Lower maxModelLen or maxNumBatchedTokens, raise "
+            f"The GPU has {size_text(max(room, 0))} left for the KV cache, and {blocks_for(shortest) * BLOCK_SIZE} "
+            f"tokens need {size_text(smallest.num_bytes)}. Lower maxModelLen or maxNumBatchedTokens, raise "
             "gpuMemoryUtilization, or end what else uses the GPU.",
         )
-    cache_bytes = num_blocks * block_bytes
+    cache = smallest.grown_to(room, length, max_sequences, max_blocks=max_sequences * blocks_for(length))
     return replace(
         plan,
-        max_model_len=min(plan.max_model_len, num_blocks * BLOCK_SIZE),
-        num_blocks=num_blocks,
-        cache_bytes=cache_bytes,
-        gpu_bytes=min(plan.gpu_budget or 0, plan.gpu_bytes + cache_bytes - plan.cache_bytes),
+        max_model_len=cache.max_context(length),
+        cache=cache,
+        gpu_bytes=min(plan.gpu_budget or 0, plan.gpu_bytes + cache.num_bytes - plan.cache_bytes),
     )
+
+
+def _plan_cache(
+    config: ModelConfig,
+    shards: list[Shard],
+    item_bytes: int,
+    step_tokens: int,
+    max_model_len: int | None,
+    settings: EngineSettings,
+    room: int,
+) -> CachePlan:
+    """A cache of `room` bytes, unless the user set its size or a context that needs more."""
+    length, max_sequences = max_model_len or config.max_positions, settings.max_num_seqs
+    states, stages = shards[0].layer_states(), [shard.layers for shard in shards]
+    if config.pooling:
+        # Each text is read in one step, so every layer can use the blocks that the one before is done with.
+        shared = CachePlan.for_layers([replace(states[0], window=0)], stages, item_bytes, step_tokens)
+        return shared.with_blocks([blocks_for(max(step_tokens, length)) + max_sequences])
+    smallest = CachePlan.for_layers(states, stages, item_bytes, step_tokens).for_one_sequence(max_model_len or 1)
+    if not settings.kv_cache_memory_bytes:
+        return smallest.grown_to(room, length, max_sequences, max_blocks=max_sequences * blocks_for(length))
+    if smallest.num_bytes > settings.kv_cache_memory_bytes:
+        needs = f"{max_model_len or BLOCK_SIZE} tokens need {smallest.num_bytes} bytes"
+        raise ModelError("OutOfMemory", f"kvCacheMemoryBytes is {settings.kv_cache_memory_bytes}, but {needs}.")
+    return smallest.grown_to(settings.kv_cache_memory_bytes, length, max_sequences)
 
 
 def _shards(config: ModelConfig, settings: EngineSettings, machine: Machine) -> list[Shard]:
@@ -243,7 +267,3 @@ def _shards(config: ModelConfig, settings: EngineSettings, machine: Machine) -> 
         raise ModelError("DeviceUnavailable", f"{needs}, but the number of GPUs is {machine.gpus}.")
     Shard(config, size, stages).check()
     return [Shard(config, size, stages, stage * size) for stage in range(stages)]
-
-
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.state import PagedKV
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Shard:
     @property
     def vocabulary(self) -> range:
         return self._part(self.config.vocab_size)
+
+    def layer_states(self) -> list[PagedKV]:
+        """For each layer of the whole model, the part of its state that a rank in its stage keeps."""
+        return [replace(state, kv_heads=len(self.kv_heads)) for state in self.config.layer_states()]
 
     def rows(self, module: str) -> list[range] | None:
         """This rank's outputs of a module, or None for all."""

@@ -232,9 +232,13 @@ def _walk(
             block = tl.load(table + position // BLOCK_SIZE)
             readable = column < HEAD_SIZE
         else:
-            block = tl.load(table + position // BLOCK_SIZE, position < end, other=0)
+            is_stored = position < end
+            if WINDOW:
+                # The blocks behind every row's window may have been freed.
+                is_stored &= position > tl.min(last, 0) - WINDOW
+            block = tl.load(table + position // BLOCK_SIZE, is_stored, other=0)
             # Masking the scores is not enough: an unwritten value may be NaN, which a weight of zero does not remove.
-            readable = (position < end)[:, None] & (column < HEAD_SIZE)
+            readable = is_stored[:, None] & (column < HEAD_SIZE)
         slot = block.to(tl.int64) * BLOCK_SIZE + tl.arange(0, TILE_KEYS) % BLOCK_SIZE
         offset = slot[:, None] * (KV_HEADS * HEAD_SIZE) + column
         key = tl.load(keys + offset, readable, other=0.0).to(query.dtype)

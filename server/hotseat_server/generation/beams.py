@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Sample
-from hotseat_engine.decoding.output import Output
+from hotseat_engine.decoding.output import OutputProcessor
 from hotseat_server.generation.ask import Prompt
 from hotseat_server.hosting.loaded_model import LoadedModel
 
@@ -30,7 +30,7 @@ async def search_beams(
 ) -> list[list[Delta]]:
     """The deltas of the best outputs, by their logprob over their length to the power of `penalty`."""
     params, tokenizer = prompt.params, served.tokenizer
-    rules = Output(served.engine.prepared, tokenizer, prompt.tokens, params)
+    rules = OutputProcessor(served.engine.prepared, tokenizer, prompt.tokens, params)
     longest_stop = max((len(stop.encode()) for stop in params.stop), default=0)
     # Twice the width, so that enough go on even if half of them end here.
     count = max(2 * width, params.logprobs or 0)
@@ -73,11 +73,11 @@ async def search_beams(
     assert first is not None
     best = sorted((beam for beam in ended + running if beam.samples), key=score, reverse=True)[:width]
     return [
-        _replay(beam, first, Output(served.engine.prepared, tokenizer, prompt.tokens, params)) for beam in best
+        _replay(beam, first, OutputProcessor(served.engine.prepared, tokenizer, prompt.tokens, params)) for beam in best
     ] or [[replace(first, sample=None, text="", finish_reason="length")]]
 
 
-def _replay(beam: _Beam, first: Delta, output: Output) -> list[Delta]:
+def _replay(beam: _Beam, first: Delta, output: OutputProcessor) -> list[Delta]:
     deltas: list[Delta] = []
     for sample in beam.samples:
         text = output.add(sample.token)

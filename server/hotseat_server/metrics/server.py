@@ -104,8 +104,8 @@ class Metrics(Collector):
             (counter, "vllm:prefix_cache_queries", totals.prompt_tokens, "Tokens looked for in the prefix cache."),
             (counter, "vllm:prefix_cache_hits", totals.cached_tokens, "Tokens found in the prefix cache."),
             (counter, "vllm:num_preemptions", totals.preemptions, "Times that a request lost its blocks."),
-            (counter, "vllm:spec_decode_num_draft_tokens", totals.guessed_tokens, "Tokens guessed by prompt lookup."),
-            (counter, "vllm:spec_decode_num_accepted_tokens", totals.right_guesses, "Those that were right."),
+            (counter, "vllm:spec_decode_num_draft_tokens", totals.draft_tokens, "Tokens guessed by prompt lookup."),
+            (counter, "vllm:spec_decode_num_accepted_tokens", totals.accepted_tokens, "Those that were right."),
         ):
             family = kind(name, text, labels=_LABELS)
             family.add_metric([self.model_name], value)
@@ -134,6 +134,6 @@ def _with_counts_of(total: Stats, more: Stats) -> Stats:
         cached_tokens=total.cached_tokens + more.cached_tokens,
         generated_tokens=total.generated_tokens + more.generated_tokens,
         preemptions=total.preemptions + more.preemptions,
-        guessed_tokens=total.guessed_tokens + more.guessed_tokens,
-        right_guesses=total.right_guesses + more.right_guesses,
+        draft_tokens=total.draft_tokens + more.draft_tokens,
+        accepted_tokens=total.accepted_tokens + more.accepted_tokens,
     )

@@ -34,6 +34,8 @@ class Draw:
     seed: int
     position: int
     chain: Chain | None = None
+    drafts: Sequence[int] = ()
+    """Draft tokens that this draw takes to be right. The draw before it in the batch has all but the last of them."""
 
     def uniform(self, purpose: str = "") -> float:
         digest = hashlib.blake2b(f"{self.seed}:{self.position}{purpose}".encode(), digest_size=8).digest()
@@ -74,7 +76,8 @@ def score(logits: Tensor, tokens: Sequence[int], count: int) -> list[Sample] | N
 def chained_pick(logits: NDArray[np.float32], draw: Draw) -> int:
     assert draw.chain is not None
     try:
-        return draw.chain.pick(logits, draw.uniform(), draw.uniform("coin"))
+        with draw.chain.assuming(draw.drafts):
+            return draw.chain.pick(logits, draw.uniform(), draw.uniform("coin"))
     except Exception:  # a fault of ours, but one request's settings must not end the others
         logger.exception("A request's samplers failed")
         return NO_TOKEN
@@ -97,7 +100,12 @@ def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], T
 
 
 def _chained(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    return torch.tensor([chained_pick(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)])
+    picks: list[int] = []
+    for row, draw in zip(logits.cpu().numpy(), draws, strict=True):
+        # A chain is slow, and no draw after a rejected draft token is used.
+        is_rejected = draw.drafts and picks[-1:] != [draw.drafts[-1]]
+        picks.append(NO_TOKEN if is_rejected else chained_pick(row, draw))
+    return torch.tensor(picks)
 
 
 def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

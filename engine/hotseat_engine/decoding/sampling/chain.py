@@ -3,10 +3,11 @@
 The common ones can also be put as edits to a few logits, which a GPU makes before it samples.
 """
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,17 @@ class Chain:
         self._rejected = defaultdict(list, {at: ids for at, ids in self._rejected.items() if at <= position})
         self._rejected[position].append(token)
 
+    @contextlib.contextmanager
+    def assuming(self, drafts: Sequence[int]) -> Iterator[None]:
+        """Within this block, penalties and bans see the draft tokens as part of the output."""
+        length = len(self._tokens)
+        self._tokens.extend(drafts)
+        try:
+            yield
+        finally:
+            del self._tokens[length:]
+            self._history = self._history[:length]
+
     def candidates(self, logits: NDArray[np.float32], coin: float) -> Candidates:
         """What is left to draw from. The best logit must be finite."""
         tokens = np.flatnonzero(logits > -np.inf if self.allowed is None else self.allowed)
@@ -110,8 +122,11 @@ class Chain:
             self._bounds.append(self._bounds[-1] - params.mirostat_eta * (surprise - params.mirostat_tau))
         return int(candidates.tokens[index])
 
-    def edits(self) -> Edits:
+    def edits(self, drafts: Sequence[int] = ()) -> Edits:
         """It is called for each row of each step, so it spends no call to numpy on what the request does not use."""
+        if drafts:
+            with self.assuming(drafts):
+                return self.edits()
         if new := self._tokens[len(self._history) :]:
             self._history = np.concatenate((self._history, new))
         before = [(self._biased, self._biases)] if len(self._biased) else []

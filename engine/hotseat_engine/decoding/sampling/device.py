@@ -60,7 +60,7 @@ class DevicePicks:
         chains = {row: draw.chain for row, draw in enumerate(self._draws) if draw.chain and not draw.chain.needs_host}
         if not chains:
             return
-        edits, flat = {row: chain.edits() for row, chain in chains.items()}, logits.view(-1)
+        edits, flat = {row: chain.edits(self._draws[row].drafts) for row, chain in chains.items()}, logits.view(-1)
         if before := self._places({row: each.before for row, each in edits.items()}, logits.shape[1]):
             flat.index_add_(0, *before)
         if scaled := self._places({row: each.scaled for row, each in edits.items()}, logits.shape[1]):

@@ -1,0 +1,122 @@
+"""Gives sequences their blocks in every cache group, so that the scheduler need not know what the groups are."""
+
+from hotseat_engine.scheduling.blocks import NO_BLOCK, BlockPool, BlockTable
+from hotseat_engine.scheduling.sequence import Sequence
+from hotseat_engine.spec.cache_plan import CacheGroup, CachePlan
+from hotseat_engine.spec.state import blocks_for
+from hotseat_kernels import BLOCK_SIZE
+
+
+class CacheManager:
+    """Owns a pool for each cache group. A call that cannot be met in every group takes no block in any."""
+
+    def __init__(self, plan: CachePlan) -> None:
+        self._plan = plan
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets what every block holds. No sequence may have any."""
+        self._groups = [_PagedGroup(group, self._plan.step_tokens) for group in self._plan.groups]
+
+    def usage(self) -> float:
+        """The share of its blocks that the fullest pool has in use."""
+        return max(1 - group.pool.num_free / group.pool.size for group in self._groups)
+
+    def match_prefix(self, sequence: Sequence, max_tokens: int) -> int:
+        """How many leading tokens, up to `max_tokens`, every group has the state for. It changes nothing."""
+        count = max_tokens // BLOCK_SIZE
+        hashes = sequence.hash_blocks(count)
+        # A windowed group that can resume at one length may be unable to at a shorter one, so all are asked again.
+        while (agreed := min(group.match_prefix(hashes, count) for group in self._groups)) < count:
+            count = agreed
+        return count * BLOCK_SIZE
+
+    def admit(self, sequence: Sequence, num_cached: int) -> bool:
+        """Gives a waiting sequence the prefix that `match_prefix` found, and blocks for the rest of its tokens.
+
+        With fewer than the whole prompt needs, the sequence could be preempted on its next step.
+        """
+        count, wanted = num_cached // BLOCK_SIZE, []
+        for group in self._groups:
+            first = group.state.first_block(num_cached)
+            shared = [group.pool.find(name) for name in sequence.hashes[first:count]]
+            new = group.table_length(first, sequence.length) - count
+            if not group.pool.can_take(new, shared):
+                return False
+            wanted.append((group.pool, first, new, shared))
+        sequence.tables = [
+            BlockTable([NO_BLOCK] * first + pool.take(new, shared), first) for pool, first, new, shared in wanted
+        ]
+        sequence.num_computed, sequence.num_published = num_cached, count
+        return True
+
+    def allocate(self, sequence: Sequence, start: int, length: int) -> bool:
+        """Makes room for a step from position `start` of `length` tokens, and frees what lies behind its windows."""
+        wanted = []
+        for group, table in zip(self._groups, sequence.tables, strict=True):
+            group.slide(table, start)
+            if (new := group.table_length(table.first, length) - len(table.blocks)) > 0:
+                if not group.pool.can_take(new):
+                    return False
+                wanted.append((group.pool, table, new))
+        for pool, table, new in wanted:
+            table.blocks += pool.take(new)
+        return True
+
+    def commit(self, sequence: Sequence, num_computed: int) -> None:
+        """Counts so many tokens as computed, and offers the blocks that they fill to the prefix cache.
+
+        The scheduler commits a step before it runs, so requests that arrive together share their blocks. That is safe
+        because each layer writes the whole step's keys before any sequence attends to them.
+        """
+        full = min(num_computed, len(sequence.tokens)) // BLOCK_SIZE
+        for index in range(sequence.num_published, full):
+            name = sequence.hash_blocks(index + 1)[index]
+            for group, table in zip(self._groups, sequence.tables, strict=True):
+                # A block that a pending token filled is published a step late, and a tiny window may have passed it.
+                if index >= table.first:
+                    group.pool.publish(table.blocks[index], name)
+        sequence.num_computed, sequence.num_published = num_computed, full
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """Drops the state of draft tokens that were computed but did not join the sequence."""
+        keep = blocks_for(sequence.length)
+        for group, table in zip(self._groups, sequence.tables, strict=True):
+            group.pool.release(table.blocks[keep:])
+            del table.blocks[keep:]
+
+    def free(self, sequence: Sequence) -> None:
+        """Takes back all of a sequence's blocks. The prefix cache can find them until their room is needed."""
+        for group, table in zip(self._groups, sequence.tables, strict=False):
+            group.pool.release(table.blocks[table.first :])
+        sequence.tables, sequence.num_computed = [], 0
+
+
+class _PagedGroup:
+    """The pool of the layers that keep keys and values, either all or those within one sliding window."""
+
+    def __init__(self, group: CacheGroup, step_tokens: int) -> None:
+        self.state, self.pool, self._step_tokens = group.state, BlockPool(group.num_blocks), step_tokens
+
+    def match_prefix(self, hashes: list[bytes], max_blocks: int) -> int:
+        """The most leading blocks after which a sequence can resume, because all that it would read are cached."""
+        longest = run_start = 0
+        for index in range(max_blocks):
+            if hashes[index] not in self.pool:
+                if not self.state.window:
+                    break
+                run_start = index + 1
+            elif not run_start or run_start <= self.state.first_block((index + 1) * BLOCK_SIZE):
+                longest = index + 1
+        return longest
+
+    def table_length(self, first: int, length: int) -> int:
+        """How far the table of a sequence of `length` tokens must reach while its window starts at block `first`."""
+        return min(blocks_for(length), first + self.state.max_blocks(length, self._step_tokens))
+
+    def slide(self, table: BlockTable, position: int) -> None:
+        """Frees the blocks that no query from `position` on reads."""
+        if (first := self.state.first_block(position)) > table.first:
+            self.pool.release(table.blocks[table.first : first])
+            table.blocks[table.first : first] = [NO_BLOCK] * (first - table.first)
+            table.first = first
