@@ -27,8 +27,10 @@ e2e: $(INSTALLED)
 	tools/e2e $(ARGS)
 
 # Measure against llama.cpp and draw the chart. LLAMA_SERVER is the path of a native build of llama-server.
+# With BASELINE, the path of another checkout's .venv/bin/python, it measures against that Hotseat and draws nothing.
 bench: $(VENV)/bench-installed
-	$(VENV)/bin/python -m benchmarks.compare $(LLAMA_SERVER) $(or $(ARGS),--chart docs/speed.svg)
+	$(VENV)/bin/python -m benchmarks.compare \
+	  $(if $(BASELINE),--baseline $(BASELINE) $(ARGS),$(LLAMA_SERVER) $(or $(ARGS),--chart docs/speed.svg))
 
 # Test and measure the GPU path. It installs nothing, and uses .venv if there is one. TINY=1 runs on a CPU too.
 gpu-check:

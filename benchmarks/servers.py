@@ -30,8 +30,8 @@ class Running:
         return [parent, *parent.children(recursive=True)]
 
 
-def hotseat(model: Path, *flags: str) -> AbstractContextManager[Running]:
-    return _run([sys.executable, "-m", "hotseat_server", "serve", model, "--served-model-name", NAME, *flags], "/ready")
+def hotseat(model: Path, *flags: str, python: str | Path = sys.executable) -> AbstractContextManager[Running]:
+    return _run([python, "-m", "hotseat_server", "serve", model, "--served-model-name", NAME, *flags], "/ready")
 
 
 def llama(program: Path, model: Path, threads: int) -> AbstractContextManager[Running]:
