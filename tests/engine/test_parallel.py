@@ -1,4 +1,4 @@
-"""Models that are cut across processes, which talk over Gloo here."""
+"""Models that are sharded across processes, which talk over Gloo here."""
 
 import asyncio
 import os
@@ -12,8 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, ModelError
-from hotseat_engine.execution import messages
-from hotseat_engine.execution import worker_rank as follower
+from hotseat_engine.distributed import framing
+from hotseat_engine.execution import messages, worker_rank
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.process.launcher import Launcher
 from hotseat_engine.spec.prepared import no_progress
@@ -77,7 +77,7 @@ def test_ranks_give_one_processs_tokens(launcher, tmp_path, model, tensor, pipel
     assert_same(asyncio.run(run()), LLM(folder, device="cpu", **SETTINGS).generate(PROMPTS, greedy(8)))
 
 
-def test_the_library_cuts_adapters_with_the_model_and_runs_ahead_with_it(tiny, tmp_path, monkeypatch):
+def test_the_library_shards_adapters_with_the_model_under_async_scheduling(tiny, tmp_path, monkeypatch):
     found, before = [], psutil.Process().children()
     sharded = as_on_a_gpu(monkeypatch, tiny, tensor_parallel_size=2, backend="reference", **SETTINGS)
     for llm in (sharded, LLM(tiny, device="cpu", **SETTINGS)):
@@ -107,7 +107,7 @@ def test_a_dead_rank_fails_even_an_idle_engine_and_a_dead_engine_takes_its_ranks
     asyncio.run(run())
 
 
-def test_a_followers_fault_is_the_engines(launcher, tmp_path):
+def test_a_worker_ranks_fault_is_the_engines(launcher, tmp_path):
     folder = write_tiny(tmp_path, shard_size="20KB")
     sharded = prepared(folder, pipeline_parallel_size=2)
     max(folder.glob("*.safetensors")).unlink()
@@ -117,13 +117,13 @@ def test_a_followers_fault_is_the_engines(launcher, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_follower_that_lacks_the_folder_says_where_to_put_it(tiny, tmp_path):
+def test_a_worker_rank_that_lacks_the_folder_says_where_to_put_it(tiny, tmp_path):
     ours, theirs = socket.socketpair()
-    command = [sys.executable, "-m", follower.__name__, str(theirs.fileno())]
+    command = [sys.executable, "-m", worker_rank.__name__, str(theirs.fileno())]
     with ours, theirs, subprocess.Popen(command, pass_fds=[theirs.fileno()]):
         elsewhere = replace(prepared(tiny, pipeline_parallel_size=2), folder=str(tmp_path / "gone"))
-        messages.send(ours, messages.Join(elsewhere, 1, str(tmp_path / "store")))
-        assert f"no folder {tmp_path / 'gone'}" in messages.receive(ours, messages.Failed).text
+        framing.send(ours, messages.JoinGroup(elsewhere, 1, str(tmp_path / "store")))
+        assert f"no folder {tmp_path / 'gone'}" in framing.receive(ours, messages.FAILURE_DECODER).text
 
 
 def test_sizes_that_do_not_fit_the_model_are_refused(tiny):

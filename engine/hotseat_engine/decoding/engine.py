@@ -25,7 +25,7 @@ from hotseat_engine.decoding.sampling.batch import Draw, sample
 from hotseat_engine.decoding.sampling.device import DevicePicks
 from hotseat_engine.decoding.sampling.matcher import Matchers
 from hotseat_engine.decoding.speculation import Speculator, verify
-from hotseat_engine.execution.executor import OnLoss, Team
+from hotseat_engine.execution.executor import Executor, OnLoss
 from hotseat_engine.execution.layout import lay_out
 from hotseat_engine.scheduling.cache_manager import CacheManager
 from hotseat_engine.scheduling.scheduler import Scheduler
@@ -53,7 +53,7 @@ class Engine:
         self, prepared: Prepared, on_progress: OnProgress = no_progress, on_loss: OnLoss | None = None
     ) -> None:
         """Loads the model and warms it up, or raises ModelError."""
-        self._executor = Team(prepared, on_progress, on_loss)
+        self._executor = Executor(prepared, on_progress, on_loss)
         plan = self._executor.plan
         self.prepared = replace(prepared, plan=plan)
         """Its plan has the cache and the context that there turned out to be room for."""

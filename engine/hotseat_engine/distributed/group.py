@@ -11,19 +11,19 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 from hotseat_engine.spec.sharding import Shard
 
-# A rank may wait for another's download. A dead one is noticed at once by other means.
+# This is long because a rank may wait for another's download. The executor notices a dead rank at once, by its socket.
 _TIMEOUT = timedelta(hours=1)
 
 
 class Group:
-    """With no store it is a rank on its own, and exchanges nothing. A process can be in one group at a time."""
+    """One rank's collectives. With no store, the rank is alone and they do nothing. A process has one at a time."""
 
     def __init__(self, shard: Shard, device: torch.device, store: Store | None = None) -> None:
         self.shard, self.device = shard, device
         self.users = ExitStack()
-        """What must end before the group can."""
+        """Callbacks that run before the group is destroyed, such as freeing CUDA graphs that hold its collectives."""
         self._size = shard.tensor_size * shard.stages
-        self._stage: dist.ProcessGroup | None = None
+        self._stage_group: dist.ProcessGroup | None = None
         if store is None:
             assert self._size == 1
             return
@@ -32,27 +32,27 @@ class Group:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=shard.rank, world_size=self._size, timeout=_TIMEOUT)
         if shard.tensor_size > 1:
-            self._stage = dist.new_subgroups(shard.tensor_size, timeout=_TIMEOUT)[0]  # type: ignore[no-untyped-call]
+            self._stage_group = dist.new_subgroups(shard.tensor_size, timeout=_TIMEOUT)[0]  # type: ignore[no-untyped-call]
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place, over the ranks of this stage."""
-        if self._stage is not None and x.numel():
-            dist.all_reduce(x, group=self._stage)
+        """Sums x in place over the tensor-parallel ranks of this pipeline stage."""
+        if self._stage_group is not None and x.numel():
+            dist.all_reduce(x, group=self._stage_group)
         return x
 
     def join_columns(self, x: Tensor, width: int) -> Tensor:
-        """The matrices of this stage's ranks side by side."""
-        if self._stage is None:
+        """Concatenates the matrices of this stage's ranks, to `width` columns in all."""
+        if self._stage_group is None:
             return x
         if not len(x):
             return x.new_empty(0, width)
         own = F.pad(x, (0, -(-width // self.shard.tensor_size) - x.shape[1]))
         parts = [torch.empty_like(own) for _ in range(self.shard.tensor_size)]
-        dist.all_gather(parts, own, group=self._stage)
+        dist.all_gather(parts, own, group=self._stage_group)
         return torch.cat(parts, 1)[:, :width].contiguous()
 
     def pass_on(self, x: Tensor) -> None:
-        """To the next stage. The first comes after the last."""
+        """The last stage sends to the first."""
         if x.numel():
             dist.send(x, (self.shard.rank + self.shard.tensor_size) % self._size)
 
@@ -62,12 +62,11 @@ class Group:
         return into
 
     def share(self, x: Tensor) -> None:
-        """Overwrites x with rank 0's, in the first stage."""
-        if self._stage is not None and self.shard.is_first_stage:
-            dist.broadcast(x, 0, group=self._stage)
+        """Overwrites x with rank 0's, on the ranks of the first stage."""
+        if self._stage_group is not None and self.shard.is_first_stage:
+            dist.broadcast(x, 0, group=self._stage_group)
 
     def least(self, number: int) -> int:
-        """Over all ranks."""
         if self._size == 1:
             return number
         numbers = torch.tensor([number], device=self.device)
@@ -78,7 +77,7 @@ class Group:
         self.users.close()
         if self._size > 1 and dist.is_initialized():
             if self.device.type == "cuda":
-                # An orderly end would wait for ranks that are gone.
+                # Destroying the group in the usual way would wait for ranks that are gone.
                 dist.distributed_c10d._abort_process_group()
             else:
                 dist.destroy_process_group()

@@ -12,7 +12,7 @@ from torch import Tensor
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Stats
-from hotseat_engine.execution.executor import OnLoss, Team
+from hotseat_engine.execution.executor import Executor, OnLoss
 from hotseat_engine.execution.layout import lay_out
 from hotseat_engine.scheduling.sequence import Chunk
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
@@ -31,8 +31,8 @@ class Embedder:
         """Loads the model and warms it up, or raises ModelError."""
         assert prepared.config.pooling is not None
         self._pooling = prepared.config.pooling
-        self._team = Team(prepared, on_progress, on_loss)
-        self.prepared = replace(prepared, plan=self._team.plan)
+        self._executor = Executor(prepared, on_progress, on_loss)
+        self.prepared = replace(prepared, plan=self._executor.plan)
         plan = self.prepared.plan
         self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
         # Requests and their times of arrival, by priority and then in order of arrival.
@@ -47,14 +47,14 @@ class Embedder:
             "Loaded on %s as %s, with the kernel back end %s. It embeds up to %d tokens in %d dimensions.",
             plan.device,
             plan.weights,
-            self._team.kernels.describe(),
+            self._executor.kernels.describe(),
             plan.max_model_len,
             prepared.config.hidden_size,
         )
 
     @property
     def backend(self) -> str:
-        return self._team.kernels.name
+        return self._executor.kernels.name
 
     @property
     def idle(self) -> bool:
@@ -74,14 +74,14 @@ class Embedder:
                 del self._waiting[priority]
 
     def close(self) -> None:
-        self._team.close()
+        self._executor.close()
 
     @torch.inference_mode()
     def step(self) -> list[Delta]:
         began, (chunks, arrivals) = time.monotonic(), self._next_texts()
         if not chunks:
             return []
-        states = self._team.run(lay_out(chunks, self.prepared.config.vocab_size))
+        states = self._executor.run(lay_out(chunks, self.prepared.config.vocab_size))
         vectors = self._pool(states.float(), [len(chunk.scored) for chunk in chunks]).cpu()
         self._counts.step_tokens = sum(len(chunk.tokens) for chunk in chunks)
         self._counts.prompt_tokens += self._counts.step_tokens

@@ -1,4 +1,4 @@
-"""Copies between host and device that keep neither waiting. On a CPU they cost nothing."""
+"""Asynchronous copies between host and device. On a CPU they cost nothing."""
 
 import math
 from collections.abc import Sequence
@@ -11,19 +11,19 @@ from torch import Tensor
 
 
 def upload(array: NDArray[Any], device: torch.device, into: Tensor | None = None) -> Tensor:
-    """A new tensor, or the start of `into`."""
+    """Starts copying the array to a new tensor on the device, or to the start of `into`."""
     source = torch.from_numpy(array)
     if device.type == "cuda":
-        # Torch gives pinned memory to nobody else until the copy is done.
+        # Torch does not reuse this pinned buffer until the copy is done, so no reference to it need be kept.
         source = source.pin_memory()
     return source.to(device, non_blocking=True) if into is None else into[: len(array)].copy_(source, non_blocking=True)
 
 
 class Download:
-    """Tensors of 32-bit types on their way to the host, in one copy."""
+    """Starts one copy of several tensors to the host, where `wait` returns them. Each must have a 32-bit type."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._kinds = [(each.shape, np.float32 if each.is_floating_point() else np.int32) for each in tensors]
+        self._layouts = [(each.shape, np.float32 if each.is_floating_point() else np.int32) for each in tensors]
         words = [each.flatten().view(torch.int32) for each in tensors]
         joined = words[0] if len(words) == 1 else torch.cat(words)
         self._words = joined.to("cpu", non_blocking=True)
@@ -33,7 +33,7 @@ class Download:
         if self._done is not None:
             self._done.synchronize()
         words, arrays = self._words.numpy(), []
-        for shape, dtype in self._kinds:
+        for shape, dtype in self._layouts:
             arrays.append(words[: math.prod(shape)].view(dtype).reshape(shape))
             words = words[math.prod(shape) :]
         return arrays

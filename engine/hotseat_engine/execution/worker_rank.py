@@ -1,8 +1,8 @@
-"""A rank other than 0. It does what rank 0 says, and ends at once when that is gone.
+"""A rank other than 0. It runs the commands that rank 0 sends, and exits as soon as rank 0 is gone.
 
     python -m hotseat_engine.execution.worker_rank [FD]
 
-Given a socket to rank 0, it follows for one model. With none, torchrun started it, and it forks for each model.
+Given the descriptor of a socket to rank 0, it serves one model. Under torchrun it has none, and forks for each model.
 """
 
 import contextlib
@@ -21,9 +21,10 @@ import safetensors.torch
 import torch
 from torch.distributed import FileStore, PrefixStore  # type: ignore[attr-defined]
 
-from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError, Reason, one_line
+from hotseat_engine.distributed import framing
 from hotseat_engine.distributed.group import Group
-from hotseat_engine.distributed.torchrun import LOADS, Torchrun, find_torchrun
+from hotseat_engine.distributed.torchrun import LOADS, Torchrun, find_torchrun, tune_tcp
 from hotseat_engine.execution import messages
 from hotseat_engine.execution.layout import Step
 from hotseat_engine.execution.runner import Runner
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 
 
-def join_group(join: messages.Join) -> Group:
+def join_group(join: messages.JoinGroup) -> Group:
     plan, torchrun = join.prepared.plan, find_torchrun()
     shard = Shard(join.prepared.config, plan.tensor_size, plan.stages, join.rank)
     index = join.rank if torchrun is None else torchrun.local_rank
@@ -47,48 +48,46 @@ def join_group(join: messages.Join) -> Group:
     return Group(shard, device, FileStore(join.store))
 
 
-def follow(connection: socket.socket) -> NoReturn:
-    orders: queue.SimpleQueue[messages.Order] = queue.SimpleQueue()
+def serve(connection: socket.socket) -> NoReturn:
+    commands: queue.SimpleQueue[messages.Command] = queue.SimpleQueue()
 
     def listen() -> None:
-        # On a thread, since the main one may be stuck in a collective that will never end.
+        # This has its own thread, since the main one may be stuck in a collective when rank 0 goes.
         with contextlib.suppress(OSError):
             while True:
-                orders.put(messages.receive(connection, messages.Order))
+                commands.put(framing.receive(connection, messages.COMMAND_DECODER))
         os._exit(0)
 
     try:
         threading.Thread(target=listen, daemon=True).start()
-        _obey(orders)
+        _serve_loop(commands)
     except ModelError as error:
-        messages.send(connection, messages.Failed(error.reason, str(error)))
+        framing.send(connection, messages.RankFailed(error.reason, str(error)))
     except Exception as error:
-        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        messages.send(
-            connection, messages.Failed("OutOfMemory" if is_memory else "EngineFailed", f"{one_line(error)}.")
-        )
+        reason: Reason = "OutOfMemory" if isinstance(error, torch.OutOfMemoryError | MemoryError) else "EngineFailed"
+        framing.send(connection, messages.RankFailed(reason, f"{one_line(error)}."))
     finally:
         os._exit(1)
 
 
-def _obey(orders: queue.SimpleQueue[messages.Order]) -> None:
-    join = orders.get()
-    assert isinstance(join, messages.Join)
+def _serve_loop(commands: queue.SimpleQueue[messages.Command]) -> None:
+    join = commands.get()
+    assert isinstance(join, messages.JoinGroup)
     if not Path(join.prepared.folder).is_dir():
         problem = f"Its host has no folder {join.prepared.folder}. Put the model at that path on every host."
         raise ModelError("ModelNotFound", problem)
     torch.set_num_threads(1)
     runner = Runner(join.prepared, join_group(join), no_progress)
     while True:
-        order = orders.get()
-        if isinstance(order, Step):
+        command = commands.get()
+        if isinstance(command, Step):
             with torch.inference_mode():
-                runner.run(order)
-        elif isinstance(order, messages.PutAdapter):
-            runner.put_adapter(order.number, safetensors.torch.load(order.tensors))
+                runner.run(command)
+        elif isinstance(command, messages.PutAdapter):
+            runner.put_adapter(command.number, safetensors.torch.load(command.tensors))
 
 
-def _follow_each_model(torchrun: Torchrun) -> NoReturn:
+def _serve_each_model(torchrun: Torchrun) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     store, seen = torchrun.store(), 0
     logger.info("Rank %d of %d is waiting for rank 0's models.", torchrun.rank, torchrun.size)
@@ -100,16 +99,16 @@ def _follow_each_model(torchrun: Torchrun) -> NoReturn:
         port = int(store.get(f"{LOADS}/{seen}"))
         # Rank 0 may have given up on this model already.
         with contextlib.suppress(OSError), socket.create_connection((torchrun.host, port), 10) as connection:
-            messages.send(messages.tune(connection), messages.Hello(torchrun.rank))
+            framing.send(tune_tcp(connection), messages.RankHello(torchrun.rank))
             if os.fork() == 0:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                follow(connection)
+                serve(connection)
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     if len(sys.argv) > 1:
-        follow(socket.socket(fileno=int(sys.argv[1])))
+        serve(socket.socket(fileno=int(sys.argv[1])))
     if (found := find_torchrun()) is None:
         sys.exit("A rank other than 0 must be started by torchrun.")
-    _follow_each_model(found)
+    _serve_each_model(found)

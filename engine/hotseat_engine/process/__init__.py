@@ -1,5 +1,12 @@
 """Prepares and runs models in other processes, since ending a process is the one sure way to get its memory back.
 
-The caller has a `launcher`, which keeps a `standby` process that has imported torch. The standby forks a `worker` for
-each job, and the caller talks to it directly, in `messages`. The caller's side does not import torch.
+A server uses only these, and none of them may import torch:
+
+- `launcher.Launcher` prepares a model or an adapter, and loads a model. Each such job runs in a new worker process.
+- `client.EngineClient` is a loaded model: it generates, reports its statistics, and stops. Its `adapters` attribute
+  loads each `adapters.AdapterFile` that the launcher has prepared.
+- `environment.Environment` has the variables for a process that runs a model.
+
+Behind them, `standby` is a fork server that has imported torch, and `worker` is what each of its children runs. The
+server's process talks to a worker directly, sending `messages` over a `connection`.
 """

@@ -10,13 +10,13 @@ from typing import IO
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process import messages
-from hotseat_engine.process.link import Link
+from hotseat_engine.process.connection import WorkerConnection
 
 
 class AdapterFile:
-    """An adapter that is ready for any engine of its model, whatever has become of its source since.
+    """A converted adapter that any engine of its model can load, even if its source has since changed or gone.
 
-    The file has no name, so it is gone when the last reference to this is, or when the server is killed.
+    The file has no name, so the system frees it when this object is collected, or when the server is killed.
     """
 
     def __init__(self, info: AdapterInfo, file: IO[bytes]) -> None:
@@ -25,58 +25,62 @@ class AdapterFile:
         weakref.finalize(self, file.close)
 
 
-class Adapters:
-    """Unloads an adapter once it is neither kept nor used by a request, which may not have reached the engine yet."""
+class EngineAdapters:
+    """Unloads an adapter once it is neither kept nor in use.
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        # Each comes to hold why the engine could not load it, or None.
+    Uses are counted here and not in the engine, since a request that needs an adapter may not have reached it yet.
+    """
+
+    def __init__(self, worker: WorkerConnection) -> None:
+        self._worker = worker
+        # By adapter key. A future's result is the error that stopped the load, or None if it succeeded.
         self._loads: dict[str, asyncio.Future[ModelError | None]] = {}
         self._kept: set[str] = set()
         self._users: Counter[str] = Counter()
-        self._gone: ModelError | None = None
+        self._engine_error: ModelError | None = None
 
     async def load(self, adapter: AdapterFile) -> None:
-        """It is kept until a `keep_only` leaves it out. Raises ModelError."""
+        """Loads the adapter, and keeps it until a `keep_only` leaves its key out. Raises ModelError."""
         key = adapter.info.key
-        if self._gone is not None:
-            raise self._gone
+        if self._engine_error is not None:
+            raise self._engine_error
         self._kept.add(key)
         if key not in self._loads:
             self._loads[key] = asyncio.get_running_loop().create_future()
-            self._link.send(messages.LoadAdapter(key), adapter.file)
+            self._worker.send(messages.AddAdapter(key), adapter.file)
         if error := await asyncio.shield(self._loads[key]):
             raise error
 
     def keep_only(self, keys: Collection[str]) -> None:
         self._kept = set(keys)
-        self._sweep()
+        self._unload_unused()
 
     @contextmanager
     def using(self, keys: Collection[str]) -> Iterator[None]:
+        """Keeps these adapters loaded for the length of a request."""
         self._users.update(keys)
         try:
             yield
         finally:
             if keys:
                 self._users -= Counter(keys)
-                self._sweep()
+                self._unload_unused()
 
-    def on_loaded(self, answer: messages.AdapterIsLoaded) -> None:
+    def on_loaded(self, answer: messages.AddAdapterResult) -> None:
         if answer.failure is None:
             self._loads[answer.key].set_result(None)
-            self._sweep()
+            self._unload_unused()
         else:
             self._loads.pop(answer.key).set_result(ModelError(answer.failure.reason, answer.failure.text))
 
     def on_end(self, why: str) -> None:
-        self._gone = ModelError("EngineFailed", why)
+        self._engine_error = ModelError("EngineFailed", why)
         for load in self._loads.values():
             if not load.done():
-                load.set_result(self._gone)
+                load.set_result(self._engine_error)
 
-    def _sweep(self) -> None:
+    def _unload_unused(self) -> None:
         for key in self._loads.keys() - self._kept - self._users.keys():
             if self._loads[key].done():
                 del self._loads[key]
-                self._link.send(messages.UnloadAdapter(key))
+                self._worker.send(messages.RemoveAdapter(key))

@@ -10,8 +10,8 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.process import messages
-from hotseat_engine.process.adapters import Adapters
-from hotseat_engine.process.link import Link
+from hotseat_engine.process.adapters import EngineAdapters
+from hotseat_engine.process.connection import WorkerConnection
 from hotseat_engine.spec.prepared import Prepared
 
 
@@ -20,27 +20,34 @@ class EngineGone(Exception):
 
 
 class EngineClient:
-    def __init__(self, link: Link, asked: Prepared, loaded: messages.IsLoaded) -> None:
+    """Comes from `Launcher.load`. Call `stop` even after the engine has died, to wait until its memory is free."""
+
+    def __init__(self, worker: WorkerConnection, asked: Prepared, started: messages.EngineStarted) -> None:
         self.asked = asked
-        """What it was loaded from, and another can be."""
-        self.prepared = replace(asked, plan=loaded.plan)
-        self.backend = loaded.backend
+        """What `Launcher.load` was given. Pass it again to load another engine of the same model."""
+        self.prepared = replace(asked, plan=started.plan)
+        """The same, with the cache size and the context length that the device turned out to have room for."""
+        self.backend = started.backend
+        """The name of the kernel back end."""
         self.stats = Stats()
-        self.adapters = Adapters(link)
+        """As of the latest step."""
+        self.adapters = EngineAdapters(worker)
         self.gone: str | None = None
-        """Why the engine takes no more requests."""
+        """None while the engine runs. Afterwards, a sentence that says why it ended."""
         self.on_death: Callable[[], None] = lambda: None
-        """Called if the engine ends without being stopped, before its requests hear of it."""
+        """Called if the engine ends without being stopped, before its requests get EngineGone."""
         self.on_step: Callable[[Stats], None] = lambda stats: None
-        self._link = link
+        """Called after each step, before its deltas are handed out."""
+        self._worker = worker
         self._ids = itertools.count()
+        # By request id. None in an inbox means that the engine has ended.
         self._inboxes: dict[int, asyncio.Queue[Delta | None]] = {}
         self._listener = asyncio.create_task(self._listen())
 
     async def generate(
         self, prompts: Sequence[tuple[list[int], SamplingParams]]
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Each prompt's deltas, with its index. Closing the generator aborts what is unfinished.
+        """Yields each delta with its prompt's index. Closing the generator aborts the unfinished prompts.
 
         A prompt that `prepared.check` would refuse ends with an error delta. Raises EngineGone.
         """
@@ -51,7 +58,7 @@ class EngineClient:
         try:
             for index, (prompt, params) in enumerate(prompts):
                 request = Request(next(self._ids), prompt, params)
-                self._link.send(messages.Submit(request))
+                self._worker.send(messages.AddRequest(request))
                 self._inboxes[request.id], unfinished[request.id] = inbox, index
             while unfinished:
                 if (delta := await inbox.get()) is None:
@@ -61,25 +68,25 @@ class EngineClient:
         finally:
             for request_id in unfinished:
                 if self._inboxes.pop(request_id, None):
-                    self._link.send(messages.Abort(request_id))
+                    self._worker.send(messages.AbortRequest(request_id))
 
     async def stop(self, why: str) -> None:
-        """Ends the process. Unfinished requests get EngineGone(why)."""
+        """Kills the process, and waits until its memory is free. Unfinished requests get EngineGone(why)."""
         self._listener.cancel()
         self._fail_requests(why)
-        await self._link.end()
+        await self._worker.end()
 
     async def _listen(self) -> None:
         try:
             while True:
-                step = await self._link.receive()
-                if isinstance(step, messages.AdapterIsLoaded):
-                    self.adapters.on_loaded(step)
+                message = await self._worker.receive()
+                if isinstance(message, messages.AddAdapterResult):
+                    self.adapters.on_loaded(message)
                     continue
-                assert isinstance(step, messages.Step)
-                self.stats = step.stats
-                self.on_step(step.stats)
-                for delta in step.deltas:
+                assert isinstance(message, messages.StepOutput)
+                self.stats = message.stats
+                self.on_step(message.stats)
+                for delta in message.deltas:
                     take = self._inboxes.pop if delta.finish_reason else self._inboxes.get
                     if inbox := take(delta.request_id, None):
                         inbox.put_nowait(delta)

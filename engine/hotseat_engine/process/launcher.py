@@ -1,4 +1,4 @@
-"""Starts workers, by way of the standby process."""
+"""Runs each job in a new worker process, which the standby forks."""
 
 import contextlib
 import os
@@ -15,15 +15,20 @@ from hotseat_engine.loading.sources.locate import is_s3
 from hotseat_engine.process import messages
 from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.client import EngineClient
+from hotseat_engine.process.connection import WorkerConnection
 from hotseat_engine.process.environment import Environment
-from hotseat_engine.process.link import Link
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_spec.assignment import Revision
 from hotseat_spec.settings import AdapterSettings
 
 
 class Launcher:
-    """Cancelling `prepare`, `prepare_adapter` or `load` kills its worker, wherever that has got to."""
+    """Starts the standby at once, so make it early: the imports then overlap with the server's own start.
+
+    `prepare`, `prepare_adapter` and `load` raise ModelError, also when their worker dies. Cancelling one kills its
+    worker. `cache_size` limits the weight cache, in bytes. With `must_resolve`, an earlier download does not stand in
+    for a source that cannot be reached.
+    """
 
     def __init__(
         self, require_gpu: bool = False, memory_limit: int | None = None, cache_folder: Path | None = None
@@ -38,18 +43,25 @@ class Launcher:
     async def prepare(
         self, revision: Revision, cache_size: int | None, must_resolve: bool, on_progress: OnProgress
     ) -> Prepared:
-        """What it downloads is safe from eviction until a `keep_only` leaves it out."""
-        link = await self._fork()
+        """Fetches and checks a model, and plans its memory. Its files stay cached until `keep_only` leaves it out."""
+        job = messages.PrepareModel(
+            revision_json=revision.model_dump_json(exclude_unset=True),
+            cache_folder=self._cache_folder,
+            cache_size=cache_size,
+            must_resolve=must_resolve,
+            require_gpu=self._require_gpu,
+            memory_limit=self._memory_limit,
+        )
+        worker = await self._fork()
         try:
-            text, folder = revision.model_dump_json(exclude_unset=True), self._cache_folder
-            link.send(messages.Prepare(text, folder, cache_size, must_resolve, self._require_gpu, self._memory_limit))
-            answer = await _answer(link, on_progress)
-            assert isinstance(answer, messages.IsPrepared)
+            worker.send(job)
+            answer = await _await_answer(worker, on_progress)
+            assert isinstance(answer, messages.ModelPrepared)
             if self._is_cached(revision.model.source) and answer.prepared.commit:
                 self._cache.hold(revision.model.source, answer.prepared.commit)
             return answer.prepared
         finally:
-            await link.end()
+            await worker.end()
 
     async def prepare_adapter(
         self,
@@ -61,24 +73,29 @@ class Launcher:
         on_progress: OnProgress,
     ) -> AdapterFile:
         """Fetches, checks and converts one of the revision's adapters, while any engine goes on with its steps."""
-        text, commit = adapter.model_dump_json(exclude_unset=True), revision.adapter_commits.get(adapter.name)
         job = messages.PrepareAdapter(
-            text, commit, prepared, revision.model.allow_pickle, self._cache_folder, cache_size, must_resolve
+            settings_json=adapter.model_dump_json(exclude_unset=True),
+            commit=revision.adapter_commits.get(adapter.name),
+            prepared=prepared,
+            allow_pickle=revision.model.allow_pickle,
+            cache_folder=self._cache_folder,
+            cache_size=cache_size,
+            must_resolve=must_resolve,
         )
         with contextlib.ExitStack() as undo:
             file = undo.enter_context(tempfile.TemporaryFile())
-            link = await self._fork()
+            worker = await self._fork()
             try:
-                link.send(job, file)
-                answer = await _answer(link, on_progress)
+                worker.send(job, file)
+                answer = await _await_answer(worker, on_progress)
             finally:
-                await link.end()
+                await worker.end()
             undo.pop_all()
-        assert isinstance(answer, messages.AdapterIsPrepared)
+        assert isinstance(answer, messages.AdapterPrepared)
         return AdapterFile(answer.info, file)
 
     def keep_only(self, revisions: Iterable[Revision]) -> None:
-        """Keeps these, and no others of ours, from being evicted by this server or any that shares its cache."""
+        """Protects these revisions' files from eviction by any server that shares the cache, and releases the rest."""
         commits = []
         for revision in revisions:
             commits.append((revision.model.source, revision.commit))
@@ -90,14 +107,15 @@ class Launcher:
             )
 
     async def load(self, prepared: Prepared, on_progress: OnProgress) -> EngineClient:
-        link = await self._fork()
+        """Starts an engine, and returns when it has loaded the model and warmed up."""
+        worker = await self._fork()
         try:
-            link.send(messages.Load(prepared))
-            answer = await _answer(link, on_progress)
-            assert isinstance(answer, messages.IsLoaded)
-            return EngineClient(link, prepared, answer)
+            worker.send(messages.StartEngine(prepared))
+            answer = await _await_answer(worker, on_progress)
+            assert isinstance(answer, messages.EngineStarted)
+            return EngineClient(worker, prepared, answer)
         except BaseException:
-            await link.end()
+            await worker.end()
             raise
 
     def close(self) -> None:
@@ -120,24 +138,24 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=self._environment.variables,
-                # Out of reach of Ctrl-C, so that running requests can finish.
+                # A session of its own keeps Ctrl-C from the engines, so that running requests can finish.
                 start_new_session=True,
             )
 
-    async def _fork(self) -> Link:
+    async def _fork(self) -> WorkerConnection:
         if self._standby.poll() is not None:
             self._control.close()
             self._start_standby()
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        # If the standby has only just died, the link reports a worker that did.
+        # If the standby has only just died, the connection's first `receive` reports a dead worker.
         with contextlib.suppress(ConnectionError):
             socket.send_fds(self._control, [b"w"], [each.fileno() for each in theirs])
         for each in theirs:
             each.close()
-        return await Link.open(*ours)
+        return await WorkerConnection.open(*ours)
 
 
-async def _answer(link: Link, on_progress: OnProgress) -> messages.FromWorker:
-    while isinstance(message := await link.receive(), messages.Progress):
+async def _await_answer(worker: WorkerConnection, on_progress: OnProgress) -> messages.FromWorker:
+    while isinstance(message := await worker.receive(), messages.JobProgress):
         on_progress(message.step, message.done, message.total)
     return message

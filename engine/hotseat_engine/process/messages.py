@@ -1,8 +1,5 @@
-"""What a worker and its caller say to each other: msgpack, each message after its length."""
+"""The messages between the server's process and a worker. The first that a worker receives names its job."""
 
-import struct
-
-import msgspec
 from msgspec import Struct
 
 from hotseat_engine.adapters.info import AdapterInfo
@@ -11,18 +8,15 @@ from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.spec.plan import Plan
 from hotseat_engine.spec.prepared import Prepared
 
-LENGTH = struct.Struct("<I")
 
-
-class Message(Struct, tag=True, frozen=True, array_like=True):
+class WorkerMessage(Struct, tag=True, frozen=True, array_like=True):
     pass
 
 
-class Prepare(Message, frozen=True):
-    """A worker's first message. It answers with IsPrepared or Failed, and holds the files until it is ended."""
+class PrepareModel(WorkerMessage, frozen=True):
+    """A job. The worker answers ModelPrepared, and keeps the files in the weight cache until it is ended."""
 
-    revision: str
-    """As JSON."""
+    revision_json: str
     cache_folder: str | None
     cache_size: int | None
     must_resolve: bool
@@ -30,11 +24,10 @@ class Prepare(Message, frozen=True):
     memory_limit: int | None
 
 
-class PrepareAdapter(Message, frozen=True):
-    """A worker's first message, with a file. It writes the tensors there and answers AdapterIsPrepared, or Failed."""
+class PrepareAdapter(WorkerMessage, frozen=True):
+    """A job, sent with an open file. The worker writes the adapter's tensors there, and answers AdapterPrepared."""
 
-    settings: str
-    """As JSON."""
+    settings_json: str
     commit: str | None
     prepared: Prepared
     allow_pickle: bool
@@ -43,77 +36,76 @@ class PrepareAdapter(Message, frozen=True):
     must_resolve: bool
 
 
-class Load(Message, frozen=True):
-    """A worker's first message. It answers with IsLoaded or Failed, then takes the four messages below."""
+class StartEngine(WorkerMessage, frozen=True):
+    """A job. The worker loads the model, answers EngineStarted, and then takes the four messages below."""
 
     prepared: Prepared
 
 
-class Submit(Message, frozen=True):
+class AddRequest(WorkerMessage, frozen=True):
     request: Request
 
 
-class Abort(Message, frozen=True):
+class AbortRequest(WorkerMessage, frozen=True):
     request_id: int
 
 
-class LoadAdapter(Message, frozen=True):
-    """With the file that PrepareAdapter wrote. The answer is AdapterIsLoaded."""
+class AddAdapter(WorkerMessage, frozen=True):
+    """Sent with the file that PrepareAdapter filled. The answer is AddAdapterResult."""
 
     key: str
 
 
-class UnloadAdapter(Message, frozen=True):
+class RemoveAdapter(WorkerMessage, frozen=True):
     key: str
 
 
-class Log(Message, frozen=True):
+class LogLine(WorkerMessage, frozen=True):
     level: int
     text: str
 
 
-class Progress(Message, frozen=True):
+class JobProgress(WorkerMessage, frozen=True):
     step: str
     done: int
     total: int
 
 
-class IsPrepared(Message, frozen=True):
+class ModelPrepared(WorkerMessage, frozen=True):
     prepared: Prepared
 
 
-class AdapterIsPrepared(Message, frozen=True):
+class AdapterPrepared(WorkerMessage, frozen=True):
     info: AdapterInfo
 
 
-class IsLoaded(Message, frozen=True):
+class EngineStarted(WorkerMessage, frozen=True):
     backend: str
     plan: Plan
-    """With the cache and the context that there turned out to be room for."""
+    """The plan with the cache size and the context length that the device turned out to have room for."""
 
 
-class Failed(Message, frozen=True):
-    """A worker's last message."""
+class JobFailed(WorkerMessage, frozen=True):
+    """A ModelError. Any job may end with this in place of its answer, and the worker then exits."""
 
     reason: Reason
     text: str
 
 
-class AdapterIsLoaded(Message, frozen=True):
+class AddAdapterResult(WorkerMessage, frozen=True):
     key: str
-    failure: Failed | None = None
-    """The engine goes on without it."""
+    failure: JobFailed | None = None
+    """Why the adapter could not be loaded. The engine goes on without it."""
 
 
-class Step(Message, frozen=True):
+class StepOutput(WorkerMessage, frozen=True):
+    """What one step of the engine gave, for all its requests."""
+
     deltas: list[Delta]
     stats: Stats
 
 
-ToWorker = Prepare | PrepareAdapter | Load | Submit | Abort | LoadAdapter | UnloadAdapter
-FromWorker = Log | Progress | IsPrepared | AdapterIsPrepared | IsLoaded | Failed | AdapterIsLoaded | Step
-
-
-def frame(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return LENGTH.pack(len(body)) + body
+ToWorker = PrepareModel | PrepareAdapter | StartEngine | AddRequest | AbortRequest | AddAdapter | RemoveAdapter
+FromWorker = (
+    LogLine | JobProgress | ModelPrepared | AdapterPrepared | EngineStarted | JobFailed | AddAdapterResult | StepOutput
+)

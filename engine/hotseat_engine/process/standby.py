@@ -1,8 +1,12 @@
-"""A process that has done the slow imports and forks workers. It has no threads and no CUDA context, so it may.
+"""A fork server: it does the slow imports once, and forks a worker for each job.
 
-Each message on the control socket carries three sockets: the worker's channel, its lifeline, and one that hands it open
-files. When the caller stops writing to the lifeline, the worker is killed. Once it is gone, its exit code is written
-there.
+Forking is safe because this process has no threads and no CUDA context. Each message on the control socket asks for
+one worker, and carries three sockets:
+
+- The channel carries the worker's messages.
+- The lifeline ends it. When the server stops writing there, or dies, the standby kills the worker. Once the worker is
+  gone, for whatever cause, the standby writes its exit code there.
+- The third passes open files to the worker.
 """
 
 import contextlib
@@ -23,7 +27,7 @@ from hotseat_engine.process import worker
 
 def main(control: socket.socket) -> None:
     _import_what_workers_need()
-    # Else each worker's first collection would copy every page that it shares with us.
+    # Without this, a worker's first garbage collection would copy every page that it shares with the standby.
     gc.freeze()
     exits, on_signal = socket.socketpair()
     on_signal.setblocking(False)
@@ -49,7 +53,7 @@ def main(control: socket.socket) -> None:
                 break
             channel, lifeline, files = (socket.socket(fileno=descriptor) for descriptor in descriptors)
             if (pid := os.fork()) == 0:
-                # The worker keeps its own lifeline open, so the caller sees it end even if we go first.
+                # The worker keeps its own lifeline open, so the server sees it end even if the standby dies first.
                 _become_worker(channel, files, [control, exits, on_signal, *lifelines.values()])
             channel.close()
             files.close()

@@ -18,6 +18,7 @@ from hotseat_engine.adapters.read import read_adapter
 from hotseat_engine.api.errors import ModelError, RequestError, one_line
 from hotseat_engine.api.request import Delta
 from hotseat_engine.decoding.engine import Engine
+from hotseat_engine.distributed import framing
 from hotseat_engine.embedding.embedder import Embedder
 from hotseat_engine.embedding.vectors import vector_space
 from hotseat_engine.loading.machine import find_machine
@@ -30,21 +31,23 @@ from hotseat_spec.settings import AdapterSettings
 
 logger = logging.getLogger(__name__)
 
-_PROGRESS_INTERVAL = 0.1
-_LISTENING_SECONDS = 0.05
+_PROGRESS_INTERVAL_SECONDS = 0.1
+# The longest that messages are read between two steps, so that a flood of requests cannot stall the running ones.
+_MAX_RECEIVE_SECONDS = 0.05
+
+_DECODER: msgspec.msgpack.Decoder[messages.ToWorker] = msgspec.msgpack.Decoder(messages.ToWorker)
 
 
-class _CallerGone(BaseException):
-    """Not an Exception, so that no library on the stack takes it for a fault to retry."""
+class _ServerGone(BaseException):
+    """The server hung up. This is not an Exception, so that no library on the stack catches it and retries."""
 
 
 class _Channel(logging.Handler):
-    """The connection to the caller. Logs go there too, so that one process writes to the terminal."""
+    """The connection to the server. Logs go there too, so that only one process writes to the terminal."""
 
     def __init__(self, connection: socket.socket, files: socket.socket) -> None:
         super().__init__()
         self._connection, self._files = connection, files
-        self._decoder = msgspec.msgpack.Decoder(messages.ToWorker)
         self._sending = threading.Lock()
         self._last_progress, self._total = 0.0, 0
 
@@ -52,146 +55,141 @@ class _Channel(logging.Handler):
         return bool(select.select([self._connection], [], [], 0)[0])
 
     def receive(self) -> messages.ToWorker:
-        (length,) = messages.LENGTH.unpack(self._read(messages.LENGTH.size))
-        message: messages.ToWorker = self._decoder.decode(self._read(length))
-        return message
+        try:
+            return framing.receive(self._connection, _DECODER)
+        except ConnectionError:
+            raise _ServerGone from None
 
     def receive_file(self) -> BinaryIO:
-        """The one that came with the latest message."""
+        """The file that was sent with the latest message."""
         if not (descriptors := socket.recv_fds(self._files, 1, 1)[1]):
-            raise _CallerGone
+            raise _ServerGone
         return os.fdopen(descriptors[0], "r+b")
 
-    def send(self, message: messages.Message) -> None:
+    def send(self, message: messages.WorkerMessage) -> None:
         try:
             with self._sending:
-                self._connection.sendall(messages.frame(message))
+                framing.send(self._connection, message)
         except ConnectionError:
-            raise _CallerGone from None
+            raise _ServerGone from None
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(messages.Log(record.levelno, self.format(record)))
+        self.send(messages.LogLine(record.levelno, self.format(record)))
 
     def progress(self, step: str, done: int, total: int) -> None:
-        if done == total or total != self._total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL:
+        if done == total or total != self._total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL_SECONDS:
             self._last_progress, self._total = time.monotonic(), total
-            self.send(messages.Progress(step, done, total))
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            try:
-                part = self._connection.recv(size - len(data), socket.MSG_WAITALL)
-            except ConnectionError:
-                part = b""
-            if not part:
-                raise _CallerGone
-            data += part
-        return data
+            self.send(messages.JobProgress(step, done, total))
 
 
 def run(connection: socket.socket, files: socket.socket) -> None:
-    """Does the job that the first message names, until it is done or the caller hangs up."""
+    """Does the job that the first message names, until it is done or the server hangs up."""
     channel = _Channel(connection, files)
     for package in ("hotseat_engine", "hotseat_kernels"):
         logging.getLogger(package).addHandler(channel)
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         try:
-            _do(channel.receive(), channel)
+            _run_job(channel.receive(), channel)
         except ModelError as error:
-            channel.send(messages.Failed(error.reason, str(error)))
+            channel.send(messages.JobFailed(error.reason, str(error)))
         except Exception as error:
             logger.exception("The engine failed")
-            channel.send(messages.Failed("EngineFailed", f"The engine failed: {one_line(error)}."))
-    except _CallerGone:
+            channel.send(messages.JobFailed("EngineFailed", f"The engine failed: {one_line(error)}."))
+    except _ServerGone:
         return
 
 
-def _do(job: messages.ToWorker, channel: _Channel) -> None:
+def _run_job(job: messages.ToWorker, channel: _Channel) -> None:
     torch.set_num_threads(1)
-    if isinstance(job, messages.Prepare):
-        _prepare(job, channel)
+    if isinstance(job, messages.PrepareModel):
+        _prepare_model(job, channel)
     elif isinstance(job, messages.PrepareAdapter):
         _prepare_adapter(job, channel)
     else:
-        assert isinstance(job, messages.Load)
-        _serve(job.prepared, channel)
+        assert isinstance(job, messages.StartEngine)
+        _run_engine(job.prepared, channel)
 
 
-def _cache(job: messages.Prepare | messages.PrepareAdapter) -> WeightCache:
+def _weight_cache(job: messages.PrepareModel | messages.PrepareAdapter) -> WeightCache:
     return WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size, not job.must_resolve)
 
 
-def _prepare(job: messages.Prepare, channel: _Channel) -> None:
-    revision = Revision.model_validate_json(job.revision)
+def _prepare_model(job: messages.PrepareModel, channel: _Channel) -> None:
+    revision = Revision.model_validate_json(job.revision_json)
     machine = find_machine(revision.engine.device, job.require_gpu, job.memory_limit)
-    # It holds the files for as long as it lives.
-    cache = _cache(job)
+    # This object protects the downloaded files from eviction for as long as it lives.
+    cache = _weight_cache(job)
     prepared = prepare(revision.model, revision.engine, machine, channel.progress, cache, revision.commit)
-    channel.send(messages.IsPrepared(msgspec.structs.replace(prepared, vector_space=vector_space(prepared))))
-    # The caller hangs up once it holds the files itself.
+    channel.send(messages.ModelPrepared(msgspec.structs.replace(prepared, vector_space=vector_space(prepared))))
+    # Waits for the server to hang up, which it does once it protects the files itself.
     channel.receive()
 
 
 def _prepare_adapter(job: messages.PrepareAdapter, channel: _Channel) -> None:
-    adapter = AdapterSettings.model_validate_json(job.settings)
-    info, tensors = read_adapter(adapter, job.prepared, _cache(job), job.allow_pickle, job.commit, channel.progress)
+    adapter = AdapterSettings.model_validate_json(job.settings_json)
+    info, tensors = read_adapter(
+        adapter, job.prepared, _weight_cache(job), job.allow_pickle, job.commit, channel.progress
+    )
     try:
         with channel.receive_file() as file:
             file.write(safetensors.torch.save(tensors))
     except OSError as error:
         problem = f"The adapter {adapter.name} cannot be kept in the folder for temporary files: {error.strerror}."
         raise ModelError("DiskFull", problem) from None
-    channel.send(messages.AdapterIsPrepared(info))
+    channel.send(messages.AdapterPrepared(info))
 
 
-def _serve(prepared: Prepared, channel: _Channel) -> None:
+def _run_engine(prepared: Prepared, channel: _Channel) -> None:
     def on_loss(error: ModelError) -> None:
-        # The main thread may be waiting for the lost rank, or for a request.
-        with contextlib.suppress(_CallerGone):
-            channel.send(messages.Failed(error.reason, str(error)))
+        # The process must exit from this thread, since the main one may be waiting for the lost rank or for a request.
+        with contextlib.suppress(_ServerGone):
+            channel.send(messages.JobFailed(error.reason, str(error)))
         os._exit(1)
 
     engine = (Embedder if prepared.config.pooling else Engine)(prepared, channel.progress, on_loss)
     with contextlib.closing(engine):
-        # Only the reference kernels have a use for torch's threads, which would spin on the cores that ours need.
+        # Only the reference back end uses torch's threads. They would spin on the cores that the cpu back end needs.
         if engine.backend == "reference":
             torch.set_num_threads(prepared.plan.threads)
-        channel.send(messages.IsLoaded(engine.backend, engine.prepared.plan))
-        while True:
-            refused = _obey(channel, engine) if engine.idle else []
-            # A flood of requests must not keep those that run from their next step.
-            deadline = time.monotonic() + _LISTENING_SECONDS
-            while channel.has_message() and time.monotonic() < deadline:
-                refused += _obey(channel, engine)
-            channel.send(messages.Step(refused + engine.step(), engine.stats()))
+        channel.send(messages.EngineStarted(engine.backend, engine.prepared.plan))
+        _serve_loop(engine, channel)
 
 
-def _obey(channel: _Channel, engine: Engine | Embedder) -> list[Delta]:
-    """Acts on the next message. Returns the error delta of a request that cannot be run, or else none."""
+def _serve_loop(engine: Engine | Embedder, channel: _Channel) -> None:
+    """Takes the messages that have arrived, runs a step, and sends its output. An idle engine waits for a message."""
+    while True:
+        refused = _handle_message(channel, engine) if engine.idle else []
+        deadline = time.monotonic() + _MAX_RECEIVE_SECONDS
+        while channel.has_message() and time.monotonic() < deadline:
+            refused += _handle_message(channel, engine)
+        channel.send(messages.StepOutput(refused + engine.step(), engine.stats()))
+
+
+def _handle_message(channel: _Channel, engine: Engine | Embedder) -> list[Delta]:
+    """Acts on the next message. If that adds a request that cannot be run, returns its error delta."""
     match channel.receive():
-        case messages.Submit(request):
+        case messages.AddRequest(request):
             try:
                 engine.add(request)
             except RequestError as error:
                 return [Delta.failure(request.id, error)]
-        case messages.Abort(request_id):
+        case messages.AbortRequest(request_id):
             engine.abort(request_id)
-        case messages.LoadAdapter(key) if isinstance(engine, Engine):
+        case messages.AddAdapter(key) if isinstance(engine, Engine):
             channel.send(_load_adapter(engine, key, channel.receive_file()))
-        case messages.UnloadAdapter(key) if isinstance(engine, Engine):
+        case messages.RemoveAdapter(key) if isinstance(engine, Engine):
             engine.unload_adapter(key)
         case other:
             raise TypeError(f"This engine cannot take {type(other).__name__}")
     return []
 
 
-def _load_adapter(engine: Engine, key: str, file: BinaryIO) -> messages.AdapterIsLoaded:
+def _load_adapter(engine: Engine, key: str, file: BinaryIO) -> messages.AddAdapterResult:
     try:
-        # Mapped and not read, so running requests wait only for the engine's own copy to be made.
+        # The file is mapped and not read, so running requests wait only for the engine's own copy to be made.
         with file:
             engine.load_adapter(key, safetensors.torch.load_file(f"/dev/fd/{file.fileno()}"))
     except ModelError as error:
-        return messages.AdapterIsLoaded(key, messages.Failed(error.reason, str(error)))
-    return messages.AdapterIsLoaded(key)
+        return messages.AddAdapterResult(key, messages.JobFailed(error.reason, str(error)))
+    return messages.AddAdapterResult(key)

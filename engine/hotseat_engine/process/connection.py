@@ -1,4 +1,4 @@
-"""The caller's end of one worker."""
+"""The server's end of the three sockets to one worker, which `standby` describes."""
 
 import asyncio
 import contextlib
@@ -7,26 +7,28 @@ import signal
 import socket
 from typing import IO, Self
 
-import msgspec
+from msgspec import msgpack
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.distributed import framing
 from hotseat_engine.process import messages
 
 logger = logging.getLogger(__name__)
 
 # A killed process can take this long to give back a GPU's memory. One that takes longer is stuck in a driver.
-_EXIT_TIMEOUT = 60
+_EXIT_TIMEOUT_SECONDS = 60
+
+_DECODER: msgpack.Decoder[messages.FromWorker] = msgpack.Decoder(messages.FromWorker)
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-class Link:
+class WorkerConnection:
     def __init__(self, channel: _Streams, lifeline: _Streams, files: socket.socket) -> None:
         self._files = files
         self._reader, self._writer = channel
         self._lifeline = lifeline[1]
-        self._exit_code = asyncio.create_task(self._watch(lifeline[0]))
-        self._decoder = msgspec.msgpack.Decoder(messages.FromWorker)
+        self._exit_code = asyncio.create_task(self._read_exit_code(lifeline[0]))
 
     @classmethod
     async def open(cls, channel: socket.socket, lifeline: socket.socket, files: socket.socket) -> Self:
@@ -39,19 +41,18 @@ class Link:
             if file is not None:
                 with contextlib.suppress(ConnectionError):
                     socket.send_fds(self._files, [b"f"], [file.fileno()])
-            self._writer.write(messages.frame(message))
+            self._writer.write(framing.encode(message))
 
     async def receive(self) -> messages.FromWorker:
-        """The next message that is no log line. Raises ModelError if the worker failed or died."""
+        """The next message other than a LogLine, which is logged. Raises ModelError if the worker failed or died."""
         while True:
             try:
-                (length,) = messages.LENGTH.unpack(await self._reader.readexactly(messages.LENGTH.size))
-                message: messages.FromWorker = self._decoder.decode(await self._reader.readexactly(length))
-            except (asyncio.IncompleteReadError, ConnectionError):
-                raise _death(await self.end()) from None
-            if isinstance(message, messages.Failed):
+                message = await framing.receive_async(self._reader, _DECODER)
+            except ConnectionError:
+                raise _exit_error(await self.end()) from None
+            if isinstance(message, messages.JobFailed):
                 raise ModelError(message.reason, message.text)
-            if not isinstance(message, messages.Log):
+            if not isinstance(message, messages.LogLine):
                 return message
             logger.log(message.level, "%s", message.text)
 
@@ -62,19 +63,19 @@ class Link:
         if not self._lifeline.is_closing():
             with contextlib.suppress(OSError):
                 self._lifeline.write_eof()
-        done, _ = await asyncio.wait([self._exit_code], timeout=_EXIT_TIMEOUT)
+        done, _ = await asyncio.wait([self._exit_code], timeout=_EXIT_TIMEOUT_SECONDS)
         return self._exit_code.result() if done else None
 
-    async def _watch(self, lifeline: asyncio.StreamReader) -> int | None:
+    async def _read_exit_code(self, lifeline: asyncio.StreamReader) -> int | None:
         try:
             return int(await lifeline.read())
-        except (ValueError, ConnectionError):  # the standby went first
+        except (ValueError, ConnectionError):  # The standby died before it could report the code.
             return None
         finally:
             self._lifeline.close()
 
 
-def _death(code: int | None) -> ModelError:
+def _exit_error(code: int | None) -> ModelError:
     if code == -signal.SIGKILL:
         return ModelError("Killed", "The engine's process was killed, most likely because memory ran out.")
     how = "" if code is None else f" ({signal.strsignal(-code)})" if code < 0 else f" with exit code {code}"
