@@ -1,1 +1,1 @@
-"""Turns texts into vectors."""
+"""Runs embedding models, which read each text in one step and so need no scheduler or prefix cache."""

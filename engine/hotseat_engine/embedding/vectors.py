@@ -12,24 +12,24 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 
-# Changing any of these three would make every model look like another.
+# Pods store and compare the ids that these three go into, so a change would make every model look like another.
 _SAMPLES = 1024
 _SAMPLE_BYTES = 4096
 _PROBE = "A Quick café, 12 naïve foxes; 你好, мир!"
 
 
 def tokenize_inputs(
-    prepared: Prepared, tokenizer: Tokenizer, inputs: Sequence[str | Sequence[int]], most_tokens: int | None = None
+    prepared: Prepared, tokenizer: Tokenizer, inputs: Sequence[str | Sequence[int]], max_tokens: int | None = None
 ) -> list[list[int]]:
-    """Checked tokens for each. With `most_tokens`, a longer one keeps its start, as in sentence-transformers."""
+    """Each input's tokens, checked. With `max_tokens`, a longer input keeps its start, as in sentence-transformers."""
     context, params = prepared.plan.max_model_len, SamplingParams()
     texts = [_start_of(text, tokenizer, context) for text in inputs if isinstance(text, str)]
     encodings = iter(tokenizer.backend.encode_batch_fast(texts))
     closing, prompts = _closing_tokens(tokenizer), []
     for index, given in enumerate(inputs):
         tokens = next(encodings).ids if isinstance(given, str) else list(given)
-        if most_tokens is not None and len(tokens) > (count := min(most_tokens, context)):
-            # The model pools by such a token, or has never seen a text without it.
+        if max_tokens is not None and len(tokens) > (count := min(max_tokens, context)):
+            # Closing tokens such as [SEP] stay, since the model pools by one or has never seen a text without it.
             kept = closing if len(closing) < count and tokens[len(tokens) - len(closing) :] == closing else []
             tokens = tokens[: count - len(kept)] + kept
         try:
@@ -46,7 +46,7 @@ def check_dimensions(prepared: Prepared, dimensions: int | None) -> None:
 
 
 def as_matrix(prepared: Prepared, embeddings: Sequence[bytes], dimensions: int | None = None) -> NDArray[numpy.float32]:
-    """A row for each. A vector that is cut to `dimensions` is normalised again, if the model normalises."""
+    """A row for each embedding. A vector that is cut to `dimensions` is normalised again, if the model normalises."""
     config = prepared.config
     matrix = numpy.frombuffer(bytearray().join(embeddings), "<f4").reshape(len(embeddings), config.hidden_size)
     if dimensions in (None, config.hidden_size):
@@ -58,9 +58,9 @@ def as_matrix(prepared: Prepared, embeddings: Sequence[bytes], dimensions: int |
 
 
 def vector_space(prepared: Prepared) -> str | None:
-    """The same for two embedding models that give the same vectors, wherever their files lie and however they run.
+    """An id that two embedding models share if they give the same vectors, wherever and however they run.
 
-    Training changes nearly every byte of a matrix, so samples of the weights do.
+    Training changes nearly every byte of a matrix, so it is enough to hash samples of the weights.
     """
     if (pooling := prepared.config.pooling) is None:
         return None
