@@ -13,8 +13,9 @@ import psutil
 import pytest
 from openai.types import CreateEmbeddingResponse
 
-from tests.support.batch import COMMAND, choices, echo, faulty, in_process, jsonl, request, results, started
+from tests.support.batch import COMMAND, choices, echo, in_process, jsonl, request, results, started
 from tests.support.embedders import write_tiny_embedder
+from tests.support.faulty import faulty
 from tests.support.models import SMOL
 from tests.support.server import manifest, wait_for
 

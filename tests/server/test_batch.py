@@ -21,7 +21,8 @@ from rich.console import Console
 from hotseat_server.batch import progress, retries, urls
 from hotseat_server.cli.arguments import make_parser
 from hotseat_server.cli.batch import SOME_FAILED
-from tests.support.batch import choices, echo, faulty, in_process, jsonl, request, results
+from tests.support.batch import choices, echo, in_process, jsonl, request, results
+from tests.support.faulty import faulty
 
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")
 FIVE = jsonl(*map(request, "abcde"))

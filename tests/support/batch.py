@@ -1,12 +1,10 @@
-"""Batch files, `hotseat batch`, and a loopback server that fails as it is told to."""
+"""Batch files, and ways to run `hotseat batch`."""
 
 import json
 import os
 import subprocess
 import sys
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from hotseat_server.cli.arguments import make_parser
 from hotseat_server.cli.batch import run
@@ -43,39 +41,6 @@ def started(*arguments, env=(), **streams):
             yield process
         finally:
             process.kill()
-
-
-@contextmanager
-def faulty(answer):
-    """`answer` gets the handler, with its `body`, and gives a status, content and headers. None hangs up."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def respond(self):
-            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if (reply := answer(self)) is None:
-                return
-            status, content, *headers = reply
-            content = content if isinstance(content, bytes) else json.dumps(content).encode()
-            self.send_response(status)
-            for name, value in ({"Content-Length": len(content)} | dict(*headers)).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(content)
-
-        do_GET = do_POST = do_PUT = respond
-
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 512
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def echo(call):
