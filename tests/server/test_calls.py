@@ -5,14 +5,16 @@ import random
 import pytest
 
 from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
-from hotseat_server.apis.openai.calls import FORMATS, Call, CallReader, detect_format
-from hotseat_server.apis.openai.conversation import Conversation
-from hotseat_server.apis.openai.reasoning import ReasoningReader
+from hotseat_server.chat.formats import THINK_TAGS, TOOL_CALL_FORMATS, detect_tool_call_format
+from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall
+from hotseat_server.chat.reasoning import ReasoningParser
+from hotseat_server.chat.template import TemplatedChat
+from hotseat_server.chat.tool_calls import ParsedCall, ToolCallParser
 from hotseat_spec.settings import ServerSettings
 from tests.support.models import byte_tokenizer
 
 A = '{"name": "a", "arguments": {"x": "</tool_call> }", "y": 1e999}}'
-CALL_A, CALL_B = Call("a", '{"x": "</tool_call> }", "y": 1e999}'), Call("b", "{}")
+CALL_A, CALL_B = ParsedCall("a", '{"x": "</tool_call> }", "y": 1e999}'), ParsedCall("b", "{}")
 
 
 def cuts(text):
@@ -24,7 +26,7 @@ def cuts(text):
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "content", "calls"),
+    ("name", "text", "content", "calls"),
     [
         ("hermes", f"<tool_call>\n{A}\n</tool_call>", "", [CALL_A]),
         (
@@ -46,15 +48,15 @@ def cuts(text):
         ("mistral", f"Well[TOOL_CALLS]a[ARGS]{CALL_A.arguments}[TOOL_CALLS]b{{}}", "Well", [CALL_A, CALL_B]),
     ],
 )
-def test_calls_are_found(form, text, content, calls):
+def test_calls_are_found(name, text, content, calls):
     for pieces in cuts(text):
-        reader = CallReader(FORMATS[form], {"a", "b"})
-        parts = [part for piece in pieces for part in reader.feed(piece)]
-        assert [part for part in parts if isinstance(part, Call)] == calls
-        assert "".join(part for part in parts if isinstance(part, str)) + reader.finish() == content
+        parser = ToolCallParser(TOOL_CALL_FORMATS[name], {"a", "b"})
+        parts = [part for piece in pieces for part in parser.feed(piece)]
+        assert [part for part in parts if isinstance(part, ParsedCall)] == calls
+        assert "".join(part for part in parts if isinstance(part, str)) + parser.finish() == content
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("name", TOOL_CALL_FORMATS)
 @pytest.mark.parametrize(
     "text",
     [
@@ -67,29 +69,32 @@ def test_calls_are_found(form, text, content, calls):
         '<tool_call>{"name": "a", "arguments": {"x": NaN}}',
     ],
 )
-def test_what_is_no_call_comes_out_whole(form, text):
+def test_text_that_is_not_a_call_comes_out_whole(name, text):
     for pieces in cuts(text):
-        reader = CallReader(FORMATS[form], {"a", "b"})
-        assert "".join(part for piece in pieces for part in reader.feed(piece)) + reader.finish() == text
+        parser = ToolCallParser(TOOL_CALL_FORMATS[name], {"a", "b"})
+        assert "".join(part for piece in pieces for part in parser.feed(piece)) + parser.finish() == text
 
 
 def test_plain_text_is_not_held_back():
-    assert CallReader(FORMATS["hermes"], ()).feed("a < b <tool") == ["a < b"]
+    assert ToolCallParser(TOOL_CALL_FORMATS["hermes"], ()).feed("a < b <tool") == ["a < b"]
+    broken = '<tool_call>{"name" "a string where a colon must be'
+    assert "".join(ToolCallParser(TOOL_CALL_FORMATS["hermes"], ()).feed(broken)) == broken
 
 
-def test_a_template_that_takes_one_call_to_a_message_gets_that():
+def test_a_template_that_takes_one_call_per_message_gets_them_split():
     template = (
         "<|start_header_id|>{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
     )
     tokenizer = Tokenizer(TokenizerData(byte_tokenizer().to_str(), template, {}), 100)
-    message = {"role": "assistant", "content": "Hm", "tool_calls": [{"function": {"name": "a"}}] * 2}
-    assert Conversation(messages=[message]).render(tokenizer, ServerSettings()).endswith("Hm11")
+    message = ChatMessage(role="assistant", content="Hm", tool_calls=[PastToolCall(id="", name="a", arguments={})] * 2)
+    assert TemplatedChat(Conversation(messages=[message]), tokenizer, ServerSettings()).render().endswith("Hm11")
 
 
-def test_the_format_is_told_by_the_template_unless_it_is_set():
-    templates = ("<tool_call>", "<|start_header_id|>ipython", "[TOOL_CALLS]", "")
-    assert [detect_format(each, "auto") for each in templates] == [*FORMATS.values(), FORMATS["hermes"]]
-    assert detect_format("<tool_call>", "mistral") == FORMATS["mistral"]
+def test_the_format_is_detected_from_the_template_unless_it_is_set():
+    names = {"<tool_call>": "hermes", "<|start_header_id|>x": "llama3_json", "[TOOL_CALLS]": "mistral", "": "hermes"}
+    for template, name in names.items():
+        assert detect_tool_call_format(template, "auto") == TOOL_CALL_FORMATS[name]
+    assert detect_tool_call_format("<tool_call>", "mistral") == TOOL_CALL_FORMATS["mistral"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +111,6 @@ def test_the_format_is_told_by_the_template_unless_it_is_set():
 )
 def test_reasoning_is_split_from_content(prompt, text, reasoning, content):
     for pieces in cuts(text):
-        reader = ReasoningReader(prompt)
-        parts = [*map(reader.feed, pieces), reader.finish()]
+        parser = ReasoningParser(THINK_TAGS, prompt)
+        parts = [*map(parser.feed, pieces), parser.finish()]
         assert tuple(map("".join, zip(*parts, strict=True))) == (reasoning, content)

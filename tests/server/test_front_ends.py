@@ -6,6 +6,7 @@ import pytest
 
 from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.openai.requests import CompletionRequest
+from hotseat_server.generation.sampling import with_defaults
 
 PROMPT = "1, 2, 3,"
 BREAKERS = ["\n", ":", '"', "*"]
@@ -152,13 +153,11 @@ def test_lite_connects(server):
     ],
 )
 def test_what_their_fields_mean(kind, fields, expected):
-    body = kind.parse(json.dumps({"prompt": "a"} | fields).encode())
-    meant = body.model_dump() | body.sampling({})
+    request = kind.parse(json.dumps({"prompt": "a"} | fields).encode()).to_request()
+    meant = with_defaults(request, {}) | {"custom_token_bans": request.bans.tokens}
     assert {name: meant.get(name) for name in expected} == expected
 
 
 def test_temperature_last():
-    assert CompletionRequest.parse(json.dumps(APHRODITE).encode()).sampling({})["sampler_order"][-2:] == [
-        "xtc",
-        "temperature",
-    ]
+    request = CompletionRequest.parse(json.dumps(APHRODITE).encode()).to_request()
+    assert request.sampling["sampler_order"][-2:] == ["xtc", "temperature"]

@@ -4,31 +4,29 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import tokenizers
 
 from hotseat_engine.api.request import Sample
 from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
+from hotseat_server.apis.common.logprobs import LogprobWriter
 from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.openai.requests import CompletionRequest
-from hotseat_server.generation.admission import Threads
-from hotseat_server.generation.logprobs import Logprobs
-from hotseat_server.http.body import Body
+from hotseat_server.generation.admission import WorkerThreads
+from hotseat_server.generation.request import StoryInput
+from hotseat_server.generation.tokenizing import tokenize_story, tokenize_text
 
 
 @pytest.fixture(scope="module")
-def served():
+def tokenizer():
     pieces = ["<s>", "▁", *"abcdefgh"]
     made = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
     made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     made.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
     made.add_special_tokens(["<s>"])
     made.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer = Tokenizer(TokenizerData(made.to_str(), None, {"bos_token": "<s>"}), 20)
-    plan = SimpleNamespace(max_model_len=20)
-    return SimpleNamespace(tokenizer=tokenizer, engine=SimpleNamespace(prepared=SimpleNamespace(plan=plan)))
+    return Tokenizer(TokenizerData(made.to_str(), None, {"bos_token": "<s>"}), 20)
 
 
 @pytest.mark.parametrize(
@@ -46,13 +44,18 @@ def served():
         (CompletionRequest, {"prompt": [2, 3]}, "ab"),
     ],
 )
-def test_bos_is_there_once_and_stays_when_the_prompt_is_cut(served, kind, fields, expected):
-    (tokens,) = kind.parse(json.dumps(fields).encode()).tokenize(served, 10)
-    assert "".join(map(served.tokenizer.backend.id_to_token, tokens)) == expected
+def test_bos_is_there_once_and_stays_when_the_prompt_is_cut(tokenizer, kind, fields, expected):
+    (given,) = kind.parse(json.dumps(fields).encode()).to_request().inputs
+    if isinstance(given, StoryInput):
+        tokens = tokenize_story(tokenizer, given, room=10, eos_tokens=frozenset())
+    else:
+        special, keep_last = given.add_special_tokens, given.keep_last_tokens
+        tokens = tokenize_text(tokenizer, given.content, add_special_tokens=special, keep_last=keep_last)
+    assert "".join(map(tokenizer.backend.id_to_token, tokens)) == expected
 
 
-def test_offsets_count_only_what_the_text_shows(served):
-    prompt, writer = served.tokenizer.encode("a b"), Logprobs(served.tokenizer)
+def test_offsets_count_only_what_the_text_shows(tokenizer):
+    prompt, writer = tokenizer.encode("a b"), LogprobWriter(tokenizer)
     writer.expect_prompt("a b", len(prompt))
     written = writer.for_completion([Sample(token) for token in [*prompt, 0, 4]])
     assert (written["tokens"], written["text_offset"]) == (["<s>", *" a b", "<s>", "c"], [0, 0, 0, 1, 2, 3, 3])
@@ -61,14 +64,13 @@ def test_offsets_count_only_what_the_text_shows(served):
 def test_large_requests_leave_threads_for_small_ones_even_when_their_clients_hang_up():
     async def run():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(3))
-        threads, may_end = Threads(), threading.Event()
-        large = Body.parse(json.dumps({"text": "a" * 300_000}).encode())
-        waiting = [asyncio.create_task(threads.run(large, may_end.wait)) for _ in range(9)]
+        threads, may_end = WorkerThreads(), threading.Event()
+        waiting = [asyncio.create_task(threads.run(300_000, may_end.wait)) for _ in range(9)]
         try:
             await asyncio.sleep(0.01)
             waiting[0].cancel()
             await asyncio.sleep(0.01)
-            assert await asyncio.wait_for(threads.run(Body.parse(b"{}"), lambda: "small"), 20) == "small"
+            assert await asyncio.wait_for(threads.run(2, lambda: "small"), 20) == "small"
         finally:
             may_end.set()
         assert await asyncio.gather(*waiting[1:]) == [True] * 8

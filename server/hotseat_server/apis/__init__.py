@@ -1,1 +1,1 @@
-"""The HTTP APIs, one package each."""
+"""The HTTP routes. A dialect is one package here and one entry in `dialects`, and may not import another dialect."""

@@ -5,7 +5,8 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Request
 
-from hotseat_server.apis.kobold.info import API_VERSION
+from hotseat_server.apis.common.dialect import Dialect
+from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.reply import Json
 from hotseat_server.page.routes import page_routes
@@ -24,13 +25,14 @@ def about_routes(settings: Callable[[], ServerSettings], models: Host, needs_key
     async def service_info(request: Request) -> Json:
         root, base = request.scope.get("root_path", ""), str(request.base_url)
 
-        def api(name: str, path: str, number: object) -> Json:
-            return {"name": name, "rel_url": root + path, "documentation": f"{base}redoc", "version": number}
+        def describe(dialect: Dialect) -> Json:
+            urls = {"rel_url": root + dialect.base_path, "documentation": f"{base}redoc"}
+            return {"name": dialect.title, **urls, "version": dialect.version}
 
         return {
             "version": 0.2,
             "software": {"name": "Hotseat", "version": own_version, "repository": "", "homepage": base},
-            "api": {"openai": api("OpenAI API", "/v1", 1), "koboldai": api("KoboldAI API", "/api", API_VERSION)},
+            "api": {dialect.name: describe(dialect) for dialect in DIALECTS},
         }
 
     return router

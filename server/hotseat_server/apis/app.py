@@ -1,4 +1,4 @@
-"""Makes the ASGI application that holds a set of routes."""
+"""Makes the ASGI application from the dialects and the server's other routes."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -7,15 +7,25 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Scope
 
 from hotseat_engine.api.errors import RequestError
+from hotseat_server.apis.admin.errors import ADMIN_ERRORS
+from hotseat_server.apis.dialects import DIALECTS
+from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.http import stack
+from hotseat_server.http.access import Keys
 from hotseat_server.http.errors import ApiError, as_api_error
-from hotseat_server.http.reply import error_response
+from hotseat_server.http.record import RequestRecord
+from hotseat_server.http.reply import json_response
+
+_SHAPES = (ADMIN_ERRORS, *(dialect.errors for dialect in DIALECTS))
+_SHAPE_BY_PREFIX = {prefix: shape for shape in _SHAPES for prefix in shape.path_prefixes}
 
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Routes read their own bodies, and describe them in schemas that bring their definitions along."""
+        """Routes parse their own bodies and give their schemas inline. This moves the `$defs` to the components."""
         document = super().openapi()
         components = document.setdefault("components", {})
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -24,6 +34,22 @@ class _App(FastAPI):
             for content in operation.get("requestBody", {}).get("content", {}).values():
                 components.setdefault("schemas", {}).update(content["schema"].pop("$defs", {}))
         return document
+
+
+def make_api(
+    pipeline: Pipeline, other_routers: Sequence[APIRouter], keys: Keys, middleware: Sequence[stack.Middleware]
+) -> ASGIApp:
+    """What the API port serves: every dialect and the other routes, behind the middleware."""
+    routers = [router for dialect in DIALECTS for router in dialect.make_routers(pipeline, keys.is_needed)]
+    return stack.wrap(
+        make_app([*routers, *other_routers], has_docs=True),
+        keys=keys,
+        middleware=middleware,
+        settings=pipeline.settings,
+        keyless_paths=[path for dialect in DIALECTS for path in dialect.keyless_paths],
+        polled_paths=[path for dialect in DIALECTS for path in dialect.polled_paths],
+        error_response=_error_response,
+    )
 
 
 def make_app(routers: Sequence[APIRouter], has_docs: bool = False) -> FastAPI:
@@ -35,12 +61,19 @@ def make_app(routers: Sequence[APIRouter], has_docs: bool = False) -> FastAPI:
     return app
 
 
+def _error_response(error: ApiError, scope: Scope) -> Response:
+    record = RequestRecord.of(scope)
+    record.note_error(error)
+    shape = _SHAPE_BY_PREFIX[max(filter(record.path.startswith, _SHAPE_BY_PREFIX), key=len)]
+    return json_response(shape.write(error), error.status, error.headers)
+
+
 async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if not isinstance(error, HTTPException):
-        return error_response(as_api_error(error), request.scope)
+        return _error_response(as_api_error(error), request.scope)
     problem = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
-    response = error_response(problem, request.scope)
+    response = _error_response(problem, request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -16,13 +16,8 @@ from hotseat_server.apis.admin.guard import Guard
 from hotseat_server.apis.admin.manager import Manager
 from hotseat_server.apis.admin.routes import admin_routes
 from hotseat_server.apis.admin.turns import Turns
-from hotseat_server.apis.app import make_app
-from hotseat_server.apis.kobold.info import kobold_info_routes
-from hotseat_server.apis.kobold.routes import kobold_routes
-from hotseat_server.apis.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
-from hotseat_server.apis.openai.embeddings import embedding_routes
-from hotseat_server.apis.openai.routes import openai_routes
-from hotseat_server.apis.openai.tokens import tokenizer_routes
+from hotseat_server.apis.app import make_api, make_app
+from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.apis.status import status_routes
 from hotseat_server.cli.setup import Setup
 from hotseat_server.generation.admission import THREADS
@@ -33,7 +28,6 @@ from hotseat_server.hosting.loader import Loader
 from hotseat_server.hosting.note import AttemptNote
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.hosting.vector_space import VectorSpace
-from hotseat_server.http import stack
 from hotseat_server.http.connections import Recycle
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
@@ -87,8 +81,8 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         listeners.append(asyncio.create_task(probes.serve([setup.status_socket])))
     if not settings().no_ui:
         logger.info("Web page: %s/", url)
-    logger.info("OpenAI API: %s/v1", url)
-    logger.info("KoboldAI API: %s/api", url)
+    for dialect in DIALECTS:
+        logger.info("%s: %s%s", dialect.title, url, dialect.base_path)
     logger.info("Documentation: %s/docs", url)
     logger.info(
         "Probes: %s/health, /ready, /status and /metrics", url_of(setup.status_socket) if setup.status_socket else url
@@ -127,20 +121,11 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
 
 
 def _api(pipeline: Pipeline, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
-    settings, tokenizing = pipeline.settings, tokenizer_routes(pipeline)
-    guard, soft_prompts = Guard(bool(setup.keys.admin), setup.manifest), SoftPrompts(pipeline.models)
+    guard = Guard(bool(setup.keys.admin), setup.manifest)
     routers = [
-        openai_routes(pipeline),
-        embedding_routes(pipeline),
-        kobold_routes(pipeline, soft_prompts),
-        soft_prompt_routes(soft_prompts),
-        kobold_info_routes(pipeline.models, settings, setup.keys.is_needed),
         admin_routes(manager, setup.overrides, guard),
         adapter_routes(manager, guard),
-        about_routes(settings, pipeline.models, setup.keys.is_needed),
+        about_routes(pipeline.settings, pipeline.models, setup.keys.is_needed),
         state,
     ]
-    app = make_app(routers, has_docs=True)
-    app.include_router(tokenizing, prefix="/v1")
-    app.include_router(tokenizing, include_in_schema=False)
-    return stack.wrap(app, setup.keys, setup.middleware, settings)
+    return make_api(pipeline, routers, setup.keys, setup.middleware)

@@ -1,4 +1,4 @@
-"""From a request to its tokens, for every API.
+"""Runs one plain `request` through the `pipeline`, and answers with neutral `events`.
 
-An API's request is an `ask`: the `fields` that say how to sample, and its own way to make prompts. The `path` runs it.
+It may not know any dialect's wire format. An error names a field of the plain request, and the dialect respells it.
 """

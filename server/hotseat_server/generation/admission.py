@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from hotseat_server.generation.ask import MAX_SEQUENCES
-from hotseat_server.http.body import Body
+from hotseat_server.generation.request import MAX_SEQUENCES
+from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.errors import ApiError
 
 T = TypeVar("T")
 
-# Enough that a few slow templates or long texts leave others a thread. Each keeps half a megabyte of caches.
+# With this many, a few slow templates or long texts still leave other requests a thread. Each thread keeps half a
+# megabyte of caches.
 THREADS = 8
 
 _LARGE_BYTES = 200_000
-_MOST_LARGE_BYTES = 256 << 20
+_MAX_LARGE_BYTES = 256 << 20
 
 
-class Queue:
+class AdmissionQueue:
     """Counts the sequences that run, wait or are being prepared."""
 
     def __init__(self, limit: Callable[[], float]) -> None:
@@ -31,10 +32,13 @@ class Queue:
 
     @contextmanager
     def enter(self, count: int, priority: int) -> Iterator[None]:
-        """A request that would go first is never too large, and those behind it fill the queue only up to a point."""
+        """Raises a 429 if the sequences of this priority or a better one would exceed the limit.
+
+        A request with nothing ahead of it is admitted whatever its size, up to a hard bound on the whole queue.
+        """
         ahead = sum(each for theirs, each in self._by_priority.items() if theirs <= priority)
         if (ahead and ahead + count > self._limit()) or len(self) > max(2 * self._limit(), 2 * MAX_SEQUENCES):
-            raise _full(f"{len(self)} requests are running or waiting")
+            raise _queue_full(f"{len(self)} requests are running or waiting")
         self._by_priority[priority] += count
         try:
             yield
@@ -42,33 +46,38 @@ class Queue:
             self._by_priority -= Counter({priority: count})
 
 
-class Threads:
-    """Large texts take long and much memory to tokenize. They take turns, and leave the threads to the rest."""
+class WorkerThreads:
+    """Runs work off the event loop. Large requests take much time and memory, so only two run at once."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Semaphore(2)
+        self._large = asyncio.Semaphore(2)
         self._waiting_bytes = 0
 
-    async def run(self, body: Body, work: Callable[[], T]) -> T:
-        if body.size < _LARGE_BYTES:
+    async def run_if_large(self, size_bytes: int, work: Callable[[], T]) -> T:
+        """For work that is in proportion to the body, and for a small body costs less than a thread would."""
+        return await self.run(size_bytes, work) if size_bytes > SMALL_BODY_BYTES else work()
+
+    async def run(self, size_bytes: int, work: Callable[[], T]) -> T:
+        if size_bytes < _LARGE_BYTES:
             return await asyncio.to_thread(work)
-        if self._waiting_bytes > _MOST_LARGE_BYTES:
-            raise _full(f"{self._waiting_bytes >> 20} MiB of large requests are waiting")
-        self._waiting_bytes += body.size
+        if self._waiting_bytes > _MAX_LARGE_BYTES:
+            raise _queue_full(f"{self._waiting_bytes >> 20} MiB of large requests are waiting")
+        self._waiting_bytes += size_bytes
         try:
-            await self._turn.acquire()
+            await self._large.acquire()
         finally:
-            self._waiting_bytes -= body.size
-        # A thread cannot be stopped, so it keeps its turn even if its client hangs up.
+            self._waiting_bytes -= size_bytes
+        # A thread cannot be stopped, so it holds the semaphore until it ends, even if its client hangs up.
         running = asyncio.ensure_future(asyncio.to_thread(work))
-        running.add_done_callback(self._end_turn)
+        running.add_done_callback(self._release)
         return await asyncio.shield(running)
 
-    def _end_turn(self, running: asyncio.Future[T]) -> None:
-        self._turn.release()
+    def _release(self, running: asyncio.Future[T]) -> None:
+        self._large.release()
+        # Reading the exception keeps asyncio from logging it when no client is left to get it.
         if not running.cancelled():
             running.exception()
 
 
-def _full(why: str) -> ApiError:
+def _queue_full(why: str) -> ApiError:
     return ApiError(429, f"The server is full: {why}.", code="queue_full")

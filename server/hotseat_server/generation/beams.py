@@ -1,4 +1,4 @@
-"""Beam search, as one-token requests. The prefix cache makes each cheap, and the scheduler need not know."""
+"""Beam search, as one-token requests. The prefix cache makes them cheap, and the scheduler needs no part in it."""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Sample
 from hotseat_engine.decoding.output import OutputProcessor
-from hotseat_server.generation.ask import Prompt
+from hotseat_server.generation.prompts import Prompt
 from hotseat_server.hosting.loaded_model import LoadedModel
 
 Submit = Callable[[list[tuple[list[int], SamplingParams]]], AsyncGenerator[tuple[int, Delta], None]]
@@ -26,13 +26,13 @@ class _Beam:
 
 
 async def search_beams(
-    submit: Submit, served: LoadedModel, prompt: Prompt, width: int, penalty: float
+    submit: Submit, model: LoadedModel, prompt: Prompt, width: int, penalty: float
 ) -> list[list[Delta]]:
     """The deltas of the best outputs, by their logprob over their length to the power of `penalty`."""
-    params, tokenizer = prompt.params, served.tokenizer
-    rules = OutputProcessor(served.engine.prepared, tokenizer, prompt.tokens, params)
+    params, tokenizer = prompt.params, model.tokenizer
+    rules = OutputProcessor(model.engine.prepared, tokenizer, prompt.tokens, params)
     longest_stop = max((len(stop.encode()) for stop in params.stop), default=0)
-    # Twice the width, so that enough go on even if half of them end here.
+    # Each step asks for twice as many candidates as there are beams, so that enough go on if half of them end.
     count = max(2 * width, params.logprobs or 0)
     step = SamplingParams(max_tokens=1, temperature=0, logprobs=count)
     step = replace(step, priority=params.priority, cache_salt=params.cache_salt, adapter=params.adapter)
@@ -48,19 +48,19 @@ async def search_beams(
 
     first: Delta | None = None
     running, ended = [_Beam()], []
-    for length in range(min(rules.max_tokens, prompt.room)):
-        asked = step if first else replace(step, prompt_logprobs=params.prompt_logprobs)
-        options: list[list[_Beam]] = [[] for _ in running]
-        async with aclosing(submit([(prompt.tokens + beam.tokens, asked) for beam in running])) as deltas:
+    for length in range(min(rules.max_tokens, prompt.max_answer_tokens)):
+        step_params = step if first else replace(step, prompt_logprobs=params.prompt_logprobs)
+        candidates: list[list[_Beam]] = [[] for _ in running]
+        async with aclosing(submit([(prompt.tokens + beam.tokens, step_params) for beam in running])) as deltas:
             async for index, delta in deltas:
                 assert delta.sample is not None
                 first, beam, top = first or delta, running[index], delta.sample.top_logprobs
-                options[index] = [
+                candidates[index] = [
                     _Beam((*beam.samples, Sample(token, logprob, top[: params.logprobs])), beam.logprob + logprob)
                     for token, logprob in top
                     if length >= params.min_tokens or token not in rules.end_tokens
                 ]
-        ranked, longer = sorted((beam for each in options for beam in each), key=lambda beam: -beam.logprob), []
+        ranked, longer = sorted((beam for each in candidates for beam in each), key=lambda beam: -beam.logprob), []
         for rank, beam in enumerate(ranked[: 2 * width]):
             if not has_ended(beam):
                 longer.append(beam)
@@ -73,11 +73,12 @@ async def search_beams(
     assert first is not None
     best = sorted((beam for beam in ended + running if beam.samples), key=score, reverse=True)[:width]
     return [
-        _replay(beam, first, OutputProcessor(served.engine.prepared, tokenizer, prompt.tokens, params)) for beam in best
+        _replay(beam, first, OutputProcessor(model.engine.prepared, tokenizer, prompt.tokens, params)) for beam in best
     ] or [[replace(first, sample=None, text="", finish_reason="length")]]
 
 
 def _replay(beam: _Beam, first: Delta, output: OutputProcessor) -> list[Delta]:
+    """The deltas that the engine would have sent, had it generated this beam as one request."""
     deltas: list[Delta] = []
     for sample in beam.samples:
         text = output.add(sample.token)

@@ -1,38 +1,28 @@
-"""Who may call what. Keys are kept and compared as digests, so the time that this takes says nothing about them."""
+"""Who may call what. Keys are kept and compared as digests, so a comparison's time reveals nothing about a key."""
 
 import asyncio
 import hashlib
 import logging
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import PAGE_PREFIX, RequestRecord, route_path
-from hotseat_server.http.reply import error_response
 from hotseat_spec.server_status import Failure
 
 logger = logging.getLogger(__name__)
 
-_KOBOLD_GREETINGS = ("model", "info/version", "config/max_length", "config/max_context_length")
-_KEYLESS_PATHS = frozenset(
-    (
-        *("/", "/health", "/ready", "/metrics", "/version", "/.well-known/serviceinfo"),
-        *("/docs", "/redoc", "/openapi.json"),
-        # Lite calls these before it knows that it needs a key.
-        *(f"/api/{version}/{path}" for version in ("v1", "latest") for path in _KOBOLD_GREETINGS),
-        *("/api/extra/version", "/api/extra/true_max_context_length", "/api/extra/preloadstory"),
-    )
-)
+_PROBE_PATHS = ("/health", "/ready", "/metrics")
+_ABOUT_PATHS = ("/", "/version", "/.well-known/serviceinfo", "/docs", "/redoc", "/openapi.json")
 _RELOAD_SECONDS = 1
 
-
-def _is_keyless(path: str) -> bool:
-    return path in _KEYLESS_PATHS or path.startswith(PAGE_PREFIX)
+ErrorResponder = Callable[[ApiError, Scope], Response]
 
 
 def _digest(key: bytes) -> bytes:
@@ -61,6 +51,7 @@ class KeyFolder:
             lines = [line for path in files for line in path.read_bytes().removeprefix(BOM_UTF8).splitlines()]
         except OSError:
             lines = []
+        # The Secret changed during the read, so some keys may be missing. The next reload gets them all.
         if self._current_version() != folder:
             return
         digests = frozenset(_digest(line) for line in lines if line.strip())
@@ -85,7 +76,7 @@ class Keys:
     def __init__(self, ordinary: Sequence[bytes], admin: Sequence[bytes], folder: Path | None) -> None:
         self.folder = KeyFolder(folder) if folder else None
         self.is_needed = bool(ordinary or folder)
-        """With a folder that is empty, nobody gets in."""
+        """An empty key folder counts too, and then nobody gets in."""
         self.admin = frozenset(map(_digest, admin))
         self._fixed = self.admin.union(map(_digest, ordinary))
 
@@ -96,9 +87,13 @@ class Keys:
 class RequireKey:
     """Middleware that takes the key as `Authorization: Bearer KEY` or as `x-api-key: KEY`."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Keys, keyless_paths: Collection[str], error_response: ErrorResponder
+    ) -> None:
         self._app = app
         self._keys = keys
+        self._keyless_paths = frozenset((*_PROBE_PATHS, *_ABOUT_PATHS, *keyless_paths))
+        self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record, headers = RequestRecord.of(scope), Headers(scope=scope)
@@ -107,7 +102,10 @@ class RequireKey:
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
         record.key = next(filter(self._keys.accepts, digests), None)
         record.is_admin = not self._keys.admin.isdisjoint(digests)
-        if record.has_key or not self._keys.is_needed or _is_keyless(route_path(scope)):
+        if record.has_key or not self._keys.is_needed or self._is_keyless(route_path(scope)):
             return await self._app(scope, receive, send)
         problem = "The API key is not valid." if digests else "Send an API key, as `Authorization: Bearer KEY`."
-        return await error_response(ApiError(401, problem, code="invalid_api_key"), scope)(scope, receive, send)
+        return await self._error_response(ApiError(401, problem, code="invalid_api_key"), scope)(scope, receive, send)
+
+    def _is_keyless(self, path: str) -> bool:
+        return path in self._keyless_paths or path.startswith(PAGE_PREFIX)

@@ -15,12 +15,12 @@ MAX_BODY_BYTES = 8 << 20
 _BODY_SECONDS = 60
 # A larger body is checked on a thread.
 SMALL_BODY_BYTES = 32 << 10
-_MOST_BRACKETS = 500_000
-_HALF_A_CHARACTER = re.compile(rb"\\u(?:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)", re.IGNORECASE)
+_MAX_BRACKETS = 500_000
+_LONE_SURROGATE = re.compile(rb"\\u(?:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)", re.IGNORECASE)
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""A list whose first bad item is its only error, since a million errors would take long to word."""
+"""A list that reports only its first bad item, since a million errors would take long to format."""
 
 
 def aliased(*names: str, default: Any = None) -> Any:
@@ -30,7 +30,7 @@ def aliased(*names: str, default: Any = None) -> Any:
 
 async def read_body(request: Request) -> bytes:
     too_large = ApiError(413, f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    # Such a client sends nothing until it is told to. Others do not listen until they have sent it all.
+    # Only a client that sends `Expect: 100-continue` reads an answer before it has sent the whole body.
     if "expect" in request.headers and int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
@@ -46,18 +46,17 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_object(content: bytes) -> dict[str, Any]:
-    # Nothing else runs while it is parsed, and lists and objects are what takes the time.
-    if content.count(b"[") + content.count(b"{") > _MOST_BRACKETS:
-        raise ApiError(413, f"The request's body has over {_MOST_BRACKETS} opening brackets.")
-    # JavaScript cuts strings in the middle of an emoji, and writes the half that is left as an escape.
+    # The parser holds the GIL, and lists and objects take most of its time.
+    if content.count(b"[") + content.count(b"{") > _MAX_BRACKETS:
+        raise ApiError(413, f"The request's body has over {_MAX_BRACKETS} opening brackets.")
+    # JavaScript can cut a string in the middle of an emoji, and then writes the lone surrogate as an escape.
     if b"\\ud" in content or b"\\uD" in content:
         # An escaped backslash is first spelled otherwise, so that it is not taken for the start of an escape.
-        content = _HALF_A_CHARACTER.sub(rb"\\ufffd", content.replace(rb"\\", rb"\u005c"))
+        content = _LONE_SURROGATE.sub(rb"\\ufffd", content.replace(rb"\\", rb"\u005c"))
     try:
         data = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
-        problem = "it is nested over 200 deep" if "recursion" in str(error) else error
-        raise ApiError(400, f"The request's body must be a JSON object, but {problem}.") from None
+        raise ApiError(400, f"The request's body must be a JSON object, but {error}.") from None
     if not isinstance(data, dict):
         raise ApiError(400, "The request's body must be a JSON object.")
     return data
@@ -78,7 +77,7 @@ class Body(Fields):
 
     @property
     def size(self) -> int:
-        """In bytes, as it was sent."""
+        """The length in bytes of the body as it was sent."""
         return self._size
 
     @classmethod
@@ -112,7 +111,7 @@ class Body(Fields):
 
 def _invalid(error: ValidationError) -> ApiError:
     problems = error.errors(include_input=False)
-    # Of a union's members, the one that got furthest is the one that was meant.
+    # Of a union's members, the one whose error lies deepest is the one that the client meant.
     problem = max(
         (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda each: len(each["loc"])
     )

@@ -1,4 +1,4 @@
-"""Asks clients to reconnect. A Service balances connections, not requests, so a kept one never finds another pod."""
+"""Asks clients to reconnect. A Service balances connections, not requests, so a kept-alive client stays on one pod."""
 
 import time
 from collections.abc import Callable

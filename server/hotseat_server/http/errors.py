@@ -31,7 +31,7 @@ def unknown_model(name: str, valid: Iterable[str], param: str = "model") -> ApiE
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """What a client may know of any exception. One that is our own fault goes to the log instead."""
+    """What a client may know of any exception. The details of an unexpected one go only to the log."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):

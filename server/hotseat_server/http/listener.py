@@ -35,12 +35,12 @@ class Listener(uvicorn.Server):
         self._settings = settings
 
     async def on_tick(self, counter: int) -> bool:
-        # Each new connection reads this.
+        # The setting can change while the server runs, and each new connection reads it from the config.
         self.config.timeout_keep_alive = math.ceil(self._settings().timeout_keep_alive)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """A client may reuse its connection the moment that a stream ends. It gets that one more answer."""
+        """Lingers first, since a client may reuse its connection the moment that a stream ends."""
         for server in self.servers:
             server.close()
         busy_at = time.monotonic()

@@ -5,24 +5,25 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hotseat_server.http.errors import ApiError
 from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 PAGE_PREFIX = "/page/"
-"""Of the files that the web page loads, and of what it polls."""
+"""The web page's files, and the facts that it polls, are under this path."""
 
 _KEY = "hotseat.record"
-# Machines ask for these many times a minute.
-_POLLED = ("/health", "/ready", "/status", "/metrics", "/api/extra/generate/check")
-# nginx's status for a client that left before it had an answer.
+# Probes and scrapers call these many times a minute, so they are not logged.
+_POLLED_PATHS = ("/health", "/ready", "/status", "/metrics")
+# This is nginx's status for a client that left before it had an answer.
 _HUNG_UP = 499
 
 
@@ -40,11 +41,15 @@ class RequestRecord:
     """The digest of the valid key that it came with."""
     is_admin: bool = False
     facts: dict[str, object] = field(default_factory=dict)
-    """For the log line."""
+    """These go into the request's log line."""
 
     @property
     def has_key(self) -> bool:
         return self.key is not None
+
+    def note_error(self, error: ApiError) -> None:
+        # The message may quote the prompt, so the log does not get it.
+        self.facts["error"] = error.code or error.param or error.status
 
     @staticmethod
     def of(scope: Scope) -> "RequestRecord":
@@ -60,8 +65,11 @@ class RequestRecord:
 class LogRequests:
     """Middleware that returns each request's id, and logs its line when it is over."""
 
-    def __init__(self, app: ASGIApp, settings: Callable[[], ServerSettings]) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Callable[[], ServerSettings], polled_paths: Collection[str] = ()
+    ) -> None:
         self._app = app
+        self._polled_paths = frozenset((*_POLLED_PATHS, *polled_paths))
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,7 +85,7 @@ class LogRequests:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            is_routine = record.path in _POLLED or (record.path.startswith(PAGE_PREFIX) and status < 400)
+            is_routine = record.path in self._polled_paths or (record.path.startswith(PAGE_PREFIX) and status < 400)
             if not self._settings().disable_log_requests and not is_routine:
                 self._log(scope["method"], status, record)
 
@@ -92,5 +100,5 @@ class LogRequests:
 
 
 def _quoted(value: object) -> str:
-    """So that nothing a client sends can start a line or a field of its own."""
+    """Quotes a value if need be, so that nothing a client sends can start a log line or a field of its own."""
     return value if isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value, re.ASCII) else json.dumps(value)

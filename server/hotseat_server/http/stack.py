@@ -3,7 +3,7 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 from starlette.applications import Starlette
@@ -13,14 +13,14 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_engine.api.errors import one_line
-from hotseat_server.http.access import Keys, RequireKey
+from hotseat_server.http.access import ErrorResponder, Keys, RequireKey
 from hotseat_server.http.record import LogRequests, RequestRecord
 from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import ServerSettings
 
 Middleware = Callable[[ASGIApp], ASGIApp]
 
-_LITE = "https://lite.koboldai.net"
+_KOBOLD_LITE_ORIGIN = "https://lite.koboldai.net"
 
 
 def import_middleware(name: str) -> Middleware:
@@ -37,14 +37,21 @@ def import_middleware(name: str) -> Middleware:
 
 
 def wrap(
-    routes: Starlette, keys: Keys, middleware: Sequence[Middleware], settings: Callable[[], ServerSettings]
+    routes: Starlette,
+    *,
+    keys: Keys,
+    middleware: Sequence[Middleware],
+    settings: Callable[[], ServerSettings],
+    keyless_paths: Collection[str],
+    polled_paths: Collection[str],
+    error_response: ErrorResponder,
 ) -> ASGIApp:
-    """From the inside out. CORS is outside all that can fail, so that a browser may read every error."""
+    """Adds the layers from the inside out. CORS is outside all that can fail, so that a browser may read any error."""
     # Keys are checked last, on the very path that is routed, whatever the owner's middleware has made of it.
-    app: ASGIApp = RequireKey(routes, keys)
+    app: ASGIApp = RequireKey(routes, keys, keyless_paths, error_response)
     for each in middleware:
         app = each(app)
-    return _under_root(LogRequests(_with_cors(app, settings), settings), routes, settings)
+    return _under_root(LogRequests(_with_cors(app, settings), settings, polled_paths), routes, settings)
 
 
 def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
@@ -62,8 +69,8 @@ def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         now = settings()
-        # Where a browser keeps public sites from the user's own machine, `*` is no reason to let them all in.
-        is_named = RequestRecord.of(scope).headers.get("origin") in (_LITE, *now.allowed_origins)
+        # Private network access is granted only to origins that are listed by name, and never by `*`.
+        is_named = RequestRecord.of(scope).headers.get("origin") in (_KOBOLD_LITE_ORIGIN, *now.allowed_origins)
         await configured(now, is_named)(scope, receive, send)
 
     return call

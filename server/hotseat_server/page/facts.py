@@ -14,14 +14,14 @@ def model_facts(models: Host) -> list[Json]:
         listings = models.listings()
     except ApiError:  # the first model is still loading, or has failed
         return []
-    served = _latest(models)
-    loaded = (*served.names, *served.adapters) if served else ()
+    model = _latest(models)
+    loaded = (*model.names, *model.adapters) if model else ()
     bases = {name for name, listing in listings.items() if listing.parent is None}
-    # One model is offered once, by its last name, which is its source's.
-    aliases = served.names[:-1] if served and bases == set(served.names) else ()
+    # A model with aliases is offered once, under the last of its names, which comes from its source.
+    aliases = model.names[:-1] if model and bases == set(model.names) else ()
     return [
         {"name": name, "isAdapter": name not in bases, "context": listing.context}
-        | ({"kind": _kind(served), "defaults": served.sampling_defaults()} if served and name in loaded else {})
+        | ({"kind": _kind(model), "defaults": model.sampling_defaults()} if model and name in loaded else {})
         for name, listing in listings.items()
         if name not in aliases
     ]
@@ -34,7 +34,7 @@ def _latest(models: Host) -> LoadedModel | None:
         return None
 
 
-def _kind(served: LoadedModel) -> Literal["embedding", "chat", "text"]:
-    if served.engine.prepared.config.pooling is not None:
+def _kind(model: LoadedModel) -> Literal["embedding", "chat", "text"]:
+    if model.engine.prepared.config.pooling is not None:
         return "embedding"
-    return "chat" if served.tokenizer.data.chat_template else "text"
+    return "chat" if model.tokenizer.data.chat_template else "text"

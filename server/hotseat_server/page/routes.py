@@ -23,13 +23,13 @@ from hotseat_spec.settings import ServerSettings
 logger = logging.getLogger(__name__)
 
 _STATIC = Path(__file__).with_name("static")
-# Not by `mimetypes`, whose answers depend on the machine.
+# `mimetypes` is not used, since its answers depend on the machine.
 _TYPES: Mapping[str, str] = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     *(f"{use} 'none'" for use in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
-    # With no policy allowed either, the browser refuses to parse any string as HTML.
+    # Since no Trusted Types policy is allowed either, the browser refuses to parse any string as HTML.
     "require-trusted-types-for 'script'",
 )
 _HEADERS: Mapping[str, str] = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
@@ -84,7 +84,7 @@ def _cached(request: Request, content: bytes, media_type: str) -> Response:
 
 
 async def _owners_page(setting: str) -> Response:
-    """It gets no policy of ours, since KoboldAI Lite is all inline script."""
+    """This page gets no Content-Security-Policy, since KoboldAI Lite is all inline script."""
     try:
         path = await asyncio.to_thread(find_ui_file, setting)
     except SpecError as error:

@@ -1,4 +1,4 @@
-"""The owner's page, in place of ours."""
+"""Finds the page that --ui-file serves in place of the built-in one."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,7 @@ from hotseat_spec.manifest import SpecError
 
 
 def check_ui_flag(server: Mapping[str, Any]) -> None:
-    """Raises SpecError at the start for a flag's file. One that a manifest names may yet be mounted or written."""
+    """Raises SpecError at start-up if the flag's file cannot be served. A manifest's file may yet appear."""
     if "uiFile" in server:
         find_ui_file(server["uiFile"])
 

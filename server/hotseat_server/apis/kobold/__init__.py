@@ -1,1 +1,1 @@
-"""The KoboldAI API, as KoboldCpp has it: `requests` and `routes`, and the `jobs` that a genkey finds."""
+"""The KoboldAI dialect, as KoboldCpp has it: `requests` parses bodies, and `results` formats events."""

@@ -10,7 +10,7 @@ from hotseat_server.http.reply import Json
 from hotseat_spec.settings import ServerSettings
 
 API_VERSION = "1.2.5"
-# Clients choose what to send by this. From 1.88 on, Lite would leave its placeholders for the server to expand.
+# Clients choose what to send by this version. From 1.88 on, Lite would expect the server to expand placeholders.
 _KOBOLDCPP_VERSION = "1.87"
 
 
@@ -22,9 +22,8 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
         if not host.accepting:
             return {"result": "ReadOnly"}
         # Lite must get an answer here before it asks its user for the key.
-        name = (
-            host.latest().names[0] if RequestRecord.of(request.scope).has_key or not is_protected else "protected-model"
-        )
+        may_know = RequestRecord.of(request.scope).has_key or not is_protected
+        name = host.latest().names[0] if may_know else "protected-model"
         return {"result": f"hotseat/{name}"}
 
     @versioned.get("/info/version")
@@ -50,9 +49,9 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
 
     @router.get("/props")
     async def properties() -> Json:
-        served = host.latest()
-        context = {"n_ctx": served.engine.prepared.plan.max_model_len}
-        return {"chat_template": served.tokenizer.data.chat_template or "", "default_generation_settings": context}
+        latest = host.latest()
+        context = {"n_ctx": latest.engine.prepared.plan.max_model_len}
+        return {"chat_template": latest.tokenizer.data.chat_template or "", "default_generation_settings": context}
 
     router.include_router(versioned, prefix="/api/v1")
     router.include_router(versioned, prefix="/api/latest", include_in_schema=False)

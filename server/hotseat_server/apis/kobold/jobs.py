@@ -1,43 +1,44 @@
 """The generations that are running, for their owners to read and to stop.
 
 Lite's genkeys have four random digits, so two users often have the same. A job is therefore found by the genkey and
-by all that tells callers apart. Jobs that still cannot be told apart are found by nobody.
+by everything that tells callers apart. Two jobs that still cannot be told apart are hidden from both callers.
 """
 
 import asyncio
 import contextlib
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from hotseat_server.apis.kobold.results import ResultWriter
 from hotseat_server.http.record import RequestRecord
 
-# Where there are no keys, a client may still send one of its own.
+# The key headers help even where the server needs no key, since a client may still send one.
 _CALLER_HEADERS = ("authorization", "x-api-key", "x-forwarded-for", "x-real-ip", "forwarded", "user-agent", "origin")
 
 
 @dataclass(eq=False)
-class Job:
+class KoboldJob:
     task: asyncio.Task[None]
-    pieces: list[str] = field(default_factory=list)
-    """The text so far."""
-    is_shared: bool = False
+    result: ResultWriter
+    """The first choice, as far as it has come."""
+    is_ambiguous: bool = False
 
 
-class Jobs:
+class KoboldJobs:
     def __init__(self) -> None:
-        self._jobs: dict[Hashable, list[Job]] = {}
+        self._jobs: dict[Hashable, list[KoboldJob]] = {}
 
     @contextlib.contextmanager
-    def hold(self, request: Request, genkey: str, job: Job) -> Iterator[None]:
+    def register(self, request: Request, genkey: str, job: KoboldJob) -> Iterator[None]:
         key = _key(request, genkey)
         jobs = self._jobs.setdefault(key, [])
         jobs.append(job)
-        # For good, or the first to finish would go on to read the other.
+        # The mark is permanent. Otherwise the owner of the job that ends first could go on to read the other job.
         rivals = [each for each in jobs if not each.task.done() and not each.task.cancelling()]
         for each in rivals:
-            each.is_shared |= len(rivals) > 1
+            each.is_ambiguous |= len(rivals) > 1
         try:
             yield
         finally:
@@ -45,9 +46,9 @@ class Jobs:
             if not jobs:
                 del self._jobs[key]
 
-    def find(self, request: Request, genkey: str) -> Job | None:
+    def find(self, request: Request, genkey: str) -> KoboldJob | None:
         jobs = self._jobs.get(_key(request, genkey), []) if genkey else []
-        return jobs[-1] if jobs and not jobs[-1].is_shared else None
+        return jobs[-1] if jobs and not jobs[-1].is_ambiguous else None
 
 
 def _key(request: Request, genkey: str) -> Hashable:

@@ -4,16 +4,16 @@ from typing import Any
 
 from pydantic import Field, field_validator, model_validator
 
-from hotseat_server.generation.ask import Ask
-from hotseat_server.generation.fields import Listed
-from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.apis.common.generation_body import GenerationBody
+from hotseat_server.apis.common.sampling_fields import Listed
+from hotseat_server.generation.request import GenerationRequest, StoryInput
 from hotseat_server.http.body import Items, aliased
 
 _PENALTY_NAMES = ("rep_pen", "repetition_penalty", "repeat_penalty")
 _TOP_LOGPROBS = 5
 
 
-class GenerateRequest(Ask):
+class GenerateRequest(GenerationBody):
     prompt: str = ""
     memory: str = ""
     """Goes before the prompt, and stays when that is cut."""
@@ -31,6 +31,7 @@ class GenerateRequest(Ask):
     @model_validator(mode="before")
     @classmethod
     def _largest_penalty(cls, data: Any) -> Any:
+        """A body may give the repetition penalty under several names, and the largest value counts."""
         given = [name for name in _PENALTY_NAMES if type(data.get(name)) in (int, float)]
         smaller = sorted(given, key=data.get)[:-1]
         return {name: value for name, value in data.items() if name not in smaller}
@@ -40,31 +41,12 @@ class GenerateRequest(Ask):
     def _random_unless_positive(cls, seed: int) -> int | None:
         return seed if seed > 0 else None
 
-    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
-        tokenizer, room = served.tokenizer, self._context(served) - (max_tokens or 0)
-        bos, start = tokenizer.data.special_tokens.get("bos_token", ""), tokenizer.start_tokens
-        # Where the tokenizer adds no BOS, that token may be a mere tag that the prompt needs.
-        tokens = tokenizer.encode_end(self.memory + self.prompt.removeprefix(bos if start else ""))
-        if len(tokens) > room:
-            memory, start = tokenizer.encode_end(self.memory)[len(start) :], start[: room - 1]
-            room -= len(start)
-            # A memory that leaves no room for the latest words would make every answer the same.
-            latest = len(tokenizer.encode_end(self.prompt, False))
-            memory = _last(memory, room - min(latest, -(-room // 10)))
-            tokens = start + memory + _last(tokens, room - len(memory))
-        # A model cannot start from nothing, and has seen texts start after either of these.
-        return [tokens or tokenizer.encode_all(bos, False) or sorted(served.engine.prepared.eos_tokens)[:1]]
-
-    def own_params(self, served: LoadedModel) -> dict[str, Any]:
-        context = self._context(served)
-        # A fifth is left for the input.
-        max_tokens = min(self.max_length or served.settings.max_length, context - max(context // 5, 1))
-        return {"max_tokens": max_tokens, "logprobs": _TOP_LOGPROBS if self.logprobs else None}
-
-    def _context(self, served: LoadedModel) -> int:
-        limit = self.context(served)
-        return max(min(self.max_context_length or limit, limit), 2)
-
-
-def _last(tokens: list[int], count: int) -> list[int]:
-    return tokens[max(len(tokens) - count, 0) :]
+    def to_request(self) -> GenerationRequest:
+        return self._request(
+            inputs=[StoryInput(memory=self.memory, text=self.prompt)],
+            guide=self.guide(),
+            max_tokens=self.max_length,
+            clamp_max_tokens=True,
+            context_limit=self.max_context_length,
+            logprobs=_TOP_LOGPROBS if self.logprobs else None,
+        )

@@ -1,6 +1,6 @@
 """KoboldAI's clients choose a soft prompt once, and not with each request.
 
-The choice is kept for each API key, so that one user's does not change another's stories.
+The choice is kept for each API key, so that one user's choice does not change another's stories.
 """
 
 from fastapi import APIRouter, Request
@@ -12,7 +12,7 @@ from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 
 
-class Choice(Body):
+class SoftPromptSetting(Body):
     value: str = ""
     """A soft prompt's name, or nothing for none."""
 
@@ -27,7 +27,7 @@ class SoftPrompts:
         return [name for name, adapter in adapters.items() if adapter.info.soft_tokens]
 
     def chosen(self, request: Request) -> str:
-        """Nothing while it is not loaded."""
+        """The caller's choice, or an empty string while that soft prompt is not loaded."""
         name = self._chosen.get(RequestRecord.of(request.scope).key)
         return name if name and name in self.names() else ""
 
@@ -46,9 +46,9 @@ def soft_prompt_routes(soft_prompts: SoftPrompts) -> APIRouter:
     async def soft_prompt(request: Request) -> Json:
         return {"value": soft_prompts.chosen(request)}
 
-    @versioned.put("/soft_prompt", openapi_extra=Choice.openapi())
+    @versioned.put("/soft_prompt", openapi_extra=SoftPromptSetting.openapi())
     async def choose_soft_prompt(request: Request) -> Json:
-        soft_prompts.choose(request, (await Choice.read(request)).value)
+        soft_prompts.choose(request, (await SoftPromptSetting.read(request)).value)
         return {}
 
     @versioned.get("/soft_prompts_list")

@@ -1,9 +1,7 @@
 """POST /v1/embeddings."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Literal
 
 import msgspec
@@ -11,16 +9,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from hotseat_engine.api.errors import RequestError
-from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.embedding import vectors
-from hotseat_server.apis.openai.requests import Texts, Unsupported, each_of
+from hotseat_server.apis.openai.requests import Texts, Unsupported, as_prompt_list, tokens_to_keep
+from hotseat_server.generation import embedding
 from hotseat_server.generation.pipeline import Pipeline
-from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
-from hotseat_server.metrics.requests import Timer
 
 MAX_INPUTS = 2048
 
@@ -36,31 +32,18 @@ class EmbeddingRequest(Body):
     priority: int = 0
     lora_path: Unsupported = None
 
-    def count_inputs(self) -> int:
-        if (count := len(each_of(self.input))) > MAX_INPUTS:
-            raise ApiError(400, f"A request may have {MAX_INPUTS} inputs, and this one has {count}.", "input")
-        return count
-
-    def tokenize(self, served: LoadedModel) -> list[list[int]]:
-        prepared, count = served.engine.prepared, self.truncate_prompt_tokens
-        if count == 0:
-            raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
-        vectors.check_dimensions(prepared, self.dimensions)
-        most_tokens = prepared.plan.max_model_len if count == -1 else count
-        try:
-            return vectors.tokenize_inputs(prepared, served.tokenizer, each_of(self.input), most_tokens)
-        except RequestError as error:
-            advice = " truncate_prompt_tokens: -1 cuts it to fit." if error.code == "context_length_exceeded" else ""
-            raise RequestError(f"{error}{advice}", error.param, error.code) from None
-
-    def write(self, served: LoadedModel, embeddings: list[bytes]) -> list[Json]:
-        """Each vector is JSON already, so that the event loop has only to copy it. Bytes are written as base64."""
-        matrix = vectors.as_matrix(served.engine.prepared, embeddings, self.dimensions)
-        values = (row.tobytes() if self.encoding_format == "base64" else row.tolist() for row in matrix)
-        return [
-            {"object": "embedding", "index": index, "embedding": msgspec.Raw(msgspec.json.encode(value))}
-            for index, value in enumerate(values)
-        ]
+    def to_request(self) -> embedding.EmbeddingInputs:
+        inputs = as_prompt_list(self.input)
+        if len(inputs) > MAX_INPUTS:
+            raise ApiError(400, f"A request may have {MAX_INPUTS} inputs, and this one has {len(inputs)}.", "input")
+        return embedding.EmbeddingInputs(
+            inputs=inputs,
+            model=self.model,
+            dimensions=self.dimensions,
+            keep_first_tokens=tokens_to_keep(self.truncate_prompt_tokens),
+            priority=self.priority,
+            size_bytes=self.size,
+        )
 
 
 def embedding_routes(pipeline: Pipeline) -> APIRouter:
@@ -74,42 +57,26 @@ def embedding_routes(pipeline: Pipeline) -> APIRouter:
 
 
 async def _answer(pipeline: Pipeline, record: RequestRecord, body: EmbeddingRequest) -> AsyncGenerator[Json, None]:
-    count, params, checked = body.count_inputs(), SamplingParams(priority=body.priority), time.monotonic()
-    async with pipeline.models.acquire(body.model) as (served, name):
-        held = time.monotonic() - checked
-        record.facts.update(model=name, revision=served.revision.id, held_seconds=round(held, 3))
-        if served.engine.prepared.config.pooling is None:
-            advice = "Use /v1/chat/completions or /v1/completions, or serve an embedding model."
-            raise ApiError(
-                400, f"The model {name} generates text, and gives no embeddings. {advice}", "model", "wrong_route"
-            )
-        with pipeline.queue.enter(count, body.priority):
-            prompts = await pipeline.threads.run(body, lambda: body.tokenize(served))
-            await pipeline.log_prompts(record, served, prompts)
-            tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
-            timer = pipeline.metrics.time_request(record, pipeline.settings(), held)
-            try:
-                embeddings = await _embed(served, prompts, params, timer)
-            finally:
-                timer.finish()
+    try:
+        result = await embedding.embed(pipeline, body.to_request(), record)
+    except RequestError as error:
+        advice = " truncate_prompt_tokens: -1 cuts it to fit." if error.code == "context_length_exceeded" else ""
+        raise ApiError(400, f"{error}{advice}", error.param, error.code) from None
     yield {
         "id": f"embd-{record.id}",
         "object": "list",
-        "model": name,
-        "system_fingerprint": served.revision.id,
-        "data": await asyncio.to_thread(body.write, served, embeddings),
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        "model": result.model_name,
+        "system_fingerprint": result.model.revision.id,
+        "data": await asyncio.to_thread(_write_vectors, body, result),
+        "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
     }
 
 
-async def _embed(served: LoadedModel, prompts: list[list[int]], params: SamplingParams, timer: Timer) -> list[bytes]:
-    embeddings = [b""] * len(prompts)
-    async with aclosing(served.engine.generate([(prompt, params) for prompt in prompts])) as deltas:
-        async for index, delta in deltas:
-            if delta.refusal is not None:
-                raise RequestError(delta.refusal[0], "input")
-            if delta.embedding is None:
-                raise ApiError(500, f"The model's output for input {index} is not a number.", code="model_error")
-            embeddings[index] = delta.embedding
-            timer.count(index, len(prompts[index]), delta)
-    return embeddings
+def _write_vectors(body: EmbeddingRequest, result: embedding.Embeddings) -> list[Json]:
+    """Encodes each vector here, so that the event loop has only to copy it. msgspec writes bytes as base64."""
+    matrix = vectors.as_matrix(result.model.engine.prepared, result.vectors, body.dimensions)
+    values = (row.tobytes() if body.encoding_format == "base64" else row.tolist() for row in matrix)
+    return [
+        {"object": "embedding", "index": index, "embedding": msgspec.Raw(msgspec.json.encode(value))}
+        for index, value in enumerate(values)
+    ]

@@ -1,20 +1,18 @@
-"""The bodies of completions and chats."""
+"""The bodies of completions and chats, and the plain requests that they parse to."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, Field, PrivateAttr, StrictInt, WrapValidator, field_validator
+from pydantic import AfterValidator, Field, StrictInt, WrapValidator, field_validator
 
-from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import MAX_LOGPROBS
-from hotseat_server.apis.openai.calls import FORMATS, CallFormat, detect_format
-from hotseat_server.apis.openai.conversation import Conversation
-from hotseat_server.apis.openai.tools import forcing_grammar
-from hotseat_server.generation.ask import MAX_SEQUENCES, Ask, keep_end
-from hotseat_server.generation.guides import Guide
-from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.apis.common.generation_body import GenerationBody
+from hotseat_server.apis.openai.messages import ChatFields
+from hotseat_server.generation.request import FIT_CONTEXT, MAX_SEQUENCES, GenerationRequest, PromptInput
 from hotseat_server.http.body import Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
+
+_DEFAULT_COMPLETION_TOKENS = 16
 
 
 def _refuse(value: object) -> None:
@@ -25,18 +23,25 @@ def _refuse(value: object) -> None:
 Unsupported = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported.")]
 
 
-def _one_of_four(value: Any, validate: Any) -> Any:
+def _with_one_error(value: Any, validate: Any) -> Any:
+    """Replaces the errors of the union's four members with one."""
     try:
         return validate(value)
     except ValueError:
         raise ValueError("must be a string or a list of token ids, or a list of either") from None
 
 
-Texts = Annotated[str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]], WrapValidator(_one_of_four)]
+Texts = Annotated[str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]], WrapValidator(_with_one_error)]
 
 
-def each_of(texts: Any) -> list[str | list[int]]:
+def as_prompt_list(texts: Any) -> list[str | list[int]]:
     return [texts] if not isinstance(texts, list) or not texts or isinstance(texts[0], int) else texts
+
+
+def tokens_to_keep(truncate_prompt_tokens: int | None) -> int | None:
+    if truncate_prompt_tokens == 0:
+        raise ApiError(400, "truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
+    return FIT_CONTEXT if truncate_prompt_tokens == -1 else truncate_prompt_tokens
 
 
 class StreamOptions(Fields):
@@ -44,7 +49,7 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class OpenAIRequest(Ask):
+class OpenAIRequest(GenerationBody):
     """What the two routes have in common."""
 
     stream_options: StreamOptions = StreamOptions()
@@ -59,25 +64,8 @@ class OpenAIRequest(Ask):
     functions: Unsupported = None
     allowed_token_ids: Unsupported = None
 
-    _cut_lengths: set[int | None] = PrivateAttr(set())
-
-    def may_be_cut(self, tokens: list[int]) -> bool:
-        return len(tokens) in self._cut_lengths
-
-    def _fitted(
-        self, index: int, prompt: str | list[int], served: LoadedModel, max_tokens: int | None, add_special: bool
-    ) -> list[int]:
-        tokenizer, context = served.tokenizer, self.context(served, index)
-        count = self.truncate_prompt_tokens
-        if count == 0:
-            raise RequestError("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
-        if count == -1 or (count is None and self.truncation_length):
-            total = min(self.truncation_length or context, context)
-            count = max(total - (total // 5 if max_tokens is None else max_tokens), 1)
-        self._cut_lengths.add(count)
-        encode: Callable[[str, bool], list[int]] = tokenizer.encode if count is None else tokenizer.encode_end
-        tokens = encode(prompt, add_special) if isinstance(prompt, str) else prompt
-        return tokens if count is None else keep_end(tokens, count, tokenizer.start_tokens)
+    def _keep_last_tokens(self) -> int | None:
+        return tokens_to_keep(self.truncate_prompt_tokens) or (FIT_CONTEXT if self.truncation_length else None)
 
 
 class CompletionRequest(OpenAIRequest):
@@ -90,66 +78,47 @@ class CompletionRequest(OpenAIRequest):
     def _false_is_none(cls, value: Any) -> Any:
         return None if value is False else value
 
-    def given_prompts(self) -> list[str | list[int]]:
-        prompts = each_of(self.prompt)
+    def to_request(self) -> GenerationRequest:
+        guide, prompts, keep_last = self.guide(), as_prompt_list(self.prompt), self._keep_last_tokens()
         if (count := len(prompts)) > MAX_SEQUENCES:
             raise ApiError(400, f"A request may have {MAX_SEQUENCES} prompts, and this one has {count}.", "prompt")
-        return prompts
-
-    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
-        return [
-            self._fitted(*each, served, max_tokens, self.add_special_tokens) for each in enumerate(self.given_prompts())
-        ]
-
-    def own_params(self, served: LoadedModel) -> dict[str, Any]:
-        counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
-        return {"logprobs": self.logprobs, "prompt_logprobs": max(counts, default=None)}
-
-    def count_prompts(self) -> int:
-        return len(self.given_prompts())
-
-    def default_max_tokens(self) -> int:
-        return 16
+        # An echo comes with the logprobs of the prompt.
+        counts = [each for each in (self.prompt_logprobs, self.logprobs if self.echo else None) if each is not None]
+        return self._request(
+            inputs=[
+                PromptInput(content=prompt, add_special_tokens=self.add_special_tokens, keep_last_tokens=keep_last)
+                for prompt in prompts
+            ],
+            guide=guide,
+            max_tokens=self.max_tokens,
+            default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
+            context_limit=self.truncation_length or None,
+            logprobs=self.logprobs,
+            prompt_logprobs=max(counts, default=None),
+        )
 
 
-class ChatRequest(OpenAIRequest, Conversation):
+class ChatRequest(OpenAIRequest, ChatFields):
+    FIELD_NAMES: ClassVar[Mapping[str, str]] = {**GenerationBody.FIELD_NAMES, "prompt": "messages"}
+
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = False
 
-    def guides(self) -> list[Guide]:
-        forced = self.forced_tools()
-        if not forced:
-            return super().guides()
-        # A call is no answer, so a response_format has nothing to shape.
-        return [Guide("grammar", forcing_grammar(forced, self.may_call_several), "tools")]
-
-    def tokenize(self, served: LoadedModel, max_tokens: int | None) -> list[list[int]]:
-        text = self.render(served.tokenizer, served.settings)
-        return [self._fitted(0, text, served, max_tokens, self.add_special_tokens)]
-
-    def own_params(self, served: LoadedModel) -> dict[str, Any]:
+    def to_request(self) -> GenerationRequest:
+        conversation = self.conversation()
+        # A forced call leaves no answer for a guide to shape, so those fields are not even checked.
+        guide = None if conversation.tool_choice == "required" else self.guide()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        found = self.call_format(served)
-        marks = ("<think>", "</think>", *((found.opener, found.closer) if found else ()))
-        ids = [served.tokenizer.backend.token_to_id(mark) for mark in marks if mark]
-        # A stop would cut a forced call short.
-        return ({"stop": [], "stop_token_ids": []} if self.forced_tools() else {}) | {
-            "logprobs": self.top_logprobs if self.logprobs else None,
-            "prompt_logprobs": self.prompt_logprobs,
-            "shown_tokens": [at for at in ids if at is not None and at < served.engine.prepared.config.vocab_size],
-        }
-
-    def call_format(self, served: LoadedModel) -> CallFormat | None:
-        """How the answer's tool calls are written, or None if it is to have none."""
-        if self.forced_tools():
-            return FORMATS["llama3_json"]
-        if not self.tools or self.tool_choice == "none":
-            return None
-        return detect_format(self.template(served.tokenizer), served.settings.tool_call_parser)
-
-    def renamed(self, error: RequestError) -> ApiError:
-        problem = super().renamed(error)
-        problem.param = "messages" if problem.param == "prompt" else problem.param
-        return problem
+        chat = PromptInput(
+            content=conversation, add_special_tokens=self.add_special_tokens, keep_last_tokens=self._keep_last_tokens()
+        )
+        return self._request(
+            inputs=[chat],
+            guide=guide,
+            max_tokens=self.max_tokens,
+            context_limit=self.truncation_length or None,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+        )

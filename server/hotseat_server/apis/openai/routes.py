@@ -2,16 +2,16 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from hotseat_engine.api.request import Delta
+from hotseat_server.apis.common.field_names import client_field_names
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
-from hotseat_server.apis.openai.shapes import ChatChoice, Choice, TextChoice, usage
+from hotseat_server.apis.openai.responses import EVENT_STREAM, ChatWriter, ChoiceWriter, CompletionWriter, write_usage
+from hotseat_server.generation.events import PromptScores
+from hotseat_server.generation.generation import Generation
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Listing
 from hotseat_server.http.errors import unknown_model
@@ -23,69 +23,84 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
 
-    def card(name: str, listing: Listing) -> Json:
+    def describe(name: str, listing: Listing) -> Json:
         more = {"max_model_len": listing.context, "parent": listing.parent}
         return {"id": name, "object": "model", "created": started, "owned_by": "hotseat"} | more
 
-    def reply(request: Request, body: OpenAIRequest, shape: type[Choice]) -> Response:
-        bodies = _answer(pipeline, RequestRecord.of(request.scope), body, shape)
-        return Reply(bodies, body.stream, pipeline.settings().send_timeout)
+    def reply(request: Request, body: OpenAIRequest, writer: type[ChoiceWriter]) -> Response:
+        record = RequestRecord.of(request.scope)
+        if not body.stream:
+            return Reply(_whole(pipeline, record, body, writer))
+        return Reply(_chunks(pipeline, record, body, writer), EVENT_STREAM, pipeline.settings().send_timeout)
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(*pair) for pair in pipeline.models.listings().items()]}
+        return {"object": "list", "data": [describe(*pair) for pair in pipeline.models.listings().items()]}
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Json:
         listings = pipeline.models.listings()
         if name not in listings:
             raise unknown_model(name, listings)
-        return card(name, listings[name])
+        return describe(name, listings[name])
 
     @router.post("/completions", openapi_extra=CompletionRequest.openapi())
     async def complete(request: Request) -> Response:
-        return reply(request, await CompletionRequest.read(request), TextChoice)
+        return reply(request, await CompletionRequest.read(request), CompletionWriter)
 
     @router.post("/chat/completions", openapi_extra=ChatRequest.openapi())
     async def chat(request: Request) -> Response:
-        return reply(request, await ChatRequest.read(request), ChatChoice)
+        return reply(request, await ChatRequest.read(request), ChatWriter)
 
     return router
 
 
-async def _answer(
-    pipeline: Pipeline, record: RequestRecord, body: Any, shape: type[Choice]
+async def _whole(
+    pipeline: Pipeline, record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter]
 ) -> AsyncGenerator[Json, None]:
-    """The chunks of a stream, or else the one whole answer."""
-    outputs: defaultdict[int, list[Delta]] = defaultdict(list)
-    choices: dict[int, Choice] = {}
-    async with pipeline.run(body, record) as run, aclosing(run.deltas()) as deltas:
-        options = body.stream_options
-        head = {
-            "id": f"{shape.id_prefix}-{record.id}",
-            "object": shape.chunk_object if body.stream else shape.whole_object,
-            "created": int(time.time()),
-            "model": run.name,
-            "system_fingerprint": run.served.revision.id,
-        }
-        async for index, delta in deltas:
-            if not body.stream:
-                outputs[index].append(delta)
-                continue
-            if index not in choices:
-                choices[index] = shape(body, run, index)
-            write = choices[index].write
-            # The logprobs of a whole prompt or a whole answer take a while to write.
-            if choice := await asyncio.to_thread(write, [delta]) if delta.prompt_samples else write([delta]):
-                yield head | {"choices": [choice]} | ({"usage": usage(run)} if options.continuous_usage_stats else {})
+    request = await pipeline.threads.run_if_large(body.size, body.to_request)
+    with client_field_names(body, request, body.FIELD_NAMES):
+        async with pipeline.generate(request, record) as generation:
+            head = _head(record, generation, writer.id_prefix, writer.whole_object)
+            outputs = await generation.collect()
+    choices = await asyncio.to_thread(
+        lambda: [writer(body, generation, index).write(events) for index, events in enumerate(outputs)]
+    )
+    answer = head | {"choices": choices, "usage": write_usage(generation.usage)}
+    if writer is ChatWriter and body.prompt_logprobs is not None and choices[0]:
+        # A chat has one prompt, and vLLM puts its logprobs at the top level.
+        answer["prompt_logprobs"] = choices[0].get("prompt_logprobs")
+    yield answer
 
-    def write_all() -> list[Json | None]:
-        return [shape(body, run, index).write(outputs[index]) for index in sorted(outputs)]
 
-    if not body.stream:
-        whole = await asyncio.to_thread(write_all)
-        # A chat has one prompt, and vLLM puts its logprobs at the top.
-        scores = {"prompt_logprobs": whole[0].get("prompt_logprobs")} if shape is ChatChoice and whole[0] else {}
-        yield head | {"choices": whole, "usage": usage(run)} | (scores if body.prompt_logprobs is not None else {})
-    elif options.include_usage:
-        yield head | {"choices": [], "usage": usage(run)}
+async def _chunks(
+    pipeline: Pipeline, record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter]
+) -> AsyncGenerator[Json, None]:
+    request = await pipeline.threads.run_if_large(body.size, body.to_request)
+    writers: dict[int, ChoiceWriter] = {}
+    with client_field_names(body, request, body.FIELD_NAMES):
+        async with pipeline.generate(request, record) as generation, aclosing(generation.stream()) as stream:
+            head = _head(record, generation, writer.id_prefix, writer.chunk_object)
+            async for index, events in stream:
+                if index not in writers:
+                    writers[index] = writer(body, generation, index)
+                write = writers[index].write
+                # The logprobs of a whole prompt take too long to write on the event loop.
+                is_slow = isinstance(events[0], PromptScores)
+                if choice := await asyncio.to_thread(write, events) if is_slow else write(events):
+                    chunk = head | {"choices": [choice]}
+                    if body.stream_options.continuous_usage_stats:
+                        chunk["usage"] = write_usage(generation.usage)
+                    yield chunk
+    if body.stream_options.include_usage:
+        yield head | {"choices": [], "usage": write_usage(generation.usage)}
+
+
+def _head(record: RequestRecord, generation: Generation, id_prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{id_prefix}-{record.id}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": generation.model_name,
+        "system_fingerprint": generation.model.revision.id,
+    }

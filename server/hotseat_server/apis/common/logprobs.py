@@ -1,4 +1,4 @@
-"""Logprobs in the shapes that clients read."""
+"""Logprobs in OpenAI's shapes, which KoboldCpp uses too."""
 
 import codecs
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.http.reply import Json
 
 
-class Logprobs:
-    """Writes one choice's, at once or in pieces."""
+class LogprobWriter:
+    """Writes the logprobs of one choice, at once or in pieces."""
 
     def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
         self._tokenizer = tokenizer
@@ -19,7 +19,7 @@ class Logprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def expect_prompt(self, text: str, count: int) -> None:
-        """The next `count` samples are of the prompt, which is shown as this text."""
+        """Says that the next `count` samples are the prompt's, which is echoed as `text`."""
         self._prompt, self._prompt_tokens = text, count
 
     def for_completion(self, samples: Sequence[Sample], hides_special: bool = True) -> Json:
@@ -58,10 +58,9 @@ class Logprobs:
         return [None if sample.logprob is None else by_id(sample) for sample in samples]
 
     def _advance(self, token: int, hides_special: bool) -> None:
-        text, is_special = (
-            self._decoder.decode(self._tokenizer.token_bytes(token)),
-            token in self._tokenizer.special_ids,
-        )
+        """Moves the text offset past a token."""
+        text = self._decoder.decode(self._tokenizer.token_bytes(token))
+        is_special = token in self._tokenizer.special_ids
         if not self._prompt_tokens:
             self._offset += 0 if is_special and hides_special else len(text)
             return

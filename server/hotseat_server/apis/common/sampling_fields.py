@@ -7,19 +7,17 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from hotseat_engine.api.params import SAMPLER_ORDER, SamplingParams
-from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.generation.request import Bans
 from hotseat_server.http.body import Body, Items, T, aliased
 from hotseat_server.http.errors import ApiError
 
-# Each API numbers its samplers in its own way. The place in the list is the number.
+# Each API numbers its samplers in its own way. A sampler's number is its index here.
 _KOBOLD_IDS = ("top_k", "top_a", "top_p min_p", "tfs", "typical_p", "temperature quadratic top_nsigma", "penalties")
 _APHRODITE_IDS = (
     *("top_k top_p", "top_a", "min_p", "tfs", "typical_p", "temperature", "penalties", "dry", "no_repeat_ngram"),
     *("top_nsigma", "eta_cutoff", "epsilon_cutoff", "quadratic", "xtc"),
 )
 _NAMES: Mapping[str, str] = {"top_p_top_k": "top_k top_p"} | {name: name for name in SAMPLER_ORDER}
-# A banned string shorter than this bans the tokens that contain it, which saves taking each of them back.
-_SHORT_BYTES = 12
 
 
 def _listed(value: Any) -> Any:
@@ -111,54 +109,42 @@ class SamplingFields(Body):
         except (ValueError, TypeError, OverflowError):
             raise ValueError("must be an object of token ids and numbers") from None
 
-    def sampling(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Arguments for SamplingParams, but for those that depend on the model."""
-        given = {name: getattr(self, name) for name in _SHARED if getattr(self, name) is not None}
-        fields = {**defaults, **given}
-        fields |= self._dynamic_temperature(fields.get("temperature", 1.0))
+    def sampling(self) -> dict[str, Any]:
+        """The value of `GenerationRequest.sampling`."""
+        arguments = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
+        if self._has_low_and_high() and not (self.dynatemp_min or self.dynatemp_max):
+            arguments |= {"dynatemp_min": self.dynatemp_low, "dynatemp_max": self.dynatemp_high}
         if self.dry_sequence_breakers:
-            fields["dry_sequence_breakers"] = list(filter(None, self.dry_sequence_breakers))
-        # Where sliders go past the range, they mean what KoboldCpp takes them for.
-        for name, least in (("dry_range", 0), ("repetition_range", 1), ("nsigma", 0)):
-            if name in fields:
-                fields[name] = max(fields[name], least)
-        return fields | {
+            arguments["dry_sequence_breakers"] = list(filter(None, self.dry_sequence_breakers))
+        # Front ends have sliders that go below these ranges, and KoboldCpp clamps such values too.
+        for name, minimum in (("dry_range", 0), ("repetition_range", 1), ("nsigma", 0)):
+            if name in arguments:
+                arguments[name] = max(arguments[name], minimum)
+        return arguments | {
             "seed": None if self.seed == -1 else self.seed,
             "stop": list(filter(None, self.stop)),
             "include_stop_str_in_output": self.include_stop_str_in_output or not self.trim_stop,
             "skip_special_tokens": self.skip_special_tokens and not self.render_special,
-            # As JSON, no two pairs read the same.
+            # JSON keeps two different pairs from giving the same salt.
             "cache_salt": json.dumps([self.cache_salt, self.extra_key]) if self.cache_salt or self.extra_key else "",
             "sampler_order": self._order(),
         }
 
-    def bans(self, served: LoadedModel) -> dict[str, Any]:
-        """The rest of them. This may search the vocabulary, and so be slow."""
-        prepared, tokenizer = served.engine.prepared, served.tokenizer
-        strings = list(filter(None, self.banned_strings))
-        SamplingParams(banned_strings=strings)
-        parts, words = [string for string in strings if len(string.encode()) < _SHORT_BYTES], []
-        by_default = self.use_default_badwordsids and self.ban_eos_token is None
-        if by_default and prepared.bad_words is None:
-            parts += "[]"
-        elif by_default:
-            words = prepared.bad_words or []
-        tokens = tokenizer.tokens_containing(parts) if parts else set()
-        tokens = {token for token in tokens if token < prepared.config.vocab_size}
-        tokens.update(self.custom_token_bans, (word[0] for word in words if len(word) == 1))
-        if by_default or self.ban_eos_token:
-            tokens |= prepared.eos_tokens
-        longer = [word for word in words if len(word) > 1]
-        return {"banned_strings": strings, "banned_tokens": sorted(tokens), "banned_sequences": longer}
+    def temperature_spread(self) -> float:
+        """Of the three ways to ask for dynamic temperature, the two that give both bounds take precedence."""
+        return 0 if self.dynatemp_min or self.dynatemp_max or self._has_low_and_high() else self.dynatemp_range
 
-    def _dynamic_temperature(self, middle: float) -> dict[str, float]:
-        if self.dynatemp_min or self.dynatemp_max:
-            return {}
-        if self.dynamic_temperature and (self.dynatemp_low or self.dynatemp_high):
-            return {"dynatemp_min": self.dynatemp_low, "dynatemp_max": self.dynatemp_high}
-        if spread := self.dynatemp_range:
-            return {"dynatemp_min": max(middle - spread, 0.0), "dynatemp_max": max(middle + spread, 0.0)}
-        return {}
+    def bans(self) -> Bans:
+        by_default = self.use_default_badwordsids and self.ban_eos_token is None
+        return Bans(
+            strings=list(filter(None, self.banned_strings)),
+            tokens=self.custom_token_bans,
+            eos=by_default or bool(self.ban_eos_token),
+            default_bad_words=by_default,
+        )
+
+    def _has_low_and_high(self) -> bool:
+        return self.dynamic_temperature and bool(self.dynatemp_low or self.dynatemp_high)
 
     def _order(self) -> list[str]:
         field, order = ("sampler_priority", self.sampler_priority)
@@ -178,4 +164,5 @@ class SamplingFields(Body):
         return list(dict.fromkeys(names))
 
 
-_SHARED = tuple(name for name in SamplingFields.model_fields if name in SamplingParams.__struct_fields__)
+# These fields have the same name and meaning in SamplingParams. Banned strings go by way of `bans`.
+_PASSED_ON = tuple((SamplingFields.model_fields.keys() & SamplingParams.__struct_fields__) - {"banned_strings"})

@@ -1,0 +1,41 @@
+"""What the routes that tokenize and detokenize have in common."""
+
+from collections.abc import AsyncGenerator, Callable
+
+from fastapi import Response
+
+from hotseat_engine.api.request import check_tokens
+from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.http.body import Body
+from hotseat_server.http.errors import ApiError
+from hotseat_server.http.reply import Json, Reply
+
+MAX_TEXT_LENGTH = 1 << 20
+
+
+class TokenizerBody(Body):
+    model: str | None = None
+
+
+def on_tokenizer(pipeline: Pipeline, body: TokenizerBody, work: Callable[[LoadedModel], Json]) -> Response:
+    """Runs `work` on a thread, with the model that the body names, and answers with its result."""
+
+    async def answer() -> AsyncGenerator[Json, None]:
+        async with pipeline.models.acquire(body.model) as (model, _):
+            result = await pipeline.threads.run(body.size, lambda: work(model))
+        yield result
+
+    return Reply(answer())
+
+
+def encode(model: LoadedModel, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:
+    """The text may be longer than the context, since clients count tokens to find out what fits."""
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ApiError(400, f"{field} may have {MAX_TEXT_LENGTH} characters, and has {len(text)}.", field)
+    return model.tokenizer.encode_all(text, add_special_tokens)
+
+
+def decode(model: LoadedModel, tokens: list[int], field: str) -> str:
+    check_tokens(tokens, max(model.tokenizer.vocab_size, model.engine.prepared.config.vocab_size), field)
+    return model.tokenizer.decode(tokens)

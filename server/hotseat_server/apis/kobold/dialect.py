@@ -1,0 +1,38 @@
+"""Declares the KoboldAI dialect to the server."""
+
+from fastapi import APIRouter
+
+from hotseat_server.apis.common.dialect import Dialect, ErrorShape
+from hotseat_server.apis.kobold.info import API_VERSION, kobold_info_routes
+from hotseat_server.apis.kobold.results import error_body
+from hotseat_server.apis.kobold.routes import kobold_routes
+from hotseat_server.apis.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
+from hotseat_server.generation.pipeline import Pipeline
+
+_VERSIONED_INFO = ("model", "info/version", "config/max_length", "config/max_context_length")
+_EXTRA_INFO = ("version", "true_max_context_length", "preloadstory")
+
+
+def _routers(pipeline: Pipeline, needs_key: bool) -> list[APIRouter]:
+    soft_prompts = SoftPrompts(pipeline.models)
+    return [
+        kobold_routes(pipeline, soft_prompts),
+        soft_prompt_routes(soft_prompts),
+        kobold_info_routes(pipeline.models, pipeline.settings, needs_key),
+    ]
+
+
+KOBOLD = Dialect(
+    name="koboldai",
+    title="KoboldAI API",
+    version=API_VERSION,
+    base_path="/api",
+    make_routers=_routers,
+    errors=ErrorShape(error_body, ("/api/", "/props")),
+    # KoboldAI Lite calls these before it knows that it needs a key.
+    keyless_paths=(
+        *(f"/api/{version}/{path}" for version in ("v1", "latest") for path in _VERSIONED_INFO),
+        *(f"/api/extra/{path}" for path in _EXTRA_INFO),
+    ),
+    polled_paths=("/api/extra/generate/check",),
+)

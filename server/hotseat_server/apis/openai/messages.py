@@ -1,0 +1,119 @@
+"""Messages and tools as OpenAI's clients send them, and the neutral conversation that they stand for."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall, ToolDefinition
+from hotseat_server.http.body import Body, Fields, Items, parse_object
+from hotseat_server.http.errors import ApiError
+
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 512
+
+
+class Name(Fields):
+    name: str = Field(min_length=1, max_length=256)
+
+
+class Function(Name):
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+    def definition(self) -> ToolDefinition:
+        return ToolDefinition(
+            name=self.name, description=self.description, parameters=self.parameters, strict=self.strict
+        )
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Fields):
+    type: Literal["function"] = "function"
+    function: Name
+
+
+class CalledFunction(Name):
+    arguments: Any = {}
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_object(cls, arguments: Any) -> Any:
+        """Templates want the object, and clients send its text. Invalid JSON stays as the model wrote it."""
+        try:
+            return parse_object(arguments.encode() or b"{}") if isinstance(arguments, str) else arguments
+        except ApiError:
+            return arguments
+
+
+class ToolCall(Fields):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(Fields, extra="allow"):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str = ""
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
+        for part, text in zip(content, texts, strict=True):
+            if not isinstance(text, str):
+                kind = part.get("type") if isinstance(part, dict) else part
+                raise ValueError(f"only parts of type text are supported, since the model reads no {kind!s:.40}")
+        return "\n".join(map(str, texts))
+
+    def neutral(self) -> ChatMessage:
+        return ChatMessage(
+            role="system" if self.role == "developer" else self.role,
+            content=self.content,
+            tool_calls=[
+                PastToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)
+                for call in self.tool_calls
+            ],
+            tool_call_id=self.tool_call_id,
+            extra=self.model_extra or {},
+        )
+
+
+class ChatFields(Body):
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    """True, unless continue_final_message is."""
+    continue_final_message: bool = False
+    documents: Items[dict[str, Any]] | None = None
+    chat_template: str | None = Field(None, max_length=1 << 17)
+    """Only where the server allows it."""
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def starts_a_message(self) -> bool:
+        return not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
+
+    def conversation(self) -> Conversation:
+        choice = self.tool_choice
+        return Conversation(
+            messages=[message.neutral() for message in self.messages],
+            tools=[tool.function.definition() for tool in self.tools],
+            tool_choice="required" if isinstance(choice, NamedTool) else choice,
+            required_tool=choice.function.name if isinstance(choice, NamedTool) else None,
+            parallel_tool_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),
+            add_generation_prompt=self.starts_a_message,
+            continue_final_message=self.continue_final_message,
+            documents=self.documents,
+            template=self.chat_template,
+            template_variables=self.chat_template_kwargs,
+        )

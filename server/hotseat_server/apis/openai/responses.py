@@ -1,0 +1,151 @@
+"""Formats events and errors as OpenAI does. A whole answer is written like one chunk with all a choice's events."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from hotseat_engine.api.request import Sample
+from hotseat_server.apis.common.logprobs import LogprobWriter
+from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
+from hotseat_server.generation.events import (
+    Event,
+    Finish,
+    PromptScores,
+    ReasoningDelta,
+    SampledTokens,
+    TextDelta,
+    ToolCallDelta,
+)
+from hotseat_server.generation.generation import Generation, Usage
+from hotseat_server.http.errors import ApiError
+from hotseat_server.http.reply import EventStream, Json, sse_frame
+
+
+def error_body(error: ApiError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+EVENT_STREAM = EventStream(
+    frame=sse_frame, frame_error=lambda error: sse_frame(error_body(error)), terminator=b"data: [DONE]\n\n"
+)
+
+
+class ChoiceWriter(ABC):
+    """Writes one choice of an answer, at once or in chunks."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: OpenAIRequest, generation: Generation, index: int) -> None:
+        as_ids, model = body.return_tokens_as_token_ids, generation.model
+        self._index = index
+        self._prompt_logprobs = body.prompt_logprobs
+        self._logprobs = LogprobWriter(
+            model.tokenizer, model.settings.return_tokens_as_token_ids if as_ids is None else as_ids
+        )
+        self._is_first = True
+
+    def write(self, events: Sequence[Event]) -> Json | None:
+        """The choice for these events, or None if they show the client nothing new."""
+        first, last = events[0], events[-1]
+        choice: Json = {"index": self._index, "finish_reason": None, "stop_reason": None}
+        if isinstance(last, Finish):
+            choice.update(finish_reason=last.reason, stop_reason=last.stop_reason)
+        has_content = self._fill(choice, events)
+        if self._prompt_logprobs is not None and isinstance(first, PromptScores):
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(first.samples, self._prompt_logprobs)
+        was_first, self._is_first = self._is_first, False
+        return choice if has_content or was_first or choice["logprobs"] or choice["finish_reason"] else None
+
+    @abstractmethod
+    def _fill(self, choice: Json, events: Sequence[Event]) -> bool:
+        """Adds the content and the logprobs, and says whether there was content."""
+
+
+class CompletionWriter(ChoiceWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, generation: Generation, index: int) -> None:
+        super().__init__(body, generation, index)
+        prompt = generation.prompt_of(index)
+        self._num_logprobs = body.logprobs
+        self._hides_special = prompt.params.skip_special_tokens
+        self._echo: str | None = None
+        if body.echo:
+            self._echo = generation.model.tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text
+
+    def _fill(self, choice: Json, events: Sequence[Event]) -> bool:
+        text, count = "", self._num_logprobs
+        samples: list[Sample] = []
+        if self._is_first and self._echo is not None:
+            text, scores = self._echo, events[0].samples if isinstance(events[0], PromptScores) else []
+            self._logprobs.expect_prompt(text, len(scores))
+            samples = [replace(score, top_logprobs=score.top_logprobs[:count]) for score in scores]
+        for event in events:
+            if isinstance(event, SampledTokens):
+                samples += event.samples
+            elif isinstance(event, TextDelta):
+                text += event.text
+        choice["text"] = text
+        choice["logprobs"] = None if count is None else self._logprobs.for_completion(samples, self._hides_special)
+        return bool(text)
+
+
+class ChatWriter(ChoiceWriter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, generation: Generation, index: int) -> None:
+        super().__init__(body, generation, index)
+        last = body.messages[-1]
+        self._is_stream, self._wants_logprobs = body.stream, body.logprobs
+        self._role = generation.model.settings.response_role if body.starts_a_message else last.role
+        self._echo = last.content if body.echo and last.role == self._role else ""
+        self._has_called = False
+
+    def _fill(self, choice: Json, events: Sequence[Event]) -> bool:
+        content = reasoning = ""
+        samples: list[Sample] = []
+        calls: list[Json] = []
+        for event in events:
+            if isinstance(event, SampledTokens):
+                samples += event.samples
+            elif isinstance(event, TextDelta):
+                content += event.text
+            elif isinstance(event, ReasoningDelta):
+                reasoning += event.text
+            elif isinstance(event, ToolCallDelta):
+                calls.append(self._write_call(event))
+        # Clients join the strings of all deltas, so only the first may have the role.
+        message: Json = (
+            {"role": self._role, "content": self._echo + content} if self._is_first else {"content": content}
+        )
+        if reasoning:
+            message.update(reasoning_content=reasoning, reasoning=reasoning)
+        if calls:
+            message["tool_calls"], self._has_called = calls, True
+        if self._has_called:
+            message["content"] = message["content"] or None
+        choice["delta" if self._is_stream else "message"] = message
+        choice["logprobs"] = self._logprobs.for_chat(samples) if self._wants_logprobs else None
+        return bool(reasoning or content or calls)
+
+    def _write_call(self, call: ToolCallDelta) -> Json:
+        position = {"index": call.index} if self._is_stream else {}
+        function = {"name": call.name, "arguments": call.arguments}
+        return position | {"id": call.id, "type": "function", "function": function}
+
+
+def write_usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,42 @@
+"""Splits the reasoning at the start of an answer from the content. How the text is cut up makes no difference."""
+
+from typing import Literal
+
+from hotseat_server.chat.formats import ReasoningFormat, split_before
+
+
+class ReasoningParser:
+    def __init__(self, reasoning_format: ReasoningFormat, prompt_end: str) -> None:
+        """`prompt_end` is the last of the prompt's text, since some templates write the opener themselves."""
+        self._opener, self._closer = reasoning_format.opener, reasoning_format.closer
+        is_open = prompt_end.rstrip().endswith(self._opener)
+        # "opened" and "closed" skip the white space that follows a marker.
+        self._state: Literal["start", "opened", "reasoning", "closed", "content"] = "opened" if is_open else "start"
+        self._text = ""
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """The reasoning and the content that are now certain."""
+        self._text += text
+        reasoning = ""
+        if self._state == "start":
+            rest = self._text.lstrip()
+            if rest.startswith(self._opener):
+                self._state, self._text = "opened", rest.removeprefix(self._opener)
+            elif not self._opener.startswith(rest):
+                self._state = "content"
+        if self._state == "opened" and self._text.strip():
+            self._state, self._text = "reasoning", self._text.lstrip()
+        if self._state == "reasoning":
+            reasoning, self._text = split_before(self._text, self._closer)
+            if self._text.lstrip().startswith(self._closer):
+                self._state, self._text = "closed", self._text.lstrip().removeprefix(self._closer)
+        if self._state == "closed" and self._text.strip():
+            self._state, self._text = "content", self._text.lstrip()
+        if self._state != "content":
+            return reasoning, ""
+        content, self._text = self._text, ""
+        return reasoning, content
+
+    def finish(self) -> tuple[str, str]:
+        """The reasoning and the content that were still held back."""
+        return self._text if self._state == "reasoning" else "", self._text if self._state == "start" else ""

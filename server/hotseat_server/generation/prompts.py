@@ -1,0 +1,131 @@
+"""Applies a model to a plain request, which gives prompts that the engine can run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from hotseat_engine.adapters.info import AdapterInfo
+from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.params import SamplingParams
+from hotseat_server.chat.messages import Conversation
+from hotseat_server.chat.template import TemplatedChat
+from hotseat_server.generation import limits, sampling
+from hotseat_server.generation.request import FIT_CONTEXT, GenerationRequest, PromptInput, StoryInput
+from hotseat_server.generation.tokenizing import tokenize_story, tokenize_text
+from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.http.errors import unknown_model
+
+
+@dataclass(frozen=True)
+class Span:
+    """Positions of the context that hold given embeddings and not tokens. Today only a soft prompt makes one."""
+
+    start: int
+    length: int
+    content_hash: str
+    """The engine finds the embeddings by this, and the prefix cache keeps different ones apart by it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    tokens: list[int]
+    spans: tuple[Span, ...]
+    params: SamplingParams
+    max_answer_tokens: int
+    """What the tokens and the spans leave of the context."""
+    text: str | None
+    """The input's own text, unless the input was no text or may have been cut."""
+    chat: TemplatedChat | None
+
+
+def choose_adapters(request: GenerationRequest, model: LoadedModel) -> Sequence[str | None]:
+    """The name of each input's adapter."""
+    count, given = len(request.inputs), model.adapter_for(request.model) or request.adapters
+    if not given and request.default_adapter in model.adapters:
+        given = request.default_adapter
+    names: Sequence[str | None] = (given or [None] * count) if isinstance(given, list) else [given or None] * count
+    if len(names) != count:
+        raise RequestError(f"adapters has {len(names)} entries, for {count} prompts.", "adapters")
+    if unknown := set(filter(None, names)) - model.adapters.keys():
+        raise unknown_model(min(unknown), model.adapters, "adapters")
+    return names
+
+
+def build_prompts(
+    request: GenerationRequest, model: LoadedModel, adapter_names: Sequence[str | None], grammar: str | None
+) -> list[Prompt]:
+    """Renders, tokenizes and checks every input. This is the slow part of a request, and belongs on a thread."""
+    prepared, conversation = model.engine.prepared, request.conversation
+    chat = TemplatedChat(conversation, model.tokenizer, model.settings) if conversation else None
+    adapters = [model.adapters[name].info if name else None for name in adapter_names]
+    spans = [_spans(adapter) for adapter in adapters]
+    span_lengths = [sum(span.length for span in each) for each in spans]
+    contexts = [prepared.plan.max_model_len - length for length in span_lengths]
+
+    defaults = model.sampling_defaults()
+    default_max_tokens = int(defaults.pop("max_tokens", 0)) or request.default_max_tokens
+    max_tokens = _max_tokens(request, model, contexts[0])
+    arguments = sampling.with_defaults(request, defaults) | sampling.ban_arguments(request.bans, model)
+    arguments |= sampling.chat_arguments(chat, model) if chat else {}
+    params = SamplingParams(**arguments, grammar=grammar, max_tokens=max_tokens)
+    limits.check_choices(request, params)
+
+    tokenized = [
+        _tokenize(given, model, chat, context=_limited(request, context), max_tokens=max_tokens)
+        for given, context in zip(request.inputs, contexts, strict=True)
+    ]
+    token_lists = [tokens for tokens, _ in tokenized]
+    limits.check_volume(request, token_lists, params)
+
+    prompts = []
+    for index, (tokens, text) in enumerate(tokenized):
+        room, adapter = max(contexts[index] - len(tokens), 1), adapters[index]
+        if max_tokens is None and default_max_tokens:
+            # A default gives way to a long prompt, where the request's own max_tokens would be an error.
+            shortened = min(max(default_max_tokens, params.min_tokens), room)
+            params = SamplingParams(**arguments, grammar=grammar, max_tokens=shortened)
+        prepared.check(tokens, params, span_lengths[index])
+        own = replace(params, adapter=adapter.key) if adapter else params
+        prompts.append(
+            Prompt(tokens=tokens, spans=spans[index], params=own, max_answer_tokens=room, text=text, chat=chat)
+        )
+    limits.check_logprobs(request, token_lists, params, prepared.plan.max_model_len)
+    return prompts
+
+
+def _spans(adapter: AdapterInfo | None) -> tuple[Span, ...]:
+    return (Span(0, adapter.soft_tokens, adapter.key),) if adapter and adapter.soft_tokens else ()
+
+
+def _limited(request: GenerationRequest, context: int) -> int:
+    return min(request.context_limit or context, context)
+
+
+def _max_tokens(request: GenerationRequest, model: LoadedModel, context: int) -> int | None:
+    if not request.clamp_max_tokens:
+        return request.max_tokens
+    context = max(_limited(request, context), 2)
+    return min(request.max_tokens or model.settings.max_length, context - max(context // 5, 1))
+
+
+def _tokenize(
+    given: PromptInput | StoryInput,
+    model: LoadedModel,
+    chat: TemplatedChat | None,
+    *,
+    context: int,
+    max_tokens: int | None,
+) -> tuple[list[int], str | None]:
+    """The tokens, and the value of `Prompt.text`."""
+    if isinstance(given, StoryInput):
+        room, eos_tokens = max(context - (max_tokens or 0), 1), model.engine.prepared.eos_tokens
+        return tokenize_story(model.tokenizer, given, room=room, eos_tokens=eos_tokens), None
+    content, keep_last = given.content, given.keep_last_tokens
+    if isinstance(content, Conversation):
+        assert chat is not None
+        content = chat.render()
+    if keep_last == FIT_CONTEXT:
+        keep_last = max(context - (context // 5 if max_tokens is None else max_tokens), 1)
+    tokens = tokenize_text(model.tokenizer, content, add_special_tokens=given.add_special_tokens, keep_last=keep_last)
+    return tokens, given.content if isinstance(given.content, str) and len(tokens) != keep_last else None
