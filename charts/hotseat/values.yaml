@@ -1,7 +1,7 @@
 # docs/chart.md explains these at more length.
 
-# The namespaces whose ModelServers to run, which must exist. The operator gets a Role in each. Empty means all, by
-# a ClusterRole.
+# The namespaces whose ModelServers to run, which must exist. The operator gets a Role in each. Empty means all
+# namespaces, with a ClusterRole.
 namespaces: []
 
 # Turn this off for every release but one, if several share a cluster.
@@ -14,12 +14,12 @@ operator:
     # Empty means the chart's appVersion.
     tag: ""
     pullPolicy: IfNotPresent
-  # debug, info or warning
+  # One of debug, info and warning. At debug, the operator also logs why each pod waits.
   logLevel: info
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
-  # For the operator's own pod, with the meaning that they have in a Pod.
+  # These fields go on the operator's own pod, and mean what they mean in a Pod.
   pod:
     imagePullSecrets: []
     priorityClassName: ""
@@ -69,10 +69,10 @@ policy:
   labels: [app.kubernetes.io/*]
   annotations: [prometheus.io/*]
   images: ["*"]
-  # With these, NVIDIA's container runtime would hand over GPUs that the pod was not given.
+  # Variables that pod.env may not set. With NVIDIA_*, the container runtime would expose unallocated GPUs.
   deniedEnv: [NVIDIA_*]
 
-# The first two need the Prometheus Operator's CRDs. The labels are those by which Prometheus or Grafana selects each.
+# podMonitor and alerts need the Prometheus Operator's CRDs. Prometheus or Grafana selects each object by its labels.
 monitoring:
   podMonitor:
     enabled: false

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hotseat_spec import crd
-from hotseat_spec.assignment import split_claim
+from hotseat_spec.assignment import split_pvc_source
 from hotseat_spec.manifest import did_you_mean
-from hotseat_spec.resources import GPU, count_gpus, quantity
+from hotseat_spec.quantity import parse_quantity
+from hotseat_spec.resources import GPU, count_gpus
 from hotseat_spec.settings import ModelServerSpec
 
-CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+PVC_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 # A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
 _MAX_SETTINGS_BYTES = 100 * 1024
 
@@ -37,14 +38,17 @@ _METADATA = {
 
 
 def refusals(manifest: Mapping[str, Any], spec: ModelServerSpec) -> list[str]:
-    """`spec` is the manifest's, parsed. What the chart's policy forbids is not known here."""
+    """Why a cluster would refuse the manifest, whose parsed spec is `spec`. The chart's policy is not known here."""
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
-    shapes = [*_misshapen(manifest["metadata"], _METADATA, "metadata"), *_misshapen(manifest["spec"], schema, "spec")]
+    shapes = [
+        *_schema_errors(manifest["metadata"], _METADATA, "metadata"),
+        *_schema_errors(manifest["spec"], schema, "spec"),
+    ]
     return shapes or [*broken_rules(manifest["metadata"]["name"], spec), *_bad_amounts(spec), *operator_refusals(spec)]
 
 
 def broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
-    """The CRD's rules, which are in CEL there. A test holds that these are all of them."""
+    """Checks the CRD's CEL rules in Python. A test makes sure that none is missing."""
     scheme, is_url, place = spec.model.source.partition("://")
     if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         yield "metadata.name: the name is also a Service's: at most 63 of a-z, 0-9 and '-', starting with a letter"
@@ -63,10 +67,10 @@ def broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
 
 def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
     """What is wrong with a spec that the CRD's schema cannot catch."""
-    for where, claim in claims_by_field(spec).items():
-        if not re.fullmatch(CLAIM_NAME, claim):
-            yield f"{where}: {claim!r} is not the name of a claim; write pvc://CLAIM/FOLDER"
-    # Too few could never load the model, and too many would be paid for and left idle.
+    for where, pvc in pvcs_by_field(spec).items():
+        if not re.fullmatch(PVC_NAME, pvc):
+            yield f"{where}: {pvc!r} is not the name of a claim; write pvc://CLAIM/FOLDER"
+    # Too few GPUs could never load the model, and too many would be paid for and left idle.
     engine, gpus = spec.engine, count_gpus(spec)
     ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
     if gpus and gpus != ranks and engine.device != "cpu":
@@ -77,7 +81,7 @@ def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
         )
     sent = {"model", "adapters", "engine", "rollout", "server"}
     size = len(spec.model_dump_json(exclude_unset=True, include=sent).encode())
-    # Each adapter may come to have a commit noted beside its name.
+    # Each adapter may later be pinned, which adds its name, a 40-digit commit and JSON punctuation.
     size += sum(len(adapter.name.encode()) + 46 for adapter in spec.adapters)
     if size > _MAX_SETTINGS_BYTES:
         yield (
@@ -86,14 +90,14 @@ def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
         )
 
 
-def claims_by_field(spec: ModelServerSpec) -> dict[str, str]:
-    """The claim of each pvc:// source."""
+def pvcs_by_field(spec: ModelServerSpec) -> dict[str, str]:
+    """The PersistentVolumeClaim of each pvc:// source, by the path of its field."""
     sources = {"spec.model.source": spec.model.source, "spec.model.tokenizer": spec.model.tokenizer or ""}
     sources |= {f"spec.adapters[{index}].source": adapter.source for index, adapter in enumerate(spec.adapters)}
-    return {field: found[0] for field, source in sources.items() if (found := split_claim(source))}
+    return {field: found[0] for field, source in sources.items() if (found := split_pvc_source(source))}
 
 
-def _misshapen(value: Any, schema: Mapping[str, Any], path: str) -> Iterator[str]:
+def _schema_errors(value: Any, schema: Mapping[str, Any], path: str) -> Iterator[str]:
     """Pydantic also takes "4" for 4 and max_model_len for maxModelLen. The API server does not."""
     kind = "int-or-string" if schema.get("x-kubernetes-int-or-string") else schema.get("type")
     if value is None or kind is None:
@@ -104,22 +108,22 @@ def _misshapen(value: Any, schema: Mapping[str, Any], path: str) -> Iterator[str
         yield f"{path} must be {wanted}, not {value!r}"
     elif kind == "array":
         for index, item in enumerate(value):
-            yield from _misshapen(item, schema["items"], f"{path}[{index}]")
+            yield from _schema_errors(item, schema["items"], f"{path}[{index}]")
     elif kind == "object" and not schema.get("x-kubernetes-preserve-unknown-fields"):
         known = schema.get("properties", {})
         for name, inner in value.items():
             if (inner_schema := known.get(name, schema.get("additionalProperties"))) is None:
                 yield f"{path}.{name} is not a known field{did_you_mean(str(name), known)}"
             else:
-                yield from _misshapen(inner, inner_schema, f"{path}.{name}")
+                yield from _schema_errors(inner, inner_schema, f"{path}.{name}")
 
 
 def _bad_amounts(spec: ModelServerSpec) -> Iterator[str]:
-    """The CRD lets these through, and then the Deployment is refused."""
+    """The CRD lets these mistakes through, and the API server then refuses the Deployment."""
     requests, limits = (spec.resources.get(side) or {} for side in ("requests", "limits"))
     for side, amounts in (("requests", requests), ("limits", limits)):
         for name, written in amounts.items():
-            path, amount = f"spec.resources.{side}.{name}", quantity(written)
+            path, amount = f"spec.resources.{side}.{name}", parse_quantity(written)
             if name not in ("cpu", "memory", "ephemeral-storage") and not re.search("/|^hugepages-", str(name)):
                 meant = GPU if "gpu" in str(name).lower() else None
                 yield f"{path} is not a resource{did_you_mean(meant or str(name), ('cpu', 'memory', GPU))}"
@@ -127,7 +131,7 @@ def _bad_amounts(spec: ModelServerSpec) -> Iterator[str]:
                 yield f"{path}: {written!r} is not written like 2, 500m or 8Gi"
             elif name == GPU and amount != int(amount):
                 yield f"{path} must be a whole number, not {written!r}"
-            elif name == GPU and amount != quantity(limits.get(GPU)):
+            elif name == GPU and amount != parse_quantity(limits.get(GPU)):
                 yield f"{path} needs a limit of the same size"
-            elif (limit := quantity(limits.get(name))) is not None and amount > limit:
+            elif (limit := parse_quantity(limits.get(name))) is not None and amount > limit:
                 yield f"{path} is {written}, more than its limit of {limits[name]}"

@@ -19,16 +19,16 @@ from hotseat_spec.settings import (
     ServerSettings,
 )
 
-CLAIMS_FOLDER = PurePosixPath("/mnt/claims")
-"""In a pod, the claim of pvc://CLAIM/FOLDER is mounted at CLAIMS_FOLDER/CLAIM."""
+PVC_MOUNT_FOLDER = PurePosixPath("/mnt/claims")
+"""In a pod, the PVC of pvc://CLAIM/FOLDER is mounted at PVC_MOUNT_FOLDER/CLAIM."""
 
 
-def split_claim(source: str) -> tuple[str, str] | None:
-    """The claim and the folder of a pvc:// source, or None for any other source."""
+def split_pvc_source(source: str) -> tuple[str, str] | None:
+    """The PersistentVolumeClaim and the folder of a pvc:// source, or None for any other source."""
     if not source.startswith("pvc://"):
         return None
-    claim, _, folder = source.removeprefix("pvc://").partition("/")
-    return claim, folder.strip("/")
+    pvc, _, folder = source.removeprefix("pvc://").partition("/")
+    return pvc, folder.strip("/")
 
 
 class Revision(Record):
@@ -41,10 +41,10 @@ class Revision(Record):
     engine: EngineSettings = EngineSettings()
     nonce: str | None = None
     commit: str | None = None
-    """The hub commit or the S3 folder's fingerprint to load, once some server has resolved the source. It is no
-    part of the hash."""
+    """The hub commit or the S3 folder's fingerprint to load, once some server has resolved the source. It is
+    not part of the id."""
     adapter_commits: dict[str, str] = Field(default_factory=dict)
-    """The same for the adapters that are downloaded, by name."""
+    """The commit or fingerprint of each downloaded adapter, by name."""
 
     @classmethod
     def of(cls, spec: ModelServerSpec) -> Self:
@@ -54,7 +54,7 @@ class Revision(Record):
         return self._of(self.model, adapters, self.engine, self.nonce)
 
     def pinned(self, commit: str | None, adapter_commits: dict[str, str]) -> Self:
-        """With what its sources were resolved to."""
+        """A copy with the commits that the sources were resolved to."""
         pins = {"commit": commit, "adapter_commits": adapter_commits}
         return self.model_copy(update={name: pin for name, pin in pins.items() if pin or getattr(self, name)})
 
@@ -75,7 +75,7 @@ class Revision(Record):
 
 
 def same_revision(one: Revision | RevisionStatus, other: Revision | RevisionStatus) -> bool:
-    """Another commit of the same branch does not count, but one that is not known yet does."""
+    """Whether the ids agree, and so do the commits wherever both sides have resolved one."""
     ours, theirs = one.adapter_commits or {}, other.adapter_commits or {}
     commits = [(one.commit, other.commit), *((commit, theirs.get(name)) for name, commit in ours.items())]
     return one.id == other.id and all(None in pair or pair[0] == pair[1] for pair in commits)
@@ -92,9 +92,9 @@ class Assignment(Record):
     previous: ModelSettings | None = None
     """The source and aliases of the last good revision's predecessor, whose names a new pod answers to as well."""
     vector_space: str | None = None
-    """That of the last good embedding model. A server that has never run it must not serve another unasked."""
+    """The last good embedding model's vector space, so that a server that never ran that model can guard it too."""
     attempt: int = 0
-    """A server tries a failed revision again when this changes, and repeats it in its status."""
+    """A server tries a failed revision again when this changes, and echoes the number in its status."""
     rollout: RolloutSettings = RolloutSettings()
     server: ServerSettings = ServerSettings()
     cache_size: int | None = None

@@ -7,9 +7,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
+from hotseat_spec.quantity import MULTIPLIERS
+
 
 class Record(BaseModel):
-    """Written by one of our programs for another. Unknown fields are ignored, as the two may differ in version."""
+    """One Hotseat program writes this for another. Unknown fields are ignored, as their versions may differ."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -21,7 +23,7 @@ class Record(BaseModel):
 
 
 class Settings(Record):
-    """Written by a person, so an unknown field is a mistake."""
+    """A person writes this, so an unknown field is a mistake."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -38,17 +40,17 @@ class Settings(Record):
 
 @dataclass(frozen=True)
 class Flag:
-    """Marks a field whose command-line flag has one more name than its own."""
+    """Marks a field whose command-line flag has a second name."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class NoFlag:
-    """Marks a field that only the operator reads. It has no command-line flag, and no server is sent it."""
+    """Marks a field that only the operator reads. It has no command-line flag, and is not sent to servers."""
 
 
-def _with_units(units: dict[str, float], whole: bool, examples: str) -> tuple[BeforeValidator, WithJsonSchema]:
+def _with_units(units: dict[str, float], *, whole: bool, examples: str) -> tuple[BeforeValidator, WithJsonSchema]:
     pattern = rf"^([0-9]+(?:\.[0-9]+)?)({'|'.join(units)})?$"
 
     def parse(value: object) -> object:
@@ -57,6 +59,7 @@ def _with_units(units: dict[str, float], whole: bool, examples: str) -> tuple[Be
         match = re.match(pattern, value)
         if match is None:
             raise ValueError(f"{value!r} is not written like {examples}")
+        # The result goes into revision ids, so this must stay float arithmetic, though 4.1M comes out as 4099999.
         amount = float(match[1]) * units.get(match[2], 1)
         if amount >= 2**63:
             raise ValueError("is too large")
@@ -66,10 +69,9 @@ def _with_units(units: dict[str, float], whole: bool, examples: str) -> tuple[Be
     return BeforeValidator(parse), WithJsonSchema({**schema, "pattern": pattern})
 
 
-_SECONDS = _with_units({"ms": 0.001, "s": 1, "m": 60, "h": 3600}, False, "30, 30s or 5m")
-_BYTES = _with_units(
-    {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}, True, "512Mi or 2Gi"
-)
+_SECONDS = _with_units({"ms": 0.001, "s": 1, "m": 60, "h": 3600}, whole=False, examples="30, 30s or 5m")
+_BYTE_UNITS = ("Ki", "Mi", "Gi", "Ti", "k", "M", "G", "T")
+_BYTES = _with_units({unit: float(MULTIPLIERS[unit]) for unit in _BYTE_UNITS}, whole=True, examples="512Mi or 2Gi")
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False), _SECONDS[0], _SECONDS[1]]
 Bytes = Annotated[int, Field(gt=0), _BYTES[0], _BYTES[1]]

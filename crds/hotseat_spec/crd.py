@@ -13,7 +13,8 @@ from hotseat_spec.status import ModelServerStatus
 
 Schema = dict[str, Any]
 
-# CEL, by the section of the spec that it checks. No rule involves `replicas`, which an autoscaler must be free to set.
+# Each row has a section of the spec, a CEL rule for it, and the rule's message. No rule involves `replicas`, which an
+# autoscaler must be free to set.
 _RULES = (
     (
         "model",
@@ -47,8 +48,8 @@ _RULES = (
 def definition() -> dict[str, Any]:
     spec, status = _schema_of(ModelServerSpec), _schema_of(ModelServerStatus)
     # The API server writes defaults into the object, where they would count as set by the user and so be
-    # part of a revision's hash. Hence there are only two: autoscalers need the first, and without the
-    # second a new resource would read as healthy.
+    # part of a revision's hash. So the schema has only two defaults: autoscalers need `replicas`, and
+    # without `observedGeneration` a new resource would read as healthy.
     spec["properties"]["replicas"]["default"] = ModelServerSpec.model_fields["replicas"].default
     status["default"] = {"observedGeneration": ModelServerStatus().observed_generation}
     for section, rule, message in _RULES:
@@ -114,7 +115,7 @@ def definition() -> dict[str, Any]:
 
 def render() -> str:
     header = "# Generated: python -m hotseat_spec.crd > crds/modelservers.yaml\n"
-    # The trip through JSON undoes shared objects, which YAML would write as anchors.
+    # The round trip through JSON undoes shared objects, which YAML would write as anchors.
     return header + yaml.safe_dump(json.loads(json.dumps(definition())), sort_keys=False, width=116)
 
 

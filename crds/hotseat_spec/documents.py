@@ -8,9 +8,9 @@ import yaml
 
 
 def read_documents(content: bytes) -> list[Any]:
-    """Those that are not empty. Raises ValueError, which says where the mistake is."""
+    """Returns the documents that are not empty. Raises ValueError, which says where the mistake is."""
     try:
-        # Files that were joined have a byte order mark each.
+        # Files that were concatenated may each begin with a byte order mark.
         text = re.sub("(?m)^\ufeff", "", content.decode(json.detect_encoding(content)))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
@@ -18,13 +18,13 @@ def read_documents(content: bytes) -> list[Any]:
     try:
         return [document for document in _load(text) if document is not None]
     except yaml.MarkedYAMLError as error:
-        raise ValueError(f"not valid YAML: {_explain(error)}{_pasted_space(text)}") from None
-    except Exception as error:  # PyYAML lets others through, such as RecursionError
+        raise ValueError(f"not valid YAML: {_explain(error)}{_no_break_space_hint(text)}") from None
+    except Exception as error:  # PyYAML also raises other errors, such as RecursionError.
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _load(text: str) -> list[Any]:
-    # To PyYAML, JSON with tabs is a mistake, and an escaped emoji is two broken characters.
+    # JSON is tried first, since PyYAML refuses JSON with tabs, and reads an escaped emoji as two broken characters.
     try:
         return [json.loads(text, object_pairs_hook=_without_repeats)]
     except json.JSONDecodeError:
@@ -48,8 +48,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     return f"{where}{problem}{since}"
 
 
-def _pasted_space(text: str) -> str:
-    """Text from a web page may have spaces that look like any other, and that YAML takes for letters."""
+def _no_break_space_hint(text: str) -> str:
+    """Text from a web page may have no-break spaces, which look like spaces but which YAML takes for letters."""
     lines = enumerate(text.split("\n"), 1)
     number = next((number for number, line in lines if re.match("[ -]*(\\w+:)?\xa0", line)), None)
     return f"; line {number} has a no-break space where a plain one belongs" if number else ""

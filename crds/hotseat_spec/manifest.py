@@ -38,8 +38,8 @@ def parse_yaml(content: bytes) -> list[Any]:
 
 
 def find_manifests(content: bytes) -> list[dict[Any, Any]]:
-    """The objects in a YAML or JSON file that are meant as ModelServers. Those of other kinds are passed over."""
-    return list(filter(_is_ours, _objects(parse_yaml(content))))
+    """The objects in a YAML or JSON file that are meant as ModelServers. Other kinds are skipped."""
+    return list(filter(_is_model_server, _objects(parse_yaml(content))))
 
 
 def parse_manifest(content: bytes) -> tuple[str, ModelServerSpec]:
@@ -51,7 +51,7 @@ def parse_manifest(content: bytes) -> tuple[str, ModelServerSpec]:
 
 
 def parse_object(manifest: dict[Any, Any]) -> tuple[str, ModelServerSpec]:
-    # Most likely a section of spec that lost its indentation, and would otherwise be ignored.
+    # An unknown field is most likely a section of spec that lost its indentation, and would otherwise be ignored.
     if strays := sorted(map(str, manifest.keys() - set(_TOP_LEVEL))):
         hint = did_you_mean(strays[0], _TOP_LEVEL) or "; settings belong under spec"
         raise SpecError(f"unknown top-level field {strays[0]}{hint}")
@@ -66,22 +66,22 @@ def parse_object(manifest: dict[Any, Any]) -> tuple[str, ModelServerSpec]:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """To follow a sentence about a name that is not known. Empty if none is close."""
-    spellings = {_plain(each): each for each in known}
-    close = difflib.get_close_matches(_plain(name), spellings, n=1)
+    """A hint to append to a sentence about an unknown name. It is empty if no known name is close."""
+    spellings = {_normalized(each): each for each in known}
+    close = difflib.get_close_matches(_normalized(name), spellings, n=1)
     return f" (did you mean {spellings[close[0]]}?)" if close else ""
 
 
 def _objects(documents: list[Any]) -> Iterator[dict[Any, Any]]:
-    """With lists taken apart, as `kubectl get` and `jq` write them."""
+    """The objects of the documents, including those in the lists that `kubectl get` and `jq` write."""
     for document in documents:
         is_list = isinstance(document, dict) and document.get("kind") in ("List", f"{KIND}List")
         items = document.get("items") if is_list else document
         yield from (each for each in (items if isinstance(items, list) else [items]) if isinstance(each, dict))
 
 
-def _is_ours(manifest: dict[Any, Any]) -> bool:
-    """Either field will do, so that a slip in the other does not have the object passed over."""
+def _is_model_server(manifest: dict[Any, Any]) -> bool:
+    """Either `kind` or `apiVersion` will do, so that a typo in the other is reported and not skipped."""
     return manifest.get("kind") == KIND or str(manifest.get("apiVersion")).startswith(f"{GROUP}/")
 
 
@@ -103,11 +103,11 @@ def _explain(problem: Any) -> str:
 
 
 def _suggestion(location: Sequence[str | int]) -> str:
-    """A field of that name in another section is likelier than one of a like name in this."""
-    name, section = _plain(str(location[-1])), _section_at(location[:-1])
+    """Prefers a field of the same name in another section to a loosely similar name in this section."""
+    name, section = _normalized(str(location[-1])), _section_at(location[:-1])
     beside = [field.alias or own for own, field in section.model_fields.items()]
-    elsewhere = [path for path in _paths(ModelServerSpec, "spec") if _plain(path.rpartition(".")[2]) == name]
-    if elsewhere and not difflib.get_close_matches(name, map(_plain, beside), cutoff=0.9):
+    elsewhere = [path for path in _paths(ModelServerSpec, "spec") if _normalized(path.rpartition(".")[2]) == name]
+    if elsewhere and not difflib.get_close_matches(name, map(_normalized, beside), cutoff=0.9):
         return f" (did you mean {' or '.join(elsewhere)}?)"
     return did_you_mean(name, beside)
 
@@ -130,6 +130,6 @@ def _paths(section: type[BaseModel], path: str) -> Iterator[str]:
             yield from _paths(field.annotation, own)
 
 
-def _plain(name: str) -> str:
-    """The same for a field, its flag and its name in Python."""
+def _normalized(name: str) -> str:
+    """Gives the same text for a field's name, its flag and its name in Python."""
     return re.sub("[-_]", "", name[:80]).lower()

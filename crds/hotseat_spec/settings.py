@@ -22,13 +22,13 @@ class ModelSettings(Settings):
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja chat template, or the path of a file that holds one, in place of the model's own."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type that weights are kept in. auto means the checkpoint's own, but 16 bits on a GPU."""
+    """The data type of the weights. auto means the checkpoint's own, but 16 bits on a GPU."""
     quantization: Literal["none", "int8"] = "none"
-    """int8 rounds the weights to 8 bits as they load, which halves their memory. A quantized checkpoint needs none."""
+    """int8 quantizes the weights as they load, which halves their memory. For a quantized checkpoint, leave none."""
     max_model_len: int | None = Field(None, ge=2)
-    """The most tokens in a prompt plus its answer. Unset means the model's limit, or less if memory is short."""
+    """The context length, in tokens of prompt and output. Unset means the model's own, or less if memory is short."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with a model whose type `transformers` does not have. It can do anything."""
+    """Run the Python code that comes with a model whose type `transformers` lacks. That code can do anything."""
     allow_pickle: bool = False
     """Load weights from pytorch_model.bin files, if there are no safetensors. Only tensors are read from them."""
 
@@ -37,18 +37,18 @@ class AdapterSettings(Settings):
     """A LoRA adapter or a soft prompt, as PEFT saves them."""
 
     name: str = Field(min_length=1, max_length=256)
-    """What requests give as `model` to get it."""
+    """What requests give as `model` to use the adapter."""
     source: str = Field(min_length=1)
     """A Hugging Face id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
     revision: str | None = Field(None, min_length=1)
     """The branch, tag or commit of an adapter on the hub. Unset means its main branch."""
     nonce: str | None = Field(None, min_length=1)
-    """Any text. Changing it has the source read again, with no reload of the model."""
+    """Any text. Changing it reads the source again, without reloading the model."""
 
     @field_validator("name")
     @classmethod
     def _can_be_listed(cls, name: str) -> str:
-        # Gateways read the names from a metric's label, with commas between them.
+        # Gateways read adapter names from a metric's label, which separates them with commas.
         if "," in name or name != name.strip() or not name.isprintable():
             raise ValueError(f"{name!r} must be printable, with no comma in it and no space around it")
         return name
@@ -62,24 +62,25 @@ class EngineSettings(Settings):
     backend: Literal["auto", "cpu", "triton", "reference"] = "auto"
     """The kernel back end. auto means cpu on a CPU and triton on a GPU; reference is plain PyTorch, and slow."""
     max_num_seqs: int = Field(256, ge=1)
-    """The most requests that run at once. Others wait their turn."""
+    """The most sequences that run at once. Others wait in the queue."""
     max_num_batched_tokens: int | None = Field(None, ge=1)
-    """The most tokens in one step; longer prompts go in chunks. Unset means 512 on a CPU and 8192 on a GPU."""
+    """The most tokens in one step; longer prompts are prefilled in chunks. Unset means 512 on a CPU and 8192 on a
+    GPU."""
     kv_cache_memory_bytes: Bytes | None = None
     """The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights leave on a GPU."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
-    """The share of the GPU's memory to use for weights, activations and KV cache together."""
+    """The fraction of the GPU's memory to use for weights, activations and KV cache together."""
     tensor_parallel_size: int = Field(1, ge=1, le=64)
-    """The GPUs that share each layer. On a CPU they are processes."""
+    """The number of GPUs across which each layer is sharded. On a CPU they are processes."""
     pipeline_parallel_size: int = Field(1, ge=1, le=64)
-    """The stages that the layers are dealt to, each of tensorParallelSize GPUs. It adds memory, not speed."""
+    """The number of pipeline stages, each of tensorParallelSize GPUs. More stages add memory, not speed."""
     enforce_eager: bool = False
-    """Launch every kernel from Python, and replay no CUDA graph or recording. Steps are slower, and loading faster."""
+    """Launch every kernel from Python, with no CUDA graphs and no replay. Steps are slower, and loading is faster."""
     torch_compile: bool = False
-    """Use torch.compile for a model that runs as the code that `transformers` has for it."""
+    """Use torch.compile for a model that runs on the `transformers` back end."""
     speculative_tokens: int | None = Field(None, ge=0, le=15)
-    """The most tokens that a step guesses by finding the latest ones earlier in the text, while few requests run. 0
-    turns it off. Unset means 5 on the cpu back end, where it changes no bit of the output, and 0 on others."""
+    """The most draft tokens in a step of speculative decoding, which proposes them by n-gram lookup while few requests
+    run. 0 turns it off. Unset means 5 on the cpu back end, where it changes no bit of the output, and 0 on others."""
     cpu_threads: int | None = Field(None, ge=1, le=1024)
     """Threads that run the model on a CPU. Unset means the physical cores, within the container's CPU limit."""
 
@@ -94,11 +95,11 @@ class Check(Settings):
     max_tokens: int = Field(32, ge=1)
     """The most tokens to generate."""
     adapter: str | None = Field(None, min_length=1)
-    """The name of an adapter to complete it with."""
+    """The name of an adapter to complete the prompt with."""
     near: str | None = Field(None, min_length=1)
     """For an embedding model, in place of expect: a text that the prompt must be closer to than it is to `far`."""
     far: str | None = Field(None, min_length=1)
-    """The text that it must be further from, by cosine."""
+    """The text that the prompt must be further from, by cosine similarity."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
@@ -127,13 +128,13 @@ _COUNT_OR_PERCENTAGE = {
 
 
 class RolloutSettings(Settings):
-    """How one model gives way to the next."""
+    """How a switch from one model to the next is carried out."""
 
     strategy: Literal["Auto", "Overlap", "Replace"] = "Auto"
     """Overlap loads the new model beside the old. Replace unloads the old one first, and holds requests meanwhile.
     Auto overlaps if both fit in memory."""
     checks: tuple[Check, ...] = ()
-    """Prompts that a new model must answer as expected. If it does not, the last good model serves."""
+    """Prompts that a new model must answer as expected. If it fails one, the last good model serves."""
     drain_timeout: Seconds = 120
     """How long running requests get to finish when their model is unloaded, before they end with an error."""
     hold_timeout: Seconds = 300
@@ -145,55 +146,55 @@ class RolloutSettings(Settings):
     nonce: str | None = Field(None, min_length=1)
     """Any text. Changing it makes a new revision of the same model, so the source is resolved and read again."""
     allow_embedding_change: bool = False
-    """Let an embedding model give way to one with other vectors. Indexes that were built before must be rebuilt."""
+    """Allow a switch to an embedding model that gives different vectors. Existing indexes must then be rebuilt."""
     max_unavailable: Annotated[int | str, WithJsonSchema(_COUNT_OR_PERCENTAGE), NoFlag()] = 1
     """How many replicas may be switching or down at once, as a number or a percentage such as 25%. The first
     replica always switches alone."""
     partition: Annotated[int | None, NoFlag()] = Field(None, ge=0)
-    """Stop once this many replicas serve the new model, until it is raised or unset."""
+    """Stop once this many replicas serve the new model, until the partition is raised or unset."""
     paused: Annotated[bool, NoFlag()] = False
     """Start no further switch and replace no further pod. A failure is still rolled back."""
     switch_timeout: Annotated[Seconds, NoFlag()] = 3600
     """How long one pod's whole switch may take, download included, before the model counts as failed. It starts
-    afresh with each retry after a passing fault."""
+    afresh with each retry after a transient fault."""
 
     @field_validator("max_unavailable")
     @classmethod
-    def _lets_one_switch(cls, value: int | str) -> int | str:
+    def _allows_a_switch(cls, value: int | str) -> int | str:
         if not (value >= 1 if isinstance(value, int) else re.match(_PERCENTAGE, value)):
             raise ValueError(f"{value!r} is neither a number from 1 up nor a percentage such as 25%")
         return value
 
     def for_server(self) -> Self:
-        """Without the operator's fields. A server of an older version would refuse them."""
+        """Leaves out the fields that only the operator reads, since an older server would refuse them."""
         fields = type(self).model_fields
-        ours = {name for name, field in fields.items() if NoFlag() in field.metadata}
+        operator_only = {name for name, field in fields.items() if NoFlag() in field.metadata}
         # The nonce travels in the revision.
-        return self.model_validate(self.model_dump(exclude_unset=True, exclude=ours | {"nonce"}))
+        return self.model_validate(self.model_dump(exclude_unset=True, exclude=operator_only | {"nonce"}))
 
 
 class SamplingDefaults(Settings):
-    """What a request gets for the fields that it leaves out. They go before the model's generation_config.json."""
+    """Defaults for the fields that a request leaves out. They override the model's generation_config.json."""
 
     temperature: float | None = Field(None, ge=0, le=100)
     """0 is greedy."""
     top_k: int | None = Field(None, ge=-1, lt=2**31)
-    """Keep this many tokens. 0 keeps all."""
+    """Sample from this many of the likeliest tokens. 0 keeps all."""
     top_p: float | None = Field(None, ge=0, le=1)
-    """Keep the fewest tokens that hold this share."""
+    """Sample from the fewest tokens whose probabilities add up to this."""
     min_p: float | None = Field(None, ge=0, le=1)
-    """Drop tokens that are less likely than this share of the likeliest."""
+    """Drop tokens whose probability is below this fraction of the likeliest token's."""
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     """Above 1 it discourages tokens of the prompt and the output."""
     presence_penalty: float | None = Field(None, ge=-100, le=100)
-    """Taken from the logit of each token that the output has."""
+    """Subtracted once from the logit of each token that is in the output."""
     frequency_penalty: float | None = Field(None, ge=-100, le=100)
-    """The same, for each time that the output has it."""
+    """Subtracted from a token's logit for each time that the token is in the output."""
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
     """The default of max_tokens."""
 
     def as_params(self) -> dict[str, Any]:
-        """By the names that requests use."""
+        """The defaults that are set, under the names that requests use."""
         given = self.model_dump(exclude_none=True, by_alias=False)
         return {name.replace("_new_", "_"): value for name, value in given.items()}
 
@@ -209,15 +210,15 @@ class ServerSettings(Settings):
     generation_config: Literal["auto", "none"] = "auto"
     """auto takes further defaults from the model's generation_config.json."""
     max_length: int = Field(256, ge=1)
-    """The tokens that a KoboldAI request gets if it does not say, and that its clients are told to ask for."""
+    """The default output length of a KoboldAI request, in tokens. KoboldAI clients are also told to ask for it."""
     response_role: str = Field("assistant", min_length=1)
     """The role of a chat's answer."""
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
-    """How the model writes tool calls. auto tells by its chat template. Qwen's is hermes."""
+    """How the model writes tool calls. auto detects that from the chat template. Qwen uses hermes."""
     reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = "auto"
     """All but none return a chat answer's leading <think> block as reasoning_content."""
     trust_request_chat_template: bool = False
-    """Let a request bring its own chat template. That is a program, which can take any time and memory."""
+    """Let a request bring its own chat template. A template is a program, which can take any time and memory."""
     return_tokens_as_token_ids: bool = False
     """Name tokens in logprobs as token_id:N, unless a request says otherwise."""
     max_waiting_requests: int = Field(2048, ge=0)
@@ -227,13 +228,13 @@ class ServerSettings(Settings):
     allowed_origins: tuple[str, ...] = ("*",)
     """The web origins that may call the API."""
     allowed_methods: tuple[str, ...] = ("*",)
-    """The methods that they may use."""
+    """The HTTP methods that those origins may use."""
     allowed_headers: tuple[str, ...] = ("*",)
-    """The headers that they may send."""
+    """The headers that those origins may send."""
     allow_credentials: bool = False
-    """Let them send cookies and client certificates."""
+    """Let those origins send cookies and client certificates."""
     root_path: str | None = Field(None, pattern="^/")
-    """The prefix under which a proxy shows this server, such as /llm. Routes answer with it and without."""
+    """The prefix under which a proxy exposes this server, such as /llm. Routes answer with and without it."""
     no_ui: bool = False
     """Serve no page at /."""
     ui_file: str | None = Field(None, pattern="[.]html?$")
@@ -242,25 +243,25 @@ class ServerSettings(Settings):
     metric_labels: tuple[Annotated[str, Field(pattern=_LABEL)], ...] = Field((), max_length=8)
     """Labels that clients may set on the metrics of their requests."""
     metric_labels_header: str = Field("x-custom-labels", pattern="^[a-zA-Z0-9_-]+$")
-    """The header that has their values, as a JSON object."""
+    """The header that has the values of metricLabels, as a JSON object."""
     disable_log_requests: bool = False
     """Do not log a line for each request."""
     request_log_format: Literal["text", "json"] = "text"
-    """The form of that line."""
+    """The format of a request's log line."""
     log_prompts: bool = False
-    """Add the prompt to that line."""
+    """Add the prompt to a request's log line."""
     max_log_len: int = Field(1000, ge=0, lt=2**31)
     """The most characters of a prompt that are logged."""
     disable_log_stats: bool = False
     """Do not log a throughput line every 10 seconds under load."""
     timeout_keep_alive: Seconds = 75
-    """How long an idle connection is kept. Let it be longer than a proxy's in front, which is often 60 s."""
+    """How long an idle connection is kept. Make it longer than a proxy's idle timeout, which is often 60 s."""
     max_connection_age: Seconds = 120
     """A connection older than this is closed after its next response, so that new replicas get their share."""
 
     @field_validator("metric_labels")
     @classmethod
-    def _are_free(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+    def _are_not_reserved(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
         if taken := {"model_name", "finished_reason", "le", "quantile"}.intersection(labels):
             raise ValueError(f"{min(taken)} is a label that the server sets itself")
         return tuple(dict.fromkeys(labels))
@@ -270,9 +271,9 @@ class CacheSettings(Settings):
     """Where downloaded models are kept."""
 
     size: Bytes | None = None
-    """The most room that they may take, such as 200Gi; unused ones go first. Unset means 100Gi."""
+    """The most disk space for downloads, such as 200Gi. Unused models are evicted first. Unset means 100Gi."""
     claim_name: str | None = Field(None, min_length=1)
-    """A PersistentVolumeClaim to keep them on, which pods may share. Unset means an emptyDir. Editing it replaces
+    """A PersistentVolumeClaim (PVC) for the cache, which pods may share. Unset means an emptyDir. Editing it replaces
     the pods."""
 
 
@@ -285,7 +286,7 @@ class AuthSettings(Settings):
 
 
 class CredentialsSettings(Settings):
-    """How the pods prove themselves to a model's source. Editing it replaces the pods."""
+    """How the pods authenticate to a model's source. Editing it replaces the pods."""
 
     secret_name: str | None = Field(None, min_length=1)
     """A Secret whose entries become environment variables: HF_TOKEN for the hub, or AWS_ACCESS_KEY_ID and
@@ -358,7 +359,7 @@ class ModelServerSpec(Settings):
 
     @field_validator("adapters")
     @classmethod
-    def _have_own_names(cls, adapters: tuple[AdapterSettings, ...]) -> tuple[AdapterSettings, ...]:
+    def _have_unique_names(cls, adapters: tuple[AdapterSettings, ...]) -> tuple[AdapterSettings, ...]:
         names = [adapter.name for adapter in adapters]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two have the name {twice[0]}")

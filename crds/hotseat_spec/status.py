@@ -21,33 +21,33 @@ class Condition(Record):
     type: str
     """Ready, Reconciling, Stalled or Available."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
     """Why, in one CamelCase word."""
     message: str
     """Why, in a sentence."""
     observed_generation: int
-    """The generation of the spec that it speaks of."""
+    """The generation of the spec that the condition describes."""
     last_transition_time: _Time
     """When `status` last changed."""
 
 
 class Template(Record):
-    """A pod template: all that cannot change in a running pod."""
+    """A pod template: everything that cannot change in a running pod."""
 
     id: str
     spec_hash: str
-    """Of what the spec contributed."""
+    """A hash of what the spec contributed."""
     chart_hash: str
-    """Of the image and the pod settings, with the chart's defaults filled in."""
+    """A hash of the image and the pod settings, with the chart's defaults filled in."""
     claims: tuple[str, ...] = ()
     """The PersistentVolumeClaims that are mounted for pvc:// sources."""
     manifest: str
-    """As JSON. It is kept, since a later operator might render it differently and so replace the pods."""
+    """The template as JSON. It is stored, since a later operator might render it differently and replace the pods."""
 
 
 class Release(Record):
-    """A revision, and the pods that it runs in."""
+    """A revision, and the template of the pods that run it."""
 
     revision: Revision
     template: Template
@@ -57,11 +57,11 @@ class Switch(Record):
     """A pod's move to the wanted revision, while it lasts."""
 
     attempt: int
-    """The attempt that it belongs to."""
+    """The attempt that the switch belongs to."""
     since: _Time
-    """When it began. rollout.switchTimeout counts from here."""
+    """When the switch began. rollout.switchTimeout counts from here."""
     deaths: int | None = None
-    """How often the container had died by then. Unset if the pod was in trouble already."""
+    """How often the container had exited by then. Unset if the pod served no model when the switch began."""
 
 
 class PodStatus(Record):
@@ -70,15 +70,15 @@ class PodStatus(Record):
     name: str
     """The pod's name."""
     phase: str
-    """The server's phase, or else Pending, Unschedulable, Failing or Unreachable."""
+    """The server's phase, or else Pending, Unschedulable, Starting, Failing or Unreachable. Others may be added."""
     ready: bool
-    """Whether the Service sends it requests."""
+    """Whether the Service sends requests to the pod."""
     revision: str | None = None
-    """The revision that it answers with."""
+    """The revision that the pod serves."""
     model: str | None = None
     """That revision's source."""
     progress: str | None = None
-    """How far its download is, in steps of 10%."""
+    """The progress of the pod's download, in steps of 10%."""
     switch: Switch | None = None
 
 
@@ -86,7 +86,7 @@ class ModelServerStatus(Record):
     """What the operator last saw."""
 
     observed_generation: int = -1
-    """The generation of the spec that this status speaks of; -1 until the operator has seen it."""
+    """The generation of the spec that this status describes; -1 until the operator has seen the spec."""
     phase: Phase | None = None
     """Switching changes the model in running pods, and Updating replaces the pods. Paused means that rollout.paused
     or rollout.partition holds the rest back."""
@@ -108,25 +108,25 @@ class ModelServerStatus(Record):
     selector: str | None = None
     """The label selector of the pods, for autoscalers."""
     pods: tuple[PodStatus, ...] = ()
-    """The pods, but for those on their way out."""
+    """The pods that are not terminating."""
     wanted: RevisionStatus | None = None
     """The revision that the spec asks for. Responses carry its id as system_fingerprint."""
     last_good: Annotated[Release, _OPAQUE] | None = None
     """The revision and pod template that all running replicas last passed, and return to after a failure."""
     previous: Annotated[ModelSettings, _OPAQUE] | None = None
-    """The source and aliases of the revision that was good before that one. Its names still answer."""
+    """The source and aliases of the revision that was good before lastGood. These names still answer."""
     vector_space: str | None = None
-    """A fingerprint of the last good embedding model. One with another needs rollout.allowEmbeddingChange."""
+    """A fingerprint of the last good embedding model. A switch to another needs rollout.allowEmbeddingChange."""
     next_template: Annotated[Template, _OPAQUE] | None = None
     """The wanted pod template, while it is not the last good one."""
     upgrading: bool = False
-    """It is moving to the chart's new server image or defaults, and other ModelServers wait for it."""
+    """The pods are moving to the chart's new server image or defaults, and other ModelServers wait their turn."""
     room: int | None = None
     """How many pods the cluster had room for, if that was fewer than wanted."""
     failure: Failure | None = None
-    """Why the wanted revision was given up. Any edit of the spec clears it, but for `replicas` and `rollout.paused`."""
+    """Why the wanted revision was given up. Any edit clears it, except one of `replicas` or `rollout.paused`."""
     attempt: int = 0
-    """Goes up with each such edit and each failure. Pods repeat it, to show that they have their latest orders."""
+    """Goes up with each such edit and each failure. Pods echo it to confirm their latest assignment."""
     spec_hash: str | None = None
     """A hash of what the current attempt asks for, by which the next edit is noticed."""
 
@@ -134,5 +134,5 @@ class ModelServerStatus(Record):
         return next((condition for condition in self.conditions if condition.type == type), None)
 
     def to_fields(self) -> dict[str, Any]:
-        """As JSON. Settings that the user did not set stay unset."""
+        """The status as JSON. Settings that the user did not set stay unset."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)

@@ -26,7 +26,7 @@ _WORKERS = 16
 
 
 class StartError(Exception):
-    """The operator cannot begin, for a reason that its user can mend."""
+    """The operator cannot start, for a reason that its user can fix."""
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -38,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--server-image", help="the image for a ModelServer with no spec.image, in place of the file's")
     parser.add_argument("--health-port", type=int, help="answer GET /health and GET /metrics on this port")
     parser.add_argument(
-        "--log-level", choices=["debug", "info", "warning"], default="info", help="the least that is logged"
+        "--log-level", choices=["debug", "info", "warning"], default="info", help="the lowest level that is logged"
     )
     return parser
 
@@ -48,7 +48,7 @@ def main() -> None:
     options = parser.parse_args()
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    # Kopf would log a line for each event that it passes on.
+    # The level applies to the operator alone, since kopf would log a line for each event.
     logging.getLogger("hotseat_operator").setLevel(options.log_level.upper())
     try:
         asyncio.run(_run(read_config(options.config, options.server_image), options.health_port))
@@ -77,7 +77,7 @@ async def _run(config: OperatorConfig, health_port: int | None) -> None:
         connection = await connect()
     except (ConfigException, OSError) as error:
         raise StartError(f"no cluster to talk to; run it in a pod or set KUBECONFIG ({error})") from None
-    # A pod's address may pass to another pod, so connections to them are not kept.
+    # A pod's address may pass to another pod, so no connection to a pod is kept open.
     async with connection, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
         api = KubernetesApi(connection)
         await _check_access(api, config.namespaces)
@@ -97,7 +97,7 @@ async def _operate(reconciler: Reconciler, watches: Watches, health_port: int | 
                 raise StartError(f"cannot listen on port {health_port}: {error.strerror}") from None
         async with asyncio.TaskGroup() as group:
             workers = group.create_task(queue.run(_WORKERS))
-            # On its way out, kopf waits for every task that began after it did.
+            # Kopf waits at its exit for every task that began after it did, so the workers must start first.
             await asyncio.sleep(0)
             await watches.run(queue.add, _give_up)
             workers.cancel()
@@ -110,7 +110,7 @@ def _give_up(error: BaseException) -> None:
 
 
 async def _check_access(api: KubernetesApi, namespaces: tuple[str, ...]) -> None:
-    """Kopf looks for the CRD only once, and if it were missing would watch nothing without a word."""
+    """Kopf looks for the CRD only once, and would silently watch nothing if the CRD were missing."""
     try:
         await api.check_access(namespaces)
     except KubernetesError as error:

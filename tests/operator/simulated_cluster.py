@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from hotseat_operator.planning.observed import Observed, template_of
-from hotseat_operator.planning.plan import plan, read_spec
-from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.planning.plan import make_plan, read_spec
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import ModelServerStatus
 from tests.operator.simulated_server import Killed, Server
@@ -76,25 +77,26 @@ class Cluster:
     def decide(self):
         pods = tuple(map(self._seen, self.pods))
         observed = Observed(OWNER, self.generation, self.now, self.config, tuple(self.children.values()), pods)
-        return plan(self.parsed, self.status, observed)
+        return make_plan(self.parsed, self.status, observed)
 
-    def carry_out(self, steps, writes=None):
+    def carry_out(self, plan, writes=None):
         """With `writes`, the operator dies after that many."""
-        for _ in itertools.islice(self._writes(steps), writes):
+        for _ in itertools.islice(self._writes(plan), writes):
             pass
 
-    def _writes(self, steps):
-        self.status = steps.status
+    def _writes(self, plan):
+        self.status = plan.status
         yield
-        for child in steps.apply:
+        for change in plan.apply:
+            child = change.child
             stored = child | {"metadata": child["metadata"] | {"uid": "uid-of-child"}}
             self.children[child["kind"], child["metadata"]["name"]] = stored
             yield
-        for name, assignment in steps.assign.items():
-            next(pod for pod in self.pods if pod.name == name).annotation = assignment
+        for name, action in plan.assign.items():
+            next(pod for pod in self.pods if pod.name == name).annotation = action.assignment
             yield
-        for child in steps.delete:
-            del self.children[child["kind"], child["metadata"]["name"]]
+        for change in plan.delete:
+            del self.children[change.child["kind"], change.child["metadata"]["name"]]
             yield
 
     def _seen(self, pod):

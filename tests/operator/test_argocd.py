@@ -44,11 +44,11 @@ def test_edit_is_not_healthy_before_the_operator_has_seen_it():
 
 def test_switch_progresses_until_the_last_replica_serves():
     world = World.serving("a", "b")
-    steps = world.edit("org/new")
+    plan = world.edit("org/new")
     for _ in world.pods:
         assert health(world) == "Progressing"
-        world.succeed(*steps.assign)
-        steps = world.step()
+        world.succeed(*plan.assign)
+        plan = world.step()
     assert health(world) == "Healthy"
 
 
@@ -70,9 +70,9 @@ def test_paused_rollout_is_suspended():
 
 def test_partition_is_suspended_once_its_replicas_serve():
     world = World.serving("a", "b")
-    steps = world.edit("org/new", rollout={"partition": 1})
+    plan = world.edit("org/new", rollout={"partition": 1})
     assert health(world) == "Progressing"
-    world.succeed(*steps.assign)
+    world.succeed(*plan.assign)
     world.step()
     assert health(world) == "Suspended"
 

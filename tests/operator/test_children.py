@@ -1,4 +1,4 @@
-"""Repairing our objects, and keeping away from everything else."""
+"""Repairing the owned objects, and keeping away from everything else."""
 
 import pytest
 
@@ -34,7 +34,7 @@ def test_deleted_child_comes_back(kind):
 def test_edited_child_is_put_right_by_its_uid():
     world = World.serving("a")
     world.deployment["spec"]["replicas"] = 5
-    (deployment,) = world.step().apply
+    (deployment,) = (change.child for change in world.step().apply)
     assert (deployment["spec"]["replicas"], deployment["metadata"]["uid"]) == (1, "uid-of-child")
 
 
@@ -72,8 +72,8 @@ def test_unusable_spec_leaves_the_running_model_alone(edit, facts, complaint):
     world = World.serving("a")
     before = world.status
     world.facts |= facts
-    steps = world.edit(**edit)
-    assert (steps.apply, steps.assign, steps.delete) == ((), {}, ())
+    plan = world.edit(**edit)
+    assert (plan.apply, plan.assign, plan.delete) == ((), {}, ())
     assert world.holding() == {"Stalled", "Available"}
     assert complaint in world.headline()[1]
     assert (world.status.observed_generation, world.status.ready) == (2, "1/1")

@@ -1,4 +1,4 @@
-"""Holds the shipped queries against what the server and the operator export."""
+"""Checks the shipped queries against what the server and the operator export."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from hotseat_spec.status import Phase
 ROOT = Path(__file__).parents[2]
 FILES = ROOT / "charts/hotseat/files"
 FUNCTIONS = {"absent", "avg_over_time", "histogram_quantile", "increase", "label_values", "max", "rate", "sum"}
-# Prometheus adds it to what it scrapes from a pod.
+# Prometheus adds this label to what it scrapes from a pod.
 TARGET_LABELS = {"namespace"}
 
 
@@ -37,7 +37,7 @@ def exported():
 
 
 def shipped_queries():
-    """Each with the text that is filled in from its result's labels."""
+    """Each query, with the text that is filled in from its result's labels."""
     for group in yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"]:
         yield from ((rule["expr"], rule["annotations"]["summary"]) for rule in group["rules"])
     dashboard = json.loads((FILES / "dashboard.json").read_text())

@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.planning.pods import Explanation, evictions
+from hotseat_operator.planning.pods import evictions
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_spec.manifest import SpecError, parse_spec
 from hotseat_spec.server_status import Progress
 from tests.operator.world import START, World, moves
@@ -13,8 +14,8 @@ BIGGER = {"limits": {"memory": "8Gi"}}
 NO_ROOM = Explanation("Unschedulable", "No GPU.")
 
 
-def modes(steps):
-    return {name: assignment.mode for name, assignment in steps.assign.items()}
+def modes(plan):
+    return {name: action.assignment.mode for name, action in plan.assign.items()}
 
 
 def deployment_pace(world):
@@ -52,8 +53,8 @@ def test_only_pod_holds_and_one_of_several_leaves_until_it_is_the_last():
     world.report("a", "Loading", serving=None, ready=False)
     assert modes(world.step()) == {}
     world.change("b", terminating=True)
-    steps = world.step()
-    assert (modes(steps), moves(steps)) == ({"a": "hold"}, {"a": "org/new"})
+    plan = world.step()
+    assert (modes(plan), moves(plan)) == ({"a": "hold"}, {"a": "org/new"})
 
 
 def test_next_pod_waits_until_the_service_has_the_last_one_back():
@@ -79,7 +80,7 @@ def test_pod_that_waits_for_a_departing_pods_gpu_uses_the_budget():
     assert moves(world.edit("org/new")) == {}
 
 
-def test_order_is_repeated_if_the_kubelet_has_not_delivered_it():
+def test_assignment_is_repeated_if_the_kubelet_has_not_delivered_it():
     world = World.serving("a")
     world.edit("org/new")
     world.change("a", assigned_at=START)
@@ -98,10 +99,10 @@ def test_operators_own_settings_reach_no_server():
         "nonce": "x",
         "drainTimeout": 5,
     }
-    assignment = World.serving("a").edit(rollout=rollout).assign["a"]
+    assignment = World.serving("a").edit(rollout=rollout).assign["a"].assignment
     assert assignment.rollout.as_set() == {"drainTimeout": 5}
     assert assignment.model_fields_set.isdisjoint({"mode", "cache_size"})
-    assert World.serving("a").edit(cache={"size": "1Ki"}).assign["a"].cache_size == 1024
+    assert World.serving("a").edit(cache={"size": "1Ki"}).assign["a"].assignment.cache_size == 1024
 
 
 def test_partition_stops_the_rollout_even_if_only_the_canary_runs():
@@ -145,8 +146,8 @@ def test_nonce_resolves_the_branch_again():
     world = World.serving("a")
     world.edit("org/new")
     world.succeed("a", commit="abc")
-    pinned = world.step().assign["a"].wanted
-    again = world.edit(rollout={"nonce": "2"}).assign["a"].wanted
+    pinned = world.step().assign["a"].assignment.wanted
+    again = world.edit(rollout={"nonce": "2"}).assign["a"].assignment.wanted
     assert (pinned.commit, again.commit) == ("abc", None)
     assert again.id != pinned.id
 
@@ -159,7 +160,7 @@ def test_first_pods_that_resolved_different_commits_are_brought_to_one():
     world.step()
     world.succeed("a", commit="abc")
     world.succeed("b", commit="def")
-    assert world.step().assign["b"].wanted.commit == "abc"
+    assert world.step().assign["b"].assignment.wanted.commit == "abc"
     assert "Ready" not in world.holding()
 
 
@@ -174,7 +175,7 @@ def test_container_that_dies_during_its_switch_fails_the_revision():
 
 
 @pytest.mark.parametrize(("retrying", "reason"), [(False, "Timeout"), (True, "BadWeights")])
-def test_deadline_spares_only_a_passing_fault(retrying, reason):
+def test_deadline_spares_only_a_transient_fault(retrying, reason):
     world = World.serving("a")
     world.edit("org/new", rollout={"switchTimeout": "10m"})
     world.step()
@@ -250,7 +251,7 @@ def test_pod_that_never_had_room_does_not_hold_up_a_new_template():
 
 
 @pytest.mark.parametrize("way_back", ["failure", "revert"])
-def test_canary_stays_out_of_the_service_on_its_way_back(way_back):
+def test_canary_stays_out_of_the_service_during_its_rollback(way_back):
     world = World.serving(*"abc")
     world.edit("org/new")
     world.report("a", "Loading", serving=None, ready=False)
@@ -286,7 +287,7 @@ def test_a_new_pod_is_told_the_names_of_the_previous_revision():
     assert world.initial().previous.as_set() == {"source": "org/old", "aliases": ["steady"]}
 
 
-def test_way_back_is_not_blocked_by_replicas_that_have_no_room():
+def test_rollback_is_not_blocked_by_replicas_that_have_no_room():
     world = World.serving("a", "b")
     good = world.pods["a"].template
     world.edit(resources=BIGGER, replicas=3)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from hotseat_operator.planning.pods import Explanation, Pod, address
+from hotseat_operator.planning.pods import Pod, address
+from hotseat_operator.planning.reasons import Explanation
 
 
 def pod_with(container=None, metadata=None, **status):

@@ -16,7 +16,7 @@ PHASE = 'hotseat_modelserver_phase{{namespace="a", name="chat", phase="{}"}}'
 SERVER = '{namespace="a", model_name="chat"}'
 RECONCILES = 'hotseat_operator_reconciles_total{{result="{}"}}'
 ONE, ZERO, RISING = "1+0x90", "0+0x90", "0+1x90"
-# A minute at which it fires, the series that make it, and series that must not.
+# Each alert has a minute at which it fires, series that make it fire, and series that must not.
 CASES = {
     "HotseatModelServerStalled": (6, {PHASE.format("Stalled"): ONE}, {PHASE.format("Ready"): ONE}),
     "HotseatRolloutSlow": (

@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 from pydantic import ValidationError
 
-from hotseat_operator.cluster.reconcile import read_status
+from hotseat_operator.cluster.observe import read_status
 
 
 def test_a_pod_that_answers_without_end_is_cut_off():

@@ -79,46 +79,47 @@ class Run:
                 cluster.hub.commit = f"c{next(self.numbers)}"
 
     def tick(self):
-        steps = None
+        plan = None
         if self.operator_down_for:
             self.operator_down_for -= 1
         else:
-            self.cluster.carry_out(steps := self.decide())
+            self.cluster.carry_out(plan := self.decide())
         before = {pod.name for pod in self.cluster.replicas if pod.server and pod.server.stopped_for}
         replaced = self.cluster.tick()
         self.check_budget(before, replaced)
-        return steps
+        return plan
 
     def decide(self):
-        steps = self.cluster.decide()
-        self.check_orders(steps)
+        plan = self.cluster.decide()
+        self.check_orders(plan)
         for pod in self.cluster.replicas:
-            if pod.name in steps.assign and pod.ready and pod.is_at_rest:
+            if pod.name in plan.assign and pod.ready and pod.is_at_rest:
                 self.excused.discard(pod.name)
-            elif pod.name in steps.assign and not (pod.server and (pod.server.serving or pod.server.stopped_for)):
+            elif pod.name in plan.assign and not (pod.server and (pod.server.serving or pod.server.stopped_for)):
                 self.excused.add(pod.name)
-        if steps.status.phase == "Ready":
+        if plan.status.phase == "Ready":
             self.check_all_serve(Revision.of(self.cluster.parsed), self.cluster.replicas)
             assert len(self.cluster.replicas) == self.cluster.spec["replicas"]
-        assert sum(each.status == "True" for each in steps.status.conditions if each.type != "Available") == 1
-        return steps
+        assert sum(each.status == "True" for each in plan.status.conditions if each.type != "Available") == 1
+        return plan
 
-    def check_orders(self, steps):
+    def check_orders(self, plan):
         """A healthy pod is sent to another model only if enough others answer, and only as far as the user allows."""
-        cluster, status = self.cluster, steps.status
+        cluster, status = self.cluster, plan.status
         sent = [
             pod
             for pod in cluster.replicas
-            if (order := steps.assign.get(pod.name))
+            if (action := plan.assign.get(pod.name))
             and pod.ready
             and pod.is_at_rest
-            and order.wanted.id != pod.server.serving.id
+            and action.assignment.wanted.id != pod.server.serving.id
         ]
         if not sent:
             return
         placed = [pod for pod in cluster.replicas if pod.placed]
         assert sum(not pod.answers for pod in placed) + len(sent) <= self.budget
-        orders = {pod.name: pod.annotation for pod in cluster.replicas} | steps.assign
+        orders = {pod.name: pod.annotation for pod in cluster.replicas}
+        orders |= {name: action.assignment for name, action in plan.assign.items()}
         revision = orders[sent[0].name].wanted.id
         if status.last_good and revision != status.last_good.revision.id:
             pace = cluster.parsed.rollout
@@ -150,8 +151,8 @@ class Run:
         """Runs until nothing moves and nothing is written."""
         cluster, quiet = self.cluster, 0
         for _ in range(400):
-            before, steps = cluster.status, self.tick()
-            still = steps and steps.status == before and not (steps.apply or steps.assign or steps.delete)
+            before, plan = cluster.status, self.tick()
+            still = plan and plan.status == before and not (plan.apply or plan.assign or plan.delete)
             at_rest = all(pod.ready and pod.answers and pod.is_at_rest for pod in cluster.pods if pod.placed)
             full = sum(pod.placed for pod in cluster.pods) == min(cluster.spec["replicas"], cluster.gpus)
             is_replacing = cluster.status.next_template and not cluster.status.failure

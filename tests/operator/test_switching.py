@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.planning.pods import Explanation
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_spec.server_status import Failure
 from tests.operator.world import START, World, applied, moves
 
@@ -24,18 +24,18 @@ def test_new_resource_starts_its_pods_on_the_spec():
 def test_settled_resource_causes_no_writes():
     world = World.serving("a", "b")
     before = world.status.to_fields()
-    steps = world.step(now=START + timedelta(days=1))
-    assert (steps.events, steps.apply, steps.assign, steps.delete) == ((), (), {}, ())
-    assert steps.status.to_fields() == before
+    plan = world.step(now=START + timedelta(days=1))
+    assert (plan.events, plan.apply, plan.assign, plan.delete) == ((), (), {}, ())
+    assert plan.status.to_fields() == before
     assert world.holding() == {"Ready", "Available"}
 
 
 def test_pods_switch_one_at_a_time_and_the_deployment_is_untouched():
     world = World.serving("a", "b", "c")
-    steps = world.edit("org/new")
-    assert (moves(steps), "Deployment" in applied(steps)) == ({"a": "org/new"}, False)
-    assert steps.assign["a"].fallback.model.source == "org/old"
-    assert [event.reason for event in steps.events] == ["Switching"]
+    plan = world.edit("org/new")
+    assert (moves(plan), "Deployment" in applied(plan)) == ({"a": "org/new"}, False)
+    assert plan.assign["a"].assignment.fallback.model.source == "org/old"
+    assert [event.reason for event in plan.events] == ["Switching"]
     assert world.holding() == {"Reconciling", "Available"}
 
     for current, following in ("a", "b"), ("b", "c"):
@@ -47,17 +47,17 @@ def test_pods_switch_one_at_a_time_and_the_deployment_is_untouched():
         assert world.initial().wanted.model.source == "org/old"
 
     world.succeed("c")
-    steps = world.step()
+    plan = world.step()
     assert world.holding() == {"Ready", "Available"}
     assert world.initial().wanted.model.source == world.status.last_good.revision.model.source == "org/new"
-    assert [assignment.fallback.model.source for assignment in steps.assign.values()] == ["org/new"] * 3
+    assert [action.assignment.fallback.model.source for action in plan.assign.values()] == ["org/new"] * 3
 
 
 def test_first_pod_pins_the_commit():
     world = World.serving("a", "b")
-    assert world.edit("org/new").assign["a"].wanted.commit is None
+    assert world.edit("org/new").assign["a"].assignment.wanted.commit is None
     world.succeed("a", commit="abc")
-    assert world.step().assign["b"].wanted.commit == "abc"
+    assert world.step().assign["b"].assignment.wanted.commit == "abc"
     del world.pods["a"]
     assert world.step().status.wanted.commit == "abc"
     world.succeed("b")
@@ -71,10 +71,10 @@ def test_failure_is_remembered_and_returns_every_pod():
     world.succeed("a")
     world.step()
     world.fail("b")
-    steps = world.step()
-    assert moves(steps) == dict.fromkeys("bc", "org/old")
-    assert steps.assign["b"].rollout.checks == ()
-    assert [(event.type, event.message) for event in steps.events] == [
+    plan = world.step()
+    assert moves(plan) == dict.fromkeys("bc", "org/old")
+    assert plan.assign["b"].assignment.rollout.checks == ()
+    assert [(event.type, event.message) for event in plan.events] == [
         ("Warning", "Returning to org/old: The file is cut short.")
     ]
 
@@ -105,17 +105,17 @@ def test_losing_the_pod_that_failed_does_not_make_the_revision_good():
 )
 def test_any_edit_but_replicas_tries_again(edit, retries):
     world = World.serving("a")
-    attempt = world.edit("org/new").assign["a"].attempt
+    attempt = world.edit("org/new").assign["a"].assignment.attempt
     world.fail("a")
     world.step()
-    # The pod has not yet read its way back, so it still reports the old attempt's error.
+    # The pod has not yet read the rollback, so it still reports the old attempt's error.
     world.edit(**edit)
     assert ("Stalled" not in world.holding()) == retries
     expected = ("org/new", attempt + 2) if retries else ("org/old", attempt + 1)
     assert (world.assigned("a").wanted.model.source, world.assigned("a").attempt) == expected
 
 
-def test_passing_fault_stalls_but_leaves_the_pod_to_retry():
+def test_transient_fault_stalls_but_leaves_the_pod_to_retry():
     world = World.serving("a", "b")
     world.edit("org/new")
     world.fail("a", transient=True)
@@ -128,7 +128,7 @@ def test_passing_fault_stalls_but_leaves_the_pod_to_retry():
 
 def test_revision_that_all_pods_serve_is_good_whatever_failed_before():
     world = World.serving("a")
-    wanted = world.edit("org/new").assign["a"]
+    wanted = world.edit("org/new").assign["a"].assignment
     world.fail("a")
     world.step()
     world.change("a", assignment=wanted)
@@ -158,9 +158,9 @@ def test_later_edit_goes_first_to_the_pod_that_is_switching(source):
     world.succeed("a")
     world.step()
     world.report("b", "Loading", serving=None)
-    steps = world.edit(source)
-    assert {name for name in steps.assign if world.pods[name].server.serving is None} == {"b"}
-    assert "a" not in steps.assign
+    plan = world.edit(source)
+    assert {name for name in plan.assign if world.pods[name].server.serving is None} == {"b"}
+    assert "a" not in plan.assign
 
 
 def test_new_pod_does_not_risk_an_untried_revision_beside_the_canary():
@@ -237,14 +237,14 @@ def test_transition_time_moves_only_with_the_status():
 
 def test_pods_are_polled_often_only_while_they_switch():
     world = World.serving("a")
-    settled = world.step().again_in
-    switching = world.edit("org/new").again_in
+    settled = world.step().requeue_after
+    switching = world.edit("org/new").requeue_after
     world.fail("a", transient=True)
-    retrying = world.step().again_in
+    retrying = world.step().requeue_after
     world.fail("a")
     world.step()
     world.succeed("a")
-    assert switching < 0.5 < retrying < settled == world.step().again_in
+    assert switching < 0.5 < retrying < settled == world.step().requeue_after
 
 
 def test_detour_through_an_invalid_spec_counts_as_an_edit():

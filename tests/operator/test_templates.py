@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from hotseat_operator.planning.pods import Explanation
-from hotseat_operator.workloads.templates import needed_claims
+from hotseat_operator.planning.reasons import Explanation
+from hotseat_operator.workloads.templates import needed_pvcs
 from hotseat_spec.manifest import parse_spec
 from tests.operator.world import START, World, applied, chart, moves
 
@@ -128,7 +128,7 @@ def be_forbidden(world):
 
 
 @pytest.mark.parametrize(
-    ("mishap", "reason"),
+    ("fault", "reason"),
     [
         (fail_to_load, "BadWeights"),
         (fail_to_pull, "ImageNotPulled"),
@@ -138,12 +138,12 @@ def be_forbidden(world):
         (be_forbidden, "PodsRefused"),
     ],
 )
-def test_failure_restores_template_and_revision_together(mishap, reason):
+def test_failure_restores_template_and_revision_together(fault, reason):
     world = World.serving("a")
     before = world.deployment["spec"]["template"]
     world.edit("org/new", resources=BIGGER)
     del world.pods["a"]
-    mishap(world)
+    fault(world)
     world.step()
     world.pods.clear()
     world.step()
@@ -152,16 +152,16 @@ def test_failure_restores_template_and_revision_together(mishap, reason):
     assert (world.headline()[0], world.holding()) == (reason, {"Stalled"})
 
 
-def test_no_pod_is_given_up_until_the_claim_exists():
+def test_no_pod_is_given_up_until_the_pvc_exists():
     world = World.serving("a")
-    world.facts["missing_claim"] = "later"
+    world.facts["missing_pvc"] = "later"
     assert "Deployment" not in applied(world.edit("pvc://later/model"))
     assert world.headline() == ("ClaimNotFound", "There is no PersistentVolumeClaim later in namespace default.")
-    assert "Deployment" in applied(world.step(missing_claim=None))
+    assert "Deployment" in applied(world.step(missing_pvc=None))
     assert world.holding() == {"Reconciling", "Available"}
 
 
-def test_claim_is_mounted_read_only():
+def test_pvc_is_mounted_read_only():
     mounts = container_of(source="pvc://weights/llama/8b")["volumeMounts"]
     assert [mount["readOnly"] for mount in mounts if mount["mountPath"] == "/mnt/claims/weights"] == [True]
 
@@ -207,7 +207,7 @@ def test_server_is_told_its_memory_limit(resources, told):
     assert any(arg.startswith("--memory-limit") for arg in container_of(resources=resources)["args"]) == told
 
 
-def test_users_variables_and_mounts_replace_ours():
+def test_users_variables_and_mounts_replace_the_operators():
     variable, mount = {"name": "HOME", "value": "/cache"}, {"name": "mine", "mountPath": "/tmp"}
     container = container_of(
         pod={"env": [variable], "volumes": [{"name": "mine", "emptyDir": {}}], "volumeMounts": [mount]}
@@ -236,7 +236,7 @@ def test_secrets_and_cache_are_wired_to_the_server():
     assert container["envFrom"] == [{"secretRef": {"name": "hub"}}]
 
 
-def test_claim_that_is_both_source_and_cache_is_one_volume():
+def test_pvc_that_is_both_source_and_cache_is_one_volume():
     world = World("pvc://disk/model", cache={"claimName": "disk"})
     world.step()
     (name,) = (volume["name"] for volume in world.pod_spec["volumes"] if "persistentVolumeClaim" in volume)
@@ -256,9 +256,9 @@ def test_pod_fields_are_passed_on():
     assert dict(pair.split("=") for pair in world.status.selector.split(",")).items() <= metadata["labels"].items()
 
 
-def test_every_claim_of_a_pod_is_looked_for():
+def test_every_pvc_of_a_pod_is_looked_for():
     volumes = [{"name": "a", "persistentVolumeClaim": {"claimName": "own"}}, {"name": "b", "emptyDir": {}}]
     spec = parse_spec(
         {"model": {"source": "pvc://weights/a"}, "cache": {"claimName": "disk"}, "pod": {"volumes": volumes}}
     )
-    assert needed_claims(spec, chart()) == ["weights", "disk", "own"]
+    assert needed_pvcs(spec, chart()) == ["weights", "disk", "own"]

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from hotseat_operator.cluster.upgrades import Upgrades
-from hotseat_operator.planning.pods import Explanation
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.workloads import templates
 from tests.operator.world import START, World, applied, chart
 

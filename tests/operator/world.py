@@ -1,4 +1,4 @@
-"""Builds the plan's input, and stands in for the cluster between one plan and the next."""
+"""Builds the planner's input, and stands in for the cluster between one plan and the next."""
 
 import json
 from dataclasses import replace
@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.planning.observed import Observed, template_of
-from hotseat_operator.planning.plan import plan, read_spec
+from hotseat_operator.planning.plan import make_plan, read_spec
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.workloads.children import Owner
 from hotseat_spec.assignment import Assignment
@@ -50,17 +50,18 @@ class World:
     def step(self, **facts):
         self.facts |= facts
         observed = Observed(OWNER, children=tuple(self.children.values()), pods=tuple(self.pods.values()), **self.facts)
-        steps = plan(read_spec(self.spec), self.status, observed)
-        # Through JSON, as in the cluster.
-        self.status = ModelServerStatus.model_validate_json(json.dumps(steps.status.to_fields()))
-        for child in steps.apply:
+        plan = make_plan(read_spec(self.spec), self.status, observed)
+        # The status goes through JSON, as it does in the cluster.
+        self.status = ModelServerStatus.model_validate_json(json.dumps(plan.status.to_fields()))
+        for change in plan.apply:
+            child = change.child
             stored = child | {"metadata": child["metadata"] | {"uid": "uid-of-child"}}
             self.children[child["kind"], child["metadata"]["name"]] = stored
-        for name, assignment in steps.assign.items():
-            self.change(name, assignment=Assignment.model_validate_json(assignment.to_json()))
-        for child in steps.delete:
-            del self.children[child["kind"], child["metadata"]["name"]]
-        return steps
+        for name, action in plan.assign.items():
+            self.change(name, assignment=Assignment.model_validate_json(action.assignment.to_json()))
+        for change in plan.delete:
+            del self.children[change.child["kind"], change.child["metadata"]["name"]]
+        return plan
 
     @property
     def deployment(self):
@@ -123,10 +124,10 @@ def _status_of(revision, commit=None):
     return RevisionStatus(id=revision.id, source=revision.model.source, commit=commit or revision.commit)
 
 
-def moves(steps):
+def moves(plan):
     """The source that each reassigned pod is asked for."""
-    return {name: assignment.wanted.model.source for name, assignment in steps.assign.items()}
+    return {name: action.assignment.wanted.model.source for name, action in plan.assign.items()}
 
 
-def applied(steps):
-    return [child["kind"] for child in steps.apply]
+def applied(plan):
+    return [change.child["kind"] for change in plan.apply]

@@ -6,7 +6,6 @@ from hotseat_operator.planning.plan import read_spec
 from hotseat_spec import crd
 from hotseat_spec.admission import refusals
 from hotseat_spec.manifest import parse_object
-from hotseat_spec.resources import quantity
 
 GPU = "nvidia.com/gpu"
 
@@ -76,7 +75,3 @@ def test_what_a_cluster_takes():
     resources = {"requests": {"cpu": 0.5, "hugepages-2Mi": "2Mi"}, "limits": {"cpu": "500m", GPU: "1"}}
     pod = {"affinity": {"any": {"thing": 1}}, "tolerations": [{"key": "a"}]}
     assert refused({"creationTimestamp": None}, replicas=2.0, engine=None, resources=resources, pod=pod) == []
-
-
-def test_quantities():
-    assert list(map(quantity, ("1.5Gi", "2E", "2E3", 129e6, "-1"))) == [3 << 29, 2 * 10**18, 2000, 129_000_000, None]

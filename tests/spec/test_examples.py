@@ -1,4 +1,4 @@
-"""Every manifest that we show is one that a cluster would take."""
+"""Every manifest in the docs and examples is one that a cluster would take."""
 
 import re
 from pathlib import Path

@@ -84,8 +84,8 @@ spec:
                     minLength: 1
                     type: string
                   dtype:
-                    description: 'The type that weights are kept in. auto means the checkpoint''s own, but 16 bits on
-                      a GPU. Default: auto.'
+                    description: 'The data type of the weights. auto means the checkpoint''s own, but 16 bits on a GPU.
+                      Default: auto.'
                     enum:
                     - auto
                     - bfloat16
@@ -93,20 +93,20 @@ spec:
                     - float32
                     type: string
                   quantization:
-                    description: 'int8 rounds the weights to 8 bits as they load, which halves their memory. A quantized
-                      checkpoint needs none. Default: none.'
+                    description: 'int8 quantizes the weights as they load, which halves their memory. For a quantized
+                      checkpoint, leave none. Default: none.'
                     enum:
                     - none
                     - int8
                     type: string
                   maxModelLen:
-                    description: The most tokens in a prompt plus its answer. Unset means the model's limit, or less if
-                      memory is short.
+                    description: The context length, in tokens of prompt and output. Unset means the model's own, or less
+                      if memory is short.
                     minimum: 2
                     type: integer
                   trustRemoteCode:
-                    description: 'Run the Python code that comes with a model whose type `transformers` does not have.
-                      It can do anything. Default: false.'
+                    description: 'Run the Python code that comes with a model whose type `transformers` lacks. That code
+                      can do anything. Default: false.'
                     type: boolean
                   allowPickle:
                     description: 'Load weights from pytorch_model.bin files, if there are no safetensors. Only tensors
@@ -130,7 +130,7 @@ spec:
                   description: A LoRA adapter or a soft prompt, as PEFT saves them.
                   properties:
                     name:
-                      description: What requests give as `model` to get it.
+                      description: What requests give as `model` to use the adapter.
                       maxLength: 256
                       minLength: 1
                       type: string
@@ -143,7 +143,7 @@ spec:
                       minLength: 1
                       type: string
                     nonce:
-                      description: Any text. Changing it has the source read again, with no reload of the model.
+                      description: Any text. Changing it reads the source again, without reloading the model.
                       minLength: 1
                       type: string
                   required:
@@ -174,12 +174,12 @@ spec:
                     - reference
                     type: string
                   maxNumSeqs:
-                    description: 'The most requests that run at once. Others wait their turn. Default: 256.'
+                    description: 'The most sequences that run at once. Others wait in the queue. Default: 256.'
                     minimum: 1
                     type: integer
                   maxNumBatchedTokens:
-                    description: The most tokens in one step; longer prompts go in chunks. Unset means 512 on a CPU and
-                      8192 on a GPU.
+                    description: The most tokens in one step; longer prompts are prefilled in chunks. Unset means 512
+                      on a CPU and 8192 on a GPU.
                     minimum: 1
                     type: integer
                   kvCacheMemoryBytes:
@@ -191,35 +191,35 @@ spec:
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
                     x-kubernetes-int-or-string: true
                   gpuMemoryUtilization:
-                    description: 'The share of the GPU''s memory to use for weights, activations and KV cache together.
+                    description: 'The fraction of the GPU''s memory to use for weights, activations and KV cache together.
                       Default: 0.9.'
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
                     minimum: 0
                   tensorParallelSize:
-                    description: 'The GPUs that share each layer. On a CPU they are processes. Default: 1.'
+                    description: 'The number of GPUs across which each layer is sharded. On a CPU they are processes.
+                      Default: 1.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   pipelineParallelSize:
-                    description: 'The stages that the layers are dealt to, each of tensorParallelSize GPUs. It adds memory,
+                    description: 'The number of pipeline stages, each of tensorParallelSize GPUs. More stages add memory,
                       not speed. Default: 1.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   enforceEager:
-                    description: 'Launch every kernel from Python, and replay no CUDA graph or recording. Steps are slower,
-                      and loading faster. Default: false.'
+                    description: 'Launch every kernel from Python, with no CUDA graphs and no replay. Steps are slower,
+                      and loading is faster. Default: false.'
                     type: boolean
                   torchCompile:
-                    description: 'Use torch.compile for a model that runs as the code that `transformers` has for it.
-                      Default: false.'
+                    description: 'Use torch.compile for a model that runs on the `transformers` back end. Default: false.'
                     type: boolean
                   speculativeTokens:
-                    description: The most tokens that a step guesses by finding the latest ones earlier in the text, while
-                      few requests run. 0 turns it off. Unset means 5 on the cpu back end, where it changes no bit of
-                      the output, and 0 on others.
+                    description: The most draft tokens in a step of speculative decoding, which proposes them by n-gram
+                      lookup while few requests run. 0 turns it off. Unset means 5 on the cpu back end, where it changes
+                      no bit of the output, and 0 on others.
                     maximum: 15
                     minimum: 0
                     type: integer
@@ -234,7 +234,7 @@ spec:
                 - rule: '!has(self.device) || !has(self.backend) || self.device != ''cuda'' || self.backend != ''cpu'''
                   message: the cpu back end cannot run on the device cuda
               rollout:
-                description: How one model gives way to the next.
+                description: How a switch from one model to the next is carried out.
                 properties:
                   strategy:
                     description: 'Overlap loads the new model beside the old. Replace unloads the old one first, and holds
@@ -245,7 +245,7 @@ spec:
                     - Replace
                     type: string
                   checks:
-                    description: Prompts that a new model must answer as expected. If it does not, the last good model
+                    description: Prompts that a new model must answer as expected. If it fails one, the last good model
                       serves.
                     items:
                       description: A prompt that a new model must answer well before it gets traffic.
@@ -262,7 +262,7 @@ spec:
                           minimum: 1
                           type: integer
                         adapter:
-                          description: The name of an adapter to complete it with.
+                          description: The name of an adapter to complete the prompt with.
                           minLength: 1
                           type: string
                         near:
@@ -271,7 +271,7 @@ spec:
                           minLength: 1
                           type: string
                         far:
-                          description: The text that it must be further from, by cosine.
+                          description: The text that the prompt must be further from, by cosine similarity.
                           minLength: 1
                           type: string
                       required:
@@ -313,8 +313,8 @@ spec:
                     minLength: 1
                     type: string
                   allowEmbeddingChange:
-                    description: 'Let an embedding model give way to one with other vectors. Indexes that were built before
-                      must be rebuilt. Default: false.'
+                    description: 'Allow a switch to an embedding model that gives different vectors. Existing indexes
+                      must then be rebuilt. Default: false.'
                     type: boolean
                   maxUnavailable:
                     description: 'How many replicas may be switching or down at once, as a number or a percentage such
@@ -326,7 +326,7 @@ spec:
                     pattern: ^([1-9][0-9]?|100)%$
                     x-kubernetes-int-or-string: true
                   partition:
-                    description: Stop once this many replicas serve the new model, until it is raised or unset.
+                    description: Stop once this many replicas serve the new model, until the partition is raised or unset.
                     minimum: 0
                     type: integer
                   paused:
@@ -335,7 +335,7 @@ spec:
                     type: boolean
                   switchTimeout:
                     description: 'How long one pod''s whole switch may take, download included, before the model counts
-                      as failed. It starts afresh with each retry after a passing fault. Default: 3600.'
+                      as failed. It starts afresh with each retry after a transient fault. Default: 3600.'
                     anyOf:
                     - type: integer
                     - type: string
@@ -354,18 +354,18 @@ spec:
                         minimum: 0
                         type: number
                       topK:
-                        description: Keep this many tokens. 0 keeps all.
+                        description: Sample from this many of the likeliest tokens. 0 keeps all.
                         exclusiveMaximum: true
                         minimum: -1
                         type: integer
                         maximum: 2147483648
                       topP:
-                        description: Keep the fewest tokens that hold this share.
+                        description: Sample from the fewest tokens whose probabilities add up to this.
                         maximum: 1
                         minimum: 0
                         type: number
                       minP:
-                        description: Drop tokens that are less likely than this share of the likeliest.
+                        description: Drop tokens whose probability is below this fraction of the likeliest token's.
                         maximum: 1
                         minimum: 0
                         type: number
@@ -375,12 +375,12 @@ spec:
                         minimum: 0.01
                         type: number
                       presencePenalty:
-                        description: Taken from the logit of each token that the output has.
+                        description: Subtracted once from the logit of each token that is in the output.
                         maximum: 100
                         minimum: -100
                         type: number
                       frequencyPenalty:
-                        description: The same, for each time that the output has it.
+                        description: Subtracted from a token's logit for each time that the token is in the output.
                         maximum: 100
                         minimum: -100
                         type: number
@@ -398,8 +398,8 @@ spec:
                     - none
                     type: string
                   maxLength:
-                    description: 'The tokens that a KoboldAI request gets if it does not say, and that its clients are
-                      told to ask for. Default: 256.'
+                    description: 'The default output length of a KoboldAI request, in tokens. KoboldAI clients are also
+                      told to ask for it. Default: 256.'
                     minimum: 1
                     type: integer
                   responseRole:
@@ -407,8 +407,8 @@ spec:
                     minLength: 1
                     type: string
                   toolCallParser:
-                    description: 'How the model writes tool calls. auto tells by its chat template. Qwen''s is hermes.
-                      Default: auto.'
+                    description: 'How the model writes tool calls. auto detects that from the chat template. Qwen uses
+                      hermes. Default: auto.'
                     enum:
                     - auto
                     - hermes
@@ -425,8 +425,8 @@ spec:
                     - qwen3
                     type: string
                   trustRequestChatTemplate:
-                    description: 'Let a request bring its own chat template. That is a program, which can take any time
-                      and memory. Default: false.'
+                    description: 'Let a request bring its own chat template. A template is a program, which can take any
+                      time and memory. Default: false.'
                     type: boolean
                   returnTokensAsTokenIds:
                     description: 'Name tokens in logprobs as token_id:N, unless a request says otherwise. Default: false.'
@@ -450,21 +450,21 @@ spec:
                       type: string
                     type: array
                   allowedMethods:
-                    description: The methods that they may use.
+                    description: The HTTP methods that those origins may use.
                     items:
                       type: string
                     type: array
                   allowedHeaders:
-                    description: The headers that they may send.
+                    description: The headers that those origins may send.
                     items:
                       type: string
                     type: array
                   allowCredentials:
-                    description: 'Let them send cookies and client certificates. Default: false.'
+                    description: 'Let those origins send cookies and client certificates. Default: false.'
                     type: boolean
                   rootPath:
-                    description: The prefix under which a proxy shows this server, such as /llm. Routes answer with it
-                      and without.
+                    description: The prefix under which a proxy exposes this server, such as /llm. Routes answer with
+                      and without it.
                     pattern: ^/
                     type: string
                   noUi:
@@ -483,20 +483,20 @@ spec:
                     maxItems: 8
                     type: array
                   metricLabelsHeader:
-                    description: 'The header that has their values, as a JSON object. Default: x-custom-labels.'
+                    description: 'The header that has the values of metricLabels, as a JSON object. Default: x-custom-labels.'
                     pattern: ^[a-zA-Z0-9_-]+$
                     type: string
                   disableLogRequests:
                     description: 'Do not log a line for each request. Default: false.'
                     type: boolean
                   requestLogFormat:
-                    description: 'The form of that line. Default: text.'
+                    description: 'The format of a request''s log line. Default: text.'
                     enum:
                     - text
                     - json
                     type: string
                   logPrompts:
-                    description: 'Add the prompt to that line. Default: false.'
+                    description: 'Add the prompt to a request''s log line. Default: false.'
                     type: boolean
                   maxLogLen:
                     description: 'The most characters of a prompt that are logged. Default: 1000.'
@@ -508,7 +508,7 @@ spec:
                     description: 'Do not log a throughput line every 10 seconds under load. Default: false.'
                     type: boolean
                   timeoutKeepAlive:
-                    description: 'How long an idle connection is kept. Let it be longer than a proxy''s in front, which
+                    description: 'How long an idle connection is kept. Make it longer than a proxy''s idle timeout, which
                       is often 60 s. Default: 75.'
                     anyOf:
                     - type: integer
@@ -528,14 +528,15 @@ spec:
                 description: Where downloaded models are kept.
                 properties:
                   size:
-                    description: The most room that they may take, such as 200Gi; unused ones go first. Unset means 100Gi.
+                    description: The most disk space for downloads, such as 200Gi. Unused models are evicted first. Unset
+                      means 100Gi.
                     anyOf:
                     - type: integer
                     - type: string
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
                     x-kubernetes-int-or-string: true
                   claimName:
-                    description: A PersistentVolumeClaim to keep them on, which pods may share. Unset means an emptyDir.
+                    description: A PersistentVolumeClaim (PVC) for the cache, which pods may share. Unset means an emptyDir.
                       Editing it replaces the pods.
                     minLength: 1
                     type: string
@@ -550,7 +551,7 @@ spec:
                     type: string
                 type: object
               credentials:
-                description: How the pods prove themselves to a model's source. Editing it replaces the pods.
+                description: How the pods authenticate to a model's source. Editing it replaces the pods.
                 properties:
                   secretName:
                     description: 'A Secret whose entries become environment variables: HF_TOKEN for the hub, or AWS_ACCESS_KEY_ID
@@ -664,7 +665,8 @@ spec:
             description: What the operator last saw.
             properties:
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 until the operator has seen it.
+                description: The generation of the spec that this status describes; -1 until the operator has seen the
+                  spec.
                 type: integer
               phase:
                 description: Switching changes the model in running pods, and Updating replaces the pods. Paused means
@@ -687,7 +689,7 @@ spec:
                       description: Ready, Reconciling, Stalled or Available.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
@@ -700,7 +702,7 @@ spec:
                       description: Why, in a sentence.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it speaks of.
+                      description: The generation of the spec that the condition describes.
                       type: integer
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -737,7 +739,7 @@ spec:
                 description: The label selector of the pods, for autoscalers.
                 type: string
               pods:
-                description: The pods, but for those on their way out.
+                description: The pods that are not terminating.
                 items:
                   description: What one pod is doing.
                   properties:
@@ -745,32 +747,34 @@ spec:
                       description: The pod's name.
                       type: string
                     phase:
-                      description: The server's phase, or else Pending, Unschedulable, Failing or Unreachable.
+                      description: The server's phase, or else Pending, Unschedulable, Starting, Failing or Unreachable.
+                        Others may be added.
                       type: string
                     ready:
-                      description: Whether the Service sends it requests.
+                      description: Whether the Service sends requests to the pod.
                       type: boolean
                     revision:
-                      description: The revision that it answers with.
+                      description: The revision that the pod serves.
                       type: string
                     model:
                       description: That revision's source.
                       type: string
                     progress:
-                      description: How far its download is, in steps of 10%.
+                      description: The progress of the pod's download, in steps of 10%.
                       type: string
                     switch:
                       description: A pod's move to the wanted revision, while it lasts.
                       properties:
                         attempt:
-                          description: The attempt that it belongs to.
+                          description: The attempt that the switch belongs to.
                           type: integer
                         since:
-                          description: When it began. rollout.switchTimeout counts from here.
+                          description: When the switch began. rollout.switchTimeout counts from here.
                           format: date-time
                           type: string
                         deaths:
-                          description: How often the container had died by then. Unset if the pod was in trouble already.
+                          description: How often the container had exited by then. Unset if the pod served no model when
+                            the switch began.
                           type: integer
                       required:
                       - attempt
@@ -807,26 +811,25 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               previous:
-                description: The source and aliases of the revision that was good before that one. Its names still answer.
+                description: The source and aliases of the revision that was good before lastGood. These names still answer.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               vectorSpace:
-                description: A fingerprint of the last good embedding model. One with another needs rollout.allowEmbeddingChange.
+                description: A fingerprint of the last good embedding model. A switch to another needs rollout.allowEmbeddingChange.
                 type: string
               nextTemplate:
                 description: The wanted pod template, while it is not the last good one.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               upgrading:
-                description: It is moving to the chart's new server image or defaults, and other ModelServers wait for
-                  it.
+                description: The pods are moving to the chart's new server image or defaults, and other ModelServers wait
+                  their turn.
                 type: boolean
               room:
                 description: How many pods the cluster had room for, if that was fewer than wanted.
                 type: integer
               failure:
-                description: Why the wanted revision was given up. Any edit of the spec clears it, but for `replicas`
-                  and `rollout.paused`.
+                description: Why the wanted revision was given up. Any edit clears it, except one of `replicas` or `rollout.paused`.
                 properties:
                   revision:
                     description: None if the request to switch could not even be read.
@@ -847,8 +850,7 @@ spec:
                 - message
                 type: object
               attempt:
-                description: Goes up with each such edit and each failure. Pods repeat it, to show that they have their
-                  latest orders.
+                description: Goes up with each such edit and each failure. Pods echo it to confirm their latest assignment.
                 type: integer
               specHash:
                 description: A hash of what the current attempt asks for, by which the next edit is noticed.

@@ -20,7 +20,7 @@
   "HTTPS_PROXY" .proxy.https
   "NO_PROXY" (join "," .proxy.noProxy) }}
 {{- if .caBundle.configMapName }}
-  {{- /* The hub's client reads the first, and botocore the second. */}}
+  {{- /* The hub's client reads SSL_CERT_FILE, and botocore reads AWS_CA_BUNDLE. */}}
   {{- range list "SSL_CERT_FILE" "AWS_CA_BUNDLE" }}
     {{- $_ := set $variables . "/etc/hotseat/ca/ca.crt" }}
   {{- end }}

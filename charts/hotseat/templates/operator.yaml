@@ -6,7 +6,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "hotseat.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so two must never run at once. Models serve while it is down.
+  # There is no leader election, so two operators must never run at once. Models serve while none runs.
   replicas: 1
   strategy:
     type: Recreate

@@ -38,7 +38,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
-  # No pod is given up for one whose claim does not exist.
+  # The operator checks that a new pod's PVCs exist before it removes an old pod.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]

@@ -56,7 +56,7 @@ class KubernetesApi:
             raise
 
     async def find(self, kind: str, namespace: str | None, **selectors: str) -> list[Object]:
-        """In all namespaces if none is given."""
+        """Lists the objects of a kind, in all namespaces if none is given."""
         found = await self._call("GET", _path(kind, namespace), None, "application/json", **selectors)
         return [{"apiVersion": found["apiVersion"], "kind": kind} | item for item in found["items"]]
 
@@ -69,7 +69,7 @@ class KubernetesApi:
         await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
 
     async def apply(self, body: Object, **query: str) -> None:
-        """Server-side apply. Fields are taken from other managers only in an object known by its UID as ours."""
+        """Server-side apply. It takes fields from other managers only if a UID shows that the object is owned."""
         force = "true" if "uid" in body["metadata"] else "false"
         text = _as_yaml(body)
         await self._call("PATCH", _path_of(body), text, _APPLY_PATCH, fieldManager=FIELD_MANAGER, force=force, **query)
@@ -81,11 +81,12 @@ class KubernetesApi:
             if exists:
                 await self.apply(body, dryRun="All")
             else:
-                # Unlike an apply, this fails if somebody else has an object of the name.
+                # Unlike an apply, a create fails if somebody else has an object of that name.
                 collection = _path(body["kind"], body["metadata"]["namespace"])
                 await self._call("POST", collection, body, dryRun="All", fieldValidation="Strict")
         except KubernetesError as error:
-            # An apply with an unknown field or a value of the wrong type is answered with 500.
+            # An apply with an unknown field or a value of the wrong type gets a 500, whose message alone tells it
+            # from a fault of the API server.
             malformed = error.code == 500 and ("typed patch" in str(error) or "quantit" in str(error))
             if malformed or error.code in (400, 403, 422) or (error.code == 409 and not exists):
                 return f"Kubernetes refuses the {body['kind']}: {error}"

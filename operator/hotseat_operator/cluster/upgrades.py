@@ -3,13 +3,12 @@
 import asyncio
 
 from hotseat_operator.cluster.api import KubernetesApi
+from hotseat_operator.workloads.names import Key
 from hotseat_spec import KIND
-
-Key = tuple[str, str]
 
 
 class Upgrades:
-    """Those whose status says `upgrading`. They are looked up once, as only this process writes that field."""
+    """The ModelServers whose status says `upgrading`. They are listed once, as only this process writes that field."""
 
     def __init__(self) -> None:
         self._under_way: set[Key] = set()

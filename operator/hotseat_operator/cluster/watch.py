@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 import kopf
 
-from hotseat_operator.workloads.names import SERVER_LABEL
+from hotseat_operator.workloads.names import SERVER_LABEL, Key
 from hotseat_spec import GROUP, PLURAL, VERSION
 
 _CHILDREN = (
@@ -27,25 +27,27 @@ class Watches:
     """One watch for each kind in each namespace, and when each last proved to work.
 
     Events prove nothing, since a quiet cluster has none. So the API server is asked to end every watch after
-    `period` seconds, and a watch works if it keeps reaching that end. One that kopf never started, that cannot
-    connect, or whose connection delivers nothing, does not.
+    `period` seconds, and a watch works if it keeps reaching that end. A watch falls silent if kopf never started it,
+    if it cannot connect, or if its connection delivers nothing.
     """
 
     def __init__(self, namespaces: Sequence[str], period: int = 60) -> None:
-        """No namespaces means all."""
+        """With no `namespaces`, all are watched."""
         self.period = period
         self._namespaces = namespaces
         plurals = (PLURAL, *(plural for _, _, plural in _CHILDREN))
-        self._heard = {(plural, namespace): time.monotonic() for plural in plurals for namespace in namespaces or [""]}
+        self._last_worked = {
+            (plural, namespace): time.monotonic() for plural in plurals for namespace in namespaces or [""]
+        }
 
     def silences(self) -> dict[tuple[str, str], float]:
         """The seconds since each watch last worked, by its resource and its namespace, which is empty for all."""
-        return {watch: time.monotonic() - heard for watch, heard in self._heard.items()}
+        return {watch: time.monotonic() - worked for watch, worked in self._last_worked.items()}
 
-    async def run(self, notify: Callable[[tuple[str, str]], None], failed: Callable[[BaseException], None]) -> None:
+    async def run(self, notify: Callable[[Key], None], failed: Callable[[BaseException], None]) -> None:
         """Calls `notify` with a namespace and a name, until SIGTERM or SIGINT.
 
-        Calls `failed` if kopf gives up a watch. Kopf may then wait for ever for the others, so this may not return.
+        Calls `failed` if kopf gives up a watch. Kopf may then wait for ever for its other tasks, and never return.
         """
 
         def task_ended(task: asyncio.Task[Any]) -> None:
@@ -73,7 +75,7 @@ class Watches:
         settings.watching.server_timeout = self.period
         # A connection that was silently dropped is given up, and tried again.
         settings.watching.client_timeout = settings.watching.inactivity_timeout = self.period * 1.2
-        not_kopfs = asyncio.all_tasks()
+        own_tasks = asyncio.all_tasks()
         tasks = await kopf.spawn_tasks(
             registry=registry,
             settings=settings,
@@ -83,10 +85,10 @@ class Watches:
         )
         for task in tasks:
             task.add_done_callback(task_ended)
-        await kopf.run_tasks(tasks, ignored=not_kopfs)
+        await kopf.run_tasks(tasks, ignored=own_tasks)
 
     async def _log_in(self, **arguments: Any) -> kopf.AiohttpSession:
-        """Kopf's own login, but with a session whose responses we can see. It runs again when the token expires."""
+        """Kopf's own login, but with a session that reports each response. It runs again when the token expires."""
         login = await asyncio.to_thread(kopf.login_via_client, **arguments)
         assert login is not None
         trace = aiohttp.TraceConfig()
@@ -102,4 +104,4 @@ class Watches:
         if "watch" in request.url.query and request.response.ok:
             *_, scope, namespace, plural = request.url.parts
             watch = plural, namespace if scope == "namespaces" else ""
-            request.response.content.on_eof(lambda: self._heard.update({watch: time.monotonic()}))
+            request.response.content.on_eof(lambda: self._last_worked.update({watch: time.monotonic()}))

@@ -8,36 +8,36 @@ from typing import Generic, TypeVar
 
 logger = logging.getLogger(__name__)
 
-Key = TypeVar("Key", bound=Hashable)
+K = TypeVar("K", bound=Hashable)
 
 
-class WorkQueue(Generic[Key]):
+class WorkQueue(Generic[K]):
     def __init__(
-        self, job: Callable[[Key], Awaitable[float | None]], first_backoff: float = 0.5, max_backoff: float = 60
+        self, job: Callable[[K], Awaitable[float | None]], first_backoff: float = 0.5, max_backoff: float = 60
     ) -> None:
         """`job` returns the seconds until it wants to run again for that key, or None."""
         self._job = job
         self._first_backoff = first_backoff
         self._max_backoff = max_backoff
-        self._runnable: asyncio.Queue[Key] = asyncio.Queue()
-        self._asked: set[Key] = set()
-        self._running: dict[Key, float] = {}
-        self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self._backoffs: dict[Key, float] = {}
+        self._runnable: asyncio.Queue[K] = asyncio.Queue()
+        self._pending: set[K] = set()
+        self._running: dict[K, float] = {}
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._backoffs: dict[K, float] = {}
 
-    def add(self, key: Key) -> None:
-        """Asks for a run that starts after this call. Requests that wait together are one."""
+    def add(self, key: K) -> None:
+        """Asks for a run that starts after this call. Several requests that wait for a key make one run."""
         if timer := self._timers.pop(key, None):
             timer.cancel()
-        if key not in self._asked and key not in self._running:
+        if key not in self._pending and key not in self._running:
             self._runnable.put_nowait(key)
-        self._asked.add(key)
+        self._pending.add(key)
 
     def depth(self) -> int:
         """How many keys wait for a worker."""
         return self._runnable.qsize()
 
-    def running(self) -> dict[Key, float]:
+    def running(self) -> dict[K, float]:
         """The seconds that each job in progress has taken so far."""
         return {key: time.monotonic() - start for key, start in self._running.items()}
 
@@ -49,16 +49,16 @@ class WorkQueue(Generic[Key]):
     async def _work(self) -> None:
         while True:
             key = await self._runnable.get()
-            self._asked.remove(key)
+            self._pending.remove(key)
             self._running[key] = time.monotonic()
             delay = await self._attempt(key)
             del self._running[key]
-            if key in self._asked:
+            if key in self._pending:
                 self._runnable.put_nowait(key)
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
-    async def _attempt(self, key: Key) -> float | None:
+    async def _attempt(self, key: K) -> float | None:
         try:
             delay = await self._job(key)
         except Exception:

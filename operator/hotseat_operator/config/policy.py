@@ -1,7 +1,7 @@
 """What a ModelServer may ask of its pods.
 
 The operator makes pods on behalf of people who may not be allowed to, so it must not lend them its rights.
-Where a field can name anything, the policy lists what is allowed: a type or key that is new to it is refused.
+Where a field can name anything, the policy is an allowlist, so that an unknown type or key is refused.
 """
 
 from collections.abc import Iterable, Iterator
@@ -44,7 +44,7 @@ class Policy(Settings):
     annotations: tuple[str, ...] = ("prometheus.io/*",)
     images: tuple[str, ...] = ("*",)
     denied_env: tuple[str, ...] = ("NVIDIA_*",)
-    """NVIDIA's container runtime reads these, and would hand over GPUs that the pod was not given."""
+    """Variables that pod.env may not set. With NVIDIA_*, the container runtime would expose unallocated GPUs."""
 
 
 def violation(spec: ModelServerSpec, policy: Policy) -> str | None:
@@ -70,7 +70,7 @@ def _volumes(pod: dict[str, Any], policy: Policy) -> Iterator[str]:
         for kind in volume:
             if kind != "name" and not _matches(kind, policy.volume_types):
                 yield _unlisted(f"{field} is of the type {kind}", "volumeTypes")
-        # Otherwise the credential would be that of an account which the policy never saw.
+        # With no account named, a projected credential would be the default account's, which the policy never saw.
         if not pod.get("serviceAccountName"):
             for kind in _projections(volume):
                 if kind not in _PLAIN_PROJECTIONS:
@@ -92,7 +92,7 @@ def _mounts(pod: dict[str, Any], policy: Policy) -> Iterator[str]:
     own = [volume.get("name") for volume in pod.get("volumes", ())]
     for index, mount in enumerate(pod.get("volumeMounts", ())):
         field = f"spec.pod.volumeMounts[{index}]"
-        # A host folder that the chart mounts read-only, or only in part, must not be mounted again without that.
+        # The chart may mount a host folder read-only or in part. A second mount of its volume could lift that limit.
         if mount.get("name") not in own:
             yield f"{field} names the volume {mount.get('name')}, which is not in spec.pod.volumes."
         if mount.get("mountPropagation") not in (None, "None") and not policy.mount_propagation:
@@ -104,7 +104,7 @@ def _security_context(pod: dict[str, Any], policy: Policy) -> Iterator[str]:
     for name in context:
         if not _matches(name, policy.security_context_fields):
             yield _unlisted(f"spec.pod.securityContext sets {name}", "securityContextFields")
-    # A null counts too, as it would take the place of our own runAsNonRoot.
+    # A null runAsNonRoot counts too, since it would replace the operator's own `true`.
     may_be_root = context.get("runAsUser") == 0 or context.get("runAsNonRoot", True) is not True
     if may_be_root and not policy.run_as_root:
         yield "spec.pod.securityContext lets the server run as root, which needs the chart value policy.runAsRoot."
@@ -115,7 +115,7 @@ def _metadata(pod: dict[str, Any], policy: Policy) -> Iterator[str]:
         for key in pod.get(field, ()):
             if key.startswith(f"{GROUP}/"):
                 yield f"spec.pod.{field} has the key {key}, but those under {GROUP}/ are the operator's own."
-            # Runtimes, network plugins and webhooks take orders from keys with a domain in them, such as AppArmor's.
+            # Runtimes, network plugins and webhooks act on keys that have a domain, such as AppArmor's.
             elif ("." in key or "/" in key) and not _matches(key, allowed):
                 yield _unlisted(f"spec.pod.{field} has the key {key}", field)
 

@@ -8,7 +8,7 @@ from hotseat_operator.config.policy import Policy
 from hotseat_spec.base import Settings
 from hotseat_spec.settings import PodSettings
 
-# Lists whose entries are merged, and the field that identifies an entry.
+# These lists are merged entry by entry. Each maps to the field that identifies its entries.
 _MERGE_KEYS = {"env": "name", "volumes": "name", "volumeMounts": "mountPath"}
 
 
@@ -16,7 +16,7 @@ class OperatorConfig(Settings):
     server_image: str = Field(min_length=1)
     """The image of a ModelServer with no spec.image."""
     roll_out_server_image: bool = False
-    """Move ModelServers that already serve to that image too, one at a time."""
+    """Also move ModelServers that already serve to `server_image`, one at a time."""
     namespaces: tuple[str, ...] = ()
     """Where to look for ModelServers. Empty means everywhere."""
     pod_defaults: dict[str, Any] = Field(default_factory=dict)

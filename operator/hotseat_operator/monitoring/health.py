@@ -9,19 +9,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from hotseat_operator.cluster.watch import Watches
 from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.monitoring.metrics import OperatorMetrics
+from hotseat_operator.workloads.names import Key
 
-# Enough for a watch to lose one connection and then work.
-_SILENT_PERIODS = 3
-# Every call of a reconcile has a timeout of at most 30 s.
+# Three periods let a watch lose one connection, and then prove that the next one works.
+_MAX_SILENT_PERIODS = 3
+# Each call that a reconcile makes times out within 30 s, so a reconcile that takes this long is stuck.
 _STUCK_SECONDS = 600
 
 
-def problems(watches: Watches, queue: WorkQueue[tuple[str, str]], stuck_after: float = _STUCK_SECONDS) -> list[str]:
-    """What a restart might mend."""
+def problems(watches: Watches, queue: WorkQueue[Key], stuck_after: float = _STUCK_SECONDS) -> list[str]:
+    """The faults that restarting the operator might fix, each as a sentence."""
     silent = [
         f"The watch of {plural} in {namespace or 'all namespaces'} has been silent for {seconds:.0f} s."
         for (plural, namespace), seconds in watches.silences().items()
-        if seconds > _SILENT_PERIODS * watches.period
+        if seconds > _MAX_SILENT_PERIODS * watches.period
     ]
     stuck = [
         f"Reconciling {'/'.join(key)} has taken {seconds:.0f} s."
@@ -33,7 +34,7 @@ def problems(watches: Watches, queue: WorkQueue[tuple[str, str]], stuck_after: f
 
 @asynccontextmanager
 async def serve(
-    host: str | None, port: int, watches: Watches, queue: WorkQueue[tuple[str, str]], metrics: OperatorMetrics
+    host: str | None, port: int, watches: Watches, queue: WorkQueue[Key], metrics: OperatorMetrics
 ) -> AsyncIterator[None]:
     """Answers GET /health and GET /metrics. No host means every address, IPv4 and IPv6."""
 

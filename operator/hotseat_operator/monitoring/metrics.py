@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from hotseat_operator.cluster.watch import Watches
 from hotseat_operator.cluster.work_queue import WorkQueue
+from hotseat_operator.workloads.names import Key
 
-Key = tuple[str, str]
 Job = Callable[[Key], Awaitable[float | None]]
 
 
@@ -48,7 +48,7 @@ class OperatorMetrics:
         for (namespace, name), phase in self._phases.items():
             self._phase.labels(namespace, name, phase).set(1)
         self._depth.set(queue.depth())
-        # In rising order, so that the longest stays.
+        # Each namespace overwrites the resource's gauge, so the longest silence must come last.
         for (plural, _), seconds in sorted(watches.silences().items(), key=lambda item: item[1]):
             self._silence.labels(plural).set(seconds)
         return generate_latest(self._registry)

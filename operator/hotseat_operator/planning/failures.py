@@ -3,29 +3,30 @@
 from datetime import datetime, timedelta
 
 from hotseat_operator.planning.observed import Observed
-from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads.names import timestamp
 from hotseat_spec.server_status import Failure
 from hotseat_spec.status import ModelServerStatus, Switch
 
-# For a kubelet to try twice more to pull an image, and for a Secret that is applied with the edit to appear.
-_GRACE_SECONDS = 40
+# This lets a kubelet retry an image pull twice, and a Secret that is applied along with the edit appear.
+_START_GRACE_SECONDS = 40
 
 
 def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Failure | None:
     template = rollout.wanted.template.id
     pods = [pod for pod in observed.replicas if pod.template == template]
     for pod in pods:
-        # A new pod has taken the place of one that served, so even a passing fault cannot be waited out for ever.
+        # A new pod has replaced a pod that served, so even a transient fault cannot be waited out for ever.
         is_late = rollout.changes_template and _seconds(pod.created, observed.now) > rollout.spec.rollout.switch_timeout
         if (error := rollout.error_of(pod)) and (is_late or not error.transient):
             return error.model_copy(update={"transient": False})
     faults = [_eviction(rollout, status, observed)]
     if rollout.changes_template:
-        grace = min(_GRACE_SECONDS, rollout.spec.rollout.load_timeout)
+        grace = min(_START_GRACE_SECONDS, rollout.spec.rollout.load_timeout)
         faults += [pod.fault for pod in pods if pod.started or _seconds(pod.created, observed.now) > grace]
-        faults += [observed.pods_refused(template, rollout.quota_patience), _not_started(pods, rollout, observed)]
+        faults += [observed.pods_refused(template, rollout.quota_grace_seconds), _not_started(pods, rollout, observed)]
     faults += [_switch_fault(pod, rollout, status, observed.now) for pod in pods]
     fault = next(filter(None, faults), None)
     if fault is None:
@@ -36,24 +37,24 @@ def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Fai
 
 
 def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Switch | None:
-    """The record of the pod's switch, if it is in one. It begins when the pod is first seen to have its order."""
+    """The record of the pod's switch, if any. A switch begins when the pod is first seen with its assignment."""
     wanted = rollout.wanted
-    ordered = pod.started and pod.template == wanted.template.id and pod.aims_at(wanted.revision)
-    if not (rollout.is_trying and ordered) or rollout.passed(pod):
+    is_assigned = pod.started and pod.template == wanted.template.id and pod.wants(wanted.revision)
+    if not (rollout.is_trying and is_assigned) or rollout.passed(pod):
         return None
-    # Each retry after a passing fault gets the full time.
-    if rollout.error_of(pod) and pod.server and pod.server.phase in ("Serving", "Failed"):
+    # The record is dropped between retries, so that each retry after a transient fault gets the full switchTimeout.
+    if rollout.error_of(pod) and pod.is_idle:
         return None
     for known in status.pods:
         if known.name == pod.name and known.switch and known.switch.attempt == rollout.attempt:
             return known.switch
-    # A pod that served nothing may yet die of whatever ailed it before.
+    # A pod that served nothing may crash for an earlier cause, so its exits do not count against the revision.
     deaths = pod.deaths if pod.serving or rollout.changes_template else None
     return Switch(attempt=rollout.attempt, since=timestamp(now), deaths=deaths)
 
 
 def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Explanation | None:
-    """What a server cannot be relied on to report of itself: that it died, or that it hangs."""
+    """The faults that a server cannot be relied on to report itself: it died, or it hangs."""
     switch = switch_of(pod, rollout, status, now)
     if switch is None:
         return None
@@ -70,7 +71,7 @@ def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: da
 
 
 def _eviction(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Explanation | None:
-    """A model that uses up the node's disk or memory would do the same to the pod that takes this one's place."""
+    """A model that uses up the node's disk or memory would get the evicted pod's successor evicted too."""
     switching = {pod.name for pod in status.pods if pod.switch and pod.switch.attempt == rollout.attempt}
     for name, cause in observed.evicted:
         if name in switching:
@@ -87,7 +88,7 @@ def _not_started(pods: list[Pod], rollout: Rollout, observed: Observed) -> Expla
             return Explanation(
                 "PodNotStarted", f"Pod {pod.name} did not start within rollout.loadTimeout ({limit:g} s)."
             )
-    return late[0].unschedulable if min(len(late), observed.unplaced) > rollout.surplus else None
+    return late[0].unschedulable if min(len(late), observed.pods_without_room) > rollout.excess_replicas else None
 
 
 def _seconds(start: datetime, end: datetime) -> float:

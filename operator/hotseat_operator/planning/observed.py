@@ -1,10 +1,11 @@
-"""All that the plan may know of one ModelServer, as plain data."""
+"""All that planning may know of one ModelServer, as plain data."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
 from hotseat_operator.config.settings import OperatorConfig
-from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.workloads.children import Owner
 from hotseat_operator.workloads.names import TEMPLATE_LABEL, Object
 
@@ -16,12 +17,12 @@ class Observed:
     now: datetime
     config: OperatorConfig
     children: tuple[Object, ...] = ()
-    """Its ConfigMaps, and the Deployment, Service and PodDisruptionBudget of its name, whoever owns them."""
+    """The owned ConfigMaps, and any Deployment, Service or PodDisruptionBudget with the ModelServer's name."""
     pods: tuple[Pod, ...] = ()
     evicted: tuple[tuple[str, str], ...] = ()
-    """The name of each pod that a kubelet has evicted, and what it said."""
-    missing_claim: str | None = None
-    """A claim that the spec names, but that does not exist."""
+    """The name of each pod that a kubelet has evicted, and the kubelet's message."""
+    missing_pvc: str | None = None
+    """A PersistentVolumeClaim that the spec names, but that does not exist."""
     refusal: str | None = None
     """What the API server said against an object that the plan wants to apply."""
     may_upgrade: bool = False
@@ -29,12 +30,12 @@ class Observed:
 
     @property
     def replicas(self) -> list[Pod]:
-        """The pods that are not on their way out, in a fixed order."""
+        """The pods that are not terminating, in a fixed order."""
         return sorted((pod for pod in self.pods if not pod.terminating), key=lambda pod: pod.name)
 
     @property
-    def unplaced(self) -> int:
-        """How many pods the cluster has no room for. One that waits for a departing pod's place does not count."""
+    def pods_without_room(self) -> int:
+        """How many pods cannot be scheduled, leaving out those that only wait for a terminating pod's place."""
         waiting = sum(pod.unschedulable is not None for pod in self.replicas)
         return max(0, waiting - sum(pod.terminating and pod.started for pod in self.pods))
 
@@ -45,8 +46,8 @@ class Observed:
     def child(self, kind: str, name: str) -> Object | None:
         return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
 
-    def pods_refused(self, template_id: str, patience: float = 0) -> Explanation | None:
-        """Why pods of this template cannot even be created. An exceeded quota counts after `patience` seconds."""
+    def pods_refused(self, template_id: str, quota_grace: float = 0) -> Explanation | None:
+        """Why pods of this template cannot even be created. An exceeded quota counts after `quota_grace` seconds."""
         deployment = self.deployment
         if not deployment or template_of(deployment) != template_id:
             return None
@@ -55,9 +56,10 @@ class Observed:
             return None
         for condition in status.get("conditions", ()):
             if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
-                if patience and "exceeded quota" in condition.get("message", ""):
+                # Every refusal has the reason FailedCreate, so only the message tells a quota from the rest.
+                if quota_grace and "exceeded quota" in condition.get("message", ""):
                     lasted = self.now - datetime.fromisoformat(condition["lastTransitionTime"])
-                    if lasted.total_seconds() < patience or any(pod.terminating for pod in self.pods):
+                    if lasted.total_seconds() < quota_grace or any(pod.terminating for pod in self.pods):
                         return None
                 return Explanation("PodsRefused", f"Pods cannot be created: {condition.get('message')}")
         return None

@@ -1,13 +1,18 @@
-"""What the plan needs to know about a pod, read from the Pod object and the server's own status."""
+"""What planning needs to know about a pod, read from the Pod object and from its server's /status.
+
+The server may be older or newer than the operator. Only this module reads meaning into its `phase`, which is an open
+string: a phase that is not named here counts as work in progress, which rollout.switchTimeout bounds.
+"""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Self
 
 from pydantic import ValidationError
 
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.workloads.names import (
     ASSIGNED_AT_ANNOTATION,
     ASSIGNMENT_ANNOTATION,
@@ -16,44 +21,37 @@ from hotseat_operator.workloads.names import (
     Object,
 )
 from hotseat_spec.assignment import Assignment, Revision, same_revision
-from hotseat_spec.server_status import RevisionStatus, ServerStatus
+from hotseat_spec.server_status import Failure, Progress, RevisionStatus, ServerStatus
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
-_KILLED = 137
-_MISSING = r'(secret|configmap) "([^"]+)" not found'
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """A CamelCase reason and a sentence, as conditions and Events have them."""
-
-    reason: str
-    message: str
+_SIGKILL_EXIT_CODE = 137
+# The kubelet names a missing Secret or ConfigMap only in its message. No field has the name.
+_NOT_FOUND = r'(secret|configmap) "([^"]+)" not found'
 
 
 @dataclass(frozen=True)
 class Pod:
     name: str
     template: str
-    """The id of the template that it was made from."""
+    """The id of the pod template that the pod was made from."""
     created: datetime
     started: bool = False
-    """Its container has run, though it may not be running now."""
+    """The container has run, though it may not be running now."""
     ready: bool = False
     terminating: bool = False
     assignment: Assignment | None = None
-    """None until the operator has given it one; till then it follows its template's ConfigMap."""
+    """None until the operator annotates the pod. Until then, the pod follows its template's ConfigMap."""
     assigned_at: datetime | None = None
     server: ServerStatus | None = None
     """None if /status did not answer."""
     unschedulable: Explanation | None = None
     fault: Explanation | None = None
-    """Why its container cannot start or keep running."""
+    """Why the container cannot start or keep running."""
     deaths: int = 0
-    """How often its container has ended."""
+    """How often the container has exited."""
     last_exit: str = ""
-    """How it last did, as the end of a sentence."""
+    """How the container last exited, worded as the end of a sentence."""
 
     @classmethod
     def of(cls, pod: Object, server: ServerStatus | None, mount_failures: Iterable[str] = ()) -> Self:
@@ -67,7 +65,7 @@ class Pod:
             cause = scheduled.get("message", "").partition(" preemption:")[0]
             unschedulable = Explanation("Unschedulable", f"Pod {name} cannot be scheduled: {cause}")
         container = _container(pod)
-        missing = (_missing(metadata, message) for message in mount_failures)
+        missing = (_missing_object(metadata, message) for message in mount_failures)
         # The restart count goes up only when the next container starts.
         state = container.get("state", {})
         is_dead = "terminated" in state or ("waiting" in state and "terminated" in container.get("lastState", {}))
@@ -84,54 +82,81 @@ class Pod:
             unschedulable=unschedulable,
             fault=None if server else _fault(metadata, container) or next(filter(None, missing), None),
             deaths=container.get("restartCount", 0) + is_dead,
-            last_exit=_last_exit(container) if _last_end(container) else "",
+            last_exit=_last_exit(container) if _last_termination(container) else "",
         )
 
     @property
     def serving(self) -> str | None:
-        """The id of the revision that it answers with."""
+        """The id of the revision that answers the pod's requests."""
         return self.server.serving.id if self.server and self.server.serving else None
 
     @property
-    def aim(self) -> Revision | RevisionStatus | None:
-        """The revision that it was last asked for."""
+    def wanted(self) -> Revision | RevisionStatus | None:
+        """The revision that the pod was last asked for."""
         if self.assignment:
             return self.assignment.wanted
         return self.server.wanted if self.server else None
 
-    def aims_at(self, revision: Revision) -> bool:
-        return self.aim is not None and self.aim.id == revision.id
+    @property
+    def error(self) -> Failure | None:
+        return self.server.error if self.server else None
+
+    @property
+    def download(self) -> Progress | None:
+        progress = self.server.progress if self.server else None
+        return progress if progress and progress.step == "Downloading" else None
+
+    def wants(self, revision: Revision) -> bool:
+        return self.wanted is not None and self.wanted.id == revision.id
 
     def serves(self, revision: Revision | RevisionStatus) -> bool:
         serving = self.server.serving if self.server else None
         return serving is not None and same_revision(serving, revision)
 
     @property
-    def is_moving(self) -> bool:
-        """It does not serve what it was asked for, by the operator's account or by its own."""
-        aims = (self.aim, self.server.wanted if self.server else None)
-        return not all(aim and self.serves(aim) for aim in aims)
+    def has_failed(self) -> bool:
+        """Whether the server has no model, and is not loading one. `error` cannot tell: it stays during a retry."""
+        return self.server is not None and self.server.phase == "Failed"
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the server is taking no step of a switch, as when it waits to retry."""
+        return self.has_failed or (self.server is not None and self.server.phase == "Serving")
+
+    @property
+    def rejects_assignment(self) -> bool:
+        """Whether the server cannot parse its assignment, which is the only error that names no revision."""
+        return self.error is not None and self.error.revision is None
+
+    @property
+    def has_read_attempt(self) -> bool:
+        """Whether the server reports the attempt number that the pod's annotation has."""
+        return self.server is not None and (self.assignment is None or self.assignment.attempt == self.server.attempt)
+
+    @property
+    def is_in_transition(self) -> bool:
+        """Whether the pod does not serve what it was asked for, going by its annotation or by its own status."""
+        revisions = (self.wanted, self.server.wanted if self.server else None)
+        return not all(revision and self.serves(revision) for revision in revisions)
 
     @property
     def takes_requests(self) -> bool:
-        """With the revision that it was asked for."""
-        return self.ready and self.server is not None and self.server.ready and not self.is_moving
+        """Whether the pod is in the Service, and answers with the revision that it was asked for."""
+        return self.ready and self.server is not None and self.server.ready and not self.is_in_transition
 
     @property
     def is_steady(self) -> bool:
-        """It takes requests, and has no order, read or unread, that would stop it."""
-        if self.server is None or not self.takes_requests:
-            return False
-        return self.assignment is None or self.assignment.attempt == self.server.attempt
+        """Whether the pod takes requests, and has no assignment, read or unread, that would stop it."""
+        return self.takes_requests and self.has_read_attempt
 
     @property
     def has_left(self) -> bool:
-        """It was told to leave the Service for a switch, and is not back."""
+        """Whether the pod was told to leave the Service for a switch, and is not back yet."""
         return self.assignment is not None and self.assignment.mode == "leave" and not self.is_steady
 
 
 def has_ended(pod: Object) -> bool:
-    """An evicted pod stays in the API, but it is no replica."""
+    """An evicted pod stays in the API, but no longer counts as a replica."""
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 
 
@@ -141,12 +166,12 @@ def evictions(pods: Iterable[Object]) -> tuple[tuple[str, str], ...]:
 
 
 def is_being_created(pod: Object) -> bool:
-    """A pod whose volumes cannot be mounted stays so, and only its Events tell why."""
+    """A pod whose volumes cannot be mounted stays in ContainerCreating, and only its Events tell why."""
     return bool(_container(pod).get("state", {}).get("waiting", {}).get("reason") == "ContainerCreating")
 
 
 def address(pod: Object) -> str | None:
-    """Where the pod's server listens, if it runs and is not on its way out."""
+    """Where the pod's server listens, if its container runs and the pod is not terminating."""
     if "deletionTimestamp" in pod["metadata"] or "running" not in _container(pod).get("state", {}):
         return None
     ip: str | None = pod["status"].get("podIP")
@@ -167,14 +192,15 @@ def _assignment(metadata: Object) -> Assignment | None:
 
 def _assigned_at(metadata: Object) -> datetime | None:
     try:
-        return datetime.fromisoformat(metadata.get("annotations", {}).get(ASSIGNED_AT_ANNOTATION, "")).astimezone()
+        time = datetime.fromisoformat(metadata.get("annotations", {}).get(ASSIGNED_AT_ANNOTATION, ""))
     except ValueError:
         return None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-def _missing(metadata: Object, message: str) -> Explanation | None:
-    match = re.search(_MISSING, message)
-    # Our own ConfigMap is ours to put back.
+def _missing_object(metadata: Object, message: str) -> Explanation | None:
+    match = re.search(_NOT_FOUND, message)
+    # The operator recreates the template's own ConfigMap, so its absence is no fault of the pod.
     if match is None or match[2].endswith(f"-{metadata['labels'].get(TEMPLATE_LABEL)}"):
         return None
     kind = "Secret" if match[1] == "secret" else "ConfigMap"
@@ -189,10 +215,10 @@ def _fault(metadata: Object, container: Object) -> Explanation | None:
     if reason in _IMAGE_FAULTS:
         return Explanation("ImageNotPulled", f"Pod {name} cannot pull the image {container['image']}: {detail}")
     if reason in _START_FAULTS:
-        return _missing(metadata, detail) or Explanation("PodCannotStart", f"Pod {name} cannot start: {detail}")
+        return _missing_object(metadata, detail) or Explanation("PodCannotStart", f"Pod {name} cannot start: {detail}")
 
-    # A crash loop passes through Running and Terminated too, and should read the same throughout.
-    end = _last_end(container)
+    # A crash loop also passes through Running and Terminated, and the fault must stay the same throughout.
+    end = _last_termination(container)
     looping = reason == "CrashLoopBackOff" or (container.get("restartCount", 0) >= 2 and not container.get("ready"))
     if not (end and looping):
         return None
@@ -201,15 +227,15 @@ def _fault(metadata: Object, container: Object) -> Explanation | None:
     return Explanation("PodCrashing", f"Pod {name} keeps exiting, last {_last_exit(container)}")
 
 
-def _last_end(container: Object) -> Object:
+def _last_termination(container: Object) -> Object:
     states = (container.get("state", {}), container.get("lastState", {}))
     return next((state["terminated"] for state in states if "terminated" in state), {})
 
 
 def _last_exit(container: Object) -> str:
-    end = _last_end(container)
+    end = _last_termination(container)
     if end.get("reason") == "OOMKilled":
         return "because memory ran out. Raise resources.limits.memory."
-    # What a killed process last logged has nothing to do with its end.
-    last_words = "" if end.get("exitCode") == _KILLED else end.get("message", "").strip().rpartition("\n")[2]
-    return f"with code {end.get('exitCode')}" + (f": {last_words}" if last_words else ".")
+    # The last line that a killed process logged does not explain its exit.
+    last_line = "" if end.get("exitCode") == _SIGKILL_EXIT_CODE else end.get("message", "").strip().rpartition("\n")[2]
+    return f"with code {end.get('exitCode')}" + (f": {last_line}" if last_line else ".")

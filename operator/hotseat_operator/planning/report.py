@@ -1,29 +1,23 @@
 """Puts a rollout into words: the phase, the conditions and the Events."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from hotseat_operator.planning import failures
+from hotseat_operator.planning.actions import PostEvent
 from hotseat_operator.planning.observed import Observed
-from hotseat_operator.planning.pods import Explanation, Pod
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads.names import STATUS_PORT, timestamp
 from hotseat_spec.server_status import Progress
 from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, Switch
 
-# The API server refuses an Event with more.
+# The API server refuses an Event with a longer message.
 _MAX_MESSAGE_LENGTH = 1024
 
 
-@dataclass(frozen=True)
-class Event:
-    type: Literal["Normal", "Warning"]
-    reason: str
-    message: str
-
-
 def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
-    """The one thing that a user most needs to know."""
+    """The phase, and the one thing about it that a user most needs to know."""
     if trouble := _trouble(rollout, observed):
         return "Stalled", trouble
     pods, count = observed.replicas, rollout.spec.replicas
@@ -41,16 +35,16 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
     if count and rollout.changes_template:
         downtime = " With one replica, nothing serves until the new pod is ready." if count == 1 else ""
         cause = "The chart's server image or defaults" if rollout.upgrading else "The pod template"
-        note = Explanation("ReplacingPods", f"{cause} changed, so new pods will serve {model}.{downtime}")
+        why = Explanation("ReplacingPods", f"{cause} changed, so new pods will serve {model}.{downtime}")
     elif count and (rollout.changes_revision or any(_is_switching(pod, revision.id) for pod in pods)):
-        phase, note = "Switching", Explanation("Switching", f"Switching to {model}.")
+        phase, why = "Switching", Explanation("Switching", f"Switching to {model}.")
     elif len(pods) > count:
-        note = Explanation("ScalingDown", f"Going down to {count} replicas.")
+        why = Explanation("ScalingDown", f"Going down to {count} replicas.")
     elif len(pods) == count and all(pod.ready and rollout.passed(pod) for pod in pods):
-        note = Explanation("ApplyingSettings", "Passing the new settings to the pods.")
+        why = Explanation("ApplyingSettings", "Passing the new settings to the pods.")
     else:
-        phase, note = "Starting", Explanation("Starting", f"Starting {model}.")
-    return phase, _obstacle(observed) or note
+        phase, why = "Starting", Explanation("Starting", f"Starting {model}.")
+    return phase, _obstacle(observed) or why
 
 
 def _is_switching(pod: Pod, revision: str) -> bool:
@@ -62,17 +56,17 @@ def _is_settled(pod: Pod, rollout: Rollout) -> bool:
 
 
 def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Explanation | None:
-    """Once the pods that may move have arrived."""
-    count, limit, wanted = rollout.spec.replicas, rollout.limit, rollout.wanted
+    """Explains a pause, once every pod that was allowed to move serves the wanted release."""
+    count, limit, wanted = rollout.spec.replicas, rollout.max_updated, rollout.wanted
     if limit is None or not count or not (rollout.changes_revision or rollout.changes_template):
         return None
     new = [
         pod
         for pod in pods
-        if pod.template == wanted.template.id and (rollout.changes_template or pod.aims_at(wanted.revision))
+        if pod.template == wanted.template.id and (rollout.changes_template or pod.wants(wanted.revision))
     ]
     passed = sum(_is_settled(pod, rollout) for pod in new)
-    if passed < limit or any(pod.aims_at(wanted.revision) and not _is_settled(pod, rollout) for pod in new):
+    if passed < limit or any(pod.wants(wanted.revision) and not _is_settled(pod, rollout) for pod in new):
         return None
     progress = f"{passed} of {count} replicas are updated to {model}."
     if rollout.spec.rollout.paused:
@@ -83,27 +77,25 @@ def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Explanation | None:
 def _trouble(rollout: Rollout, observed: Observed) -> Explanation | None:
     if rollout.failure:
         return Explanation(rollout.failure.reason, rollout.failure.message)
-    if observed.missing_claim:
+    if observed.missing_pvc:
         where = f"in namespace {observed.owner.namespace}"
-        return Explanation("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_claim} {where}.")
+        return Explanation("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_pvc} {where}.")
     template = rollout.wanted.template.id
     for pod in observed.replicas:
         if pod.template != template:
             continue
-        error = pod.server.error if pod.server else None
-        # An error that names no revision is about an assignment that the server could not read.
-        if error and (error.revision is None or rollout.error_of(pod)):
-            return Explanation(error.reason, error.message)
+        if pod.error and (pod.rejects_assignment or rollout.error_of(pod)):
+            return Explanation(pod.error.reason, pod.error.message)
         if pod.fault:
             return pod.fault
-    return observed.pods_refused(template, rollout.quota_patience)
+    return observed.pods_refused(template, rollout.quota_grace_seconds)
 
 
 def _obstacle(observed: Observed) -> Explanation | None:
-    """What holds a rollout up but may well pass by itself, as when a cluster autoscaler adds a node."""
-    leaving = any(pod.terminating for pod in observed.pods)
+    """What holds a rollout up but may well clear by itself, as when a cluster autoscaler adds a node."""
+    is_terminating = any(pod.terminating for pod in observed.pods)
     for pod in observed.replicas:
-        if pod.unschedulable and not leaving:
+        if pod.unschedulable and not is_terminating:
             return pod.unschedulable
         if pod.ready and pod.server is None:
             return Explanation("PodUnreachable", f"Pod {pod.name} does not answer the operator on port {STATUS_PORT}.")
@@ -111,15 +103,15 @@ def _obstacle(observed: Observed) -> Explanation | None:
 
 
 def status_of(
-    before: ModelServerStatus, observed: Observed, phase: Phase, note: Explanation, rollout: Rollout | None = None
+    before: ModelServerStatus, observed: Observed, *, phase: Phase, why: Explanation, rollout: Rollout | None
 ) -> ModelServerStatus:
-    """The new status. With no rollout, what the old one remembers is kept."""
+    """The new status. With no rollout, everything that the old status remembers of one is kept."""
     pods = observed.replicas
     ready = sum(pod.ready for pod in pods)
     fields: dict[str, Any] = {
         "observed_generation": observed.generation,
         "phase": phase,
-        "conditions": _conditions(before, observed, phase, note, ready),
+        "conditions": _conditions(before, observed, phase=phase, why=why, ready=ready),
         "replicas": len(pods),
         "ready_replicas": ready,
         "selector": observed.owner.selector,
@@ -137,7 +129,7 @@ def status_of(
         updated_replicas=sum(map(rollout.passed, pods)),
         wanted=rollout.wanted.revision.status(),
         pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed.now)) for pod in pods),
-        last_good=rollout.good,
+        last_good=rollout.last_good,
         previous=rollout.previous,
         vector_space=rollout.vector_space,
         next_template=rollout.wanted.template if rollout.changes_template else None,
@@ -161,14 +153,14 @@ def _pod_status(pod: Pod, switch: Switch | None) -> PodStatus:
         ready=pod.ready,
         revision=pod.serving,
         model=server.serving.source if server.serving else None,
-        progress=_download(server.progress),
+        progress=_download_text(pod.download),
         switch=switch,
     )
 
 
-def _download(progress: Progress | None) -> str | None:
-    """Coarse, since each change is a write to the API server."""
-    if progress is None or progress.step != "Downloading" or progress.total_bytes <= 0:
+def _download_text(progress: Progress | None) -> str | None:
+    """Moves in steps of 10%, since each change is a write to the API server."""
+    if progress is None or progress.total_bytes <= 0:
         return None
     total = progress.total_bytes
     size = f"{total / 2**30:.1f} GiB" if total >= 2**30 else f"{total / 2**20:.0f} MiB"
@@ -176,16 +168,16 @@ def _download(progress: Progress | None) -> str | None:
 
 
 def _conditions(
-    before: ModelServerStatus, observed: Observed, phase: Phase, note: Explanation, ready: int
+    before: ModelServerStatus, observed: Observed, *, phase: Phase, why: Explanation, ready: int
 ) -> tuple[Condition, ...]:
-    def condition(type: str, holds: bool, why: Explanation) -> Condition:
+    def condition(type: str, holds: bool, explanation: Explanation) -> Condition:
         old = before.condition(type)
         status: Literal["True", "False"] = "True" if holds else "False"
         return Condition(
             type=type,
             status=status,
-            reason=why.reason,
-            message=why.message,
+            reason=explanation.reason,
+            message=explanation.message,
             observed_generation=observed.generation,
             last_transition_time=(
                 old.last_transition_time if old and old.status == status else timestamp(observed.now)
@@ -195,15 +187,15 @@ def _conditions(
     stalled, reconciling, quiet = phase == "Stalled", phase not in ("Ready", "Stalled"), Explanation(phase, "")
     answers = Explanation("PodsReady", "A model answers.") if ready else Explanation("NoPodReady", "No model answers.")
     return (
-        condition("Ready", phase == "Ready", note),
-        condition("Reconciling", reconciling, note if reconciling else quiet),
-        condition("Stalled", stalled, note if stalled else quiet),
+        condition("Ready", phase == "Ready", why),
+        condition("Reconciling", reconciling, why if reconciling else quiet),
+        condition("Stalled", stalled, why if stalled else quiet),
         condition("Available", ready > 0, answers),
     )
 
 
-def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[Event, ...]:
-    """An Event when the headline changes, but not when only its details do."""
+def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[PostEvent, ...]:
+    """An Event when the phase, the attempt or the Ready condition's reason changes, but not for a new message."""
     old, new = before.condition("Ready"), after.condition("Ready")
     assert new is not None
     if old and (old.reason, before.phase, before.attempt) == (new.reason, after.phase, after.attempt):
@@ -212,4 +204,4 @@ def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[Event, 
     if after.failure and after.last_good and not before.failure:
         message = f"Returning to {after.last_good.revision.model.source}: {message}"
     warn = after.phase == "Stalled" or new.reason in ("ReplacingPods", "Unschedulable", "PodUnreachable")
-    return (Event("Warning" if warn else "Normal", new.reason, message[:_MAX_MESSAGE_LENGTH]),)
+    return (PostEvent("Warning" if warn else "Normal", new.reason, message[:_MAX_MESSAGE_LENGTH]),)

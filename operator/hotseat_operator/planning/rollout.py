@@ -3,89 +3,97 @@
 from dataclasses import dataclass
 
 from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.reasons import Rule
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.server_status import Failure
 from hotseat_spec.settings import ModelServerSpec, ModelSettings
 from hotseat_spec.status import Release
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rollout:
+    """Most fields are stored in ModelServerStatus, which describes them."""
+
     spec: ModelServerSpec
     spec_hash: str
     attempt: int
     wanted: Release
-    good: Release | None
+    last_good: Release | None
     failure: Failure | None
-    room: int | None = None
-    """How many pods could be scheduled before the template changed, if not all."""
-    previous: ModelSettings | None = None
-    """The names of the revision that was good before `good`."""
-    vector_space: str | None = None
-    """That of the last good embedding model."""
-    held_back: bool = False
-    """No pod is to be given up for the wanted release yet."""
-    upgrading: bool = False
+    room: int | None
+    previous: ModelSettings | None
+    vector_space: str | None
+    upgrading: bool
     """Only the chart's image or defaults make the wanted template differ from the last good one."""
+    template_rule: Rule
+    """Why the wanted release has the pod template that it has."""
+    transitions: tuple[Rule, ...]
+    """What this reconcile found: a new attempt, and then a promotion or a rollback."""
+    held_back: Rule | None = None
+    """Why no pod may be given up for the wanted release yet."""
 
     @property
     def target(self) -> Release:
         """What the pods should run now."""
-        return self.good if self.good and (self.failure or self.held_back) else self.wanted
+        return self.last_good if self.last_good and (self.failure or self.held_back) else self.wanted
 
     @property
     def changes_template(self) -> bool:
-        return self.good is not None and self.good.template.id != self.wanted.template.id
+        return self.last_good is not None and self.last_good.template.id != self.wanted.template.id
 
     @property
     def changes_revision(self) -> bool:
-        return self.good is not None and self.good.revision.id != self.wanted.revision.id
+        return self.last_good is not None and self.last_good.revision.id != self.wanted.revision.id
 
     @property
     def is_trying(self) -> bool:
-        """The pods are on their way from a good release to an untried one."""
+        """Whether the pods are on their way from a good release to an untried one."""
         return (self.changes_template or self.changes_revision) and not (self.failure or self.held_back)
 
     @property
-    def budget(self) -> int:
-        """How many replicas may be unavailable."""
+    def max_unavailable(self) -> int:
+        """rollout.maxUnavailable as a number of replicas. This is the rollout's budget."""
         allowed = self.spec.rollout.max_unavailable
         return allowed if isinstance(allowed, int) else max(1, self.spec.replicas * int(allowed[:-1]) // 100)
 
     @property
-    def quota_patience(self) -> float:
-        """The pod that makes way counts against a quota until it has drained, and the ReplicaSet then backs off."""
-        return self.spec.rollout.drain_timeout + 60 if self.changes_template else 0
-
-    @property
-    def surplus(self) -> int:
-        """How many replicas are known not to fit in the cluster."""
-        return 0 if self.room is None else max(0, self.spec.replicas - self.room)
-
-    @property
-    def limit(self) -> int | None:
-        """The number of pods beyond which no more are given the wanted release, if the user has set one."""
+    def max_updated(self) -> int | None:
+        """The number of pods at which rollout.paused or rollout.partition stops the rollout, if either does."""
         settings = self.spec.rollout
         if settings.paused:
             return 0
         partition = settings.partition
         return partition if partition is not None and partition < self.spec.replicas else None
 
+    @property
+    def quota_grace_seconds(self) -> float:
+        """How long a quota may refuse a new pod. The old pod counts until it drains, and the ReplicaSet backs off."""
+        return self.spec.rollout.drain_timeout + 60 if self.changes_template else 0
+
+    @property
+    def excess_replicas(self) -> int:
+        """How many replicas are known not to fit in the cluster."""
+        return 0 if self.room is None else max(0, self.spec.replicas - self.room)
+
     def passed(self, pod: Pod) -> bool:
+        """Whether the pod serves the wanted release, and so has passed its checks."""
         return pod.template == self.wanted.template.id and pod.serves(self.wanted.revision)
 
     def error_of(self, pod: Pod) -> Failure | None:
         """What the pod reports against the wanted release in this attempt."""
-        error = pod.server.error if pod.server else None
+        error = pod.error
         if error is None or pod.template != self.wanted.template.id or self.passed(pod):
             return None
         return error if (error.revision, error.attempt) == (self.wanted.revision.id, self.attempt) else None
 
     def assignment(self, name: str, release: Release) -> Assignment:
-        # A pod of a new template gets no fallback: it would turn ready on it, and the Deployment would roll on.
-        fallback = self.good.revision if self.good and self.good.template.id == release.template.id else None
+        """What a pod of the ModelServer `name` must be told in order to serve the release."""
+        good = self.last_good
+        # A pod of a new template gets no fallback: it would turn ready on that, and the Deployment would roll on.
+        fallback = good.revision if good and good.template.id == release.template.id else None
         settings = self.spec.rollout.for_server()
         if release.revision.id != self.wanted.revision.id:
+            # The spec's checks were written for the wanted revision, and the last good one might fail them.
             settings = settings.model_copy(update={"checks": ()})
         assignment = Assignment(
             name=name,

@@ -3,12 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from kubernetes.utils.quantity import parse_quantity
-
 from hotseat_operator.workloads import templates
 from hotseat_operator.workloads.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, Object, digest
 from hotseat_spec import API_VERSION, KIND
 from hotseat_spec.assignment import Assignment
+from hotseat_spec.quantity import parse_quantity
 from hotseat_spec.status import Template
 
 
@@ -23,8 +22,8 @@ class Owner:
     def owns(self, child: Object) -> bool:
         return any(reference["uid"] == self.uid for reference in child["metadata"].get("ownerReferences", ()))
 
-    def namesake_owns(self, child: Object) -> bool:
-        """True for what a deleted ModelServer of the same name has left to the garbage collector."""
+    def predecessor_owns(self, child: Object) -> bool:
+        """Whether a deleted ModelServer of the same name has left the object to the garbage collector."""
         return any(
             (reference["apiVersion"], reference["kind"], reference["name"]) == (API_VERSION, KIND, self.name)
             for reference in child["metadata"].get("ownerReferences", ())
@@ -40,7 +39,7 @@ class Owner:
 
 
 def config_map(owner: Owner, template: Template, assignment: Assignment) -> Object:
-    """What a new pod of this template starts with."""
+    """Holds the assignment that a new pod of this template starts with."""
     data = {templates.ASSIGNMENT_FILE: assignment.to_json()}
     return _child(owner, "v1", "ConfigMap", templates.config_map_name(owner.name, template.id), {"data": data})
 
@@ -50,7 +49,7 @@ def service(owner: Owner) -> Object:
     return _child(owner, "v1", "Service", owner.name, {"spec": spec})
 
 
-def deployment(owner: Owner, template: Template, replicas: int, max_unavailable: int, paused: bool) -> Object:
+def deployment(owner: Owner, template: Template, *, replicas: int, max_unavailable: int, paused: bool) -> Object:
     pod = json.loads(template.manifest)
     pod["metadata"]["labels"] |= owner.labels
     spec = {
@@ -66,7 +65,7 @@ def deployment(owner: Owner, template: Template, replicas: int, max_unavailable:
 
 
 def disruption_budget(owner: Owner, max_unavailable: int) -> Object:
-    # Unlike minAvailable, this lets a node be drained of a single replica, and of pods that serve nothing.
+    # With minAvailable, a single replica would block the draining of its node. AlwaysAllow lets unready pods go too.
     spec = {
         "selector": {"matchLabels": owner.labels},
         "maxUnavailable": max_unavailable,
@@ -81,7 +80,8 @@ def _child(owner: Owner, api_version: str, kind: str, name: str, content: Object
         "namespace": owner.namespace,
         "name": name,
         "labels": owner.labels | {"app.kubernetes.io/managed-by": "hotseat"},
-        # A field that we no longer want cannot be told from one that others added, but it changes this hash.
+        # In the live object, a field that the operator has dropped looks like a field that another controller added.
+        # This hash changes, though, and so the object is applied again.
         "annotations": {APPLIED_ANNOTATION: digest(content)},
         "ownerReferences": [reference],
     }
@@ -102,7 +102,5 @@ def covers(live: object, wanted: object) -> bool:
 
 
 def _same_quantity(live: object, wanted: object) -> bool:
-    try:
-        return bool(parse_quantity(str(live)) == parse_quantity(str(wanted)))  # type: ignore[no-untyped-call]
-    except (ValueError, ArithmeticError):
-        return False
+    amount = parse_quantity(live)
+    return amount is not None and amount == parse_quantity(str(wanted).strip())

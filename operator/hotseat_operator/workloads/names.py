@@ -9,10 +9,12 @@ from hotseat_spec import GROUP
 
 Object = dict[str, Any]
 """A Kubernetes object, or a part of one, as JSON."""
+Key = tuple[str, str]
+"""A ModelServer's namespace and name."""
 
 SERVER_LABEL = f"{GROUP}/server"
 OWNER_LABEL = f"{GROUP}/owner"
-"""The ModelServer's UID, which tells its pods from those of a deleted namesake."""
+"""The ModelServer's UID, which tells its pods from those of a deleted ModelServer of the same name."""
 TEMPLATE_LABEL = f"{GROUP}/template"
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
 ASSIGNED_AT_ANNOTATION = f"{GROUP}/assigned-at"

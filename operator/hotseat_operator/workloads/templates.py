@@ -13,8 +13,8 @@ from hotseat_operator.workloads.names import (
     Object,
     digest,
 )
-from hotseat_spec.admission import claims_by_field
-from hotseat_spec.assignment import CLAIMS_FOLDER
+from hotseat_spec.admission import pvcs_by_field
+from hotseat_spec.assignment import PVC_MOUNT_FOLDER
 from hotseat_spec.resources import count_gpus
 from hotseat_spec.settings import ModelServerSpec, PodSettings
 from hotseat_spec.status import Template
@@ -32,13 +32,13 @@ def config_map_name(name: str, template_id: str) -> str:
     return f"{name}-{template_id}"
 
 
-def source_claims(spec: ModelServerSpec) -> tuple[str, ...]:
-    return tuple(sorted(set(claims_by_field(spec).values())))
+def source_pvcs(spec: ModelServerSpec) -> tuple[str, ...]:
+    return tuple(sorted(set(pvcs_by_field(spec).values())))
 
 
-def needed_claims(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
-    """Every claim without which a pod of this spec could not start."""
-    names = [*source_claims(spec), *filter(None, [spec.cache.claim_name])]
+def needed_pvcs(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
+    """Every PersistentVolumeClaim without which a pod of this spec could not start."""
+    names = [*source_pvcs(spec), *filter(None, [spec.cache.claim_name])]
     for volume in config.with_defaults(spec.pod).volumes:
         match volume:
             case {"persistentVolumeClaim": {"claimName": str(name)}}:
@@ -47,8 +47,8 @@ def needed_claims(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
 
 
 def fits(template: Template, spec: ModelServerSpec) -> bool:
-    """Whether its pods can run the spec. Neither new defaults nor a claim that is no longer needed are in the way."""
-    return template.spec_hash == _spec_hash(spec) and set(source_claims(spec)) <= set(template.claims)
+    """Whether the template's pods can run the spec, even if they have older chart defaults or a PVC to spare."""
+    return template.spec_hash == _spec_hash(spec) and set(source_pvcs(spec)) <= set(template.claims)
 
 
 def is_current(template: Template, spec: ModelServerSpec, config: OperatorConfig) -> bool:
@@ -57,15 +57,15 @@ def is_current(template: Template, spec: ModelServerSpec, config: OperatorConfig
 
 
 def make(name: str, spec: ModelServerSpec, config: OperatorConfig) -> Template:
-    pod, claims = config.with_defaults(spec.pod), source_claims(spec)
+    pod, pvcs = config.with_defaults(spec.pod), source_pvcs(spec)
     spec_hash, chart_hash = _spec_hash(spec), _chart_hash(spec, config)
-    id = digest([spec_hash, chart_hash, claims])
+    id = digest([spec_hash, chart_hash, pvcs])
     manifest = {
         "metadata": _without_empty({"labels": pod.labels | {TEMPLATE_LABEL: id}, "annotations": pod.annotations}),
         "spec": _pod_spec(spec, pod, spec.image or config.server_image, config_map_name(name, id)),
     }
     text = json.dumps(manifest, separators=(",", ":"), sort_keys=True)
-    return Template(id=id, spec_hash=spec_hash, chart_hash=chart_hash, claims=claims, manifest=text)
+    return Template(id=id, spec_hash=spec_hash, chart_hash=chart_hash, claims=pvcs, manifest=text)
 
 
 def _spec_hash(spec: ModelServerSpec) -> str:
@@ -85,7 +85,7 @@ def _pod_spec(spec: ModelServerSpec, pod: PodSettings, image: str, config_map: s
     volumes, mounts = _storage(spec, pod, config_map)
     security: Object = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     if spec.cache.claim_name:
-        # A new volume belongs to root. The policy spares a full one from being walked at each start.
+        # A new volume belongs to root. OnRootMismatch saves the kubelet from walking a full cache at each start.
         security |= {"fsGroup": _GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
     passed_on = {
         "nodeSelector": pod.node_selector,
@@ -96,7 +96,8 @@ def _pod_spec(spec: ModelServerSpec, pod: PodSettings, image: str, config_map: s
         "priorityClassName": pod.priority_class_name,
         "serviceAccountName": pod.service_account_name,
     }
-    # The server exits as soon as it has drained. The slack lets drainTimeout grow without new pods.
+    # A long grace period costs nothing, since the server exits once it has drained. The minimum leaves room to raise
+    # drainTimeout without replacing the pods.
     grace = max(_MIN_GRACE_SECONDS, math.ceil(spec.rollout.drain_timeout) + _PRE_STOP_SECONDS + 25)
     return _without_empty(passed_on) | {
         "containers": [_container(spec, pod) | {"image": image, "volumeMounts": mounts}],
@@ -164,42 +165,46 @@ def _probe(path: str, period: int, failures: int) -> Object:
 
 
 def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[list[Object], list[Object]]:
-    """The pod's volumes and the container's mounts. A mount of the user's replaces ours at the same path."""
+    """The pod's volumes and the container's mounts. A user's mount replaces the operator's at the same path."""
     annotation = {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}
     downward = {"items": [{"path": ASSIGNMENT_FILE, "fieldRef": annotation}]}
-    cache_claim = spec.cache.claim_name
-    cache: Object = {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
-    # NCCL needs some hundred megabytes for each rank. The limit takes nothing until it is used.
+    cache_pvc = spec.cache.claim_name
+    cache: Object = {"persistentVolumeClaim": {"claimName": cache_pvc}} if cache_pvc else {"emptyDir": {}}
+    # NCCL needs some hundred megabytes for each rank. A size limit reserves no memory.
     shm_limit = {"sizeLimit": f"{gpus}Gi"} if (gpus := count_gpus(spec) or 0) > 1 else {}
-    # Name, path, whether it is read-only, and source.
-    ours: list[tuple[str, str, bool, Object | None]] = [
+    # Each row has a volume's name, its mount path, whether the mount is read-only, and the volume's source.
+    managed: list[tuple[str, str, bool, Object | None]] = [
         ("current", "/etc/hotseat/current", True, {"downwardAPI": downward}),
         ("initial", "/etc/hotseat/initial", True, {"configMap": {"name": config_map}}),
         ("state", "/var/lib/hotseat", False, {"emptyDir": {}}),
         ("cache", _CACHE_FOLDER, False, cache),
         ("tmp", "/tmp", False, {"emptyDir": {}}),
-        # A container's own is 64 MB, too small for CUDA's libraries to share buffers in.
+        # A container's default /dev/shm is 64 MB, too small for CUDA's libraries to share buffers in.
         ("shm", "/dev/shm", False, {"emptyDir": {"medium": "Memory"} | shm_limit}),
     ]
     if spec.auth.secret_name:
-        # Optional, so that the server starts, refuses all requests and says why until the Secret exists.
-        ours.append(("keys", _KEYS_FOLDER, True, {"secret": {"secretName": spec.auth.secret_name, "optional": True}}))
-    for index, claim in enumerate(source_claims(spec)):
-        path = str(CLAIMS_FOLDER / claim)
-        if claim == cache_claim:
-            # A pod that has one claim as two volumes never starts.
-            ours.append(("cache", path, True, None))
+        # The volume is optional. Until the Secret exists, the server starts, refuses all requests and says why.
+        managed.append(
+            ("keys", _KEYS_FOLDER, True, {"secret": {"secretName": spec.auth.secret_name, "optional": True}})
+        )
+    for index, pvc in enumerate(source_pvcs(spec)):
+        path = str(PVC_MOUNT_FOLDER / pvc)
+        if pvc == cache_pvc:
+            # A pod that names one PVC in two volumes never starts, so the cache's volume is mounted a second time.
+            managed.append(("cache", path, True, None))
         else:
-            source = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-            ours.append((f"claim-{index}", path, True, source))
+            source = {"persistentVolumeClaim": {"claimName": pvc, "readOnly": True}}
+            managed.append((f"claim-{index}", path, True, source))
 
     volumes, mounts = list(pod.volumes), list(pod.volume_mounts)
     taken = [mount.get("mountPath") for mount in mounts]
     mounts += [
         {"name": f"hotseat-{name}", "mountPath": path, "readOnly": read_only}
-        for name, path, read_only, _ in ours
+        for name, path, read_only, _ in managed
         if path not in taken
     ]
     used = [mount.get("name") for mount in mounts]
-    volumes += [{"name": f"hotseat-{name}"} | each for name, _, _, each in ours if each and f"hotseat-{name}" in used]
+    volumes += [
+        {"name": f"hotseat-{name}"} | each for name, _, _, each in managed if each and f"hotseat-{name}" in used
+    ]
     return volumes, mounts

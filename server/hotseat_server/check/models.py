@@ -13,7 +13,7 @@ from hotseat_server.check import fit
 from hotseat_server.check.findings import Finding, of_error, unchecked
 from hotseat_server.check.options import CheckOptions
 from hotseat_server.hosting.checks import check_kinds
-from hotseat_spec.assignment import split_claim
+from hotseat_spec.assignment import split_pvc_source
 from hotseat_spec.resources import GPU, count_gpus, memory_limit
 from hotseat_spec.settings import AdapterSettings, ModelServerSpec, ModelSettings
 
@@ -90,7 +90,7 @@ class ModelChecker:
         for prefix, copy in sorted(self._options.copies, reverse=True):
             if f"{source}/".startswith(f"{prefix}/"):
                 return f"{copy}{source.removeprefix(prefix)}"
-        if claim := split_claim(source):
+        if claim := split_pvc_source(source):
             if not os.path.exists(folder := str(local_folder(source))):  # noqa: PTH110 (Path.exists can raise)
                 advice = f"If this machine has a copy, give --local pvc://{claim[0]}=FOLDER."
                 raise _OnlyInPodError(f"Only a pod can read the claim of {source}. {advice}")

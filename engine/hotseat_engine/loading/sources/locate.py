@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_spec.assignment import CLAIMS_FOLDER, split_claim
+from hotseat_spec.assignment import PVC_MOUNT_FOLDER, split_pvc_source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 FOR_ADAPTER = "It is an adapter: give its base model as the model, and this in adapters or --lora-modules."
@@ -17,8 +17,8 @@ def is_s3(source: str) -> bool:
 
 def local_folder(source: str) -> Path | None:
     """The folder that a source names, which need not exist, or None for one that must be downloaded."""
-    if claim := split_claim(source):
-        return Path(CLAIMS_FOLDER, *claim)
+    if claim := split_pvc_source(source):
+        return Path(PVC_MOUNT_FOLDER, *claim)
     if is_s3(source):
         return None
     if "://" in source:

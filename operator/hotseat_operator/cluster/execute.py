@@ -1,0 +1,61 @@
+"""Carries out a plan, and logs each action with its reason."""
+
+import logging
+from datetime import UTC, datetime
+
+from hotseat_operator.cluster.api import FIELD_MANAGER, KubernetesApi, KubernetesError
+from hotseat_operator.planning.actions import PostEvent, ReconcilePlan
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.workloads.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, Object, timestamp
+from hotseat_spec import API_VERSION, KIND
+
+logger = logging.getLogger(__name__)
+
+
+async def execute(api: KubernetesApi, plan: ReconcilePlan, resource: Object, observed: Observed) -> None:
+    owner = observed.owner
+
+    def log(message: str, level: int = logging.INFO) -> None:
+        logger.log(level, "%s/%s: %s", owner.namespace, owner.name, message)
+
+    if (status := plan.status.to_fields()) != resource.get("status"):
+        await api.write_status(resource, status)
+        for reason in plan.status_reasons:
+            log(f"wrote the status of attempt {plan.status.attempt}, because {reason}")
+    for event in plan.events:
+        log(f"{event.reason}: {event.message}")
+        try:
+            await api.create(_event_object(event, observed))
+        except KubernetesError as error:
+            log(f"could not post an Event: {error}", logging.WARNING)
+    for change in plan.apply:
+        await api.apply(change.child)
+        log(f"applied {change.child['kind']} {change.child['metadata']['name']}, because {change.reason}")
+    for pod, action in plan.assign.items():
+        assignment, now = action.assignment, datetime.now(UTC).isoformat(timespec="milliseconds")
+        annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), ASSIGNED_AT_ANNOTATION: now}
+        await api.annotate("Pod", owner.namespace, pod, annotations)
+        log(f"pod {pod} is to serve {assignment.wanted.id} ({assignment.mode}), because {action.reason}")
+    for change in plan.delete:
+        await api.delete(change.child)
+        log(f"deleted {change.child['kind']} {change.child['metadata']['name']}, because {change.reason}")
+    for name, reason in plan.waiting.items():
+        log(f"{name} waits, because {reason}", logging.DEBUG)
+
+
+def _event_object(event: PostEvent, observed: Observed) -> Object:
+    owner, now = observed.owner, timestamp(observed.now)
+    subject = {"namespace": owner.namespace, "name": owner.name, "uid": owner.uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": owner.namespace, "generateName": f"{owner.name}-"},
+        "involvedObject": {"apiVersion": API_VERSION, "kind": KIND} | subject,
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message,
+        "source": {"component": FIELD_MANAGER},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

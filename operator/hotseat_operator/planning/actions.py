@@ -1,0 +1,48 @@
+"""What a plan asks the reconciler to do, as plain data. Every action says why."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hotseat_operator.planning.reasons import Rule
+from hotseat_operator.workloads.names import Object
+from hotseat_spec.assignment import Assignment
+from hotseat_spec.status import ModelServerStatus
+
+
+@dataclass(frozen=True)
+class PostEvent:
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class ChangeObject:
+    """To apply or delete an owned object. Its UID is set if it exists."""
+
+    child: Object
+    reason: Rule
+
+
+@dataclass(frozen=True)
+class AssignPod:
+    assignment: Assignment
+    reason: Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconcilePlan:
+    """The actions run in this order. The status comes first, since a pod forgets its failure once it is reassigned."""
+
+    status: ModelServerStatus
+    status_reasons: tuple[Rule, ...] = ()
+    """The new attempt, promotion or rollback that the status records. With none, it only reports what was observed."""
+    events: tuple[PostEvent, ...] = ()
+    apply: tuple[ChangeObject, ...] = ()
+    assign: dict[str, AssignPod] = field(default_factory=dict)
+    """The new assignments, by pod name."""
+    delete: tuple[ChangeObject, ...] = ()
+    waiting: dict[str, Rule] = field(default_factory=dict)
+    """What does not move yet and why, by the name of the pod, or of the ModelServer if its whole rollout waits."""
+    requeue_after: float
+    """The seconds until the next reconcile, unless a watched object changes sooner."""

@@ -1,0 +1,182 @@
+"""Decides which pods switch in place next, so that enough of them always serve."""
+
+from datetime import datetime, timedelta
+
+from hotseat_operator.planning import replacement
+from hotseat_operator.planning.actions import AssignPod
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.reasons import Rule
+from hotseat_operator.planning.rollout import Rollout
+from hotseat_spec.assignment import Assignment
+from hotseat_spec.status import Release
+
+_MAX_DELIVERY_TIME = timedelta(seconds=1.5)
+
+
+class Turn(Rule):
+    """Why a pod gets its assignment now."""
+
+    ALREADY_SERVING = "it serves that revision already"
+    ALREADY_SWITCHING = "it is on its way to that revision already"
+    NEVER_SERVED = "it serves nothing, and has no fallback to lose"
+    BROKEN = "it is broken, and has nothing to lose"
+    ALREADY_UNAVAILABLE = "it counts as unavailable whatever it is told"
+    CANARY = "it is the canary, which tries the revision alone"
+    WITHIN_BUDGET = "the revision is proven, and rollout.maxUnavailable allows another switch"
+    ABANDONED_SWITCH = "it was switching for an earlier edit, and waits for its turn on the last good revision"
+
+
+class PodWait(Rule):
+    """Why a pod does not get the assignment yet."""
+
+    UNREACHABLE = "it may well be serving, but gives no status by which to follow a switch"
+    NOT_STARTED = "its container has not started"
+    AT_PARTITION = "rollout.paused or rollout.partition allows no further switch"
+    CANARY_FIRST = "the canary has not passed yet"
+    DEPLOYMENT_REMOVES_PODS = "the Deployment is about to remove pods"
+    BUDGET_SPENT = "rollout.maxUnavailable allows no further pod to stop"
+
+
+class Resend(Rule):
+    """Why a pod's annotation is written though its revision and settings stay the same."""
+
+    LEAVE_SERVICE = "other pods can take its requests while it switches"
+    STAY_IN_SERVICE = "its switch is over, or no other pod can take its requests"
+    OVERDUE = "it has not confirmed its assignment in time"
+
+
+def assign_pods(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignPod], dict[str, Rule]]:
+    """The assignments to write, and why other pods wait, both by pod name."""
+    target = rollout.assignment(observed.owner.name, rollout.target)
+    turns = _SwitchQueue(target, rollout, observed).decide()
+    due = {name: AssignPod(target, rule) for name, rule in turns.items() if isinstance(rule, Turn)}
+    for pod in observed.replicas:
+        if pod.name not in due and (release := _release_to_wait_on(pod, rollout)):
+            due[pod.name] = AssignPod(rollout.assignment(observed.owner.name, release), Turn.ABANDONED_SWITCH)
+
+    keep_serving = {
+        pod.name
+        for pod in observed.replicas
+        if pod.takes_requests and (pod.name not in due or pod.serves(due[pod.name].assignment.wanted))
+    }
+    writes = {}
+    for pod in observed.replicas:
+        if write := _write(pod, due.get(pod.name), observed.now, others_serve=bool(keep_serving - {pod.name})):
+            writes[pod.name] = write
+    return writes, {name: rule for name, rule in turns.items() if isinstance(rule, PodWait)}
+
+
+def _release_to_wait_on(pod: Pod, rollout: Rollout) -> Release | None:
+    """The last good release, if the pod is switching away from it for an earlier edit and can still give that up."""
+    last_good = rollout.last_good
+    if last_good is None or not (pod.serving and pod.is_in_transition) or pod.wants(last_good.revision):
+        return None
+    # A pod of a new template has never served the last good revision, so it is not sent there.
+    has_new_template = pod.template == rollout.target.template.id and pod.template != last_good.template.id
+    return None if has_new_template else last_good
+
+
+class _SwitchQueue:
+    """Admits the pods of the target template to an assignment one by one, each using up some of the budget."""
+
+    def __init__(self, assignment: Assignment, rollout: Rollout, observed: Observed) -> None:
+        self._assignment, self._rollout = assignment, rollout
+        self._pods = [pod for pod in observed.replicas if pod.template == rollout.target.template.id]
+        self._admitted: list[Pod] = []
+        self._unavailable = {pod.name for pod in observed.replicas if not pod.is_steady and not pod.unschedulable}
+        self._budget = rollout.max_unavailable - _pods_to_come(rollout, observed)
+        self._deployment_removes_pods = replacement.is_removing_pods(rollout, observed)
+        is_last_good = rollout.last_good is not None and not rollout.is_trying
+        self._is_proven = is_last_good or any(pod.serves(assignment.wanted) for pod in self._pods)
+
+    def decide(self) -> dict[str, Turn | PodWait]:
+        turns: dict[str, Turn | PodWait] = {}
+        for pod in self._pods:
+            if rule := self._costs_nothing(pod):
+                turns[pod.name] = rule
+                self._admitted.append(pod)
+        for pod in sorted((pod for pod in self._pods if pod.name not in turns), key=self._priority):
+            turns[pod.name] = self._turn_of(pod)
+            if isinstance(turns[pod.name], Turn):
+                self._admitted.append(pod)
+                self._unavailable.add(pod.name)
+        return turns
+
+    def _costs_nothing(self, pod: Pod) -> Turn | None:
+        revision = self._assignment.wanted
+        if pod.serves(revision):
+            return Turn.ALREADY_SERVING
+        if pod.wants(revision) and pod.is_in_transition:
+            return Turn.ALREADY_SWITCHING
+        if self._assignment.fallback is None and not pod.ready and not pod.serving:
+            return Turn.NEVER_SERVED
+        return None
+
+    def _priority(self, pod: Pod) -> tuple[bool, bool]:
+        """Unavailable pods go first, and then those on a revision that is neither wanted nor the last good one."""
+        last_good = self._rollout.last_good
+        return not _is_unavailable(pod), pod.serving == (last_good.revision.id if last_good else None)
+
+    def _turn_of(self, pod: Pod) -> Turn | PodWait:
+        max_updated = self._rollout.max_updated
+        if pod.server is None and pod.ready:
+            return PodWait.UNREACHABLE
+        if pod.server is None and not (pod.started or pod.fault):
+            return PodWait.NOT_STARTED
+        if self._rollout.is_trying and max_updated is not None and len(self._admitted) >= max_updated:
+            return PodWait.AT_PARTITION
+        if not pod.ready and (pod.fault or pod.has_failed):
+            return Turn.BROKEN
+        if not self._is_proven and any(other.started and not other.fault for other in self._admitted):
+            return PodWait.CANARY_FIRST
+        if _is_unavailable(pod):
+            return Turn.ALREADY_UNAVAILABLE
+        if self._deployment_removes_pods:
+            return PodWait.DEPLOYMENT_REMOVES_PODS
+        if len(self._unavailable | {pod.name}) > self._budget:
+            return PodWait.BUDGET_SPENT
+        return Turn.WITHIN_BUDGET if self._is_proven else Turn.CANARY
+
+
+def _is_unavailable(pod: Pod) -> bool:
+    return pod.is_in_transition or pod.server is None or not pod.server.ready
+
+
+def _pods_to_come(rollout: Rollout, observed: Observed) -> int:
+    """How many replicas have no place on a node, but are about to get one. They count against the budget."""
+    if observed.pods_refused(rollout.target.template.id):
+        return 0
+    placed = sum(not pod.unschedulable for pod in observed.replicas)
+    return max(0, rollout.spec.replicas - placed - observed.pods_without_room)
+
+
+def _write(pod: Pod, due: AssignPod | None, now: datetime, *, others_serve: bool) -> AssignPod | None:
+    """The write that the pod's annotation needs, if any. `due` is None if the pod is to keep its assignment."""
+    current = pod.assignment
+    assignment = due.assignment if due else current
+    if assignment is None:
+        return None
+    will_stop = pod.serving is not None and not pod.serves(assignment.wanted)
+    if others_serve and (will_stop or pod.has_left):
+        assignment = assignment.model_copy(update={"mode": "leave"})
+    elif assignment.mode == "leave":
+        assignment = assignment.model_copy(update={"mode": "hold"})
+
+    if assignment == current:
+        return AssignPod(assignment, Resend.OVERDUE) if _is_overdue(pod, now) else None
+    if due and (current is None or assignment.model_copy(update={"mode": current.mode}) != current):
+        return AssignPod(assignment, due.reason)
+    return AssignPod(assignment, Resend.LEAVE_SERVICE if assignment.mode == "leave" else Resend.STAY_IN_SERVICE)
+
+
+def _is_overdue(pod: Pod, now: datetime) -> bool:
+    """Now and then the kubelet misses a new annotation until its next sync, a minute later. Another write wakes it."""
+    assignment, server = pod.assignment, pod.server
+    if not (assignment and server and server.wanted and pod.assigned_at):
+        return False
+    # Another write helps neither a server that cannot parse its assignment, nor a pod whose kubelet is down.
+    if pod.rejects_assignment or (server.ready and not pod.ready):
+        return False
+    is_unread = (server.wanted.id, server.attempt) != (assignment.wanted.id, assignment.attempt)
+    return is_unread and now - pod.assigned_at > _MAX_DELIVERY_TIME

@@ -1,0 +1,33 @@
+"""Decides when to look again. A change to a Kubernetes object wakes the operator, but a change of /status does not."""
+
+from hotseat_operator.planning.observed import Observed
+from hotseat_operator.planning.pods import Pod
+from hotseat_operator.planning.rollout import Rollout
+from hotseat_operator.workloads import templates
+from hotseat_spec.status import Phase
+
+SWITCHING_SECONDS = 0.25
+WAITING_SECONDS = 3.0
+QUEUED_SECONDS = 10.0
+SETTLED_SECONDS = 30.0
+IDLE_SECONDS = 600.0
+
+
+def interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
+    config = observed.config
+    if phase == "Ready":
+        if config.roll_out_server_image and not templates.is_current(rollout.wanted.template, rollout.spec, config):
+            return QUEUED_SECONDS
+        return SETTLED_SECONDS if observed.pods else IDLE_SECONDS
+    busy = [pod for pod in observed.replicas if pod.is_in_transition or not pod.has_read_attempt]
+    if phase == "Paused" or (rollout.failure and not busy):
+        return SETTLED_SECONDS
+    # A stall can last for ever. A rollback is Stalled too, but it is urgent.
+    if phase == "Stalled" and not rollout.failure:
+        return WAITING_SECONDS
+    return SWITCHING_SECONDS if any(map(_will_change_soon, busy)) else WAITING_SECONDS
+
+
+def _will_change_soon(pod: Pod) -> bool:
+    """A download can take an hour, and a failure or a rejected assignment lasts until somebody fixes its cause."""
+    return pod.server is not None and not (pod.download or pod.has_failed or pod.rejects_assignment)
