@@ -1,12 +1,26 @@
 """What one server says of itself at GET /status."""
 
+from enum import StrEnum
 from typing import Literal
 
 from hotseat_spec.base import Record
 
-Phase = Literal[
-    "Idle", "Starting", "Preparing", "Leaving", "Draining", "Loading", "Checking", "Serving", "Failed", "Stopping"
-]
+Strategy = Literal["Overlap", "Replace"]
+
+
+class ServerPhase(StrEnum):
+    """The phases that this release reports. A later release may report others."""
+
+    IDLE = "Idle"
+    STARTING = "Starting"
+    PREPARING = "Preparing"
+    LEAVING = "Leaving"
+    DRAINING = "Draining"
+    LOADING = "Loading"
+    CHECKING = "Checking"
+    SERVING = "Serving"
+    FAILED = "Failed"
+    STOPPING = "Stopping"
 
 
 class RevisionStatus(Record):
@@ -15,7 +29,7 @@ class RevisionStatus(Record):
     commit: str | None = None
     """The hub commit that the source resolved to."""
     adapter_commits: dict[str, str] | None = None
-    """The same for the adapters that were downloaded, by name."""
+    """The commit of each adapter that was downloaded, by the adapter's name."""
 
 
 class Progress(Record):
@@ -36,12 +50,13 @@ class Failure(Record):
     message: str
     """The cause, in a sentence for the user."""
     transient: bool = False
-    """The fault may pass, as an unreachable hub may, and the server keeps trying by itself."""
+    """The fault may go away, as when the hub is unreachable, so the server keeps trying by itself."""
 
 
 class ServerStatus(Record):
-    phase: Phase
-    """What the supervisor is doing. After a failed switch it is Serving again; Failed means that no model serves."""
+    phase: str
+    """A ServerPhase, or a word from a later release. After a failed switch it is Serving again, and Failed means that
+    no model serves."""
     ready: bool
     """What /ready says."""
     attempt: int = 0
@@ -49,15 +64,15 @@ class ServerStatus(Record):
     wanted: RevisionStatus | None = None
     serving: RevisionStatus | None = None
     """The revision that answers new requests. None while they are held or refused."""
-    strategy: Literal["Overlap", "Replace"] | None = None
+    strategy: Strategy | None = None
     """How the current or the latest switch went."""
     progress: Progress | None = None
     device: str | None = None
     backend: str | None = None
     """The kernel back end in use."""
     adapters: tuple[str, ...] = ()
-    """The names of those that answer."""
+    """The names of the adapters that answer."""
     vector_space: str | None = None
-    """Set while an embedding model serves. Two that give the same vectors have the same."""
+    """Set while an embedding model serves. Two models that give the same vectors have the same value."""
     error: Failure | None = None
     """Stays until the wanted revision serves, or another attempt is asked for."""

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from hotseat_operator.cluster.watch import Watches
 from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.monitoring.metrics import OperatorMetrics
-from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.host import Host
 from hotseat_server.metrics import server as server_metrics
 from hotseat_spec.status import Phase
 
@@ -30,8 +30,9 @@ def samples(text):
 
 @pytest.fixture(scope="module")
 def exported():
-    server = server_metrics.Metrics(Gate())
-    server.model_name = "chat"
+    host = Host(loader=None)
+    host.default.labels.model_name = "chat"
+    server = server_metrics.Metrics(host)
     operator = OperatorMetrics({("default", phase.lower()): phase for phase in get_args(Phase)})
     return samples(server.render()) + samples(operator.render(Watches([]), WorkQueue(None)))
 

@@ -2,13 +2,11 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy
 import pytest
 
-from hotseat_engine import LLM, ModelError, RequestError
-from hotseat_server.hosting.vector_space import VectorSpace
+from hotseat_engine import LLM, RequestError
 from tests.support.embedders import MINI, write_tiny_embedder
 from tests.support.models import real
 
@@ -106,13 +104,6 @@ def test_only_other_vectors_need_permission_and_checks_must_pass(mini, tiny, tmp
     assert load(mini, tiny).is_success
     shutil.copyfile(second / "model.safetensors", first / "model.safetensors")
     assert "gives other vectors" in load(mini, first).text
-
-
-def test_the_vector_space_is_remembered_after_a_restart(tmp_path):
-    VectorSpace(tmp_path / "state").note(SimpleNamespace(vector_space="first"))
-    VectorSpace(tmp_path / "state").check(SimpleNamespace(vector_space="first"), "a/b")
-    with pytest.raises(ModelError, match="a/c gives other vectors"):
-        VectorSpace(tmp_path / "state").check(SimpleNamespace(vector_space="second"), "a/c")
 
 
 def test_the_library_embeds(tmp_path):

@@ -94,12 +94,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     def weights(self) -> str:
         return "int8" if self.int8 else self.dtype
 
-    def fits_beside(self, other: "Plan") -> bool:
-        """Whether both engines can be loaded at once."""
-        gpu_bytes = self.machine.gpu_bytes
-        if gpu_bytes and other.gpu_bytes and self.gpu_bytes + other.gpu_bytes > _MOST_GPU_SHARE * gpu_bytes:
+    def fits_beside(self, *others: "Plan") -> bool:
+        """Whether this engine and the others can all be loaded at once."""
+        gpu_bytes, taken = self.machine.gpu_bytes, sum(other.gpu_bytes for other in others)
+        if gpu_bytes and taken and self.gpu_bytes + taken > _MOST_GPU_SHARE * gpu_bytes:
             return False
-        return self.server_bytes + other.host_bytes <= self.machine.memory_bytes
+        return self.server_bytes + sum(other.host_bytes for other in others) <= self.machine.memory_bytes
 
 
 def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine, is_encoder: bool = False) -> Dtype:

@@ -17,12 +17,7 @@ from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
-from hotseat_server.hosting.gate import Gate
 from hotseat_server.hosting.host import Host
-from hotseat_server.hosting.loader import Loader
-from hotseat_server.hosting.note import AttemptNote
-from hotseat_server.hosting.supervisor import Supervisor
-from hotseat_server.hosting.vector_space import VectorSpace
 from hotseat_server.http.record import LogRequests
 from hotseat_server.metrics.server import Metrics
 from hotseat_server.terminal.console import ProgressDisplay
@@ -33,15 +28,14 @@ class Local:
     """It has the server's supervisor too, so an engine that dies is started again."""
 
     def __init__(self, launcher: Launcher, assignment: Assignment, logs_requests: bool) -> None:
-        self._assignment, self._gate = assignment, Gate()
-        self.metrics = Metrics(self._gate)
-        self._loader = Loader(launcher, self.metrics, VectorSpace(None), ProgressDisplay())
-        self._supervisor = Supervisor(self._loader, self._gate, AttemptNote(None), self.metrics)
+        self._assignment, self._host = assignment, Host(launcher)
+        self._host.events.on_progress = ProgressDisplay()
+        self.metrics = Metrics(self._host)
         settings = assignment.server
         self.logs_stats = not settings.disable_log_stats
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
-        pipeline = Pipeline(Host(self._gate), self.metrics, lambda: settings)
+        pipeline = Pipeline(self._host, self.metrics, lambda: settings)
         self._app = LogRequests(make_app([openai_routes(pipeline), embedding_routes(pipeline)]), lambda: settings)
 
     @asynccontextmanager
@@ -49,18 +43,18 @@ class Local:
         """Gives how many requests keep the engine full: one for each place, and another ready to take it."""
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         gc.freeze()
-        supervising = asyncio.create_task(self._supervisor.run())
+        supervising = asyncio.create_task(self._host.run())
         # If it fails, nothing must go on waiting for it.
-        supervising.add_done_callback(lambda _: self._supervisor.stop())
+        supervising.add_done_callback(lambda _: self._host.stop())
         try:
-            if await self._supervisor.settle(self._assignment):
+            if await self._host.default.supervisor.settle(self._assignment):
                 # The supervisor has logged the cause.
                 raise BatchError("No request was run, because the model did not load.")
-            places = self._gate.latest().engine.prepared.plan.max_num_seqs
+            places = self._host.latest().engine.prepared.plan.max_num_seqs
             yield places + min(places, self._assignment.server.max_waiting_requests)
         finally:
-            self._supervisor.stop()
-            await self._loader.close("The batch has stopped.")
+            self._host.stop()
+            await self._host.close("The batch has stopped.")
             await supervising
 
     async def send(self, url: str, body: bytes) -> Answer:

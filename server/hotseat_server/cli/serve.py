@@ -13,21 +13,17 @@ from hotseat_engine.process.launcher import Launcher
 from hotseat_server.apis.about import about_routes
 from hotseat_server.apis.admin.adapters import adapter_routes
 from hotseat_server.apis.admin.guard import Guard
-from hotseat_server.apis.admin.manager import Manager
 from hotseat_server.apis.admin.routes import admin_routes
-from hotseat_server.apis.admin.turns import Turns
 from hotseat_server.apis.app import make_api, make_app
 from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.apis.status import status_routes
 from hotseat_server.cli.setup import Setup
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
-from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.history import StateFolder
 from hotseat_server.hosting.host import Host
-from hotseat_server.hosting.loader import Loader
-from hotseat_server.hosting.note import AttemptNote
-from hotseat_server.hosting.supervisor import Supervisor
-from hotseat_server.hosting.vector_space import VectorSpace
+from hotseat_server.hosting.manager import ModelManager
+from hotseat_server.hosting.scheduler import ModelScheduler
 from hotseat_server.http.connections import Recycle
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
@@ -44,14 +40,11 @@ _FAREWELL_SECONDS = 2
 async def serve(launcher: Launcher, setup: Setup) -> bool:
     """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    gate = Gate()
-    metrics = Metrics(gate)
-    loader = Loader(launcher, metrics, VectorSpace(setup.state), ProgressDisplay())
-    supervisor = Supervisor(loader, gate, AttemptNote(setup.state), metrics)
-    manager = Manager(supervisor, setup.first)
-    turns = None if setup.catalog is None else Turns(gate, manager, setup.catalog)
-    models, folder = turns or Host(gate), setup.keys.folder
-    metrics.count_held = lambda: models.num_held
+    host, key_folder = Host(launcher, StateFolder(setup.state)), setup.keys.folder
+    host.events.on_progress = ProgressDisplay()
+    metrics, manager = Metrics(host), ModelManager(host, setup.first)
+    scheduler = None if setup.catalog is None else ModelScheduler(host, manager, setup.catalog)
+    host.policy = scheduler or host.policy
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -60,19 +53,17 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
 
     def settings() -> ServerSettings:
         """The owner's, and never those of a model that a client asked for."""
-        assignment = supervisor.assignment if setup.follow else manager.own
+        assignment = host.default.supervisor.assignment if setup.follow else manager.chosen
         return assignment.server if assignment else by_flags
 
     def status() -> ServerStatus:
-        now = supervisor.status()
-        if folder and folder.failure:
-            return now.model_copy(update={"ready": False, "error": folder.failure})
-        # It takes a request to load a model.
-        return now.model_copy(update={"ready": True}) if setup.catalog and now.phase == "Idle" else now
+        if key_folder and key_folder.failure:
+            return host.status().model_copy(update={"ready": False, "error": key_folder.failure})
+        return host.status()
 
-    pipeline = Pipeline(models, metrics, settings)
+    pipeline = Pipeline(host, metrics, settings)
     app = _api(pipeline, manager, setup, status_routes(status, metrics))
-    recycling = Recycle(app, lambda: 0 if supervisor.is_leaving else settings().max_connection_age)
+    recycling = Recycle(app, lambda: 0 if host.default.supervisor.is_leaving else settings().max_connection_age)
     api = Listener(recycling, settings, setup.tls)
     probes = Listener(make_app([status_routes(status, metrics)]), settings)
     listeners = [asyncio.create_task(api.serve([setup.api_socket]))]
@@ -89,12 +80,12 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     )
     # Else a full collection is slow and rare, and what failed requests leave in cycles piles up until then.
     gc.freeze()
-    supervising = asyncio.create_task(supervisor.run())
+    supervising = asyncio.create_task(host.run())
     jobs = [
-        setup.follow(supervisor) if setup.follow else manager.start(),
+        setup.follow(host.default.supervisor) if setup.follow else manager.start(),
         log_throughput(metrics.totals, lambda: not settings().disable_log_stats),
-        *([folder.follow()] if folder else []),
-        *([turns.run()] if turns else []),
+        *([key_folder.follow()] if key_folder else []),
+        *([scheduler.run()] if scheduler else []),
     ]
     helpers = [asyncio.create_task(job) for job in jobs]
     told_to_stop = asyncio.create_task(signals.get())
@@ -102,7 +93,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         [told_to_stop, supervising, *helpers, *listeners], return_when=asyncio.FIRST_COMPLETED
     )
 
-    supervisor.stop()
+    host.stop()
     for helper in helpers:
         helper.cancel()
     api.should_exit = True
@@ -110,9 +101,9 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         logger.info("Stopping once %d running requests finish. Another signal cuts them off.", running)
     told_again = asyncio.create_task(signals.get())
     await asyncio.wait(
-        [listeners[0], told_again], timeout=gate.limits.drain_timeout, return_when=asyncio.FIRST_COMPLETED
+        [listeners[0], told_again], timeout=host.default.gate.limits.drain_timeout, return_when=asyncio.FIRST_COMPLETED
     )
-    await loader.close("The server shut down before the request finished.")
+    await host.close("The server shut down before the request finished.")
     probes.should_exit = True
     await asyncio.wait([supervising, *listeners], timeout=_FAREWELL_SECONDS)
     for task in ended:
@@ -120,7 +111,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     return told_to_stop in ended
 
 
-def _api(pipeline: Pipeline, manager: Manager, setup: Setup, state: APIRouter) -> ASGIApp:
+def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, state: APIRouter) -> ASGIApp:
     guard = Guard(bool(setup.keys.admin), setup.manifest)
     routers = [
         admin_routes(manager, setup.overrides, guard),

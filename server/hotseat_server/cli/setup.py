@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hotseat_engine.api.errors import one_line
-from hotseat_server.apis.admin.catalog import read_catalog
 from hotseat_server.hosting import follow
+from hotseat_server.hosting.catalog import read_catalog
 from hotseat_server.hosting.follow import Follow, Overrides
 from hotseat_server.http import stack
 from hotseat_server.http.access import Keys

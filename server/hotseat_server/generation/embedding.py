@@ -49,7 +49,7 @@ async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRec
             prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model))
             await pipeline.log_prompts(record, model, prompts)
             prompt_tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
-            timer = pipeline.metrics.time_request(record, pipeline.settings(), held)
+            timer = pipeline.metrics.time_request(model, record, pipeline.settings(), held)
             try:
                 found = await _run(model, prompts, params, timer)
             finally:

@@ -53,7 +53,7 @@ class Pipeline:
                     request.size_bytes, lambda: build_prompts(request, model, adapter_names, grammar)
                 )
                 await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
-                timer = self.metrics.time_request(record, settings, held)
+                timer = self.metrics.time_request(model, record, settings, held)
                 generation = Generation(request, model, name, prompts, timer)
                 try:
                     with self.metrics.adapters.track(adapters, timer):

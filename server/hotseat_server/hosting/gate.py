@@ -1,105 +1,126 @@
-"""Binds each request to the revision that serves, or holds it while one is being replaced."""
+"""Binds each request to the model that serves, or holds it while that model is being replaced."""
 
 import asyncio
-import time
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from enum import Enum, auto
 
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_spec.settings import RolloutSettings
 
 STILL_LOADING = "The model is still loading. /status shows how far it is."
-NO_MODEL = "No model is loaded. An admin can load one with POST /v1/model/load."
+SHUTTING_DOWN = "The server is shutting down."
+_NO_MODEL = "No model is loaded. An admin can load one with POST /v1/model/load."
+
+
+class GateState(Enum):
+    OPEN = auto()
+    HOLDING = auto()
+    REFUSING = auto()
+    """A model is wanted, but there is none to wait for."""
+    EMPTY = auto()
+    """No model is wanted. Requests are refused."""
 
 
 class Gate:
-    """Open, holding or refusing. It starts by refusing."""
-
     def __init__(self) -> None:
+        self.state = GateState.REFUSING
         self.limits = RolloutSettings()
-        self.served: LoadedModel | None = None
+        self.model: LoadedModel | None = None
         """Where new requests go. None unless the gate is open."""
-        self.last_arrival = 0.0
-        """Of a request, by time.monotonic."""
-        self._latest: LoadedModel | None = None
-        self._refusal: str | None = STILL_LOADING
-        # In order of arrival. A future gets None if the gate turns to refusing.
-        self._held: dict[asyncio.Future[LoadedModel | None], None] = {}
+        self.latest: LoadedModel | None = None
+        """The model that serves or is being replaced."""
+        self.last_arrival = -math.inf
+        """When the latest request came, by the event loop's clock."""
+        self._refusal = STILL_LOADING
+        # The held requests, in order of arrival. Each future gets a model, or the sentence that refuses the request.
+        self._held: dict[asyncio.Future[LoadedModel | str], None] = {}
 
     @property
     def accepting(self) -> bool:
-        return self._refusal is None
-
-    @property
-    def is_empty(self) -> bool:
-        """No model serves, and none is wanted."""
-        return self._refusal == NO_MODEL
+        return self.state in (GateState.OPEN, GateState.HOLDING)
 
     @property
     def num_held(self) -> int:
         return len(self._held)
 
-    def open(self, served: LoadedModel) -> None:
-        self.served, self._latest, self._refusal = served, served, None
+    def open(self, model: LoadedModel) -> None:
+        self.state, self.model, self.latest = GateState.OPEN, model, model
         self._release_held()
 
     def hold(self) -> None:
-        self.served, self._refusal = None, None
+        self.state, self.model = GateState.HOLDING, None
 
     def refuse(self, why: str) -> None:
-        self.served, self._latest, self._refusal = None, None, why
+        self.state, self.model, self.latest, self._refusal = GateState.REFUSING, None, None, why
         self._release_held()
 
-    def latest(self) -> LoadedModel:
-        """The revision that serves or is being replaced, for questions that need no engine and so need not wait."""
-        if self._refusal is not None or self._latest is None:
-            raise _unavailable(self._refusal or STILL_LOADING)
-        return self._latest
+    def empty(self) -> None:
+        self.refuse(_NO_MODEL)
+        self.state = GateState.EMPTY
+
+    def hand_over(self, successor: "Gate") -> None:
+        """Passes the held requests on to another gate, which treats them as its own."""
+        successor._held |= self._held
+        self._held = {}
+        if successor.state is not GateState.HOLDING:
+            successor._release_held()
+
+    def require_latest(self) -> LoadedModel:
+        """For questions that need no engine, and so need not wait. Raises a 503 if there is no such model."""
+        if self.latest is None:
+            raise unavailable(self._refusal)
+        return self.latest
 
     @asynccontextmanager
     async def bind(self) -> AsyncIterator[LoadedModel]:
-        """The revision to answer with. It stays loaded until the block ends or the drain timeout passes."""
-        self.last_arrival = time.monotonic()
-        if served := self.served:
-            served.users.enter()
+        """The model to answer with. It stays loaded until the block ends or the drain timeout passes."""
+        self.last_arrival = asyncio.get_running_loop().time()
+        if model := self.model:
+            model.in_flight.enter()
         else:
-            served = await self._wait()
+            model = await self._wait()
         try:
-            yield served
+            yield model
         finally:
-            served.users.leave()
+            model.in_flight.leave()
 
     async def _wait(self) -> LoadedModel:
-        if self._refusal is not None:
-            raise _unavailable(self._refusal)
+        if not self.accepting:
+            raise unavailable(self._refusal)
         if self.num_held >= self.limits.max_held_requests:
-            raise _unavailable(f"The model is being switched, and {self.num_held} requests are waiting already.")
+            raise unavailable(f"The model is being switched, and {self.num_held} requests are waiting already.")
         timeout = self.limits.hold_timeout
-        turn: asyncio.Future[LoadedModel | None] = asyncio.get_running_loop().create_future()
-        self._held[turn] = None
+        outcome: asyncio.Future[LoadedModel | str] = asyncio.get_running_loop().create_future()
+        self._held[outcome] = None
         try:
-            await asyncio.wait([turn], timeout=timeout)
+            await asyncio.wait([outcome], timeout=timeout)
         except asyncio.CancelledError:
-            if turn.done() and (served := turn.result()):
-                served.users.leave()
+            if outcome.done() and isinstance(model := outcome.result(), LoadedModel):
+                model.in_flight.leave()
             raise
         finally:
-            self._held.pop(turn, None)
-        if not turn.done():
-            raise _unavailable(f"The model is being switched, and was not ready within {timeout:g} s.")
-        if (served := turn.result()) is None:
-            raise _unavailable(self._refusal or "No model is loaded.")
-        return served
+            self._held.pop(outcome, None)
+            # The request may have been handed over to another gate, which must not bind it now.
+            outcome.cancel()
+        if outcome.cancelled():
+            raise unavailable(f"The model is being switched, and was not ready within {timeout:g} s.")
+        if isinstance(result := outcome.result(), str):
+            raise unavailable(result)
+        return result
 
     def _release_held(self) -> None:
         held, self._held = self._held, {}
-        for turn in held:
-            # Bound here and now, so that a switch that follows at once waits for them and does not hold them again.
-            if self.served:
-                self.served.users.enter()
-            turn.set_result(self.served)
+        for outcome in held:
+            if outcome.cancelled():
+                continue
+            # The request is bound before it wakes, so a switch that follows at once drains it and cannot hold it again.
+            if self.model:
+                self.model.in_flight.enter()
+            outcome.set_result(self.model or self._refusal)
 
 
-def _unavailable(message: str) -> ApiError:
+def unavailable(message: str) -> ApiError:
     return ApiError(503, message, code="model_unavailable")

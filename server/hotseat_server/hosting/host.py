@@ -1,11 +1,20 @@
-"""Finds the model that a request names."""
+"""A server's model slots, which share one pool of engines and one ledger of memory."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
-from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.engines import EnginePool
+from hotseat_server.hosting.gate import GateState
+from hotseat_server.hosting.history import SlotHistory, StateFolder
+from hotseat_server.hosting.interfaces import Loader
 from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.hosting.slot import Slot
+from hotseat_server.hosting.states import State
+from hotseat_spec.assignment import Assignment
+from hotseat_spec.server_status import ServerStatus
 
 
 @dataclass(frozen=True)
@@ -16,45 +25,115 @@ class Listing:
     """The model that an adapter is for."""
 
 
-def list_adapters(served: LoadedModel, parent: str) -> dict[str, Listing]:
-    context = served.engine.prepared.plan.max_model_len
-    return {name: Listing(context - each.info.soft_tokens, parent) for name, each in served.adapters.items()}
+def list_adapters(model: LoadedModel, parent: str) -> dict[str, Listing]:
+    context = model.engine.prepared.plan.max_model_len
+    return {name: Listing(context - each.info.soft_tokens, parent) for name, each in model.adapters.items()}
+
+
+class HostPolicy(Protocol):
+    """Decides which slot takes a model, and what becomes of a request whose model is not loaded."""
+
+    @property
+    def loads_on_demand(self) -> bool: ...
+    def slot_for(self, assignment: Assignment) -> Slot: ...
+    def acquire(self, name: str | None) -> AbstractAsyncContextManager[tuple[LoadedModel, str]]: ...
+    def listings(self) -> dict[str, Listing]: ...
+    def num_queued(self, slot: Slot) -> int:
+        """How many requests wait for the slot to get its turn, apart from those that its gate holds."""
 
 
 class Host:
-    """The one model that serves, under each of its names and with each of its adapters."""
+    def __init__(self, loader: Loader, state: StateFolder | None = None) -> None:
+        self.engines = EnginePool(loader)
+        self.events = self.engines.events
+        self.slots: list[Slot] = []
+        self.default = self.add_slot("default", SlotHistory(StateFolder(None) if state is None else state))
+        """The slot that answers a request which names no model, and that /status describes."""
+        self.incoming: Slot | None = None
+        """The slot that is being loaded to take the default slot's place."""
+        self.policy: HostPolicy = AssignedModels(self)
 
-    def __init__(self, gate: Gate) -> None:
-        self.gate = gate
+    def add_slot(self, name: str, history: SlotHistory) -> Slot:
+        """Slots are added before `run`."""
+        self.slots.append(slot := Slot(name, self.engines, history))
+        return slot
 
-    @property
-    def num_held(self) -> int:
-        return self.gate.num_held
+    def find(self, name: str | None) -> Slot:
+        """The slot whose model has this name. Any other name is for the default slot, whose next model may have it."""
+        return next((slot for slot in self.slots if name and slot.answers_to(name)), self.default)
+
+    def acquire(self, name: str | None) -> AbstractAsyncContextManager[tuple[LoadedModel, str]]:
+        """The model to answer with, which stays loaded until the block ends, and the name to answer under."""
+        return self.policy.acquire(name)
+
+    def listings(self) -> dict[str, Listing]:
+        """The models and adapters that a request may name."""
+        return self.policy.listings()
 
     @property
     def serving(self) -> LoadedModel | None:
         """The model that answers a request which names none. None while such requests are held or refused."""
-        return self.gate.served
+        return self.default.gate.model
 
     @property
     def accepting(self) -> bool:
         """Whether a request that names no model is answered, now or after a wait."""
-        return self.gate.accepting
+        return self.default.gate.accepting
 
     def latest(self) -> LoadedModel:
         """The model that serves or is being replaced, for questions that need no engine. Raises a 503 if none is."""
-        return self.gate.latest()
+        return self.default.gate.require_latest()
+
+    def status(self) -> ServerStatus:
+        status = self.default.status()
+        if self.incoming is None:
+            # An empty host is ready if it takes a request to load a model.
+            is_idle = self.default.supervisor.state is State.IDLE and not self.engines.is_draining
+            return status.model_copy(update={"ready": True}) if is_idle and self.policy.loads_on_demand else status
+        # To its readers, a change of slots is one switch: from what serves in the one to what is wanted in the other.
+        incoming = self.incoming.status()
+        fields = ("attempt", "wanted", "error", *(("phase", "progress") if self.incoming.steps.current else ()))
+        return status.model_copy(update={name: getattr(incoming, name) for name in fields})
+
+    async def run(self) -> None:
+        """Runs the supervisors until `stop`."""
+        await asyncio.gather(*(slot.supervisor.run() for slot in self.slots))
+
+    def stop(self) -> None:
+        """Gives up all loading. Running requests go on, and held requests are refused."""
+        for slot in self.slots:
+            slot.supervisor.stop()
+
+    async def close(self, why: str) -> None:
+        """Ends every engine. The requests that still run fail with `why`."""
+        await self.engines.close(why)
+
+
+class AssignedModels:
+    """The policy under which each slot keeps the model that it is assigned, and no request loads one."""
+
+    loads_on_demand = False
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def slot_for(self, assignment: Assignment) -> Slot:
+        return self._host.default
 
     @asynccontextmanager
     async def acquire(self, name: str | None) -> AsyncIterator[tuple[LoadedModel, str]]:
-        """The revision to answer with, and the name to answer under."""
-        async with self.gate.bind() as served:
-            yield served, served.name_for(name)
+        async with self._host.find(name).gate.bind() as model:
+            yield model, model.name_for(name)
 
     def listings(self) -> dict[str, Listing]:
-        """By name."""
-        if self.gate.is_empty:
-            return {}
-        served = self.gate.latest()
-        own = dict.fromkeys(served.names, Listing(served.engine.prepared.plan.max_model_len))
-        return own | list_adapters(served, served.names[0])
+        listings: dict[str, Listing] = {}
+        for slot in self._host.slots:
+            # Only the default slot answers 503 while its first model loads.
+            if slot.gate.latest or (slot is self._host.default and slot.gate.state is not GateState.EMPTY):
+                model = slot.gate.require_latest()
+                listings |= dict.fromkeys(model.names, Listing(model.engine.prepared.plan.max_model_len))
+                listings |= list_adapters(model, model.names[0])
+        return listings
+
+    def num_queued(self, slot: Slot) -> int:
+        return 0

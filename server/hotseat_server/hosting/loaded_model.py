@@ -1,34 +1,34 @@
-"""A revision that is loaded: all that a request needs, from its name to its last token."""
+"""A revision that is loaded: all that a request needs, from the model's name to its last token."""
 
 import asyncio
 import contextlib
-import time
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.sources.locate import model_name
 from hotseat_engine.process.adapters import AdapterFile
-from hotseat_engine.process.client import EngineClient
 from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_server.hosting.interfaces import Engine, MetricLabels
 from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.settings import Check, ModelSettings, ServerSettings
 
 
-class Users:
+class InFlightRequests:
     """Counts the requests that are bound to an engine."""
 
     def __init__(self) -> None:
         self._count = 0
         self._none = asyncio.Event()
         self._none.set()
-        self._last_left = time.monotonic()
+        self._last_left = -math.inf
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._count else time.monotonic() - self._last_left
+        return 0.0 if self._count else asyncio.get_running_loop().time() - self._last_left
 
     def enter(self) -> None:
         self._count += 1
@@ -36,56 +36,71 @@ class Users:
 
     def leave(self) -> None:
         self._count -= 1
-        self._last_left = time.monotonic()
         if self._count == 0:
+            self._last_left = asyncio.get_running_loop().time()
             self._none.set()
 
-    async def wait_until_gone(self, seconds: float) -> None:
+    async def wait_until_none(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._none.wait(), seconds)
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """Two revisions that differ only in their names and adapters share the engine and its users."""
+    """Two revisions that differ only in their names and adapters share the engine and its count of requests."""
 
     revision: Revision
-    """With the commits that were loaded."""
-    engine: EngineClient
+    """Pinned to the commits that were loaded."""
+    engine: Engine
     tokenizer: Tokenizer
     adapters: Mapping[str, AdapterFile] = field(default_factory=dict)
-    """By name."""
-    checks: tuple[Check, ...] = ()
-    """Those that it has passed."""
-    users: Users = field(default_factory=Users)
+    """The adapters by name."""
+    labels: MetricLabels = field(default_factory=MetricLabels)
+    passed_checks: tuple[Check, ...] = ()
+    in_flight: InFlightRequests = field(default_factory=InFlightRequests)
     names: tuple[str, ...] = ()
     former_names: tuple[str, ...] = ()
-    """The previous revision's, which keep answering so that a switch fails no client."""
-    shared_names: tuple[str, ...] = ()
-    """Those that other replicas may answer to."""
+    """The previous revision's names, which keep answering so that a switch fails no client."""
+    peer_names: tuple[str, ...] = ()
+    """The names that other replicas may answer to. Clients cannot choose their replica, so these work here too."""
     settings: ServerSettings = field(default_factory=ServerSettings)
-    """As they were when it was last the wanted one. What they say of defaults and formats is about this model."""
+    """The server's settings from when this revision was last wanted. Their defaults and formats are for this model."""
+
+    def named_for(self, assignment: Assignment, predecessor: "LoadedModel | None") -> Self:
+        """The model with the names and settings under which it serves. `predecessor` is the model that served last."""
+        names, former_names, settings = names_of(self.revision.model, assignment), self.former_names, assignment.server
+        if predecessor is not None:
+            is_unchanged = (predecessor.revision.id, predecessor.names) == (self.revision.id, names)
+            former_names = predecessor.former_names if is_unchanged else predecessor.names
+            if self.revision.id != assignment.wanted.id:
+                settings = predecessor.settings
+        peers = (assignment.fallback.model if assignment.fallback else None, assignment.previous)
+        peer_names = tuple(name for model in peers if model for name in names_of(model, assignment))
+        return replace(self, names=names, former_names=former_names, peer_names=peer_names, settings=settings)
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """The server's, over the model's own."""
+        """The model's own defaults, overridden by the server's."""
         own = self.engine.prepared.sampling_defaults if self.settings.generation_config == "auto" else {}
         return {**own, **self.settings.sampling_defaults.as_params()}
 
+    def answers_to(self, name: str) -> bool:
+        return name in self.names + self.former_names + self.peer_names or self.adapter_for(name) is not None
+
     def name_for(self, requested: str | None) -> str:
-        """The name to answer under. Raises a 404 for a model that is not this one."""
+        """The name to answer under. Raises a 404 for the name of another model."""
         if requested in self.names or self.adapter_for(requested):
             return str(requested)
-        if not requested or requested in self.former_names + self.shared_names:
+        if not requested or self.answers_to(requested):
             return self.names[0]
         raise unknown_model(requested, [*self.names, *self.adapters])
 
     def adapter_for(self, requested: str | None) -> str | None:
-        """The adapter that a request's `model` names, by itself or as BASE:ADAPTER. Either may have colons too."""
+        """The adapter that a request's `model` names, by itself or as BASE:ADAPTER. Either part may have colons too."""
         if not requested or requested in self.names:
             return None
-        bases = self.names + self.former_names + self.shared_names
-        rests = (requested.removeprefix(f"{base}:") for base in bases)
-        return next((name for name in (requested, *rests) if name in self.adapters), None)
+        bases = self.names + self.former_names + self.peer_names
+        suffixes = (requested.removeprefix(f"{base}:") for base in bases)
+        return next((name for name in (requested, *suffixes) if name in self.adapters), None)
 
 
 def names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:

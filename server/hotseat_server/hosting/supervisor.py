@@ -1,272 +1,262 @@
-"""Moves from the revision that serves to the one that is assigned, and back if that fails.
+"""Moves a slot from the revision that serves to the one that is assigned, and back if that fails.
 
 It is level-triggered: any news wakes one loop, which compares what is with what is wanted.
 """
 
 import asyncio
-import contextlib
 import logging
-import time
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Literal
 
-from hotseat_engine.api.errors import ModelError, one_line, size_text
-from hotseat_engine.spec.plan import Plan
-from hotseat_server.hosting.checks import run_checks
-from hotseat_server.hosting.gate import NO_MODEL, STILL_LOADING, Gate
-from hotseat_server.hosting.loaded_model import LoadedModel, check_names, names_of
-from hotseat_server.hosting.loader import Artifacts, Loader
-from hotseat_server.hosting.note import Attempt, AttemptNote
-from hotseat_server.metrics.server import Metrics
+from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_server.hosting.checks import checks_of, run_checks
+from hotseat_server.hosting.gate import SHUTTING_DOWN, STILL_LOADING, Gate
+from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.hosting.states import State, StateMachine
+from hotseat_server.hosting.steps import Steps, SwitchStep
+from hotseat_server.hosting.switch import Switch
 from hotseat_spec.assignment import Assignment, Revision, same_revision
-from hotseat_spec.server_status import Failure, Phase, ServerStatus
-from hotseat_spec.settings import Check, RolloutSettings
+from hotseat_spec.server_status import Failure
+from hotseat_spec.settings import RolloutSettings
 
 logger = logging.getLogger(__name__)
 
-Strategy = Literal["Overlap", "Replace"]
-
-_FIRST_RETRY_SECONDS = 1.0
-_LONGEST_RETRY_SECONDS = 60.0
-# Leaving the Service takes two failed probes and kube-proxy's update. Then it is over when requests stop coming.
-_LEAST_LEAVE_SECONDS = 3.5
-_QUIET_SECONDS = 1.0
-_MOST_LEAVE_SECONDS = 15.0
-_SHUTTING_DOWN = "The server is shutting down."
+_MIN_BACKOFF_SECONDS = 1.0
+_MAX_BACKOFF_SECONDS = 60.0
 
 
 class Supervisor:
-    def __init__(self, loader: Loader, gate: Gate, note: AttemptNote, metrics: Metrics) -> None:
+    def __init__(self, gate: Gate, steps: Steps) -> None:
         self.assignment: Assignment | None = None
-        self._settled = asyncio.Event()
-        self._loader, self._gate, self._note, self._metrics = loader, gate, note, metrics
-        self._interrupted = note.read()
-        # The last revision that served. Its engine is gone while the gate is not open.
-        self._good: LoadedModel | None = None
-        self._failure: Failure | None = None
-        self._unreadable: Failure | None = None
-        self._strategy: Strategy | None = None
-        self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._news = asyncio.Event()
+        self.failure: Failure | None = None
+        """The latest failure, which may be of an earlier assignment."""
+        self._gate, self._steps, self._engines, self._history = gate, steps, steps.engines, steps.history
+        self._machine = StateMachine()
+        # The last model that served. Its engine is gone while the gate is not open.
+        self._last_good: LoadedModel | None = None
+        self._rejection: Failure | None = None
+        self._backoff_seconds = _MIN_BACKOFF_SECONDS
+        self._news, self._settled = asyncio.Event(), asyncio.Event()
         self._work: asyncio.Task[None] | None = None
-        self._may_cancel = False
-        self._replacing = False
-        self._stopping = False
+        # While one slot takes the place of another, these link the two supervisors. Otherwise both are this one.
+        self._outgoing = self._incoming = self
+
+    @property
+    def state(self) -> State:
+        return self._machine.state
+
+    @property
+    def error(self) -> Failure | None:
+        """Why the latest assignment could not be read, or does not serve."""
+        return self._rejection or (self._failure_of(self.assignment) if self.assignment else None)
 
     @property
     def is_leaving(self) -> bool:
         """Whether clients had better go to another replica."""
-        return self._stopping or (self._replacing and self.assignment is not None and self.assignment.mode == "leave")
-
-    async def settle(self, assignment: Assignment | None) -> Failure | None:
-        """Assigns, and waits until the revision serves or has failed. None unloads the model."""
-        self.assign(assignment)
-        if not self._stopping:
-            await self._settled.wait()
-        if self._stopping:
-            return Failure(reason="Stopping", message=_SHUTTING_DOWN)
-        return self._failure_of(assignment) if assignment else None
+        if self.state in (State.LEAVING, State.REPLACING, State.ROLLING_BACK):
+            return self.assignment is not None and self.assignment.mode == "leave"
+        return self.state is State.STOPPING
 
     def assign(self, assignment: Assignment | None) -> None:
-        before, self.assignment, self._unreadable = self.assignment, assignment, None
-        self._settled.clear()
-        self._news.set()
+        """None unloads the model, once its running requests have finished."""
+        before, self.assignment, self._rejection = self.assignment, assignment, None
+        self._wake()
         if assignment is None:
-            self._cancel_switch()
+            self._cancel_work()
             return
         self._gate.limits = assignment.rollout
-        self._loader.vector_space.follow(assignment)
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
-            self._retry_seconds = _FIRST_RETRY_SECONDS
+            self._backoff_seconds = _MIN_BACKOFF_SECONDS
         if before and (before.wanted.id, before.rollout) != (assignment.wanted.id, assignment.rollout):
-            self._cancel_switch()
+            self._cancel_work()
+
+    async def settle(self, assignment: Assignment | None, outgoing: "Supervisor | None" = None) -> Failure | None:
+        """Assigns, and waits until the revision serves or has failed.
+
+        The model of an `outgoing` slot is overlapped or evicted as this slot's own would be. Afterwards the caller
+        gives that slot an assignment, which unloads or restores its model.
+        """
+        outgoing = outgoing or self
+        self._outgoing, outgoing._incoming = outgoing, self
+        self.assign(assignment)
+        try:
+            await self._wait_until_settled()
+        finally:
+            self._outgoing, outgoing._incoming = self, outgoing
+        if self.state is State.STOPPING:
+            return Failure(reason="Stopping", message=SHUTTING_DOWN)
+        return self.error
 
     def reject(self, message: str) -> None:
-        """Reports an assignment that could not be read. The one before it stays in force."""
+        """Reports an assignment that could not be read. The assignment before it stays in force."""
         logger.error("%s", message)
-        self._unreadable = Failure(reason="InvalidSpec", message=message)
-
-    def status(self) -> ServerStatus:
-        served, assignment = self._gate.served, self.assignment
-        at_rest: Phase = "Serving" if served else "Failed" if self._failure else "Starting"
-        if self._gate.is_empty:
-            at_rest = "Idle"
-        elif served and self._loader.is_draining:
-            at_rest = "Draining"
-        return ServerStatus(
-            phase="Stopping" if self._stopping else self._loader.phase or at_rest,
-            ready=self._gate.accepting and not self.is_leaving,
-            attempt=assignment.attempt if assignment else 0,
-            wanted=assignment and assignment.wanted.status(),
-            serving=served and served.revision.status(),
-            strategy=self._strategy,
-            progress=self._loader.progress,
-            device=served and served.engine.prepared.plan.device,
-            backend=served and served.engine.backend,
-            adapters=tuple(served.adapters) if served else (),
-            vector_space=served and served.engine.prepared.vector_space,
-            error=self._unreadable or (assignment and self._failure_of(assignment)),
-        )
+        self._rejection = Failure(reason="InvalidSpec", message=message)
 
     async def run(self) -> None:
         """Runs until `stop`."""
-        while not self._stopping:
-            retry = self._failure is not None and (self._failure.transient or self._gate.served is None)
+        while self.state is not State.STOPPING:
+            retries = self.failure is not None and (self.failure.transient or self._gate.model is None)
             try:
-                await asyncio.wait_for(self._news.wait(), self._retry_seconds if retry else None)
+                await asyncio.wait_for(self._news.wait(), self._backoff_seconds if retries else None)
             except TimeoutError:
-                self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
-            self._news.clear()
-            if not self._stopping:
-                assignment = self.assignment
-                self._work = asyncio.create_task(self._reconcile(assignment) if assignment else self._unload())
-                await asyncio.wait([self._work])
-                if not self._work.cancelled():
-                    self._work.result()
-                    if assignment is self.assignment:
-                        self._settled.set()
+                self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
+            if self._news.is_set() or self.state is not State.EVICTED:
+                await self._do_work()
 
     def stop(self) -> None:
-        """Gives up any switch, at any step. Running requests go on, and held ones are refused."""
-        self._stopping = True
+        """Gives up any switch, at any step. Running requests go on, and held requests are refused."""
+        self._machine.move(State.STOPPING)
         self._news.set()
         self._settled.set()
         if self._work is not None:
             self._work.cancel()
-        if self._gate.served is None:
-            self._gate.refuse(_SHUTTING_DOWN)
+        if self._gate.model is None:
+            self._gate.refuse(SHUTTING_DOWN)
 
-    async def _unload(self) -> None:
-        good, self._good, self._failure = self._good, None, None
-        self._gate.refuse(NO_MODEL)
-        if good is not None:
-            logger.info("Unloading %s", _describe(good.revision))
-            self._loader.retire(good, self._gate.limits.drain_timeout)
-        await self._loader.wait_for_drains()
-        self._loader.keep_files([], None)
-        self._loader.phase = None
+    @property
+    def _last_good_revision(self) -> Revision | None:
+        return self._last_good.revision if self._last_good else None
+
+    def _wake(self) -> None:
+        self._settled.clear()
+        self._news.set()
+
+    async def _wait_until_settled(self) -> None:
+        while not self._settled.is_set() and self.state is not State.STOPPING:
+            await self._settled.wait()
+
+    async def _do_work(self) -> None:
+        if self.state is State.STOPPING:
+            return
+        self._news.clear()
+        self._settled.clear()
+        if self.assignment is None:
+            self._unload()
+        else:
+            self._work = asyncio.create_task(self._reconcile(self.assignment))
+            await asyncio.wait([self._work])
+            if not self._work.cancelled():
+                self._work.result()
+        if not self._news.is_set():
+            self._settled.set()
+
+    def _cancel_work(self) -> None:
+        if self._work is not None and self._machine.can_move(State.CANCELLING):
+            self._machine.move(State.CANCELLING)
+            self._work.cancel()
+
+    def _come_to_rest(self) -> None:
+        self._steps.current = None
+        if self._gate.accepting:
+            self._machine.move(State.SERVING if self._gate.model else State.CRASHED)
+        else:
+            self._machine.move(State.FAILED if self.failure else State.STARTING)
+
+    def _unload(self) -> None:
+        self._machine.move(State.IDLE)
+        model, self._last_good, self.failure = self._last_good, None, None
+        self._gate.empty()
+        self._engines.keep_files(self._steps.slot, ())
+        if model is not None:
+            logger.info("Unloading %s", _describe(model.revision))
+            self._engines.retire(model, self._gate.limits.drain_timeout)
 
     async def _reconcile(self, assignment: Assignment) -> None:
-        spare = self._recall_interrupted(assignment) or assignment.fallback
+        fallback = self._fail_if_killed_before(assignment) or assignment.fallback
 
         def keep_files() -> None:
-            self._loader.keep_files([self._good.revision if self._good else None, spare], assignment.cache_size)
+            self._engines.keep_files(self._steps.slot, [self._last_good_revision, fallback])
 
         try:
             keep_files()
-            if self._good is not None or self._failure_of(assignment):
-                await self._restore(assignment, spare)
+            if self._last_good is not None or self._failure_of(assignment):
+                await self._restore(assignment, fallback)
+            if self.state is State.CRASHED:
+                return  # The restored engine has died at once, which has woken the loop again.
             failure = self._failure_of(assignment)
-            if self._good is not None and same_revision(self._good.revision, assignment.wanted):
-                if self._gate.served is not None:
-                    await self._keep(self._gate.served, assignment)
+            if self._last_good is not None and same_revision(self._last_good.revision, assignment.wanted):
+                if self._gate.model is not None:
+                    await self._keep_serving(self._gate.model, assignment)
             elif failure is None or failure.transient:
                 try:
                     await self._switch(assignment)
                 except Exception as error:
                     self._fail(assignment, _as_model_error(error))
-                    await self._restore(assignment, spare)
+                    await self._restore(assignment, fallback)
         finally:
             keep_files()
-            if good := self._good:
-                good.engine.adapters.keep_only([each.info.key for each in good.adapters.values()])
-            self._loader.phase, self._replacing = None, False
-            self._note.clear()
+            if model := self._last_good:
+                model.engine.adapters.keep_only([each.info.key for each in model.adapters.values()])
+            self._history.crash_marker.clear()
+            self._come_to_rest()
 
-    async def _keep(self, served: LoadedModel, assignment: Assignment) -> None:
-        """The wanted revision serves. If it fails checks that came after it, all that can be done is to say so."""
-        self._serve(served, assignment)
-        checks = _checks_of(assignment)
-        if not set(checks) <= set(served.checks):
+    async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
+        """The wanted revision serves. If it fails checks that were added since, all that can be done is to say so."""
+        model, checks = self._serve(model, assignment), checks_of(assignment)
+        if not set(checks) <= set(model.passed_checks):
+            self._machine.move(State.VERIFYING)
             try:
-                with self._cancellable():
-                    self._serve(await run_checks(served, checks), assignment)
+                self._serve(await run_checks(model, checks), assignment)
             except ModelError as error:
                 self._fail(assignment, error)
 
     async def _switch(self, assignment: Assignment) -> None:
-        wanted, rollout, old, started = assignment.wanted, assignment.rollout, self._gate.served, time.monotonic()
-        checks = _checks_of(assignment)
-        logger.info("%s %s", "Switching to" if old else "Starting", _describe(wanted))
-
-        if old is None:
+        now, outgoing, wanted = asyncio.get_running_loop().time, self._outgoing, _describe(assignment.wanted)
+        self._machine.move(State.SWITCHING)
+        if self._gate.model is None:
             self._gate.refuse(STILL_LOADING)
+        if outgoing is not self:
+            await outgoing._wait_until_settled()
+            outgoing._gate.limits = assignment.rollout
+        old, started = outgoing._gate.model, now()
+        if old is None:
+            outgoing._evict()
+        logger.info("%s %s", "Switching to" if old else "Starting", wanted)
+        switch = Switch(
+            assignment=assignment,
+            steps=self._steps,
+            machine=self._machine,
+            old_gate=outgoing._gate,
+            evict_old=outgoing._evict,
+            last_good=outgoing._last_good_revision,
+            is_leaving=lambda: self.is_leaving,
+        )
+        new = self._serve(await switch.run(), assignment)
+        self._engines.events.on_switch(now() - started)
+        logger.info("Serving %s after %.1f s, as: %s", wanted, now() - started, ", ".join((*new.names, *new.adapters)))
+        if outgoing is self and old is not None and old.engine is not new.engine:
+            self._engines.retire(old, assignment.rollout.drain_timeout)
 
-        check_names(assignment)
-
-        async def load(artifacts: Artifacts) -> LoadedModel:
-            self._note_attempt(assignment)
-            return await self._loader.load(wanted, artifacts, checks, rollout.load_timeout)
-
-        new = None
-        with self._cancellable():
-            if old is not None and _same_model(old.revision, wanted):
-                self._note_attempt(assignment)
-                new = await self._loader.adapt(old, wanted, checks, rollout.load_timeout)
-            else:
-                new_nonce = old is not None and old.revision.nonce != wanted.nonce
-                artifacts = await self._loader.prepare(wanted, checks, must_resolve=new_nonce)
-                await self._loader.wait_for_drains()
-                if old is not None:
-                    self._strategy = _choose(rollout.strategy, old.engine.prepared.plan, artifacts.prepared.plan)
-                if old is None or self._strategy == "Overlap":
-                    new = await load(artifacts)
-                else:
-                    await self._ensure_way_back(old)
-                    await self._leave()
-        if new is None:
-            assert old is not None
+    def _evict(self) -> None:
+        """Holds requests for the model that comes next, or refuses them if none has served."""
+        if self._gate.model is not None:
             self._gate.hold()
-            self._loader.retire(old, rollout.drain_timeout)
-            await self._loader.wait_for_drains()
-            new, old = await load(artifacts), None
-        names = (*self._serve(new, assignment).names, *new.adapters)
-        self._note.clear()
-        self._metrics.count_switch(time.monotonic() - started)
-        logger.info("Serving %s after %.1f s, as: %s", _describe(wanted), time.monotonic() - started, ", ".join(names))
-        if old is not None and old.engine is not new.engine:
-            self._loader.retire(old, rollout.drain_timeout)
+        else:
+            self._gate.refuse(STILL_LOADING)
+        if self._incoming is not self:
+            self._machine.move(State.EVICTED)
 
-    def _note_attempt(self, assignment: Assignment) -> None:
-        if not _is_known_good(assignment):
-            self._note.write(Attempt(revision=assignment.wanted.id, fallback=self._good and self._good.revision))
-
-    async def _leave(self) -> None:
-        """If others can serve, waits until they get the traffic, so that only stragglers have to be held."""
-        self._replacing, started = True, time.monotonic()
-        while self.is_leaving and (elapsed := time.monotonic() - started) < _MOST_LEAVE_SECONDS:
-            if elapsed >= _LEAST_LEAVE_SECONDS and time.monotonic() - self._gate.last_arrival >= _QUIET_SECONDS:
-                return
-            self._loader.phase = "Leaving"
-            await asyncio.sleep(0.05)
-
-    async def _ensure_way_back(self, old: LoadedModel) -> None:
-        if old.engine.prepared.files_intact():
+    async def _restore(self, assignment: Assignment, fallback: Revision | None) -> None:
+        """If no model serves, loads the last good revision, or else the fallback."""
+        if self._gate.model is not None:
             return
-        try:
-            await self._loader.prepare(old.revision)
-        except ModelError as error:
-            problem = "The serving model is not unloaded, because it could not come back if the new one failed."
-            raise ModelError(error.reason, f"{problem} Restore its files, or restart the server. {error}") from None
-
-    async def _restore(self, assignment: Assignment, spare: Revision | None) -> None:
-        """If no model serves, loads the last good one."""
-        if self._gate.served is not None:
-            return
-        good = self._good
-        if good is not None:
-            await self._loader.discard(good)
-        candidates = {each.id: each for each in (good.revision if good else None, spare) if each is not None}
-        if good is None:
-            # It has just failed, or will be tried in its turn.
+        self._machine.move(State.ROLLING_BACK if self.state is State.REPLACING else State.RESTORING)
+        last_good = self._last_good
+        if last_good is not None:
+            await self._engines.stop(last_good.engine, "The engine was restarted.")
+        candidates = {each.id: each for each in (self._last_good_revision, fallback) if each is not None}
+        if last_good is None:
+            # The wanted revision has just failed, or is tried next by a switch.
             candidates.pop(assignment.wanted.id, None)
-        # The edit that failed may be the one that made the deadline too short.
+        # The edit that failed may be the very edit that made the timeout too short.
         seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         for revision in candidates.values():
             try:
-                known = good if good is not None and revision is good.revision else None
-                self._serve(await self._loader.reload(revision, known, seconds), assignment)
+                if last_good is not None and revision is last_good.revision:
+                    model = await self._steps.reload(last_good, assignment, seconds)
+                else:
+                    model = await self._steps.load(
+                        revision, await self._steps.prepare(revision, assignment), (), seconds
+                    )
+                self._serve(model, assignment)
                 logger.warning("Serving the last good revision, %s", _describe(revision))
                 return
             except Exception as error:
@@ -277,45 +267,48 @@ class Supervisor:
                     logger.error("The last good revision, %s, failed too: %s", _describe(revision), problem)
         failure = self._failure_of(assignment)
         self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
+        self._machine.move(State.FAILED)
 
-    def _serve(self, served: LoadedModel, assignment: Assignment) -> LoadedModel:
-        good, names = self._good, names_of(served.revision.model, assignment)
-        unchanged = good is not None and (good.revision.id, good.names) == (served.revision.id, names)
-        former = () if good is None else good.former_names if unchanged else good.names
-        # Clients cannot choose their replica, so each answers to what the others may.
-        others = (assignment.fallback.model if assignment.fallback else None, assignment.previous)
-        shared = tuple(name for model in others if model for name in names_of(model, assignment))
-        settings = good.settings if good and served.revision.id != assignment.wanted.id else assignment.server
-        self._good = replace(served, names=names, former_names=former, shared_names=shared, settings=settings)
-        if served.revision.id == assignment.wanted.id:
-            self._failure, self._retry_seconds = None, _FIRST_RETRY_SECONDS
-        self._metrics.model_name = assignment.name or self._metrics.model_name or names[0]
-        self._loader.vector_space.note(served.engine.prepared)
-        self._replacing = False
-        self._gate.open(self._good)
-        served.engine.on_death = self._on_death
-        self._on_death()
-        return self._good
+    def _serve(self, model: LoadedModel, assignment: Assignment) -> LoadedModel:
+        self._last_good = model = model.named_for(assignment, predecessor=self._last_good)
+        if model.revision.id == assignment.wanted.id:
+            self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
+        model.labels.model_name = assignment.name or model.labels.model_name or model.names[0]
+        self._history.vector_space.remember(model.engine.prepared)
+        self._machine.move(State.SERVING)
+        self._gate.open(model)
+        model.engine.on_death = self._check_engine
+        self._check_engine()
+        return model
 
-    def _on_death(self) -> None:
-        """Holds requests if the serving engine is gone. One that was being drained is no loss."""
-        served = self._gate.served
-        if served is None or served.engine.gone is None or self._stopping:
+    def _check_engine(self) -> None:
+        """Holds requests if the serving engine has died. The death of an engine that was being drained is no loss."""
+        model = self._gate.model
+        if model is None or model.engine.gone is None or self.state is State.STOPPING:
             return
-        logger.error("%s Starting another.", served.engine.gone)
-        self._metrics.count_death()
+        logger.error("%s Starting another.", model.engine.gone)
+        self._engines.events.on_engine_death()
         self._gate.hold()
-        # If the two did not fit after all, trying again would only get it killed again.
-        if self._may_cancel and self._loader.phase in ("Loading", "Checking") and self.assignment is not None:
-            problem = f"The serving model died while this one was loaded beside it. {served.engine.gone}"
+        self._incoming._abort_switch(model.engine.gone)
+        self._cancel_work()
+        if self.state is State.SERVING:
+            self._machine.move(State.CRASHED)
+        self._wake()
+
+    def _abort_switch(self, cause_of_death: str) -> None:
+        """Called when the engine that this switch was to overlap or replace has died."""
+        is_loading = self.state is State.SWITCHING and self._steps.current in (SwitchStep.LOAD, SwitchStep.CHECK)
+        # If the two engines did not fit after all, another try would only get the old engine killed again.
+        if is_loading and self.assignment is not None:
+            problem = f"The serving model died while this one was loaded beside it. {cause_of_death}"
             self._fail(self.assignment, ModelError("Killed", problem))
-        self._cancel_switch()
-        self._news.set()
+        self._cancel_work()
+        self._wake()
 
     def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
         logger.error("%s failed. %s", _describe(assignment.wanted), error)
-        self._metrics.count_failed_switch()
-        self._failure = Failure(
+        self._engines.events.on_failed_switch()
+        self.failure = Failure(
             revision=assignment.wanted.id,
             attempt=assignment.attempt,
             reason=error.reason,
@@ -324,67 +317,23 @@ class Supervisor:
         )
 
     def _failure_of(self, assignment: Assignment) -> Failure | None:
-        failure, current = self._failure, (assignment.wanted.id, assignment.attempt)
+        failure, current = self.failure, (assignment.wanted.id, assignment.attempt)
         return failure if failure and (failure.revision, failure.attempt) == current else None
 
-    def _recall_interrupted(self, assignment: Assignment) -> Revision | None:
-        """Fails the wanted revision if our last run was killed while loading it. Returns what served then."""
-        attempt, self._interrupted = self._interrupted, None
+    def _fail_if_killed_before(self, assignment: Assignment) -> Revision | None:
+        """Fails the wanted revision if the previous process was killed while loading it. Returns what served then."""
+        attempt = self._history.crash_marker.take_interrupted()
         if attempt is None or attempt.revision != assignment.wanted.id:
             return None
         fallback = attempt.fallback or assignment.fallback
-        error = ModelError(
-            "Killed", "The server was killed while it loaded this model, most likely because memory ran out."
-        )
+        problem = "The server was killed while it loaded this model, most likely because memory ran out."
         # With nothing else to serve, another try costs nothing.
-        self._fail(assignment, error, transient=fallback is None or fallback.id == attempt.revision)
+        self._fail(assignment, ModelError("Killed", problem), transient=not fallback or fallback.id == attempt.revision)
         return fallback
-
-    @contextlib.contextmanager
-    def _cancellable(self) -> Iterator[None]:
-        """For the steps that leave the old engine serving."""
-        self._may_cancel = True
-        try:
-            yield
-        finally:
-            self._may_cancel = False
-
-    def _cancel_switch(self) -> None:
-        if self._may_cancel and self._work is not None:
-            self._may_cancel = False
-            self._work.cancel()
-
-
-def _is_known_good(assignment: Assignment) -> bool:
-    return assignment.fallback is not None and assignment.fallback.id == assignment.wanted.id
-
-
-def _checks_of(assignment: Assignment) -> tuple[Check, ...]:
-    return () if _is_known_good(assignment) else assignment.rollout.checks
-
-
-def _choose(asked: str, old: Plan, new: Plan) -> Strategy:
-    if asked == "Replace" or (asked == "Auto" and not new.fits_beside(old)):
-        return "Replace"
-    if not new.fits_beside(old):
-        sizes = " and ".join(size_text(plan.gpu_bytes or plan.host_bytes) for plan in (old, new))
-        message = f"The old and the new engine need {sizes}, and do not fit in memory together."
-        raise ModelError("OutOfMemory", f"{message} Set rollout.strategy to Auto or Replace.")
-    return "Overlap"
-
-
-def _same_model(loaded: Revision, wanted: Revision) -> bool:
-    """Whether `loaded` would be `wanted` but for its aliases and adapters."""
-    if wanted.commit and loaded.commit and wanted.commit != loaded.commit:
-        return False
-    unnamed = [
-        (each.model.model_dump(exclude={"aliases"}), each.engine.model_dump(), each.nonce) for each in (loaded, wanted)
-    ]
-    return unnamed[0] == unnamed[1]
 
 
 def _as_model_error(error: Exception) -> ModelError:
-    """A fault of our own must end in the last good revision too."""
+    """A bug of our own must end in the last good revision too."""
     if isinstance(error, ModelError):
         return error
     logger.error("The switch failed unexpectedly", exc_info=error)

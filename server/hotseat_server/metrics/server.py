@@ -1,33 +1,48 @@
-"""The metrics of the server and its engines."""
+"""The metrics of a host and its engines."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from hotseat_engine.api.request import Stats
-from hotseat_engine.process.client import EngineClient
 from hotseat_kernels import BLOCK_SIZE
-from hotseat_server.hosting.gate import Gate
+from hotseat_server.hosting.host import Host
+from hotseat_server.hosting.interfaces import Engine, MetricLabels
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.adapters import AdapterUse
 from hotseat_server.metrics.requests import SECONDS, TOKENS, RequestMetrics, Timer
 from hotseat_spec.settings import ServerSettings
 
 _LABELS = ("model_name",)
+_GAUGE, _COUNTER = GaugeMetricFamily, CounterMetricFamily
+# Each row is a metric's type and name, the field of Stats that it reports, and its help text.
+_ENGINE_METRICS = (
+    (_GAUGE, "vllm:num_requests_running", "running", "Requests in the batch."),
+    (_GAUGE, "vllm:num_requests_waiting", "waiting", "Requests that wait for room in the batch."),
+    (_GAUGE, "vllm:kv_cache_usage_perc", "cache_usage", "The share of the KV cache in use, 0 to 1."),
+    (_GAUGE, "vllm:gpu_cache_usage_perc", "cache_usage", "The former name of kv_cache_usage_perc."),
+    (_COUNTER, "vllm:prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
+    (_COUNTER, "vllm:generation_tokens", "generated_tokens", "Generated tokens."),
+    (_COUNTER, "vllm:prefix_cache_queries", "prompt_tokens", "Tokens looked for in the prefix cache."),
+    (_COUNTER, "vllm:prefix_cache_hits", "cached_tokens", "Tokens found in the prefix cache."),
+    (_COUNTER, "vllm:num_preemptions", "preemptions", "Times that a request lost its blocks."),
+    (_COUNTER, "vllm:spec_decode_num_draft_tokens", "draft_tokens", "Draft tokens that were proposed."),
+    (_COUNTER, "vllm:spec_decode_num_accepted_tokens", "accepted_tokens", "Draft tokens that were accepted."),
+)
+_COUNTED_FIELDS = {field for kind, _, field, _ in _ENGINE_METRICS if kind is _COUNTER}
 
 
 class Metrics(Collector):
-    def __init__(self, gate: Gate) -> None:
-        self.model_name = ""
-        """The label on every series. It is the server's own name, so that a switch does not start new series."""
-        self.count_held: Callable[[], int] = lambda: gate.num_held
+    def __init__(self, host: Host) -> None:
         self.adapters = AdapterUse()
-        self._gate = gate
-        self._engines: set[EngineClient] = set()
-        self._ended = Stats()
+        self._host = host
+        self._engines: dict[Engine, MetricLabels] = {}
+        self._of_stopped_engines: defaultdict[MetricLabels, Stats] = defaultdict(Stats)
         self._requests = RequestMetrics(())
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -41,85 +56,78 @@ class Metrics(Collector):
             buckets=SECONDS,
             registry=registry,
         )
-        self._switches = Counter(
+        switches = Counter(
             "hotseat_switches", "Attempts to serve a revision, the first included.", ("result",), registry=registry
         )
-        self._deaths = Counter("hotseat_engine_deaths", "Times that the serving engine died.", registry=registry)
-        for result in ("succeeded", "failed"):
-            self._switches.labels(result)
+        deaths = Counter("hotseat_engine_deaths", "Times that the serving engine died.", registry=registry)
+        self._succeeded_switches = switches.labels("succeeded")
+        events = host.events
+        events.on_engine_start, events.on_engine_stop, events.on_engine_death = self._watch, self._forget, deaths.inc
+        events.on_switch, events.on_failed_switch = self._count_switch, switches.labels("failed").inc
 
-    def watch(self, engine: EngineClient) -> None:
-        self._engines.add(engine)
-        engine.on_step = self._count_step
-
-    def forget(self, engine: EngineClient) -> None:
-        if engine in self._engines:
-            self._engines.remove(engine)
-            self._ended = _with_counts_of(self._ended, engine.stats)
-
-    def totals(self) -> Stats:
-        """The load of the engines that run, and the counts of all that ever did."""
-        totals = _with_counts_of(self._ended, Stats())
-        for engine in self._engines:
-            totals = _with_counts_of(totals, engine.stats)
-        totals.running = sum(engine.stats.running for engine in self._engines)
-        totals.waiting = sum(engine.stats.waiting for engine in self._engines)
-        totals.cache_usage = self._gate.served.engine.stats.cache_usage if self._gate.served else 0.0
+    def totals(self, labels: MetricLabels | None = None) -> Stats:
+        """The load of the engines that run, and the counts of all that ever did: of the host, or of one series."""
+        running = [engine.stats for engine, theirs in self._engines.items() if labels in (None, theirs)]
+        stopped = [stats for theirs, stats in self._of_stopped_engines.items() if labels in (None, theirs)]
+        serving = [slot.gate.model for slot in self._host.slots if labels in (None, slot.labels)]
+        totals = _sum_counts(running + stopped)
+        totals.running = sum(stats.running for stats in running)
+        totals.waiting = sum(stats.waiting for stats in running)
+        totals.cache_usage = max((model.engine.stats.cache_usage for model in serving if model), default=0.0)
         return totals
 
-    def time_request(self, record: RequestRecord, settings: ServerSettings, held_seconds: float) -> Timer:
-        # A metric's labels are fixed, so these start afresh if the owner allows others.
+    def time_request(
+        self, model: LoadedModel, record: RequestRecord, settings: ServerSettings, held_seconds: float
+    ) -> Timer:
+        # A metric's label names are fixed, so the request metrics start afresh if the owner allows other names.
         if self._requests.custom != settings.metric_labels:
             self._requests = RequestMetrics(settings.metric_labels)
-        series = self._requests.series(self.model_name, record.headers.get(settings.metric_labels_header, ""))
+        series = self._requests.series(model.labels.model_name, record.headers.get(settings.metric_labels_header, ""))
         return Timer(series, record.arrived, held_seconds)
 
-    def count_switch(self, seconds: float) -> None:
-        self._switches.labels("succeeded").inc()
-        self._switch_seconds.observe(seconds)
-
-    def count_failed_switch(self) -> None:
-        self._switches.labels("failed").inc()
-
-    def count_death(self) -> None:
-        self._deaths.inc()
-
     def render(self) -> bytes:
-        if self.model_name:
-            # Dashboards can then take a rate from the first request on.
-            self._requests.series(self.model_name)
-            self._step_tokens.labels(self.model_name)
+        # The series exist before their first request, so that a dashboard's rate includes it.
+        for model_name in {slot.labels.model_name for slot in self._host.slots} - {""}:
+            self._requests.series(model_name)
+            self._step_tokens.labels(model_name)
         return generate_latest(self._registry) + generate_latest(self._requests.registry)
 
     def collect(self) -> Iterator[Metric]:
-        totals, gauge, counter = self.totals(), GaugeMetricFamily, CounterMetricFamily
-        for kind, name, value, text in (
-            (gauge, "vllm:num_requests_running", totals.running, "Requests in the batch."),
-            (gauge, "vllm:num_requests_waiting", totals.waiting, "Requests that wait for room in the batch."),
-            (gauge, "vllm:kv_cache_usage_perc", totals.cache_usage, "The share of the KV cache in use, 0 to 1."),
-            (gauge, "vllm:gpu_cache_usage_perc", totals.cache_usage, "The former name of kv_cache_usage_perc."),
-            (gauge, "hotseat_held_requests", self.count_held(), "Requests held while the model is replaced."),
-            (counter, "vllm:prompt_tokens", totals.prompt_tokens, "Prompt tokens, cached or not."),
-            (counter, "vllm:generation_tokens", totals.generated_tokens, "Generated tokens."),
-            (counter, "vllm:prefix_cache_queries", totals.prompt_tokens, "Tokens looked for in the prefix cache."),
-            (counter, "vllm:prefix_cache_hits", totals.cached_tokens, "Tokens found in the prefix cache."),
-            (counter, "vllm:num_preemptions", totals.preemptions, "Times that a request lost its blocks."),
-            (counter, "vllm:spec_decode_num_draft_tokens", totals.draft_tokens, "Tokens guessed by prompt lookup."),
-            (counter, "vllm:spec_decode_num_accepted_tokens", totals.accepted_tokens, "Those that were right."),
-        ):
+        held = {slot.labels: 0 for slot in self._host.slots}
+        for slot in self._host.slots:
+            held[slot.labels] += slot.gate.num_held + self._host.policy.num_queued(slot)
+        totals = {labels: self.totals(labels) for labels in held}
+        for kind, name, field, text in _ENGINE_METRICS:
             family = kind(name, text, labels=_LABELS)
-            family.add_metric([self.model_name], value)
+            for labels, stats in totals.items():
+                family.add_metric([labels.model_name], getattr(stats, field))
             yield family
-        if served := self._gate.served:
-            blocks = served.engine.prepared.plan.num_blocks
+        family = _GAUGE("hotseat_held_requests", "Requests held while the model is replaced.", labels=_LABELS)
+        for labels, count in held.items():
+            family.add_metric([labels.model_name], count)
+        yield family
+        # These two have no model_name label in vLLM, so they describe the default slot.
+        if model := self._host.serving:
+            blocks = model.engine.prepared.plan.num_blocks
             cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks), "enable_prefix_caching": "True"}
             yield _info("vllm:cache_config_info", "The KV cache's shape.", cache, 1)
-        adapters = self.adapters.labels(len(served.adapters) if served else 0)
+        adapters = self.adapters.labels(len(model.adapters) if model else 0)
         yield _info("vllm:lora_requests_info", "The adapters in use, and when that was so.", adapters, time.time())
 
-    def _count_step(self, stats: Stats) -> None:
-        if stats.step_tokens and self.model_name:
-            self._step_tokens.labels(self.model_name).observe(stats.step_tokens)
+    def _watch(self, engine: Engine, labels: MetricLabels) -> None:
+        def count_step(stats: Stats) -> None:
+            if stats.step_tokens and labels.model_name:
+                self._step_tokens.labels(labels.model_name).observe(stats.step_tokens)
+
+        self._engines[engine], engine.on_step = labels, count_step
+
+    def _forget(self, engine: Engine) -> None:
+        labels = self._engines.pop(engine)
+        self._of_stopped_engines[labels] = _sum_counts([self._of_stopped_engines[labels], engine.stats])
+
+    def _count_switch(self, seconds: float) -> None:
+        self._succeeded_switches.inc()
+        self._switch_seconds.observe(seconds)
 
 
 def _info(name: str, text: str, labels: dict[str, str], value: float) -> Metric:
@@ -128,12 +136,5 @@ def _info(name: str, text: str, labels: dict[str, str], value: float) -> Metric:
     return family
 
 
-def _with_counts_of(total: Stats, more: Stats) -> Stats:
-    return Stats(
-        prompt_tokens=total.prompt_tokens + more.prompt_tokens,
-        cached_tokens=total.cached_tokens + more.cached_tokens,
-        generated_tokens=total.generated_tokens + more.generated_tokens,
-        preemptions=total.preemptions + more.preemptions,
-        draft_tokens=total.draft_tokens + more.draft_tokens,
-        accepted_tokens=total.accepted_tokens + more.accepted_tokens,
-    )
+def _sum_counts(parts: Sequence[Stats]) -> Stats:
+    return Stats(**{field: sum(getattr(stats, field) for stats in parts) for field in _COUNTED_FIELDS})

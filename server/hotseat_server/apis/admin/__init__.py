@@ -1,5 +1,4 @@
-"""Changing the model where no manifest rules.
+"""The admin routes, which change the model or its adapters where no manifest rules.
 
-The `manager` gives the supervisor one order at a time. Orders come from the admin `routes` and those for `adapters`,
-or from clients that take `turns` with the models of a `catalog`.
+They only turn a request into an assignment. Loading it is the job of `hosting.manager`.
 """

@@ -7,8 +7,8 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field, ValidationError
 
 from hotseat_server.apis.admin.guard import Guard, outcome
-from hotseat_server.apis.admin.manager import Manager
 from hotseat_server.hosting.loaded_model import names_of
+from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.http.body import Body, aliased
 from hotseat_server.http.errors import ApiError, unknown_model
 from hotseat_server.http.reply import Json
@@ -60,7 +60,7 @@ def _without(own: Assignment | None, name: str) -> Assignment:
     return own.model_copy(update={"wanted": own.wanted.with_adapters(loaded.values()), "rollout": rollout})
 
 
-def adapter_routes(manager: Manager, guard: Guard) -> APIRouter:
+def adapter_routes(manager: ModelManager, guard: Guard) -> APIRouter:
     """An adapter's files say which kind it is, so each route takes both kinds."""
     router = APIRouter(prefix="/v1", tags=["Admin"])
 

@@ -7,8 +7,8 @@ from starlette.datastructures import UploadFile
 from starlette.types import Message
 
 from hotseat_server.apis.admin.guard import Guard, outcome
-from hotseat_server.apis.admin.manager import Manager
 from hotseat_server.hosting import follow
+from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.http.body import parse_object, read_body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
@@ -33,7 +33,7 @@ _FORM = {
 _CONTENT = {"application/json": {"schema": _SETTINGS}, "multipart/form-data": {"schema": _FORM}}
 
 
-def admin_routes(manager: Manager, overrides: follow.Overrides, guard: Guard) -> APIRouter:
+def admin_routes(manager: ModelManager, overrides: follow.Overrides, guard: Guard) -> APIRouter:
     router = APIRouter(prefix="/v1/model", tags=["Admin"])
 
     @router.post("/load", openapi_extra={"requestBody": {"required": True, "content": _CONTENT}})

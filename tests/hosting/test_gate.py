@@ -11,8 +11,8 @@ from hotseat_server.http.errors import ApiError
 
 async def held_request(gate):
     async def request():
-        async with gate.bind() as served:
-            return served
+        async with gate.bind() as model:
+            return model
 
     gate.hold()
     task = asyncio.create_task(request())
@@ -23,12 +23,12 @@ async def held_request(gate):
 
 def test_a_released_request_is_not_held_again_by_a_switch_that_follows_at_once():
     async def scenario():
-        gate, served = Gate(), LoadedModel(None, None, None)
+        gate, model = Gate(), LoadedModel(None, None, None)
         request = await held_request(gate)
-        gate.open(served)
+        gate.open(model)
         gate.hold()
-        await served.users.wait_until_gone(60)
-        assert request.result() is served
+        await model.in_flight.wait_until_none(60)
+        assert request.result() is model
 
     asyncio.run(scenario())
 
@@ -36,15 +36,15 @@ def test_a_released_request_is_not_held_again_by_a_switch_that_follows_at_once()
 @pytest.mark.parametrize("released", [False, True])
 def test_a_held_client_that_hangs_up_keeps_nothing_waiting(released):
     async def scenario():
-        gate, served = Gate(), LoadedModel(None, None, None)
+        gate, model = Gate(), LoadedModel(None, None, None)
         request = await held_request(gate)
         if released:
-            gate.open(served)
+            gate.open(model)
         request.cancel()
         await asyncio.wait([request])
         assert gate.num_held == 0
-        gate.open(served)
-        await asyncio.wait_for(served.users.wait_until_gone(60), 5)
+        gate.open(model)
+        await asyncio.wait_for(model.in_flight.wait_until_none(60), 5)
 
     asyncio.run(scenario())
 

@@ -1,0 +1,76 @@
+"""Starts, drains and stops the engines of all slots, and keeps the ledger in step with them."""
+
+import asyncio
+from collections.abc import Iterable
+
+from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_server.hosting.interfaces import Engine, HostEvents, Loader, MetricLabels
+from hotseat_server.hosting.ledger import MemoryLedger, Reservation
+from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_spec.assignment import Revision
+
+
+class EnginePool:
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.ledger = MemoryLedger()
+        self.events = HostEvents()
+        self._running: dict[Engine, Reservation] = {}
+        self._draining: dict[Engine, asyncio.Task[None]] = {}
+        self._kept_revisions: dict[str, list[Revision]] = {}
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self._draining)
+
+    def keep_files(self, slot: str, revisions: Iterable[Revision | None]) -> None:
+        """Says which revisions the weight cache must keep for this slot, besides those prepared from now on."""
+        self._kept_revisions[slot] = list(filter(None, revisions))
+        self.loader.keep_only([revision for kept in self._kept_revisions.values() for revision in kept])
+
+    async def start(self, slot: str, labels: MetricLabels, prepared: Prepared, on_progress: OnProgress) -> Engine:
+        reservation = self.ledger.reserve(slot, prepared.plan)
+        try:
+            engine = await self.loader.load(prepared, on_progress)
+        except BaseException:
+            self.ledger.release(reservation)
+            raise
+        # On a GPU, the size of the KV cache was an estimate until the engine measured what is free.
+        reservation.plan = engine.prepared.plan
+        self._running[engine] = reservation
+        self.events.on_engine_start(engine, labels)
+        return engine
+
+    def retire(self, model: LoadedModel, drain_seconds: float) -> None:
+        """In the background, lets the model's running requests finish and then stops its engine."""
+        engine = model.engine
+
+        async def drain() -> None:
+            if engine.gone is None:
+                await model.in_flight.wait_until_none(drain_seconds)
+            late = f"the request did not finish within the {drain_seconds:g} s that it was given"
+            await self.stop(engine, f"The model was switched, and {late}.")
+
+        if engine in self._running and engine not in self._draining:
+            self._draining[engine] = asyncio.create_task(drain())
+            self._draining[engine].add_done_callback(lambda _: self._draining.pop(engine))
+
+    async def wait_for_drains(self) -> None:
+        """If this call is cancelled, the drains go on."""
+        if self._draining:
+            await asyncio.wait(self._draining.values())
+
+    async def stop(self, engine: Engine, why: str) -> None:
+        """Returns when the engine's memory is free. Requests that still run on it fail with `why`."""
+        if (reservation := self._running.pop(engine, None)) is None:
+            return
+        self.events.on_engine_stop(engine)
+        try:
+            await engine.stop(why)
+        finally:
+            self.ledger.release(reservation)
+
+    async def close(self, why: str) -> None:
+        """Ends every process, and with them the requests that still run."""
+        await asyncio.gather(*(self.stop(engine, why) for engine in list(self._running)))
+        self.loader.close()

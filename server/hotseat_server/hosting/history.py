@@ -1,0 +1,114 @@
+"""What a slot remembers from one revision to the next. With a state folder, some of it outlasts a restart."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.spec.prepared import Prepared
+from hotseat_server.hosting.interfaces import MetricLabels
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.base import Record
+from hotseat_spec.server_status import Strategy
+
+logger = logging.getLogger(__name__)
+
+_MARKER_FILE = "loading.json"
+_VECTOR_SPACE_FILE = "vector-space"
+
+
+class StateFolder:
+    """The files in --state-dir. With no folder, or one that cannot be written, switching works all the same."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+
+    def read(self, name: str) -> str | None:
+        try:
+            return (self._path / name).read_text() if self._path else None
+        except (OSError, ValueError):
+            return None
+
+    def write(self, name: str, text: str, warning: str) -> None:
+        """Logs `warning` if the file cannot be written."""
+        try:
+            if self._path is not None:
+                self._path.mkdir(parents=True, exist_ok=True)
+                (self._path / name).write_text(text)
+        except OSError as error:
+            logger.warning("%s: %s", warning, error)
+
+    def remove(self, name: str) -> None:
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                (self._path / name).unlink()
+
+
+class LoadAttempt(Record):
+    revision: str
+    fallback: Revision | None = None
+
+
+class CrashMarker:
+    """A file that names the revision which is being loaded.
+
+    Running out of memory kills the whole container, supervisor and all. After the restart, the marker tells the new
+    supervisor not to try the same load again.
+    """
+
+    def __init__(self, folder: StateFolder) -> None:
+        self._folder = folder
+        self._left_behind = folder.read(_MARKER_FILE)
+
+    def take_interrupted(self) -> LoadAttempt | None:
+        """The load during which the previous process was killed. Only the first call returns it."""
+        text, self._left_behind = self._left_behind, None
+        try:
+            return LoadAttempt.model_validate_json(text) if text else None
+        except ValueError:
+            return None
+
+    def write(self, attempt: LoadAttempt) -> None:
+        warning = "If this load gets the server killed, it will not know after a restart"
+        self._folder.write(_MARKER_FILE, attempt.model_dump_json(exclude_unset=True), warning)
+
+    def clear(self) -> None:
+        self._folder.remove(_MARKER_FILE)
+
+
+class VectorSpace:
+    """Keeps one embedding model from giving way to another unasked.
+
+    The new model's vectors would be compared with the old model's in users' indexes, and only the results would fail.
+    """
+
+    def __init__(self, folder: StateFolder) -> None:
+        self._folder = folder
+        self._last_served = folder.read(_VECTOR_SPACE_FILE)
+
+    def check(self, prepared: Prepared, source: str, assignment: Assignment) -> None:
+        # The operator's record goes first, since this pod may have served a model that other pods then failed on.
+        known = assignment.vector_space or self._last_served
+        if known and prepared.vector_space not in (None, known) and not assignment.rollout.allow_embedding_change:
+            raise ModelError(
+                "EmbeddingChanged",
+                f"{source} gives other vectors than the embedding model that served before it, which would spoil any "
+                "index that was built with that one. If you mean to rebuild them, set rollout.allowEmbeddingChange.",
+            )
+
+    def remember(self, prepared: Prepared) -> None:
+        if prepared.vector_space not in (None, self._last_served):
+            self._last_served = str(prepared.vector_space)
+            warning = "After a restart, the server will not know which embedding model it had"
+            self._folder.write(_VECTOR_SPACE_FILE, self._last_served, warning)
+
+
+class SlotHistory:
+    """Slots that take turns share one history, because clients and dashboards see them as one server."""
+
+    def __init__(self, folder: StateFolder) -> None:
+        self.crash_marker = CrashMarker(folder)
+        self.vector_space = VectorSpace(folder)
+        self.labels = MetricLabels()
+        self.strategy: Strategy | None = None
+        """How the current or the latest switch went."""

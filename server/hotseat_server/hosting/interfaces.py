@@ -1,0 +1,82 @@
+"""What hosting needs of an engine and of whatever loads one, and what it tells those who observe it."""
+
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.api.request import Delta, Stats
+from hotseat_engine.process.adapters import AdapterFile
+from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_spec.assignment import Revision
+from hotseat_spec.server_status import Progress
+from hotseat_spec.settings import AdapterSettings
+
+
+class AdapterTable(Protocol):
+    """An adapter stays in its engine from `load` until it is neither kept nor in use."""
+
+    async def load(self, adapter: AdapterFile) -> None: ...
+    def keep_only(self, keys: Collection[str]) -> None: ...
+    def using(self, keys: Collection[str]) -> AbstractContextManager[None]: ...
+
+
+class Engine(Protocol):
+    """A model that is loaded and takes requests. `EngineClient` is the real one, and documents the members."""
+
+    asked: Prepared
+    prepared: Prepared
+    backend: str
+    stats: Stats
+    gone: str | None
+    on_death: Callable[[], None]
+    on_step: Callable[[Stats], None]
+
+    @property
+    def adapters(self) -> AdapterTable: ...
+    def generate(
+        self, prompts: Sequence[tuple[list[int], SamplingParams]]
+    ) -> AsyncGenerator[tuple[int, Delta], None]: ...
+    async def stop(self, why: str) -> None: ...
+
+
+class Loader(Protocol):
+    """Fetches models and starts engines. `Launcher` is the real one. A cancelled call leaves nothing running."""
+
+    async def prepare(
+        self, revision: Revision, cache_size: int | None, must_resolve: bool, on_progress: OnProgress
+    ) -> Prepared: ...
+    async def prepare_adapter(
+        self,
+        adapter: AdapterSettings,
+        revision: Revision,
+        prepared: Prepared,
+        cache_size: int | None,
+        must_resolve: bool,
+        on_progress: OnProgress,
+    ) -> AdapterFile: ...
+    async def load(self, prepared: Prepared, on_progress: OnProgress) -> Engine: ...
+    def keep_only(self, revisions: Iterable[Revision]) -> None: ...
+    def close(self) -> None: ...
+
+
+@dataclass(eq=False)
+class MetricLabels:
+    """The labels of a slot's metrics. Slots that share this object count into the same series."""
+
+    model_name: str = ""
+    """The ModelServer's name, or else the first model's, so that a switch does not start new series."""
+
+
+@dataclass
+class HostEvents:
+    """The callbacks through which the metrics and the terminal observe a host."""
+
+    on_engine_start: Callable[[Engine, MetricLabels], None] = lambda engine, labels: None
+    on_engine_stop: Callable[[Engine], None] = lambda engine: None
+    on_engine_death: Callable[[], None] = lambda: None
+    on_switch: Callable[[float], None] = lambda seconds: None
+    on_failed_switch: Callable[[], None] = lambda: None
+    on_progress: Callable[[Progress | None], None] = lambda progress: None
+    """Gets None when the download or the load is over."""

@@ -1,0 +1,70 @@
+"""The states of a supervisor, and the moves that are allowed between them."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+
+
+class State(Enum):
+    STARTING = auto()
+    """No model has been loaded yet, and none has failed."""
+    IDLE = auto()
+    """No model is wanted."""
+    SERVING = auto()
+    FAILED = auto()
+    """No model could be loaded. The supervisor tries again after a backoff."""
+    CRASHED = auto()
+    """The serving engine has died, and its restart is due."""
+    EVICTED = auto()
+    """The model has made room for another slot's, and is restored by the next assignment."""
+    VERIFYING = auto()
+    """The serving model runs checks that were added after it had loaded."""
+    SWITCHING = auto()
+    """The wanted revision is prepared or loaded, while the old model, if there is one, goes on serving."""
+    LEAVING = auto()
+    """The old model serves until the pod has left its Service."""
+    REPLACING = auto()
+    """Requests are held while the old engine ends and the new engine loads."""
+    ROLLING_BACK = auto()
+    """The replacement has failed, and the old model is loaded again."""
+    RESTORING = auto()
+    """The last good revision is loaded, after a crash, an eviction or a failed start."""
+    CANCELLING = auto()
+    """Work that is no longer wanted is being undone."""
+    STOPPING = auto()
+
+
+_WITHOUT_MODEL = {State.SWITCHING, State.RESTORING, State.IDLE, State.EVICTED}
+
+MOVES: Mapping[State, set[State]] = {
+    State.STARTING: _WITHOUT_MODEL,
+    State.IDLE: _WITHOUT_MODEL - {State.IDLE},
+    State.FAILED: _WITHOUT_MODEL,
+    State.SERVING: {State.VERIFYING, State.SWITCHING, State.IDLE, State.CRASHED, State.EVICTED},
+    State.CRASHED: {State.RESTORING, State.IDLE},
+    State.EVICTED: {State.RESTORING, State.IDLE},
+    State.VERIFYING: {State.SERVING, State.CANCELLING},
+    State.SWITCHING: {State.SERVING, State.LEAVING, State.RESTORING, State.CANCELLING},
+    State.LEAVING: {State.REPLACING, State.CANCELLING},
+    State.REPLACING: {State.SERVING, State.ROLLING_BACK},
+    State.ROLLING_BACK: {State.SERVING, State.FAILED},
+    State.RESTORING: {State.SERVING, State.FAILED},
+    State.CANCELLING: {State.SERVING, State.CRASHED, State.STARTING, State.FAILED},
+    State.STOPPING: set(),
+}
+"""Besides these moves, every state can go to STOPPING."""
+
+
+class StateMachine:
+    def __init__(self) -> None:
+        self.state = State.STARTING
+
+    def can_move(self, to: State) -> bool:
+        return to is State.STOPPING or to in MOVES[self.state]
+
+    def move(self, to: State) -> None:
+        """STOPPING is final, so work that is still being undone then changes nothing."""
+        if self.state in (to, State.STOPPING):
+            return
+        if not self.can_move(to):
+            raise RuntimeError(f"A supervisor cannot move from {self.state.name} to {to.name}.")
+        self.state = to

@@ -1,0 +1,173 @@
+"""The steps of a slot's switches: prepare, drain, load and check. `switch` and `supervisor` decide their order."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.process.adapters import AdapterFile
+from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_server.hosting.checks import check_kinds, run_checks
+from hotseat_server.hosting.engines import EnginePool
+from hotseat_server.hosting.history import SlotHistory
+from hotseat_server.hosting.interfaces import Engine
+from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.server_status import Progress
+from hotseat_spec.settings import Check
+
+logger = logging.getLogger(__name__)
+
+
+class SwitchStep(Enum):
+    PREPARE = auto()
+    DRAIN = auto()
+    LOAD = auto()
+    CHECK = auto()
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    """The fetched and checked files of a revision, which only remain to be loaded."""
+
+    prepared: Prepared
+    adapters: Mapping[str, AdapterFile]
+
+    def pin(self, revision: Revision) -> Revision:
+        """The revision with the commits that its sources were resolved to."""
+        commits = {name: each.info.commit for name, each in self.adapters.items() if each.info.commit}
+        return revision.pinned(self.prepared.commit, commits)
+
+
+class Steps:
+    def __init__(self, slot: str, engines: EnginePool, history: SlotHistory) -> None:
+        self.slot, self.engines, self.history = slot, engines, history
+        self.current: SwitchStep | None = None
+        """The step that was begun last, until the supervisor comes to rest."""
+        self.progress: Progress | None = None
+
+    async def prepare(
+        self, revision: Revision, assignment: Assignment, checks: Sequence[Check] = (), must_resolve: bool = False
+    ) -> Artifacts:
+        """With `must_resolve`, an earlier download does not stand in for a source that cannot be reached."""
+        self.current = SwitchStep.PREPARE
+        with self._reporting_progress() as on_progress:
+            prepared = await self.engines.loader.prepare(revision, assignment.cache_size, must_resolve, on_progress)
+        self.history.vector_space.check(prepared, revision.model.source, assignment)
+        check_kinds(prepared, checks)
+        adapters = await self._prepare_adapters(revision, prepared, assignment.cache_size, must_resolve=must_resolve)
+        return Artifacts(prepared, adapters)
+
+    async def wait_for_drains(self) -> None:
+        if self.engines.is_draining:
+            self.current = SwitchStep.DRAIN
+            await self.engines.wait_for_drains()
+
+    async def load(
+        self, revision: Revision, artifacts: Artifacts, checks: Sequence[Check], seconds: float
+    ) -> LoadedModel:
+        """A model that has loaded and passed the checks within the time. If this raises, nothing stays loaded."""
+        self.current = SwitchStep.LOAD
+        engine, labels = None, self.history.labels
+        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, artifacts.prepared))
+        try:
+            async with _load_timeout(seconds):
+                with self._reporting_progress() as on_progress:
+                    engine = await self.engines.start(self.slot, labels, artifacts.prepared, on_progress)
+                await _load_adapters(engine, artifacts.adapters)
+                model = LoadedModel(artifacts.pin(revision), engine, await tokenizer, artifacts.adapters, labels)
+                self.current = SwitchStep.CHECK
+                return await run_checks(model, checks)
+        except BaseException:
+            tokenizer.cancel()
+            if engine is not None:
+                await self.engines.stop(engine, "The model failed to start.")
+            raise
+
+    async def adapt(self, model: LoadedModel, assignment: Assignment, checks: Sequence[Check]) -> LoadedModel:
+        """The wanted revision on the engine of `model`, which goes on serving meanwhile. Only adapters are loaded."""
+        engine, wanted = model.engine, assignment.wanted
+        adapters = await self._prepare_adapters(wanted, engine.prepared, assignment.cache_size, reusing=model)
+        fresh = {name: adapter for name, adapter in adapters.items() if adapter is not model.adapters.get(name)}
+        adapted = replace(
+            model,
+            revision=Artifacts(engine.prepared, adapters).pin(wanted),
+            adapters=adapters,
+            passed_checks=tuple(check for check in model.passed_checks if check.adapter not in fresh),
+        )
+        self.current = SwitchStep.LOAD if fresh else None
+        async with _load_timeout(assignment.rollout.load_timeout):
+            await _load_adapters(engine, fresh)
+            return await run_checks(adapted, checks)
+
+    async def reload(self, model: LoadedModel, assignment: Assignment, seconds: float) -> LoadedModel:
+        """Loads a model that has served before. Its checks run again only if its files have changed since."""
+        if model.engine.prepared.files_intact():
+            loaded = await self.load(model.revision, Artifacts(model.engine.asked, model.adapters), (), seconds)
+            return replace(loaded, passed_checks=model.passed_checks)
+        logger.warning("The files of %s have changed since it was loaded.", model.revision.model.source)
+        return await self.load(
+            model.revision, await self.prepare(model.revision, assignment), model.passed_checks, seconds
+        )
+
+    async def _prepare_adapters(
+        self,
+        revision: Revision,
+        prepared: Prepared,
+        cache_size: int | None,
+        must_resolve: bool = False,
+        reusing: LoadedModel | None = None,
+    ) -> dict[str, AdapterFile]:
+        """An adapter that the model `reusing` has, with the same settings and commit, is not read again."""
+        adapters, earlier = {}, {each.name: each for each in reusing.revision.adapters} if reusing else {}
+        for wanted in revision.adapters:
+            name, had, commit = wanted.name, earlier.get(wanted.name), revision.adapter_commits.get(wanted.name)
+            if reusing and had == wanted and commit in (None, reusing.adapters[name].info.commit):
+                adapters[name] = reusing.adapters[name]
+                continue
+            self.current = SwitchStep.PREPARE
+            resolve = must_resolve or (had is not None and had.nonce != wanted.nonce)
+            with self._reporting_progress() as on_progress:
+                adapters[name] = await self.engines.loader.prepare_adapter(
+                    wanted, revision, prepared, cache_size=cache_size, must_resolve=resolve, on_progress=on_progress
+                )
+        return adapters
+
+    @contextmanager
+    def _reporting_progress(self) -> Iterator[OnProgress]:
+        def report(progress: Progress | None) -> None:
+            self.progress = progress
+            self.engines.events.on_progress(progress)
+
+        try:
+            yield lambda step, done, total: report(Progress(step=step, done_bytes=done, total_bytes=total))
+        finally:
+            report(None)
+
+
+@asynccontextmanager
+async def _load_timeout(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        problem = f"The model was not loaded and checked within rollout.loadTimeout, {seconds:g} s."
+        raise ModelError("Timeout", problem) from None
+
+
+async def _load_adapters(engine: Engine, adapters: Mapping[str, AdapterFile]) -> None:
+    for name, adapter in adapters.items():
+        try:
+            await engine.adapters.load(adapter)
+        except ModelError as error:
+            raise ModelError(error.reason, f"The adapter {name} cannot be loaded. {error}") from None
+
+
+def _warm_tokenizer(prepared: Prepared) -> Tokenizer:
+    tokenizer = Tokenizer(prepared.tokenizer, prepared.plan.max_model_len)
+    tokenizer.warm_up()
+    return tokenizer

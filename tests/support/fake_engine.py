@@ -1,0 +1,293 @@
+"""Runs the real host and supervisor in this process, on fake engines and a simulated clock.
+
+Nothing here starts a process or a thread, touches the disk or really waits, so a run is repeatable and takes
+milliseconds. Many servers can share one loop:
+
+    with SimulatedLoop() as loop:
+        server = FakeServer(loop)
+        server.supervisor.assign(assignment_for("org/a"))
+        loop.advance(10)                       # simulated seconds; loop.run(coroutine) runs one to its end
+        assert server.status().phase == "Serving"
+
+        server.loader.faults["load", "org/b"] = ModelError("BadWeights", "They are bad.")
+        server.loader.seconds["prepare"] = 60
+        server.engine.die()                    # the serving engine crashes
+        server = FakeServer(loop, state=server.kill())  # the container is killed, and restarts with its state folder
+
+All that takes time goes through `FakeLoader.perform(step, revision)`. It sleeps for `seconds[step]`, and then raises
+`faults[step, source]` if there is one. A fault of `HANG` never returns. For other behaviour, such as seeded random
+times, override `perform` and pass your loader to `FakeServer`. The steps are:
+
+    prepare, prepare_adapter    fetching and checking files
+    load, load_adapter          starting an engine, and giving it an adapter
+    generate                    answering prompts, which includes a rollout's checks; an answer is the model's source
+    stop                        ending an engine
+"""
+
+import asyncio
+import contextlib
+import selectors
+from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from hotseat_engine.adapters.info import AdapterInfo
+from hotseat_engine.api.request import Delta, Stats
+from hotseat_engine.process.client import EngineGone
+from hotseat_engine.spec.plan import Machine, Plan
+from hotseat_engine.tokenization.tokenizer import TokenizerData
+from hotseat_server.hosting.follow import assignment_of
+from hotseat_server.hosting.host import Host
+from hotseat_spec.manifest import parse_spec
+
+GIB = 2**30
+HANG = object()
+_TOKENIZER = TokenizerData('{"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}', None, {})
+
+
+def assignment_for(source, model=(), *, name=None, attempt=0, **spec):
+    """`model` and `spec` are as in a manifest."""
+    return assignment_of(parse_spec({"model": {"source": source, **dict(model)}, **spec}), name, attempt)
+
+
+class _JumpingSelector(selectors.SelectSelector):
+    """Where a real selector would wait for the next timer, this moves the clock to it."""
+
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task is waiting, and no timer is set"
+        self.now += timeout
+        return []
+
+
+class SimulatedLoop(asyncio.SelectorEventLoop):
+    """An event loop whose time jumps. What would go to a thread runs at once."""
+
+    def __init__(self):
+        self._clock = _JumpingSelector()
+        self.servers = []
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+    def run_in_executor(self, executor, function, *arguments):
+        future = self.create_future()
+        future.set_result(function(*arguments))
+        return future
+
+    def run(self, awaitable):
+        """Its result. If a server's supervisor has raised meanwhile, this raises that."""
+        result = self.run_until_complete(awaitable)
+        for server in self.servers:
+            if server.running.done():
+                server.running.result()
+        return result
+
+    def advance(self, seconds):
+        self.run(asyncio.sleep(seconds))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        while tasks := asyncio.all_tasks(self):
+            for task in tasks:
+                task.cancel()
+            self.run_until_complete(asyncio.wait(tasks))
+        self.close()
+
+
+@dataclass
+class FakePrepared:
+    """What hosting reads of a `Prepared`."""
+
+    loader: "FakeLoader"
+    revision: object
+    commit: str | None
+    plan: Plan
+    vector_space: str | None
+    files_version: int
+    config = SimpleNamespace(pooling=None)
+    tokenizer = _TOKENIZER
+
+    def check(self, prompt, params, soft_tokens=0):
+        pass
+
+    def files_intact(self):
+        return self.files_version == self.loader.files_version[self.revision.model.source]
+
+
+class FakeLoader:
+    """A `hosting.interfaces.Loader`. Its attributes may be changed at any time."""
+
+    def __init__(self, memory=100 * GIB):
+        self.seconds = {"prepare": 1, "prepare_adapter": 1, "load": 2, "load_adapter": 0.5, "generate": 0.5, "stop": 0}
+        self.faults = {}
+        self.memory = memory
+        self.commit = None
+        """What a source resolves to, unless its revision is pinned."""
+        self.sizes, self.vector_spaces = {}, {}
+        """By source: the bytes that an engine takes, 1 GiB if not given, and an embedding model's vector space."""
+        self.files_version = Counter()
+        """By source. Raising it stands for the model's files being overwritten."""
+        self.calls = Counter()
+        """How often each step has begun, by step and source."""
+        self.engines = []
+        """The engines that hold memory: those that have loaded, and have not been stopped."""
+        self.kept = []
+        """The revisions that the weight cache was last told to keep."""
+
+    async def perform(self, step, revision):
+        self.calls[step, revision.model.source] += 1
+        await asyncio.sleep(self.seconds[step])
+        fault = self.faults.get((step, revision.model.source))
+        if fault is HANG:
+            await asyncio.Future()
+        if fault is not None:
+            raise fault
+
+    async def prepare(self, revision, cache_size, must_resolve, on_progress):
+        source = revision.model.source
+        size = self.sizes.get(source, GIB)
+        on_progress("Downloading", 0, size)
+        await self.perform("prepare", revision)
+        machine = Machine(memory_bytes=self.memory, threads=1)
+        fields = {"machine": machine, "device": "cpu", "max_model_len": 64, "host_bytes": size, "gpu_bytes": 0}
+        plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields)
+        commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
+        return FakePrepared(self, revision, commit, plan, vector_space, self.files_version[source])
+
+    async def prepare_adapter(self, adapter, revision, prepared, cache_size, must_resolve, on_progress):
+        await self.perform("prepare_adapter", revision)
+        return SimpleNamespace(info=AdapterInfo(key=adapter.source, soft_tokens=0, commit=None))
+
+    async def load(self, prepared, on_progress):
+        on_progress("Loading", 0, prepared.plan.host_bytes)
+        await self.perform("load", prepared.revision)
+        self.engines.append(engine := FakeEngine(self, prepared))
+        return engine
+
+    def keep_only(self, revisions):
+        self.kept = list(revisions)
+
+    def close(self):
+        self.engines.clear()
+
+
+class FakeAdapters:
+    def __init__(self, engine):
+        self.keys = set()
+        self._engine = engine
+
+    async def load(self, adapter):
+        await self._engine.perform("load_adapter")
+        self.keys.add(adapter.info.key)
+
+    def keep_only(self, keys):
+        self.keys &= set(keys)
+
+    def using(self, keys):
+        return contextlib.nullcontext()
+
+
+class FakeEngine:
+    """A `hosting.interfaces.Engine`."""
+
+    backend = "fake"
+
+    def __init__(self, loader, prepared):
+        self.asked = self.prepared = prepared
+        self.source = prepared.revision.model.source
+        self.stats, self.adapters, self.gone = Stats(), FakeAdapters(self), None
+        self.on_death, self.on_step = lambda: None, lambda stats: None
+        self._loader = loader
+        self._ended = asyncio.get_running_loop().create_future()
+
+    def perform(self, step):
+        return self._loader.perform(step, self.prepared.revision)
+
+    async def generate(self, prompts):
+        work = asyncio.create_task(self.perform("generate"))
+        try:
+            await asyncio.wait([work, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+        if self.gone is not None:
+            raise EngineGone(self.gone)
+        work.result()
+        for index in range(len(prompts)):
+            self.stats.generated_tokens += 1
+            yield index, Delta(request_id=index, sample=None, text=self.source, finish_reason="stop", cached_tokens=0)
+
+    def die(self):
+        if self._end("The engine's process was killed."):
+            self.on_death()
+
+    async def stop(self, why):
+        self._end(why)
+        try:
+            await self.perform("stop")
+        finally:
+            if self in self._loader.engines:
+                self._loader.engines.remove(self)
+
+    def _end(self, why):
+        if self.gone is not None:
+            return False
+        self.gone = why
+        self._ended.set_result(None)
+        return True
+
+
+class FakeStateFolder(dict):
+    """A `hosting.history.StateFolder` in memory."""
+
+    def read(self, name):
+        return self.get(name)
+
+    def write(self, name, text, warning):
+        self[name] = text
+
+    def remove(self, name):
+        self.pop(name, None)
+
+
+class FakeServer:
+    """A real `Host` that starts to run when the loop next does. Slots and a policy can be added until then."""
+
+    def __init__(self, loop, loader=None, state=None):
+        self.loader, self.state = loader or FakeLoader(), FakeStateFolder(state or {})
+        self.host = Host(self.loader, self.state)
+        self.running = loop.create_task(self.host.run())
+        self._loop = loop
+        loop.servers.append(self)
+
+    @property
+    def supervisor(self):
+        return self.host.default.supervisor
+
+    @property
+    def engine(self):
+        """The engine that serves, or None."""
+        return self.host.serving and self.host.serving.engine
+
+    def status(self):
+        return self.host.status()
+
+    async def ask(self, name=None):
+        """Sends one request, and returns the source of the model that answered."""
+        async with self.host.acquire(name) as (model, _):
+            (answer,) = [delta.text async for _, delta in model.engine.generate([([0], None)])]
+        return answer
+
+    def kill(self):
+        """Ends the server as SIGKILL would, and returns the files that it leaves in its state folder.
+
+        It may be called from inside `perform`, to stand for a load that runs the container out of memory.
+        """
+        left = dict(self.state)
+        self._loop.servers.remove(self)
+        self.host.stop()
+        return left
