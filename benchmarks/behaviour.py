@@ -16,7 +16,7 @@ from pydoc_data.topics import topics
 import httpx
 
 from benchmarks import loadgen, models, servers
-from hotseat_engine.models.families import read_config
+from hotseat_engine.loading.model_config import read_config
 from hotseat_kernels import BLOCK_SIZE, INT8_GROUP
 
 Figures = Iterator[dict[str, object]]
@@ -63,7 +63,7 @@ def growth(model: Path) -> Figures:
 
 def _growth(model: Path, quantization: str, bytes_each: float) -> Figures:
     config, blocks = read_config(model), 0
-    block_bytes = 4 * config.layers * config.kv_heads * config.head_size * BLOCK_SIZE
+    block_bytes = sum(layer.mixer.state(tensor_size=1).block_bytes(item_bytes=2) for layer in config.layers)
     with servers.hotseat(model, "--quantization", quantization) as server:
         # The first is to warm up.
         for streams in (16, 16, 64, 160):

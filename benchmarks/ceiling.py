@@ -9,7 +9,7 @@ from typing import Self
 
 from benchmarks.loadgen import Workload
 from hotseat_engine.loading.machine import find_machine
-from hotseat_engine.models.families import read_config
+from hotseat_engine.loading.model_config import read_config
 from hotseat_kernels import INT8_GROUP
 
 
@@ -35,12 +35,12 @@ class Ceiling:
         config = read_config(model)
         weights, head = config.num_parameters(), config.vocab_size * config.hidden_size
         # Of a prompt's tokens, the last layer needs only the keys and values.
-        shapes = config.weight_shapes()
-        skipped = head + sum(math.prod(shapes[f"0.{name}.weight"]) for name in ("out", "up", "down"))
+        specs, attention = config.weights(), config.layers[0].mixer
+        skipped = head + sum(math.prod(specs[f"0.{key}"].shape) for key in ("out", "up", "down"))
         length = load.shared_tokens + load.own_tokens
 
         def computing(parameters: int, context: float) -> float:
-            attending = 4 * config.layers * config.heads * config.head_size * context
+            attending = 4 * len(config.layers) * attention.heads * attention.head_size * context
             return (2 * parameters / (2 if int8 else 1) + attending) / self.flops
 
         shared = load.shared_tokens * computing(weights - skipped, load.shared_tokens / 2)

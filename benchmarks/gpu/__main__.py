@@ -14,7 +14,7 @@ import transformers
 from benchmarks.gpu import checkpoint, engines
 from benchmarks.gpu.kernels import attention_times, ceilings
 from hotseat_engine import LLM
-from hotseat_engine.models.families import read_config
+from hotseat_engine.loading.model_config import read_config
 from hotseat_kernels.select import select_kernels
 
 TESTS = (
@@ -41,19 +41,20 @@ def free_memory() -> None:
 def measure_engine(folder: Path, bandwidth: float, flops: float, short: int, long: int) -> list[float]:
     """Prints what it finds, and returns the seconds of the two batches."""
     config = read_config(folder)
-    table, attended = config.vocab_size * config.hidden_size, config.layers * config.head_size
+    attention, specs = config.layers[0].mixer, config.weights()
+    table, attended = config.vocab_size * config.hidden_size, len(config.layers) * attention.head_size
     layers = config.num_parameters() - 2 * table
     with LLM(folder) as llm:
         gap = engines.token_seconds(llm, short, short)
-        read = 2 * (layers + table) + 4 * attended * config.kv_heads * 1.5 * short
+        read = 2 * (layers + table) + 4 * attended * attention.kv_heads * 1.5 * short
         print(f"Decode, batch 1: {1 / gap:.1f} tokens/s, {read / gap / bandwidth:.0%} of the bandwidth (target 80%)")
         gap = engines.token_seconds(llm, short, short, **SAMPLED)
         print(f"  sampled with a penalty, top-k and top-p: {1 / gap:.1f} tokens/s")
 
         took = engines.batch_seconds(llm, 4, long, 1)
         # Of a prompt's tokens, the last layer needs only the keys and values.
-        skipped = config.hidden_size * (config.heads * config.head_size + 3 * config.mlp_size)
-        done = 4 * long * (2 * (layers - skipped) + 2 * attended * config.heads * long)
+        skipped = sum(specs[f"0.{key}"].num_parameters for key in ("out", "up", "down"))
+        done = 4 * long * (2 * (layers - skipped) + 2 * attended * attention.heads * long)
         share = f"{done / took / flops:.0%} of the matmul rate (target 70%)"
         print(f"Prefill, 4 x {long}: {4 * long / took:,.0f} tokens/s, {share}")
         sampled = engines.batch_seconds(llm, 256, short, short, **SAMPLED)

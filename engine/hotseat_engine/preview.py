@@ -10,13 +10,14 @@ from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
 from hotseat_engine.adapters.options import Lora, read_options
 from hotseat_engine.adapters.read import check_takes_adapters
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.formats.containers import open_checkpoint
+from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.prepare import config_for, plan_for, prepare
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.download import Wanted
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
-from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.models.files import read_json, stored_tensors, weight_files
+from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan
 from hotseat_engine.spec.prepared import Prepared, no_progress
@@ -62,7 +63,7 @@ class Outlines:
             folder, commit = self._outline(
                 model.source, model.revision, wanted, lambda at: config_for(at, model, engine)
             )
-            if commit and not all(map(_has_header, weight_files(folder, model.allow_pickle))):
+            if commit and not all(map(_has_header, open_checkpoint(folder).weight_files(model.allow_pickle))):
                 config = config_for(folder, model, engine)
                 plan = plan_for(config, _stated_dtype(folder), model, engine, ample_machine(engine, on_gpu))
                 return Preview(model, engine, config, plan.dtype, commit, None)
@@ -87,12 +88,12 @@ class Outlines:
             options, file = read_options(folder), adapter_files.weights_file(folder, allow_pickle)
             if commit and not _has_header(file):
                 return False
-            stored = {tensor.name: tensor for tensor in stored_tensors(file)}
+            stored = {tensor.name: tensor for tensor in read_tensors(file)}
             if isinstance(options, Lora):
                 # Whether a copy of the embeddings is the model's own takes the values of both.
-                table = (config.vocab_size, config.hidden_size)
+                table = config.embedding().shape
                 factors = {name: tensor for name, tensor in stored.items() if tensor.shape != table}
-                convert_lora(factors, options, Checkpoint(Path(prepared.folder), config))
+                convert_lora(factors, options, CheckpointWeights(Path(prepared.folder), config))
             else:
                 convert_soft_prompt(stored, options, prepared)
         return True
@@ -130,6 +131,6 @@ def _has_header(file: Path) -> bool:
 
 
 def _stated_dtype(folder: Path) -> Dtype:
-    fields = read_json(folder / "config.json")
+    fields = open_checkpoint(folder).config()
     stated = fields.get("dtype") or fields.get("torch_dtype")
     return "bfloat16" if stated == "bfloat16" else "float16" if stated == "float16" else "float32"

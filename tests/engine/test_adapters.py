@@ -14,7 +14,7 @@ from hotseat_engine.adapters.read import read_adapter
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_spec.settings import AdapterSettings
 from tests.support.adapters import write_lora, write_soft_prompt
-from tests.support.models import SMOL, real, write_tiny
+from tests.support.models import SMOL, prepared, real, write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -134,7 +134,8 @@ def with_pair(module, inputs=48, outputs=48):
         (with_tensor(f"{QUERY}.lora_B.bias", torch.ones(96)), "its own model.layers.0.self_attn.q_proj.lora_B.bias"),
         (with_tensor("base_model.model.lm_head.base_layer.weight", torch.ones(259, 48)), "its own lm_head"),
         (with_tensor("base_model.model.model.embed_tokens.lora_embedding_A", torch.ones(4, 259)), "the embeddings"),
-        (with_pair("base_model.model.model.layers.0.mlp.experts.0.up_proj"), "changes experts"),
+        (with_pair("base_model.model.model.embed_tokens"), "no linear layer of this model"),
+        (with_pair("base_model.model.model.layers.0.mlp.gate"), "no linear layer of this model"),
         (with_pair("base_model.model.model.layers.2.self_attn.o_proj"), "no linear layer of this model"),
     ],
 )
@@ -166,6 +167,15 @@ def read(llm, tmp_path):
         return read_adapter(adapter, llm._prepared, cache, allow_pickle, commit)[0]
 
     return read
+
+
+@pytest.mark.parametrize("module", ["block_sparse_moe.experts.0.w1", "mlp.experts.base_layer"])
+def test_a_lora_on_experts_is_refused(tiny, tmp_path, module):
+    model = prepared(write_tiny(tmp_path / "mixtral", "mixtral"))
+    pair = with_pair(f"base_model.model.model.layers.0.{module}")["change"]({})
+    adapter = AdapterSettings(name="a", source=str(write_lora(tmp_path / "lora", tiny, change=lambda _: pair)))
+    with pytest.raises(ModelError, match="changes experts"):
+        read_adapter(adapter, model, WeightCache(tmp_path / "cache"))
 
 
 def test_the_key_is_of_the_scaled_weights_and_pickles_need_permission(read, tiny, tmp_path):

@@ -8,6 +8,7 @@ import sentencepiece
 from huggingface_hub import constants
 
 from hotseat_engine import LLM, SamplingParams
+from hotseat_engine.loading.formats.containers import open_checkpoint
 from hotseat_engine.loading.generation_config import eos_tokens
 from hotseat_engine.loading.sources.cache import WeightCache
 from tests.support.hub import FaultyHub
@@ -86,4 +87,4 @@ def test_sentencepiece_spaces_several_ends_and_a_padded_vocabulary(folder):
 def test_the_ends_of_a_multimodal_model_are_those_of_its_text(folder):
     (folder / "generation_config.json").unlink()
     change_config(folder, "eos_token_id", text_config={"eos_token_id": [1, 106]})
-    assert eos_tokens(folder) == {1, 106}
+    assert eos_tokens(open_checkpoint(folder)) == {1, 106}

@@ -10,8 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from hotseat_engine import LLM, SamplingParams
-from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.models.families import read_config
+from hotseat_engine.loading.model_config import read_config
 from tests.support.models import (
     GPT2,
     LLAMA,
@@ -88,10 +87,10 @@ def test_tiny_model_on_triton(tmp_path, variant):
     check_tiny(write_tiny(tmp_path, **VARIANTS[variant]), ["triton"], count=2, lengths=lengths)
 
 
-def test_phi3_turns_all_of_a_sequence_at_other_speeds_once_it_is_past_the_threshold(tmp_path):
+def test_long_rope_changes_the_frequencies_of_a_whole_sequence_once_it_is_past_the_threshold(tmp_path):
     folder = write_tiny(tmp_path, **VARIANTS["phi3"])
     llm, oracle = LLM(folder, device="cpu"), Oracle(folder)
-    # The second finds the blocks that the first left at both speeds.
+    # The second finds the blocks that the first left with both sets of frequencies.
     for _ in range(2):
         (whole,) = llm.generate([list(range(38))], greedy(5))
         for at, sample in enumerate(whole.samples):
@@ -150,14 +149,6 @@ def test_weights_saved_with_no_prefix_as_the_first_gpt2_was(tmp_path):
 
 def test_a_head_of_its_own_counts_though_the_config_says_tied(tmp_path):
     check_tiny(change_config(write_tiny(tmp_path), tie_word_embeddings=True))
-
-
-def test_linear_layers_are_found_by_their_names_in_transformers(tiny):
-    locate = Checkpoint(tiny, read_config(tiny)).locate
-    assert locate("base_model.model.model.layers.1.self_attn.v_proj") == ("1.qkv", 128, 32, 48)
-    assert locate("layers.0.mlp.up_proj") == ("0.up", 72, 72, 48)
-    assert locate("lm_head") == ("head", 0, 259, 48)
-    assert not any(map(locate, ("model.layers.2.mlp.up_proj", "model.embed_tokens", "model.layers.0.mlp.gate", "")))
 
 
 STORY = (

@@ -11,7 +11,7 @@ from hotseat_spec.settings import EngineSettings
 
 GIB = 2**30
 SHAPE = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-LLAMA_8B = FAMILIES["llama"].read(transformers.LlamaConfig(**SHAPE))
+LLAMA_8B = FAMILIES["llama"](transformers.LlamaConfig(**SHAPE))
 
 
 def plan(memory=64, gpu=None, length=None, **settings):
@@ -71,7 +71,7 @@ def test_a_measured_cache_shrinks_an_unset_context_and_refuses_a_set_one():
 def gemma_plan(length=None, **settings):
     """Gemma 3 of 24 layers, of which 20 have a window of 1,024 tokens. A token takes 1 KiB in each."""
     sizes = {"num_hidden_layers": 24, "num_key_value_heads": 1, "sliding_window": 1024, "vocab_size": 1000}
-    config = FAMILIES["gemma3_text"].read(transformers.Gemma3TextConfig(**sizes))
+    config = FAMILIES["gemma3_text"](transformers.Gemma3TextConfig(**sizes))
     found = make_plan(config, "bfloat16", length, EngineSettings(**settings), Machine(64 * GIB, 4))
     return found, {group.state.window: 16 * group.num_blocks for group in found.cache.groups}
 

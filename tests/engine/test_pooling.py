@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hotseat_engine.models.checkpoint import Checkpoint
+from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import Pooling
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from tests.support.models import change_weights, prepared, refusal, write_pooling, write_tiny
@@ -57,4 +57,4 @@ def test_a_bare_roberta_takes_the_mean_and_its_positions_start_after_the_padding
     expected = (
         stored["embeddings.position_embeddings.weight"][2:] + stored["embeddings.token_type_embeddings.weight"][0]
     )
-    assert torch.equal(Checkpoint(folder, config).read("positions.weight"), expected)
+    assert torch.equal(CheckpointWeights(folder, config).read(config.weights()["positions"]), expected)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from hotseat_engine import ModelError
-from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.models.families import read_config
+from hotseat_engine.loading.model_config import read_config
+from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_kernels.quantized import Quantized
 from tests.support.models import change_config, change_weights, check_tiny, prepared, refusal, write_tiny
 from tests.support.quantized import FORMATS, SHAPE, write_quantized
@@ -35,7 +35,12 @@ def mixture(tmp_path_factory):
 
 
 def checkpoint(folder):
-    return Checkpoint(folder, read_config(folder))
+    return CheckpointWeights(folder, read_config(folder))
+
+
+def read(folder, key, *rectangle, expert=0):
+    stored = checkpoint(folder)
+    return stored.read(stored.config.weights()[key], *rectangle, expert=expert)
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -46,27 +51,22 @@ def test_a_matrix_reads_as_its_makers_library_reads_it(narrow, tmp_path, name):
     change_weights(folder, lambda weights: (weights.pop(OUT + "weight"), weights.update(tensors)))
     for file, fields in MAKERS[name].items():
         change_config(folder, **fields) if file == "config.json" else (folder / file).write_text(json.dumps(fields))
-    product = checkpoint(folder).read("0.out.weight").dequantize() @ torch.arange(128.0).sin()
+    product = read(folder, "0.out").dequantize() @ torch.arange(128.0).sin()
     torch.testing.assert_close(product, stored[f"{name}/product"])
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_whole_models_and_any_rectangle_of_their_matrices(mixture, tmp_path, name):
     quantized, plain = write_quantized(mixture, tmp_path, name, skipped=["mlp.gate."] + ["lm_head"] * (name != "gptq"))
-    ours, floats = checkpoint(quantized), checkpoint(plain)
     rows = [range(3, 30), range(41, 96)]
-    for weight, cut in (
-        ("0.qkv.weight", None),
-        ("0.down.weight", range(96, 192)),
-        ("1.2.up.weight", range(32, 96)),
-    ):
+    for key, expert, cut in (("0.qkv", 0, None), ("0.down", 0, range(96, 192)), ("1.up", 2, range(32, 96))):
         columns = None if name == "gptq" else cut
-        read = ours.read(weight, rows, columns)
-        assert read.group % 32 == 0
-        expected = floats.read(weight)[[*rows[0], *rows[1]]]
-        assert torch.equal(read.dequantize(), expected[:, list(columns)] if columns else expected)
+        rectangle = read(quantized, key, rows, columns, expert=expert)
+        assert rectangle.group % 32 == 0
+        expected = read(plain, key, expert=expert)[[*rows[0], *rows[1]]]
+        assert torch.equal(rectangle.dequantize(), expected[:, list(columns)] if columns else expected)
     on_disk = (quantized / "model.safetensors").stat().st_size
-    assert 0.9 < ours.config.weight_bytes(4) / on_disk < 1.15
+    assert 0.9 < checkpoint(quantized).config.weight_bytes(4) / on_disk < 1.15
     check_tiny(quantized, ("cpu", "reference"), lengths=(1, 45), count=3, oracle=plain)
 
 
@@ -81,23 +81,22 @@ def test_whole_models_on_triton(narrow, tmp_path, name):
 def test_fp8_experts_in_one_tensor(tmp_path):
     source = write_tiny(tmp_path / "source", "mixtral", fused=True, num_hidden_layers=1, **SHAPE)
     quantized, plain = write_quantized(source, tmp_path, "fp8")
-    for weight in ("0.3.up.weight", "0.1.down.weight"):
-        assert torch.equal(checkpoint(quantized).read(weight).dequantize(), checkpoint(plain).read(weight))
+    for key, expert in (("0.up", 3), ("0.down", 1)):
+        assert torch.equal(read(quantized, key, expert=expert).dequantize(), read(plain, key, expert=expert))
 
 
 def test_what_shares_a_kernel_call_with_a_module_of_floats_becomes_floats(mixture, tmp_path):
     skipped = ["lm_head", "mlp.gate.", "0.self_attn.k_proj", "experts.2.down_proj"]
     quantized, plain = write_quantized(mixture, tmp_path, "awq", skipped)
-    ours = checkpoint(quantized)
-    assert ours.config.quantization.floats == {"head", "0.qkv", *(f"1.{expert}.down" for expert in range(4))}
-    assert isinstance(ours.read("1.qkv.weight"), Quantized)
+    assert checkpoint(quantized).config.quantization.unquantized == {"head", "0.qkv", "1.down"}
+    assert isinstance(read(quantized, "1.qkv"), Quantized)
     check_tiny(quantized, lengths=[9], count=2, oracle=plain)
 
 
 def test_gptq_settings_in_a_file_of_their_own_that_leaves_out_desc_act(mixture, tmp_path):
     quantized, plain = write_quantized(mixture, tmp_path, "gptq")
     (change_config(quantized, "quantization_config") / "quantize_config.json").write_text('{"bits":4,"group_size":32}')
-    assert torch.equal(checkpoint(quantized).read("0.up.weight").dequantize(), checkpoint(plain).read("0.up.weight"))
+    assert torch.equal(read(quantized, "0.up").dequantize(), read(plain, "0.up"))
     assert "order of activations (desc_act)" in refusal(quantized, tensor_parallel_size=2)
 
 

@@ -6,10 +6,26 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.sharding import Shard
 from hotseat_kernels.interface import Adapters, Kernels, LowRank
 
 SOFT_PROMPT = "soft_prompt"
+
+
+def factor_names(key: str, first_row: int) -> tuple[str, str]:
+    """The names of A and of the scaled B, for an update of a weight's outputs from `first_row` on."""
+    return f"{key}@{first_row}.down", f"{key}@{first_row}.up"
+
+
+def dummy_lora(config: ModelConfig) -> dict[str, Tensor]:
+    """An adapter of zeros to warm kernels up with. It is on the head, and on one weight of each layer."""
+    first_in_layer = {weight.layer: weight for weight in reversed(config.lora_targets().values())}
+    tensors = {}
+    for weight in first_in_layer.values():
+        down, up = factor_names(weight.key, 0)
+        tensors[down], tensors[up] = torch.zeros(1, weight.shape[1]), torch.zeros(min(weight.shape[0], 64), 1)
+    return tensors
 
 
 class LoadedAdapters:
@@ -25,7 +41,7 @@ class LoadedAdapters:
         return number in self._updates
 
     def put(self, number: int, tensors: Mapping[str, Tensor]) -> None:
-        """`tensors` has a soft prompt, or the pairs MODULE@START.down and .up. With none, the number is freed."""
+        """`tensors` has a soft prompt, or LoRA factors under their `factor_names`. With none, the number is freed."""
         kernels = self._kernels
         if not tensors:
             self.soft_prompts.pop(number, None)
@@ -34,8 +50,8 @@ class LoadedAdapters:
             self.soft_prompts[number] = tensors[SOFT_PROMPT].to(kernels.device, kernels.activation_dtype, copy=True)
         else:
             updates = defaultdict(list)
-            for module, start, down, up in self._own_parts(tensors):
-                updates[module].append(kernels.pack_low_rank(start, down, up))
+            for key, start, down, up in self._own_updates(tensors):
+                updates[key].append(kernels.pack_low_rank(start, down, up))
             self._updates[number] = updates
         self.count = max((*self._updates, *self.soft_prompts), default=-1) + 1
         by_number = [self._updates.get(each, {}) for each in range(self.count)]
@@ -44,18 +60,20 @@ class LoadedAdapters:
             for module in set().union(*by_number)
         }
 
-    def _own_parts(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, int, Tensor, Tensor]]:
-        """Each update, cut as its layer is."""
-        shard = self._shard
-        for name in (name.removesuffix(".down") for name in tensors if name.endswith(".down")):
-            module, first = name.split("@")
-            if not (shard.is_first_stage if module == "head" else int(module.split(".")[0]) in shard.layers):
+    def _own_updates(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, int, Tensor, Tensor]]:
+        """Each update of a weight that this rank holds, sharded as the weight is."""
+        shard, targets = self._shard, self._shard.config.lora_targets()
+        for place in dict.fromkeys(name.rpartition(".")[0] for name in tensors):
+            key, _, first_row = place.partition("@")
+            weight, start = targets[key], int(first_row)
+            if not (shard.is_first_stage if weight.layer is None else weight.layer in shard.layers):
                 continue
-            start, down, up = int(first), tensors[f"{name}.down"], tensors[f"{name}.up"]
-            if (columns := shard.columns(module)) is not None:
+            down, up = (tensors[name] for name in factor_names(key, start))
+            if (columns := shard.columns(weight)) is not None:
                 down = down[:, columns.start : columns.stop]
-            if (rows := shard.rows(module)) is not None:
+            if (rows := shard.rows(weight)) is not None:
+                # These are the rank's rows, counted from the update's first.
                 own = torch.cat([torch.arange(each.start, each.stop) for each in rows]) - start
                 start, up = int((own < 0).sum()), up[own[(own >= 0) & (own < len(up))]]
             if len(up):
-                yield module, start, down, up
+                yield key, start, down, up

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.models.files import read_json
+from hotseat_engine.loading.formats.checkpoint import read_json
 
 CONFIG_FILE = "adapter_config.json"
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
 from hotseat_engine.adapters.fetch import fetch, weights_file
 from hotseat_engine.adapters.info import AdapterInfo
+from hotseat_engine.adapters.loaded import SOFT_PROMPT
 from hotseat_engine.adapters.options import Lora, misfit, read_options
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.models.files import stored_tensors
+from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_spec.settings import AdapterSettings
 
@@ -34,7 +35,7 @@ def read_adapter(
     except ModelError as error:
         reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
         raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}") from None
-    return AdapterInfo(_hash(tensors), len(tensors.get("soft_prompt", ())), commit), tensors
+    return AdapterInfo(_hash(tensors), len(tensors.get(SOFT_PROMPT, ())), commit), tensors
 
 
 def check_takes_adapters(prepared: Prepared) -> None:
@@ -46,9 +47,9 @@ def check_takes_adapters(prepared: Prepared) -> None:
 
 def _read_folder(folder: Path, prepared: Prepared, allow_pickle: bool) -> dict[str, Tensor]:
     options = read_options(folder)
-    stored = {tensor.name: tensor for tensor in stored_tensors(weights_file(folder, allow_pickle))}
+    stored = {tensor.name: tensor for tensor in read_tensors(weights_file(folder, allow_pickle))}
     if isinstance(options, Lora):
-        return convert_lora(stored, options, Checkpoint(Path(prepared.folder), prepared.config))
+        return convert_lora(stored, options, CheckpointWeights(Path(prepared.folder), prepared.config))
     return convert_soft_prompt(stored, options, prepared)
 
 

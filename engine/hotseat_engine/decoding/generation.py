@@ -43,7 +43,7 @@ class Generation:
         self._tokenizer = tokenizer
         self._prompt_length, self._soft_tokens = len(prompt), adapter.soft_tokens
         self._output = OutputProcessor(prepared, tokenizer, request.prompt, params, adapter.soft_tokens)
-        self._threshold = config.rope and config.rope.threshold
+        self._threshold = config.long_rope_threshold
         self._fit_to_length()
         self._chain = None
         if needs_chain(params):

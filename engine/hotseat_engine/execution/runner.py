@@ -7,17 +7,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hotseat_engine.adapters.loaded import LoadedAdapters
+from hotseat_engine.adapters.loaded import LoadedAdapters, dummy_lora
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.execution.gpu_memory import GpuMemory
 from hotseat_engine.execution.layout import Shape, Step, dummy_step
 from hotseat_engine.execution.replay import Recordings, padded_shapes
 from hotseat_engine.execution.transfer import upload
+from hotseat_engine.loading.weight_loader import WeightLoader
+from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
-from hotseat_engine.models.checkpoint import Checkpoint
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.models.weights import Weights
 from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_engine.spec.plan import MAX_SCORED_TOKENS, with_cache_room
 from hotseat_engine.spec.prepared import OnProgress, Prepared
@@ -123,10 +123,10 @@ class Runner:
             on_progress("Loading", total_bytes * min(loaded, total) // total, total_bytes)
 
         if not config.native:
-            from hotseat_engine.models.foreign import ForeignDecoder  # its imports take seconds
+            from hotseat_engine.models.transformers_backend.model import TransformersModel  # it is slow to import
 
-            return ForeignDecoder(config, folder, kernels, plan.torch_compile, on_loaded)
-        with Weights(Checkpoint(folder, config), kernels, shard, plan.int8, on_loaded) as weights:
+            return TransformersModel(config, folder, kernels, plan.torch_compile, on_loaded)
+        with WeightLoader(CheckpointWeights(folder, config), kernels, shard, plan.int8, on_loaded) as weights:
             return Decoder(config, weights, kernels, self._group, plan.max_model_len)
 
     def _new_caches(self, plan: CachePlan) -> list[LayerCache]:
@@ -151,16 +151,13 @@ class Runner:
         for shape in padded_shapes(self.plan) if isinstance(self._model, Decoder) else ():
             self._run(dummy_step(1, shape.outputs, self._num_groups), shape, replays=self.plan.replay == "padded")
         # The experts' tiles grow with the step.
-        for tokens in range(1024, self.plan.max_num_batched_tokens, 2048) if self._config.mixture else ():
+        has_experts = any(weight.experts for weight in self._config.weights().values())
+        for tokens in range(1024, self.plan.max_num_batched_tokens, 2048) if has_experts else ():
             self.run(dummy_step(tokens, 1, self._num_groups))
         if not self.plan.gpu_budget:
             self._run_largest_step()
         if isinstance(self._model, Decoder) and self._config.pooling is None:
-            down, up = torch.zeros(1, self._config.hidden_size), torch.zeros(self._config.head_size, 1)
-            modules = ["head", *(f"{layer}.qkv" for layer in range(self._config.layers))]
-            self.put_adapter(
-                0, {f"{each}@0.{name}": part for each in modules for name, part in (("down", down), ("up", up))}
-            )
+            self.put_adapter(0, dummy_lora(self._config))
             for tokens in (1, self.plan.max_num_batched_tokens):
                 step = dummy_step(tokens, 1, self._num_groups, adapter=0)
                 self._run(step, step.shape(), replays=False)

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading import generation_config
+from hotseat_engine.loading.formats.containers import open_checkpoint
+from hotseat_engine.loading.model_config import read_config
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.download import Wanted
 from hotseat_engine.loading.sources.locate import check_folder, is_s3, local_folder
-from hotseat_engine.loading.vocabulary import read_tokenizer
-from hotseat_engine.models.checkpoint import Checkpoint
-from hotseat_engine.models.families import read_config
+from hotseat_engine.loading.tokenizer import read_tokenizer
+from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan, choose_dtype, make_plan
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress, stamp
@@ -47,32 +48,32 @@ def prepare(
         only_tokenizer = Wanted(weights=False, code=wanted.code)
         tokenizer_folder, _ = _fetch(model.tokenizer, None, None, cache, lambda _: None, on_progress, only_tokenizer)
     folder, commit = _fetch(model.source, model.revision, commit, cache, check, on_progress, wanted)
-    checkpoint = Checkpoint(folder, config_for(folder, model, engine))
-    config = checkpoint.config
-    plan = plan_for(config, checkpoint.dtype, model, engine, machine)
-    checkpoint.check_shards(engine.tensor_parallel_size)
+    checkpoint, weights = open_checkpoint(folder), CheckpointWeights(folder, config_for(folder, model, engine))
+    config = weights.config
+    plan = plan_for(config, weights.dtype, model, engine, machine)
+    weights.check_shards(engine.tensor_parallel_size)
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
         logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
-    tokenizer, eos = read_tokenizer(tokenizer_folder or folder, model, config.pooling)
+    tokenizer, eos = read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
     return Prepared(
         folder=str(folder),
         commit=commit,
-        file_stamps={str(file): stamp(file) for file in checkpoint.files},
+        file_stamps={str(file): stamp(file) for file in weights.files},
         config=config,
         tokenizer=tokenizer,
         eos_tokens=frozenset(
-            token for token in generation_config.eos_tokens(folder) | eos if 0 <= token < config.vocab_size
+            token for token in generation_config.eos_tokens(checkpoint) | eos if 0 <= token < config.vocab_size
         ),
         plan=plan,
-        sampling_defaults=generation_config.sampling_defaults(folder),
-        bad_words=generation_config.bad_words(folder, config.vocab_size),
+        sampling_defaults=generation_config.sampling_defaults(checkpoint),
+        bad_words=generation_config.bad_words(checkpoint, config.vocab_size),
     )
 
 
 def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> ModelConfig:
     """From the folder's small files. Raises ModelError unless the model is supported with these settings."""
-    config = replace(read_config(folder, model.trust_remote_code), pickled=model.allow_pickle)
+    config = replace(read_config(folder, model.trust_remote_code), allow_pickle=model.allow_pickle)
     _check_settings(config, model, engine)
     return config
 

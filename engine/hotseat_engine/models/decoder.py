@@ -1,6 +1,6 @@
-"""The decoder that every family is a setting of. It is written in kernels, and runs on any back end."""
+"""Stacks the layers that a config declares, between the embedding and the head. Every native family runs as this."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -8,76 +8,68 @@ from torch import Tensor
 
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
-from hotseat_engine.models.rope import rope_table
-from hotseat_engine.models.weights import Linear, Norm, Weights
-from hotseat_engine.spec.config import ModelConfig, Rope
-from hotseat_kernels.interface import Attention, Experts, HeadNorms, Kernels, Rotation
-
-_Project = Callable[[Tensor, Linear], Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class _Dense:
-    up: Linear
-    down: Linear
-
-
-@dataclass(frozen=True, slots=True)
-class _Sparse:
-    router: Linear
-    up: Experts
-    down: Experts
+from hotseat_engine.models.layers import MIXERS, MLPS
+from hotseat_engine.models.layers.base import LayerContext, Linear, Mixer, Mlp, Norm, Project, WeightSource, load_norm
+from hotseat_engine.models.layers.rope import rope_table
+from hotseat_engine.spec.config import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, ModelConfig
+from hotseat_engine.spec.layers import LayerSpec
+from hotseat_engine.spec.rope import Rope
+from hotseat_kernels.interface import Kernels
 
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    attention_norm: Norm
-    qkv: Linear
-    head_norms: HeadNorms | None
-    rope: Tensor | None
-    attention: Attention
-    out: Linear
-    attention_output_norm: Norm | None
+    mixer: Mixer
+    mlp: Mlp
+    mixer_norm: Norm
     mlp_norm: Norm
-    mlp: _Dense | _Sparse
-    mlp_output_norm: Norm | None
+    mixer_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
 
 
 class Decoder:
     """One rank's part of the model. The first stage has both the embedding and the head, which are often one matrix."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels, group: Group, length: int) -> None:
-        """`length` is that of the longest sequence."""
+    def __init__(
+        self, config: ModelConfig, source: WeightSource, kernels: Kernels, group: Group, max_length: int
+    ) -> None:
         self._config, self._kernels, self._group = config, kernels, group
-        shard = group.shard
+        shard, weights = group.shard, config.weights()
         if shard.is_first_stage:
-            self._embedding = weights.linear("embedding")
-            self._positions = weights.linear("positions").weight if config.rope is None else None
-            has_own_head = not config.tied_head and config.pooling is None
-            self._head = weights.linear("head") if has_own_head else self._embedding._replace(name="head")
-        ropes = {rope for rope in (config.rope, config.window_rope) if rope is not None}
-        tables = {rope: rope_table(rope, config.head_size, length).to(kernels.device) for rope in ropes}
-        self._layers = [self._load_layer(index, weights, tables) for index in shard.layers]
-        self._final_norm = weights.norm("final_norm") if shard.is_last_stage else None
+            self._embedding = source.linear(weights[EMBEDDING]).weight
+            self._positions = source.linear(weights[POSITIONS]).weight if config.positions else None
+            self._head = source.linear(weights[HEAD]).weight if HEAD in weights else self._embedding
+            (self._vocabulary,) = shard.rows(weights[EMBEDDING]) or [range(config.vocab_size)]
+
+        @functools.cache
+        def shared_rope_table(rope: Rope, head_size: int) -> Tensor:
+            return rope_table(rope, head_size, max_length).to(kernels.device)
+
+        self._layers = []
+        for index in shard.layers:
+            spec = config.layers[index]
+            own = {weight.key: weight.in_layer(index) for weight in spec.weights(config.hidden_size)}
+            self._layers.append(_load_layer(spec, LayerContext(kernels, shard, source, own, shared_rope_table)))
+        self._final_norm = load_norm(source, config.final_norm, weights[FINAL_NORM]) if shard.is_last_stage else None
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
-        """Writes the batch's keys and values to the caches, and returns the last states of its output rows."""
+        """Updates each layer's cache with the batch's tokens, and returns the last states of its output rows."""
         kernels, group, lora = self._kernels, self._group, batch.lora
         project = self._projector(lora, lora.choices if lora else None)
         # Each block leaves its result in x, and the next norm adds that to the residual stream.
         residual, x = self._embed(batch) if group.shard.is_first_stage else (self._receive(batch.tokens), None)
         for layer, cache in zip(self._layers, caches, strict=True):
-            residual, x = self._join(residual, x, layer.attention_norm)
-            x = self._attend(project(x, layer.qkv), layer, batch, cache)
+            residual, x = self._add_norm(residual, x, layer.mixer_norm)
+            x = layer.mixer.forward(x, batch, cache, project)
             if layer is self._layers[-1] and group.shard.is_last_stage:
-                # The cache has all that later steps need of the other tokens.
+                # Only the output rows go on from here. The cache has all that later steps need of the other tokens.
                 residual, x = kernels.take(residual, batch.output_rows), kernels.take(x, batch.output_rows)
                 project = self._projector(lora, lora.output_choices if lora else None)
-            x = self._finish(project(x, layer.out), layer.attention_output_norm)
-            residual, x = self._join(residual, x, layer.mlp_norm)
-            x = self._finish(self._feed_forward(x, layer.mlp, project), layer.mlp_output_norm)
+            x = self._reduce(project(x, layer.mixer.out), layer.mixer_output_norm)
+            residual, x = self._add_norm(residual, x, layer.mlp_norm)
+            x = self._reduce(layer.mlp.forward(x, project), layer.mlp_output_norm)
         assert x is not None
-        x = residual + x if self._final_norm is None else self._join(residual, x, self._final_norm)[1]
+        x = residual + x if self._final_norm is None else self._add_norm(residual, x, self._final_norm)[1]
         if group.shard.stages == 1:
             return x
         group.pass_on(x)
@@ -85,94 +77,57 @@ class Decoder:
 
     def logits(self, states: Tensor, lora: LoraBatch | None) -> Tensor:
         """In float32, for the first rows of what `forward` returned in the first stage."""
-        kernels, cap = self._kernels, self._config.logit_cap
-        logits = kernels.logits(states, self._head.weight)
-        if lora is not None and "head" in lora.modules:
+        kernels, cap = self._kernels, self._config.logit_soft_cap
+        logits = kernels.logits(states, self._head)
+        if lora is not None and HEAD in lora.modules:
             routes = kernels.route(lora.output_choices[: len(states)], lora.count)
-            kernels.add_low_rank(logits, states, lora.modules["head"], routes)
+            kernels.add_low_rank(logits, states, lora.modules[HEAD], routes)
         logits = self._group.join_columns(logits, self._config.vocab_size)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _load_layer(self, index: int, weights: Weights, tables: dict[Rope, Tensor]) -> _Layer:
-        config = self._config
-        window = config.windows[index] if config.windows else 0
-        rope = (config.window_rope if window else None) or config.rope
-        head_norms = None
-        if config.head_norms:
-            queries, keys = (weights.norm(f"{index}.{name}_norm").weight for name in ("query", "key"))
-            head_norms = HeadNorms(queries, keys, config.norm_eps)
-        mlp: _Dense | _Sparse
-        if config.mixture is not None and config.has_experts(index):
-            up, down = (weights.experts(index, name, config.mixture.experts) for name in ("up", "down"))
-            mlp = _Sparse(weights.linear(f"{index}.router"), up, down)
-        else:
-            mlp = _Dense(weights.linear(f"{index}.up"), weights.linear(f"{index}.down"))
-        return _Layer(
-            attention_norm=weights.norm(f"{index}.attention_norm"),
-            qkv=weights.linear(f"{index}.qkv"),
-            head_norms=head_norms,
-            rope=None if rope is None else tables[rope],
-            attention=Attention(config.attention_scale, window, config.attention_cap, config.causal),
-            out=weights.linear(f"{index}.out"),
-            attention_output_norm=weights.norm(f"{index}.attention_output_norm") if config.output_norms else None,
-            mlp_norm=weights.norm(f"{index}.mlp_norm"),
-            mlp=mlp,
-            mlp_output_norm=weights.norm(f"{index}.mlp_output_norm") if config.output_norms else None,
-        )
-
     def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        kernels, shard = self._kernels, self._group.shard
-        table, scale = self._embedding.weight, self._config.embedding_scale
-        if shard.tensor_size == 1:
+        """The embeddings of the tokens, and those of their positions if the model has learned ones."""
+        kernels, table, scale = self._kernels, self._embedding, self._config.embedding_scale
+        if self._group.shard.tensor_size == 1:
             rows = kernels.embed(batch.tokens, table, scale)
         else:
-            wanted = batch.tokens - shard.vocabulary.start
-            nearest = wanted.clamp(0, len(shard.vocabulary) - 1)
+            # A rank gives zeros for the tokens that are outside its part of the vocabulary.
+            wanted = batch.tokens - self._vocabulary.start
+            nearest = wanted.clamp(0, len(self._vocabulary) - 1)
             rows = self._group.sum(kernels.embed(nearest, table, scale) * (wanted == nearest).unsqueeze(1))
         for first, vectors in batch.soft_prompts:
             rows[first : first + len(vectors)] = vectors
         return rows, None if self._positions is None else kernels.embed(batch.positions, self._positions)
 
     def _receive(self, rows: Tensor) -> Tensor:
+        """The previous stage's states, one for each entry of `rows`."""
         shape, kernels = (len(rows), self._config.hidden_size), self._kernels
         return self._group.receive(torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device))
 
-    def _projector(self, lora: LoraBatch | None, choices: Tensor | None) -> _Project:
-        """Linear layers, for rows that have these adapters."""
+    def _projector(self, lora: LoraBatch | None, choices: Tensor | None) -> Project:
+        """Applies linear layers to rows that have these adapters."""
         kernels = self._kernels
         routes = None if lora is None or choices is None else kernels.route(choices, lora.count)
 
         def project(x: Tensor, linear: Linear) -> Tensor:
             out = kernels.linear(x, linear.weight, linear.bias)
-            if lora is not None and routes is not None and linear.name in lora.modules:
-                kernels.add_low_rank(out, x, lora.modules[linear.name], routes)
+            if lora is not None and routes is not None and linear.key in lora.modules:
+                kernels.add_low_rank(out, x, lora.modules[linear.key], routes)
             return out
 
         return project
 
-    def _join(self, residual: Tensor, x: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The residual stream with x in it, and the next block's input."""
-        config = self._config
-        x = self._kernels.add_norm(residual, x, *norm, config.norm_eps, config.layer_norm)
-        return x if config.post_norm else residual, x
+    def _add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The residual stream with x added, and the next block's input."""
+        x = self._kernels.add_norm(residual, x, *norm)
+        return x if self._config.post_norm else residual, x
 
-    def _finish(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """A block's output, from this rank's part of it."""
+    def _reduce(self, x: Tensor, output_norm: Norm | None) -> Tensor:
+        """A block's whole output, from this rank's term of it."""
         x = self._group.sum(x)
-        return x if norm is None else self._join(x, None, norm)[1]
+        return x if output_norm is None else self._kernels.add_norm(x, None, *output_norm)
 
-    def _attend(self, qkv: Tensor, layer: _Layer, batch: Batch, cache: LayerCache) -> Tensor:
-        kernels, shard = self._kernels, self._group.shard
-        heads = qkv.view(qkv.shape[0], -1, self._config.head_size)
-        queries, keys, values = heads.split_with_sizes((len(shard.heads), *[len(shard.kv_heads)] * 2), 1)
-        rotation = None if layer.rope is None else Rotation(batch.positions, layer.rope)
-        kernels.write_kv(cache.kv, queries, keys, values, batch.slots[cache.group], rotation, layer.head_norms)
-        return kernels.attention(queries, cache.kv, batch.sequences[cache.group], layer.attention).flatten(1)
 
-    def _feed_forward(self, x: Tensor, mlp: _Dense | _Sparse, project: _Project) -> Tensor:
-        config, kernels = self._config, self._kernels
-        if isinstance(mlp, _Dense):
-            return project(kernels.activate(project(x, mlp.up), config.activation, config.gated), mlp.down)
-        assert config.mixture is not None
-        choice = (config.mixture.chosen, config.mixture.rescale)
-        return kernels.mix_experts(x, project(x, mlp.router), mlp.up, mlp.down, config.activation, *choice)
+def _load_layer(spec: LayerSpec, context: LayerContext) -> _Layer:
+    norms = {key: load_norm(context.source, norm, context.weights[key]) for key, norm in spec.norms().items()}
+    return _Layer(MIXERS[type(spec.mixer)](spec.mixer, context), MLPS[type(spec.mlp)](spec.mlp, context), **norms)

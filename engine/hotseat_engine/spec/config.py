@@ -1,46 +1,18 @@
-"""A model's shape and maths, the same for every family."""
+"""A model as a list of layers between an embedding and a head, in the same terms for every family."""
 
 import math
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.spec.state import PagedKV
+from hotseat_engine.spec.layers import LayerSpec, NormSpec
+from hotseat_engine.spec.weights import Segment, WeightSpec, linear
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-SMALLEST_GROUP = 32
-"""The kernels take quantization groups of a multiple of this, or of a whole row."""
-
-
-class Rope(Struct, frozen=True):
-    theta: float
-    factor: float = 1.0
-    """Slows the rotation by this much."""
-    band: tuple[float, float] | None = None
-    """Llama 3's scaling: wavelengths below this band are not slowed, and those within it only in part."""
-    threshold: int | None = None
-    """Phi-3's scaling: a sequence that is longer than this turns all its tokens at other speeds."""
-    short_factors: tuple[float, ...] = ()
-    """With a threshold, how much each pair of elements is slowed in a sequence up to it."""
-    long_factors: tuple[float, ...] = ()
-    ramp: tuple[float, float] | None = None
-    """YaRN: pairs below this range of numbers are not slowed, and those within it only in part."""
-    amplitude: float = 1.0
-    """Multiplies the cosines and sines."""
-    share: float = 1.0
-    """How much of each head is turned."""
-
-
-class Mixture(Struct, frozen=True, kw_only=True):
-    """Experts in place of the feed-forward block."""
-
-    experts: int
-    chosen: int
-    mlp_size: int
-    rescale: bool
-    """The chosen experts' shares are made to add up to 1."""
-    dense_layers: frozenset[int] = frozenset()
+EMBEDDING, POSITIONS, FINAL_NORM, HEAD = "embedding", "positions", "final_norm", "head"
+"""The keys of the weights that are in no layer."""
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
@@ -53,10 +25,13 @@ class Pooling(Struct, frozen=True, kw_only=True):
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
-    """How a checkpoint's matrices are stored."""
+    """How a checkpoint's matrices are stored. A weight format in `loading/formats` fills it in."""
 
-    method: Literal["fp8", "awq", "gptq"]
-    group: int = 0
+    method: str
+    bits: int
+    group_bytes: int
+    """The memory that the scale and the zero point of one group take when loaded."""
+    group_size: int = 0
     """The inputs that share a scale, or 0 for all."""
     block_rows: int = 1
     """The outputs that share a scale."""
@@ -64,136 +39,137 @@ class Quantization(Struct, frozen=True, kw_only=True):
     """GPTQ's first format stores each zero point less 1."""
     act_order: bool = False
     """A group's inputs are not neighbours."""
-    floats: frozenset[str] = frozenset({"head"})
-    """Our matrices that are not loaded as quantized, besides tables and routers. A guess until the weights are seen."""
+    unquantized: frozenset[str] = frozenset({HEAD})
+    """The keys of quantizable weights that are loaded as floats. The default is a guess, until the tensors are seen."""
 
-    def group_of(self, inputs: int) -> int:
-        return min(self.group or inputs, inputs)
+    def group_size_for(self, inputs: int) -> int:
+        return min(self.group_size or inputs, inputs)
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        groups = -(-inputs // self.group_of(inputs))
-        if self.method == "fp8":
-            return outputs * (inputs + 4 * groups)
-        return outputs * (inputs // 2 + 5 * groups) + 4 * inputs * self.act_order
+        groups = -(-inputs // self.group_size_for(inputs))
+        return outputs * (inputs * self.bits // 8 + self.group_bytes * groups) + 4 * inputs * self.act_order
+
+
+class LearnedPositions(Struct, frozen=True, kw_only=True):
+    """A table of position embeddings, which are added to those of the tokens."""
+
+    module: str
+    offset: int = 0
+    """RoBERTa's table starts with this many unused rows."""
+    token_types_module: str | None = None
+    """BERT's table of token types. Every token has the first type."""
+
+
+class TransformersCode(Struct, frozen=True, kw_only=True):
+    """What the trial run found out about a model that runs on the transformers back end."""
+
+    num_parameters: int
+    drops_arguments: bool
+    """The model's layers pass only the mask on to attention, and no keyword arguments."""
+    is_remote: bool
+    """The code is the checkpoint's own, which the owner has allowed."""
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
     family: str
     vocab_size: int
     max_positions: int
-    layers: int
     hidden_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp_size: int
-    activation: Literal["silu", "gelu", "gelu_tanh"]
-    gated: bool
-    layer_norm: bool
-    """LayerNorm with a bias, not RMSNorm."""
-    norm_eps: float
-    rope: Rope | None
-    """None means learned position embeddings."""
-    attention_scale: float
-    biased: frozenset[str]
-    """Which of qkv, out, up and down have a bias."""
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
     tied_head: bool
-    windows: tuple[int, ...] = ()
-    """For each layer, how many keys a query sees, or 0 for all. Empty if no layer has a window."""
-    window_rope: Rope | None = None
-    """For the layers that have a window, if theirs is another."""
-    head_norms: bool = False
-    """Each head's query and key is normalised before RoPE."""
-    output_norms: bool = False
-    """Each block's output is normalised before it joins the residual stream."""
-    post_norm: bool = False
-    """As in BERT, what is normalised also replaces the residual stream."""
-    causal: bool = True
+    embedding_module: str = "embed_tokens"
+    head_module: str = "lm_head"
     embedding_scale: float = 1.0
-    attention_cap: float = 0.0
-    logit_cap: float = 0.0
-    mixture: Mixture | None = None
+    positions: LearnedPositions | None = None
+    post_norm: bool = False
+    """As in BERT, a norm's output also replaces the residual stream."""
+    logit_soft_cap: float = 0.0
     pooling: Pooling | None = None
     """Set for an embedding model, which has no head."""
-    native: bool = True
-    """False if the model runs as the code that `transformers` has for it."""
-    foreign_parameters: int = 0
-    """How many that code has."""
-    drops_arguments: bool = False
-    """Its layers pass no keyword arguments on to attention, but only the mask."""
-    remote_code: bool = False
-    """The code is the checkpoint's own, which the owner has allowed."""
-    pickled: bool = False
-    """The owner has allowed weights that are not safetensors."""
     quantization: Quantization | None = None
-    position_offset: int = 0
-    """RoBERTa's table of positions starts with this many unused rows, which reading the checkpoint drops."""
+    transformers: TransformersCode | None = None
+    """Set for a model of no native family. Its layers then give only sizes, for the memory plan and the cache."""
+    allow_pickle: bool = False
+    """The owner has allowed weights that are not safetensors."""
 
-    def layer_states(self) -> list[PagedKV]:
-        windows = self.windows or [0] * self.layers
-        return [PagedKV(kv_heads=self.kv_heads, head_size=self.head_size, window=window) for window in windows]
+    @property
+    def native(self) -> bool:
+        return self.transformers is None
 
-    def has_experts(self, layer: int) -> bool:
-        return self.mixture is not None and layer not in self.mixture.dense_layers
+    @property
+    def causal(self) -> bool:
+        return all(layer.mixer.causal for layer in self.layers)
 
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight that the decoder loads, by our name for it."""
-        hidden = self.hidden_size
-        modules: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, hidden)}
-        if self.rope is None:
-            modules["positions"] = (self.max_positions, hidden)
+    @property
+    def long_rope_threshold(self) -> int | None:
+        """A sequence that grows past this length must be computed again, with other RoPE frequencies."""
+        ropes = (layer.mixer.rope for layer in self.layers)
+        return next((rope.long_threshold for rope in ropes if rope and rope.long_threshold), None)
+
+    def embedding(self) -> WeightSpec:
+        return replace(self._vocabulary_matrix(EMBEDDING, self.embedding_module), quantizable=False, takes_lora=False)
+
+    def head(self) -> WeightSpec:
+        """A tied head is not loaded, but it takes LoRA like any other."""
+        return self._vocabulary_matrix(HEAD, self.head_module)
+
+    def weights(self) -> dict[str, WeightSpec]:
+        """Every weight that the decoder loads, by its key. The transformers back end loads its own."""
+        if not self.native:
+            return {}
+        weights = [self.embedding()]
+        if self.positions is not None:
+            weights.append(self._positions_table(self.positions))
         if not self.tied_head and self.pooling is None:
-            modules["head"] = (self.vocab_size, hidden)
-        for layer in range(self.layers):
-            modules |= {f"{layer}.{name}": shape for name, shape in self._layer_shapes(layer).items()}
-        modules["final_norm"] = (hidden,)
-        shapes = {}
-        for path, shape in modules.items():
-            shapes[f"{path}.weight"] = shape
-            if path.rpartition(".")[2] in self.biased or (self.layer_norm and path.endswith("norm")):
-                shapes[f"{path}.bias"] = shape[:1]
-        return shapes
+            weights.append(self.head())
+        for index, layer in enumerate(self.layers):
+            weights += [weight.in_layer(index) for weight in layer.weights(self.hidden_size)]
+        weights.append(self.final_norm.weight(FINAL_NORM, self.hidden_size))
+        return {weight.key: weight for weight in weights}
+
+    def lora_targets(self) -> dict[str, WeightSpec]:
+        """The weights that an adapter may change, by their keys."""
+        return {key: weight for key, weight in self.weights().items() if weight.takes_lora} | {HEAD: self.head()}
 
     def num_parameters(self) -> int:
-        return sum(map(math.prod, self.weight_shapes().values())) if self.native else self.foreign_parameters
+        if self.transformers is not None:
+            return self.transformers.num_parameters
+        return sum(weight.num_parameters for weight in self.weights().values())
 
-    def weight_bytes(self, item: float) -> int:
-        """Their size when loaded, if one that the checkpoint does not quantize takes `item` bytes."""
-        total = self.num_parameters() * item
+    def weight_bytes(self, item_bytes: float) -> int:
+        """The weights' size when loaded, if a parameter that the checkpoint does not quantize takes `item_bytes`."""
+        total = self.num_parameters() * item_bytes
         if self.quantization:
-            for name, shape in self.weight_shapes().items():
-                if self.is_quantized(name):
-                    total += self.quantization.matrix_bytes(*shape) - math.prod(shape) * item
+            for weight in filter(self.is_quantized, self.weights().values()):
+                saved = math.prod(weight.shape) * item_bytes - self.quantization.matrix_bytes(*weight.shape)
+                total -= weight.copies * saved
         return int(total)
 
-    def is_quantized(self, weight: str) -> bool:
-        module = weight.removesuffix(".weight")
-        is_matrix = module.rpartition(".")[2] in ("qkv", "out", "up", "down", "head")
-        return self.quantization is not None and is_matrix and module not in self.quantization.floats
+    def is_quantized(self, weight: WeightSpec) -> bool:
+        return self.quantization is not None and weight.quantizable and weight.key not in self.quantization.unquantized
 
-    def matrix_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        """The layer's linear modules, by their whole names."""
-        return {f"{layer}.{name}": shape for name, shape in self._layer_shapes(layer).items() if len(shape) == 2}
+    def activation_size(self) -> int:
+        """About how many numbers each token of a step takes, in the layer that needs the most."""
+        return max(layer.activation_size(self.hidden_size) for layer in self.layers)
 
-    def _layer_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        hidden = self.hidden_size
-        shapes: dict[str, tuple[int, ...]] = {
-            "attention_norm": (hidden,),
-            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, hidden),
-            "out": (hidden, self.heads * self.head_size),
-            "mlp_norm": (hidden,),
-        }
-        if self.head_norms:
-            shapes |= dict.fromkeys(("query_norm", "key_norm"), (self.head_size,))
-        if self.output_norms:
-            shapes |= dict.fromkeys(("attention_output_norm", "mlp_output_norm"), (hidden,))
-        if self.mixture is None or not self.has_experts(layer):
-            return shapes | {"up": (self.mlp_size * (2 if self.gated else 1), hidden), "down": (hidden, self.mlp_size)}
-        shapes["router"] = (self.mixture.experts, hidden)
-        for expert in range(self.mixture.experts):
-            shapes[f"{expert}.up"] = (2 * self.mixture.mlp_size, hidden)
-            shapes[f"{expert}.down"] = (hidden, self.mixture.mlp_size)
-        return shapes
+    def is_valid(self) -> bool:
+        has_sizes = min(len(self.layers), self.max_positions, self.vocab_size) > 0
+        return has_sizes and all(layer.mixer.is_valid() and layer.mlp.is_valid() for layer in self.layers)
+
+    def _vocabulary_matrix(self, key: str, module: str) -> WeightSpec:
+        return linear(key, [module], outputs=[Segment(self.vocab_size)], inputs=self.hidden_size)
+
+    def _positions_table(self, positions: LearnedPositions) -> WeightSpec:
+        return WeightSpec(
+            key=POSITIONS,
+            shape=(self.max_positions, self.hidden_size),
+            names=(f"{positions.module}.weight",),
+            added_row=positions.token_types_module and f"{positions.token_types_module}.weight",
+            skipped_rows=positions.offset,
+            # An embedding model may allow fewer tokens than it has positions for.
+            has_spare_rows=self.pooling is not None,
+        )
 
 
 def unsupported(what: str) -> ModelError:

@@ -144,9 +144,7 @@ def make_plan(
     length = max_model_len or config.max_positions
     # An embedding model reads each text in one step.
     step_rows = max(step_tokens, length) if config.pooling else step_tokens
-    mixture = config.mixture
-    widest = max(config.mlp_size, mixture.chosen * (mixture.mlp_size + config.hidden_size) if mixture else 0)
-    activations = (item if on_gpu else 4) * step_rows * (8 * config.hidden_size + 3 * widest)
+    activations = (item if on_gpu else 4) * step_rows * config.activation_size()
     logits = 16 * min(settings.max_num_seqs + MAX_SCORED_TOKENS, step_tokens) * config.vocab_size
     fixed = (
         int(weights * max(shard.weight_share() for shard in shards)) + activations + (0 if config.pooling else logits)

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.state import PagedKV
+from hotseat_engine.spec.weights import Segment, WeightSpec
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A block's first matrix is cut by its outputs and its second by its inputs, so ranks meet once a block."""
+    """Pipeline stages divide the layers. Within a stage, ranks divide the segments that each weight declares."""
 
     config: ModelConfig
     tensor_size: int = 1
@@ -36,85 +35,56 @@ class Shard:
 
     @property
     def layers(self) -> range:
-        """Later stages get any that are left over, since the first has the embedding and the head."""
-        count = self.config.layers
+        """Later stages get any layers that are left over, since the first has the embedding and the head."""
+        count = len(self.config.layers)
         return range(count * self.stage // self.stages, count * (self.stage + 1) // self.stages)
-
-    @property
-    def heads(self) -> range:
-        return self._part(self.config.heads)
-
-    @property
-    def kv_heads(self) -> range:
-        """With more ranks than KV heads, neighbours have the same one."""
-        group = self.config.heads // self.config.kv_heads
-        return range(self.heads[0] // group, self.heads[-1] // group + 1)
-
-    @property
-    def vocabulary(self) -> range:
-        return self._part(self.config.vocab_size)
 
     def layer_states(self) -> list[PagedKV]:
         """For each layer of the whole model, the part of its state that a rank in its stage keeps."""
-        return [replace(state, kv_heads=len(self.kv_heads)) for state in self.config.layer_states()]
+        return [layer.mixer.state(self.tensor_size) for layer in self.config.layers]
 
-    def rows(self, module: str) -> list[range] | None:
-        """This rank's outputs of a module, or None for all."""
-        config, name = self.config, module.rpartition(".")[2]
-        if self.tensor_size == 1:
-            return None
-        if name in ("embedding", "head"):
-            return [self.vocabulary]
-        if name == "qkv":
-            parts = ((0, self.heads), (config.heads, self.kv_heads), (config.heads + config.kv_heads, self.kv_heads))
-            return [_scaled(_moved(heads, first), config.head_size) for first, heads in parts]
-        if name == "up":
-            width = self._mlp_size(module)
-            return [_moved(self._part(width), half * width) for half in range(2 if config.gated else 1)]
-        return None
+    def units(self, segment: Segment) -> range:
+        """This rank's units of a segment, such as its heads."""
+        return segment.units_of(self.tensor_rank, self.tensor_size)
 
-    def columns(self, module: str) -> range | None:
-        """This rank's inputs of a module, or None for all."""
-        name = module.rpartition(".")[2]
-        if self.tensor_size == 1 or name not in ("out", "down"):
+    def rows(self, weight: WeightSpec) -> list[range] | None:
+        """This rank's runs of a weight's rows, or None for all."""
+        if self.tensor_size == 1 or not weight.row_segments:
             return None
-        return _scaled(self.heads, self.config.head_size) if name == "out" else self._part(self._mlp_size(module))
+        runs, start = [], 0
+        for segment in weight.row_segments:
+            runs.append(self._run(segment, start))
+            start += segment.size
+        return runs
+
+    def columns(self, weight: WeightSpec) -> range | None:
+        """This rank's columns of a weight, or None for all."""
+        if self.tensor_size == 1 or weight.column_segment is None:
+            return None
+        return self._run(weight.column_segment, 0)
 
     def weight_share(self) -> float:
-        """About how much of the weights it holds."""
+        """About what fraction of the weights this rank holds."""
         config = self.config
         if self.tensor_size == self.stages == 1:
             return 1
-        ends = config.vocab_size * config.hidden_size * (1 if config.tied_head else 2) / config.num_parameters()
-        return (ends * self.is_first_stage + (1 - ends) * len(self.layers) / config.layers) / self.tensor_size
+        tables = config.embedding().num_parameters * (1 if config.tied_head else 2) / config.num_parameters()
+        layers = (1 - tables) * len(self.layers) / len(config.layers)
+        return (tables * self.is_first_stage + layers) / self.tensor_size
 
     def check(self) -> None:
-        """Raises ModelError unless the model can be cut like this."""
-        config, size = self.config, self.tensor_size
-        if size * self.stages > 1 and config.pooling is not None:
+        """Raises ModelError unless the model can be sharded like this."""
+        config = self.config
+        if self.tensor_size * self.stages > 1 and config.pooling is not None:
             raise ModelError(
                 "UnsupportedModel", "An embedding model runs on one device. Give it more replicas instead."
             )
-        if self.stages > config.layers:
-            problem = f"pipelineParallelSize is {self.stages}, but the model has only {config.layers} layers."
+        if self.stages > len(config.layers):
+            problem = f"pipelineParallelSize is {self.stages}, but the model has only {len(config.layers)} layers."
             raise ModelError("BadConfig", problem)
-        if config.heads % size or (config.kv_heads % size and size % config.kv_heads):
-            heads = f"{config.heads} attention heads and {config.kv_heads} KV heads"
-            raise ModelError("BadConfig", f"tensorParallelSize is {size}, which does not divide the model's {heads}.")
+        for layer in config.layers:
+            layer.mixer.check_tensor_size(self.tensor_size)
 
-    def _mlp_size(self, module: str) -> int:
-        is_expert = module.count(".") == 2
-        return self.config.mixture.mlp_size if is_expert and self.config.mixture else self.config.mlp_size
-
-    def _part(self, size: int) -> range:
-        """Only the last rank's may be shorter."""
-        each = -(-size // self.tensor_size)
-        return range(size)[self.tensor_rank * each :][:each]
-
-
-def _moved(span: range, by: int) -> range:
-    return range(span.start + by, span.stop + by)
-
-
-def _scaled(span: range, by: int) -> range:
-    return range(span.start * by, span.stop * by)
+    def _run(self, segment: Segment, start: int) -> range:
+        units = self.units(segment)
+        return range(start + units.start * segment.unit, start + units.stop * segment.unit)

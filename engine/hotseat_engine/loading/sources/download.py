@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.models import pooling, quantization
-from hotseat_engine.models.files import PICKLES, SAFETENSORS, weight_files, weight_names
+from hotseat_engine.loading import pooling
+from hotseat_engine.loading.formats import quantization
+from hotseat_engine.loading.formats.huggingface import PICKLES, SAFETENSORS, HuggingFaceFolder, weight_file_names
 from hotseat_engine.spec.prepared import OnProgress
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
@@ -18,7 +19,7 @@ _TOKENIZER_SETTINGS = (
     *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("merges.txt", "chat_template.jinja"),
 )
-_MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.OWN_FILES, *quantization.OWN_FILES)
+_MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.SETTINGS_FILES, *quantization.SETTINGS_FILES)
 
 Advance = Callable[[int], None]
 """Takes the number of bytes that have just arrived."""
@@ -59,7 +60,7 @@ class Wanted:
         if not self.weights:
             return any((folder / name).exists() for name in VOCABULARY_FILES)
         try:
-            return all(file.exists() for file in weight_files(folder, self.pickles))
+            return all(file.exists() for file in HuggingFaceFolder(folder).weight_files(self.pickles))
         except ModelError:
             return False
 
@@ -90,7 +91,7 @@ def download(
     _fetch(remote, folder, list(filter(wanted.comes_first, remote.files)), make_room, report)
     check(folder)
     if wanted.weights:
-        rest = weight_names(remote.source, remote.files, folder, wanted.pickles)
+        rest = weight_file_names(remote.source, remote.files, folder, wanted.pickles)
     else:
         rest = list(filter(wanted.may_come_last, remote.files))
     if absent := [name for name in rest if name not in remote.files]:

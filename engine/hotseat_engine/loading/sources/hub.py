@@ -16,11 +16,11 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from tqdm import tqdm
 
 from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.loading.pooling import MODULES_FILE
 from hotseat_engine.loading.sources.cache import WeightCache, require_disk
 from hotseat_engine.loading.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
 from hotseat_engine.loading.sources.locate import FOR_ADAPTER, like_folder
 from hotseat_engine.loading.sources.outline import write_outline
-from hotseat_engine.models.pooling import MODULES_FILE
 from hotseat_engine.spec.prepared import OnProgress
 
 logger = logging.getLogger(__name__)

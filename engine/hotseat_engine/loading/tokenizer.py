@@ -7,21 +7,20 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_engine.models.files import read_json
+from hotseat_engine.loading.formats.checkpoint import Checkpoint
 from hotseat_engine.spec.config import Pooling
-from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES, TokenizerData, render_chat
+from hotseat_engine.tokenization.tokenizer import TokenizerData, render_chat
 from hotseat_spec.settings import ModelSettings
 
 
-def read_tokenizer(folder: Path, model: ModelSettings, pooling: Pooling | None) -> tuple[TokenizerData, frozenset[int]]:
-    """With the tokenizer's own EOS, if it has one."""
-    # With none of these, transformers makes up a tokenizer that has no words.
-    if not any((folder / name).exists() for name in VOCABULARY_FILES):
-        advice = "model.tokenizer can name a source that has one."
-        raise ModelError("BadTokenizer", f"{folder} has no {', no '.join(VOCABULARY_FILES)}. {advice}")
+def read_tokenizer(
+    checkpoint: Checkpoint, model: ModelSettings, pooling: Pooling | None
+) -> tuple[TokenizerData, frozenset[int]]:
+    """The tokenizer, and its own EOS token if it has one."""
+    folder = checkpoint.tokenizer_folder()
     try:
         loaded = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=_runs_code(folder, model)
+            folder, local_files_only=True, trust_remote_code=_runs_code(checkpoint, model)
         )
         backend = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises bare exceptions
@@ -36,7 +35,7 @@ def read_tokenizer(folder: Path, model: ModelSettings, pooling: Pooling | None) 
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     if pooling:
-        # Else a text that starts by spelling it would lose the token that ends every text too.
+        # A text that starts by spelling the BOS token is given no special tokens, so it would lose its closing one too.
         special.pop("bos_token", None)
     own = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
     data = TokenizerData(
@@ -50,10 +49,9 @@ def read_tokenizer(folder: Path, model: ModelSettings, pooling: Pooling | None) 
     return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
 
 
-def _runs_code(folder: Path, model: ModelSettings) -> bool:
-    """Leave to run code would also import a model's, which is slow and which a native family has no use for."""
-    settings = folder / "tokenizer_config.json"
-    return model.trust_remote_code and settings.exists() and "auto_map" in read_json(settings)
+def _runs_code(checkpoint: Checkpoint, model: ModelSettings) -> bool:
+    """trust_remote_code is passed on only if the tokenizer needs it, since it would import the model's code too."""
+    return model.trust_remote_code and "auto_map" in checkpoint.settings("tokenizer_config.json")
 
 
 def _read_template(setting: str) -> str:
@@ -71,5 +69,5 @@ def _check_template(data: TokenizerData) -> None:
         render_chat(data, [{"role": "user", "content": "Hello"}])
     except jinja2.TemplateSyntaxError as error:
         raise ModelError("BadTokenizer", f"The chat template is not valid: line {error.lineno}: {error}.") from None
-    except Exception:  # it may want other messages than these, such as a system prompt
+    except Exception:  # the template may want other messages than these, such as a system prompt
         return

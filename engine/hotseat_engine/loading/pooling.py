@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_engine.models.files import read_json
+from hotseat_engine.loading.formats.checkpoint import Checkpoint, read_json
 from hotseat_engine.spec.config import ModelConfig, Pooling, unsupported
 
 MODULES_FILE = "modules.json"
 _INPUT_FILES = ("sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json")
 _MODEL_FILE = "config_sentence_transformers.json"
-OWN_FILES = (MODULES_FILE, *_INPUT_FILES, _MODEL_FILE)
-# By their names now, and by those of the switches that older releases wrote.
+SETTINGS_FILES = (MODULES_FILE, *_INPUT_FILES, _MODEL_FILE)
+# Each mode is here by its present name, and by that of the pooling_mode_* switch that older releases wrote.
 _MODES: Mapping[str, Literal["mean", "first", "last", "max"]] = {
     "mean": "mean",
     "mean_tokens": "mean",
@@ -27,25 +27,25 @@ _MODES: Mapping[str, Literal["mean", "first", "last", "max"]] = {
 }
 
 
-class _Module(msgspec.Struct):
+class _PipelineModule(msgspec.Struct):
     type: str
     path: str = ""
 
 
-def with_pooling(config: ModelConfig, folder: Path) -> ModelConfig:
+def with_pooling(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     """The config as it is, unless this is an embedding model."""
-    if (folder / MODULES_FILE).exists():
-        pooling = _read_modules(folder)
+    if checkpoint.has_file(MODULES_FILE):
+        pooling = _read_modules(checkpoint.path)
     elif config.post_norm:
-        # What sentence-transformers does with a bare encoder.
+        # This is what sentence-transformers does with a bare encoder.
         pooling = Pooling(mode="mean", normalize=False)
     else:
         return config
-    model = _optional(folder, _MODEL_FILE)
+    model = checkpoint.settings(_MODEL_FILE)
     if (model.get("prompts") or {}).get(model.get("default_prompt_name")):
         raise unsupported("a prompt before every text (default_prompt_name)")
-    inputs = _optional(folder, *_INPUT_FILES)
-    limit = inputs.get("max_seq_length") or _optional(folder, "tokenizer_config.json").get("model_max_length")
+    inputs = checkpoint.settings(*_INPUT_FILES)
+    limit = inputs.get("max_seq_length") or checkpoint.settings("tokenizer_config.json").get("model_max_length")
     return replace(
         config,
         pooling=replace(pooling, lower_case=bool(inputs.get("do_lower_case"))),
@@ -53,13 +53,9 @@ def with_pooling(config: ModelConfig, folder: Path) -> ModelConfig:
     )
 
 
-def _optional(folder: Path, *names: str) -> Mapping[str, Any]:
-    return next((read_json(folder / name) for name in names if (folder / name).exists()), {})
-
-
 def _read_modules(folder: Path) -> Pooling:
     try:
-        modules = msgspec.json.decode((folder / MODULES_FILE).read_bytes(), type=list[_Module])
+        modules = msgspec.json.decode((folder / MODULES_FILE).read_bytes(), type=list[_PipelineModule])
     except (OSError, msgspec.DecodeError) as error:
         raise ModelError("BadConfig", f"{folder / MODULES_FILE} cannot be read: {one_line(error)}.") from None
     kinds = [

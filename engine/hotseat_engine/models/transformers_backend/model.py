@@ -1,4 +1,4 @@
-"""Runs a model as the code that `transformers` has for it, with our paged attention. Importing it takes seconds."""
+"""Loads a model with `transformers`, and puts our paged attention in place of its own."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _PAGED = "hotseat"
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class _AttentionInputs:
     """Travels to attention among the model's keyword arguments."""
 
     kernels: Kernels
@@ -28,16 +28,17 @@ class _Step:
     """A cache and a window for each call of attention, in turn."""
 
 
-class ForeignDecoder:
+class TransformersModel:
     def __init__(
         self, config: ModelConfig, folder: Path, kernels: Kernels, compile: bool, on_loaded: Callable[[int], None]
     ) -> None:
-        """Loads the weights, and tells `on_loaded` how many numbers each one had."""
-        self.config = config
-        self.kernels = kernels
-        model = _load(config, folder, kernels.activation_dtype)
+        """Loads the weights, and tells `on_loaded` the number of parameters in each."""
+        assert config.transformers is not None
+        self._config, self._code, self._kernels = config, config.transformers, kernels
+        self._windows = [layer.mixer.window for layer in config.layers]
+        model = _load(folder, kernels.activation_dtype, self._code.is_remote, config.allow_pickle)
         for weight in model.parameters():
-            # A copy, since a weight may be a view of its file, which can be overwritten while we serve.
+            # The weight may be a view of its file, which can be overwritten while we serve, so it is copied.
             weight.data = weight.data.to(kernels.device, copy=True)
             on_loaded(weight.numel())
         model.to(kernels.device).requires_grad_(False)
@@ -50,21 +51,21 @@ class ForeignDecoder:
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """Writes the batch's keys and values to the caches, and returns float32 logits for its output rows."""
-        rows, windows = batch.output_rows.long(), self.config.windows or [0] * len(caches)
-        step = _Step(self.kernels, batch, zip(caches, windows, strict=True))
+        rows = batch.output_rows.long()
+        step = _AttentionInputs(self._kernels, batch, zip(caches, self._windows, strict=True))
         options: dict[str, Any] = {"logits_to_keep": rows} if self._picks_rows else {}
-        if self.config.drops_arguments:
+        if self._code.drops_arguments:
             # A mask of four dimensions reaches attention untouched.
             options["attention_mask"] = torch.empty(0, 0, 0, 0)
             vars(options["attention_mask"])["hotseat"] = step
         with torch.no_grad():
             tokens, positions = batch.tokens.long()[None], batch.positions.long()[None]
             output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, hotseat=step, **options)
-        logits: Tensor = output.logits[0, :, : self.config.vocab_size]
+        logits: Tensor = output.logits[0, :, : self._config.vocab_size]
         return (logits if self._picks_rows else logits[rows]).float().contiguous()
 
 
-def _load(config: ModelConfig, folder: Path, dtype: torch.dtype) -> Any:
+def _load(folder: Path, dtype: torch.dtype, is_remote: bool, allow_pickle: bool) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     maker: Any = transformers.AutoModelForCausalLM
     try:
@@ -73,14 +74,14 @@ def _load(config: ModelConfig, folder: Path, dtype: torch.dtype) -> Any:
             dtype=dtype,
             attn_implementation="eager",
             local_files_only=True,
-            trust_remote_code=config.remote_code,
-            use_safetensors=None if config.pickled else True,
+            trust_remote_code=is_remote,
+            use_safetensors=None if allow_pickle else True,
             weights_only=True,
             output_loading_info=True,
         )
     except Exception as error:  # transformers has no one type for a bad checkpoint
         raise ModelError("BadWeights", f"transformers cannot load the model: {one_line(error)}.") from None
-    # It would make up what is missing at random.
+    # transformers would fill a missing tensor with random numbers.
     if outcome["missing_keys"]:
         raise ModelError("BadWeights", f"The weights lack the tensor {min(outcome['missing_keys'])}.")
     return model
@@ -93,13 +94,13 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    hotseat: _Step | None = None,
+    hotseat: _AttentionInputs | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
     """From [1, heads, tokens, head_size] to [1, tokens, heads, head_size]."""
-    step: _Step = hotseat or vars(attention_mask)["hotseat"]
+    step: _AttentionInputs = hotseat or vars(attention_mask)["hotseat"]
     kernels, batch, (cache, window) = step.kernels, step.batch, next(step.layers)
     queries, keys, values = (
         x[0].transpose(0, 1).to(kernels.activation_dtype).contiguous() for x in (query, key, value)

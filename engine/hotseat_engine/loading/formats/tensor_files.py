@@ -1,0 +1,87 @@
+"""Lists the tensors in a safetensors file or a pickle, and maps them on demand."""
+
+import functools
+import json
+import math
+import mmap
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.loading.formats.checkpoint import StoredTensor
+
+_DTYPES: Mapping[str, torch.dtype] = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+def read_tensors(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as raw:
+            start = raw.read(32)
+        if start.startswith(b"version https://git-lfs"):
+            raise ModelError("BadWeights", f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+    except OSError as error:
+        raise ModelError("BadWeights", f"The weights file {path} cannot be read: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        raise ModelError(
+            "BadWeights", f"The weights file {path} is truncated or corrupt ({one_line(error)})."
+        ) from None
+
+
+def _safetensors(path: Path) -> list[StoredTensor]:
+    # The library only checks the header. It would parse that again for each mapping, and a mixture has 50,000 tensors.
+    # It opens the file for numpy, since for torch it maps all of it as writable, which fails if memory is smaller.
+    with safe_open(path, "numpy"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+    header.pop("__metadata__", None)
+    return [
+        StoredTensor(name, tuple(entry["shape"]), entry["dtype"], functools.partial(_map, path, data, entry))
+        for name, entry in header.items()
+    ]
+
+
+def _map(path: Path, data: int, entry: Mapping[str, Any]) -> Tensor:
+    start, end = (data + offset for offset in entry["data_offsets"])
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), lead + end - start, access=mmap.ACCESS_COPY, offset=start - lead)
+    dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+    flat = torch.frombuffer(mapped, dtype=torch.uint8, count=math.prod(shape) * dtype.itemsize, offset=lead)
+    # Old files do not align their tensors, and vector instructions may count on alignment.
+    return (flat.clone() if lead % dtype.itemsize else flat).view(dtype).view(shape)
+
+
+def _pickled(path: Path) -> list[StoredTensor]:
+    def load(device: str) -> Any:
+        return torch.load(path, device, weights_only=True, mmap=zipfile.is_zipfile(path))
+
+    def view(name: str) -> Tensor:
+        tensor: Tensor = loaded()[name]
+        return tensor.detach()
+
+    loaded = functools.cache(lambda: load("cpu"))
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    try:
+        return [
+            StoredTensor(
+                name, tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype)), functools.partial(view, name)
+            )
+            for name, tensor in load("meta").items()
+        ]
+    except Exception as error:  # unpickling can raise anything
+        problem = f"is corrupt, or holds more than tensors ({type(error).__name__})"
+        raise ModelError("BadWeights", f"The weights file {path} {problem}.") from None

@@ -1,0 +1,64 @@
+"""Gemma 2 and 3, which also normalise each block's output, and have a sliding window in some layers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from hotseat_engine.models.families.common import (
+    read_activation,
+    read_attention,
+    read_qk_norms,
+    refuse_options,
+    stack_like_llama,
+    with_windows,
+)
+from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, NormSpec
+
+
+def read_gemma2(config: Any) -> ModelConfig:
+    return _stack(config, with_windows(_attention(config), config, by_layer=True))
+
+
+def read_gemma3_text(config: Any) -> ModelConfig:
+    # No Gemma 3 was trained with this option, and implementations disagree on whether it counts.
+    refuse_options(config, "attn_logit_softcapping")
+    ropes = config.rope_parameters
+    window_rope = _attention(config, ropes["sliding_attention"]).rope
+    attention = replace(_attention(config, ropes["full_attention"]), qk_norms=read_qk_norms(config, unit_offset=True))
+    mixers = with_windows(attention, config, by_layer=True)
+    mixers = [replace(mixer, rope=window_rope) if mixer.window else mixer for mixer in mixers]
+    return _stack(config, mixers, ropes["full_attention"])
+
+
+def read_gemma3(config: Any) -> ModelConfig:
+    """The text model of a multimodal checkpoint."""
+    return replace(read_gemma3_text(config.text_config), family="gemma3", tied_head=bool(config.tie_word_embeddings))
+
+
+def _attention(config: Any, rope: Mapping[str, Any] | None = None) -> AttentionSpec:
+    attention = read_attention(config, has_bias=config.attention_bias, rope=rope)
+    return replace(attention, scale=config.query_pre_attn_scalar**-0.5, soft_cap=config.attn_logit_softcapping or 0.0)
+
+
+def _stack(config: Any, mixers: Sequence[AttentionSpec], rope: Mapping[str, Any] | None = None) -> ModelConfig:
+    def norm(module: str) -> NormSpec:
+        return NormSpec(module=module, eps=config.rms_norm_eps, unit_offset=True)
+
+    norms = {
+        "mixer_norm": norm("layers.{layer}.input_layernorm"),
+        "mixer_output_norm": norm("layers.{layer}.post_attention_layernorm"),
+        "mlp_norm": norm("layers.{layer}.pre_feedforward_layernorm"),
+        "mlp_output_norm": norm("layers.{layer}.post_feedforward_layernorm"),
+    }
+    mlp = DenseMlpSpec(intermediate_size=config.intermediate_size, activation=read_activation(config.hidden_activation))
+    model = stack_like_llama(config, mixers, mlp, rope)
+    return replace(
+        model,
+        layers=tuple(replace(layer, **norms) for layer in model.layers),
+        final_norm=norm("norm"),
+        embedding_scale=math.sqrt(config.hidden_size),
+        logit_soft_cap=config.final_logit_softcapping or 0.0,
+    )
