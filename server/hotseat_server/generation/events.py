@@ -42,7 +42,7 @@ class ToolCallDelta(Struct):
 
 
 class Finish(Struct):
-    """A choice's last event. The request's token counts are in `Generation.usage`."""
+    """A choice's last event. The request's token counts are in `RunningGeneration.usage`."""
 
     reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None

@@ -29,7 +29,7 @@ class Usage:
     completion_tokens: int
 
 
-class Generation:
+class RunningGeneration:
     """It is bound to one revision. Choices are numbered across the prompts, with `n` for each in turn."""
 
     def __init__(

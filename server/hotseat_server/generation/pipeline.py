@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from hotseat_server.generation.admission import AdmissionQueue, WorkerThreads
-from hotseat_server.generation.generation import Generation
+from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.grammar_compiler import GrammarCompiler
 from hotseat_server.generation.limits import check_sequences
 from hotseat_server.generation.prompts import build_prompts, choose_adapters
@@ -30,7 +30,7 @@ class Pipeline:
         self._grammars = GrammarCompiler()
 
     @asynccontextmanager
-    async def generate(self, request: GenerationRequest, record: RequestRecord) -> AsyncIterator[Generation]:
+    async def generate(self, request: GenerationRequest, record: RequestRecord) -> AsyncIterator[RunningGeneration]:
         """Checks the request against the revision that will answer it, which stays loaded until the block ends."""
         with self.queue.enter(request.sequences_per_input, request.priority):
             guide = await self.threads.run_if_large(request.size_bytes, request.effective_guide)
@@ -54,7 +54,7 @@ class Pipeline:
                 )
                 await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
                 timer = self.metrics.time_request(model, record, settings, held)
-                generation = Generation(request, model, name, prompts, timer)
+                generation = RunningGeneration(request, model, name, prompts, timer)
                 try:
                     with self.metrics.adapters.track(adapters, timer):
                         yield generation

@@ -23,8 +23,6 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
-# The JSON is ASCII, since some clients also split lines at characters such as U+2028.
-_encode_event = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +35,12 @@ class EventStream:
     terminator: bytes = b""
 
 
-def sse_frame(body: Json, event: str = "") -> bytes:
-    data = f"data: {_encode_event(body)}\n\n"
-    return (f"event: {event}\n{data}" if event else data).encode()
+def sse_frame(body: Json, event: bytes = b"") -> bytes:
+    data = msgspec.json.encode(body)
+    if not data.isascii():
+        # Some clients also split lines at characters such as U+2028. Only the slower encoder can escape them.
+        data = json.dumps(body, separators=(",", ":")).encode()
+    return b"event: %b\ndata: %b\n\n" % (event, data) if event else b"data: %b\n\n" % data
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

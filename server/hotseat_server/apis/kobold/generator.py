@@ -11,10 +11,10 @@ from fastapi import Request
 from hotseat_server.apis.common.field_names import client_field_names
 from hotseat_server.apis.kobold.jobs import KoboldJob, KoboldJobs
 from hotseat_server.apis.kobold.requests import GenerateRequest
-from hotseat_server.apis.kobold.results import ResultWriter
+from hotseat_server.apis.kobold.results import KoboldResult
 from hotseat_server.apis.kobold.soft_prompts import SoftPrompts
 from hotseat_server.generation.events import Finish
-from hotseat_server.generation.generation import Generation
+from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
@@ -39,10 +39,10 @@ class KoboldGenerator:
 
     async def answer(self, http: Request, body: GenerateRequest, *, stream: bool) -> AsyncGenerator[Json, None]:
         """The events of a stream, or else the one whole answer. A job that is aborted answers with what it has."""
-        results = [ResultWriter() for _ in range(body.n)]
+        results = [KoboldResult() for _ in range(body.n)]
         # A stream's text passes through this queue, and None marks the job's end.
         texts: asyncio.Queue[str | None] = asyncio.Queue()
-        generation: Generation | None = None
+        generation: RunningGeneration | None = None
 
         async def run() -> None:
             nonlocal generation
@@ -79,7 +79,9 @@ class KoboldGenerator:
             written = await asyncio.to_thread(lambda: [result.write(generation, body.logprobs) for result in results])
             yield {"results": written}
 
-    def _record(self, generation: Generation, finish: Finish, prefill_seconds: float, decode_seconds: float) -> None:
+    def _record(
+        self, generation: RunningGeneration, finish: Finish, prefill_seconds: float, decode_seconds: float
+    ) -> None:
         usage, seed = generation.usage, generation.prompts[0].params.seed
         stopped_by = _EOS_TOKEN if finish.stop_reason is None else _CUSTOM_STOP
         self._total += 1

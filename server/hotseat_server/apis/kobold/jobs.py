@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from hotseat_server.apis.kobold.results import ResultWriter
+from hotseat_server.apis.kobold.results import KoboldResult
 from hotseat_server.http.record import RequestRecord
 
 # The key headers help even where the server needs no key, since a client may still send one.
@@ -21,7 +21,7 @@ _CALLER_HEADERS = ("authorization", "x-api-key", "x-forwarded-for", "x-real-ip",
 @dataclass(eq=False)
 class KoboldJob:
     task: asyncio.Task[None]
-    result: ResultWriter
+    result: KoboldResult
     """The first choice, as far as it has come."""
     is_ambiguous: bool = False
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hotseat_engine.api.request import Sample
 from hotseat_server.apis.common.logprobs import LogprobWriter
 from hotseat_server.generation.events import Event, Finish, SampledTokens, TextDelta
-from hotseat_server.generation.generation import Generation
+from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
 
@@ -19,14 +19,14 @@ def error_body(error: ApiError) -> Json:
 
 def _error_frame(error: ApiError) -> bytes:
     # KoboldAI Lite prints the token of any event, and SillyTavern shows what is under `error`.
-    return sse_frame(error_body(error) | {"token": "", "error": {"message": str(error)}}, "error")
+    return sse_frame(error_body(error) | {"token": "", "error": {"message": str(error)}}, b"error")
 
 
 # The stream has no terminator, since SillyTavern parses every event of it as JSON.
-EVENT_STREAM = EventStream(frame=lambda body: sse_frame(body, "message"), frame_error=_error_frame)
+EVENT_STREAM = EventStream(frame=lambda body: sse_frame(body, b"message"), frame_error=_error_frame)
 
 
-class ResultWriter:
+class KoboldResult:
     """Collects one choice, which can be read at any time."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class ResultWriter:
     def text(self) -> str:
         return "".join(self._texts)
 
-    def write(self, generation: Generation | None, wants_logprobs: bool) -> Json:
+    def write(self, generation: RunningGeneration | None, wants_logprobs: bool) -> Json:
         """`generation` is None if the request was aborted before it reached a model."""
         logprobs = None
         if generation and wants_logprobs:

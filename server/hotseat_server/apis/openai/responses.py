@@ -18,7 +18,7 @@ from hotseat_server.generation.events import (
     TextDelta,
     ToolCallDelta,
 )
-from hotseat_server.generation.generation import Generation, Usage
+from hotseat_server.generation.generation import RunningGeneration, Usage
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
 
@@ -40,7 +40,7 @@ class ChoiceWriter(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: OpenAIRequest, generation: Generation, index: int) -> None:
+    def __init__(self, body: OpenAIRequest, generation: RunningGeneration, index: int) -> None:
         as_ids, model = body.return_tokens_as_token_ids, generation.model
         self._index = index
         self._prompt_logprobs = body.prompt_logprobs
@@ -70,7 +70,7 @@ class CompletionWriter(ChoiceWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, generation: Generation, index: int) -> None:
+    def __init__(self, body: CompletionRequest, generation: RunningGeneration, index: int) -> None:
         super().__init__(body, generation, index)
         prompt = generation.prompt_of(index)
         self._num_logprobs = body.logprobs
@@ -101,7 +101,7 @@ class ChatWriter(ChoiceWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, generation: Generation, index: int) -> None:
+    def __init__(self, body: ChatRequest, generation: RunningGeneration, index: int) -> None:
         super().__init__(body, generation, index)
         last = body.messages[-1]
         self._is_stream, self._wants_logprobs = body.stream, body.logprobs

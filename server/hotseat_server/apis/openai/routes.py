@@ -11,7 +11,7 @@ from hotseat_server.apis.common.field_names import client_field_names
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.apis.openai.responses import EVENT_STREAM, ChatWriter, ChoiceWriter, CompletionWriter, write_usage
 from hotseat_server.generation.events import PromptScores
-from hotseat_server.generation.generation import Generation
+from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Listing
 from hotseat_server.http.errors import unknown_model
@@ -96,7 +96,7 @@ async def _chunks(
         yield head | {"choices": [], "usage": write_usage(generation.usage)}
 
 
-def _head(record: RequestRecord, generation: Generation, id_prefix: str, kind: str) -> Json:
+def _head(record: RequestRecord, generation: RunningGeneration, id_prefix: str, kind: str) -> Json:
     return {
         "id": f"{id_prefix}-{record.id}",
         "object": kind,
