@@ -1,17 +1,9 @@
+import shutil
+
 import pytest
 
-from tests.support.models import SMOL, real
+from tests.support.models import change_config
 from tests.support.server import Server
-
-
-@pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    """A real model with no special settings, for the tests of the APIs to share."""
-    real(SMOL)
-    arguments = (SMOL, "--served-model-name", "smol", "--max-model-len", "4096")
-    with Server(tmp_path_factory.mktemp("api"), *arguments) as server:
-        server.settled()
-        yield server
 
 
 @pytest.fixture(scope="package")
@@ -26,3 +18,12 @@ def empty(_with_admin_key):
     yield _with_admin_key
     assert _with_admin_key.http.delete("/v1/model/unload").is_success
     assert "Traceback" not in _with_admin_key.log
+
+
+@pytest.fixture(scope="module")
+def server(empty, tiny, tmp_path_factory):
+    """Serves the tiny random model as `chat` and `tiny`, with a context long enough for an answer to be interrupted."""
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("api") / "tiny")
+    settings = {"model": str(change_config(folder, max_position_embeddings=32_768)), "served_model_name": "chat"}
+    assert empty.http.post("/v1/model/load", json=settings).is_success
+    return empty

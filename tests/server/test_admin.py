@@ -81,8 +81,8 @@ def test_loads_that_come_together_each_get_their_own_outcome(empty, tiny, other_
         assert [response.status_code for response in responses] == [200, 404, 200]
 
 
-def test_admin_routes_are_closed_without_a_key(server):
-    response = server.http.delete("/v1/model/unload")
+def test_admin_routes_are_closed_without_a_key(inline):
+    response = inline.http.delete("/v1/model/unload")
     assert (response.status_code, "--admin-key" in response.json()["message"]) == (403, True)
 
 

@@ -74,7 +74,7 @@ def test_every_line_gets_one_result_that_openai_can_parse(server, said):
     lines = results(OUT.read_bytes())
     assert [list(each) for each in lines] == [["id", "custom_id", "response", "error"]] * 7
     good = {each["custom_id"]: each["response"]["body"] for each in lines if each["error"] is None}
-    direct = server.openai.chat.completions.create(model="smol", **chat)
+    direct = server.openai.chat.completions.create(model="chat", **chat)
     assert ChatCompletion.model_validate(good["chat"]).choices == direct.choices
     assert Completion.model_validate(good["text"]).choices[0].text.startswith("a\u2028b")
     assert good["half"]["choices"][0]["text"].startswith("Hi \ufffd")

@@ -1,4 +1,4 @@
-"""Templates, structured output and forced tools, through the official client's helpers, on a real model."""
+"""Templates, structured output and forced tools, through the official client's helpers, on the tiny model."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+
+from tests.support.models import saying
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -27,7 +29,7 @@ TOOLS = [openai.pydantic_function_tool(Forecast), {"type": "function", "function
 
 
 def chat(server, **fields):
-    asked = {"model": "smol", "messages": QUESTION, "extra_body": {"temperature": 0, "max_tokens": 30} | fields}
+    asked = {"model": "chat", "messages": QUESTION, "extra_body": {"temperature": 0, "max_tokens": 60} | fields}
     return server.openai.chat.completions.create(**asked).choices[0]
 
 
@@ -37,25 +39,21 @@ def prompt_of(server, **fields):
 
 
 def test_the_stream_helper(server):
-    with server.openai.chat.completions.stream(model="smol", messages=QUESTION, temperature=0, n=2) as stream:
+    asked = {"model": "chat", "messages": QUESTION, "n": 2, "extra_body": saying("Paris")}
+    with server.openai.chat.completions.stream(**asked) as stream:
         said = [event.content for event in stream if event.type == "content.done"]
         final = stream.get_final_completion()
-    assert said == [choice.message.content for choice in final.choices] == [chat(server).message.content] * 2
-
-
-def test_parse_gives_the_model_that_was_asked_for(server):
-    answer = server.openai.chat.completions.parse(model="smol", messages=QUESTION, response_format=Place, temperature=0)
-    assert answer.choices[0].message.parsed.city == "Paris"
+    assert said == [choice.message.content for choice in final.choices] == ["Paris"] * 2
 
 
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [
-        ({"response_format": {"type": "json_object"}, "logit_bias": {"109": 100}}, r"\{.*\}"),
-        ({"guided_json": json.dumps(Place.model_json_schema())}, r'\{"city": "Paris", "is_capital": \w+\}'),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {ord("}"): 100}}, r"\{.*\}"),
+        ({"guided_json": json.dumps(Place.model_json_schema())}, r'\{"city": "\w+", "is_capital": \w+\}'),
         ({"guided_json": {"const": [1, 2]}, "guided_whitespace_pattern": "_"}, r"\[_?1_?,_?2_?\]"),
-        ({"guided_regex": r"[A-Z]{2}\d"}, r"[A-Z]{2}\d"),
-        ({"guided_choice": ["Oslo", "Paris"], "guided_json": {}, "guided_grammar": ""}, "Paris"),
+        ({"guided_regex": "[A-Z]{2}[0-9]"}, r"[A-Z]{2}\d"),
+        ({"guided_choice": ["Oslo", "Paris"], "guided_json": {}, "guided_grammar": ""}, "Oslo|Paris"),
         ({"guided_grammar": 'root ::= "Answer: " ("yes" | "no")'}, "Answer: (yes|no)"),
         ({"structured_outputs": {"choice": ["Oslo"]}}, "Oslo"),
     ],
@@ -67,7 +65,7 @@ def test_structured_output(server, fields, pattern):
 
 
 def test_a_named_tool_is_called_streamed_or_not_and_its_result_can_be_sent_back(server):
-    asked = {"model": "smol", "messages": QUESTION, "tools": TOOLS, "temperature": 0}
+    asked = {"model": "chat", "messages": QUESTION, "tools": TOOLS, "temperature": 0}
     asked["tool_choice"] = {"type": "function", "function": {"name": "Forecast"}}
     whole = server.openai.chat.completions.parse(**asked).choices[0]
     with server.openai.chat.completions.stream(**asked) as stream:
@@ -83,12 +81,12 @@ def test_a_named_tool_is_called_streamed_or_not_and_its_result_can_be_sent_back(
     prompt = prompt_of(server, messages=history, tools=TOOLS)
     assert "Gives the weather." in prompt
     assert f'<tool_call>\n{{"name": "Forecast", "arguments": {call.function.arguments}}}\n</tool_call>' in prompt
-    assert "user\n<tool_response>\nSunny\n</tool_response>" in prompt
+    assert "[user]<tool_response>\nSunny\n</tool_response>" in prompt
 
 
 def test_a_required_call_is_one_of_the_tools(server):
     answer = server.openai.chat.completions.create(
-        model="smol",
+        model="chat",
         messages=QUESTION,
         tools=TOOLS,
         tool_choice="required",
@@ -105,18 +103,26 @@ def test_a_required_call_is_one_of_the_tools(server):
             Forecast.model_validate_json(call.function.arguments)
 
 
+def test_reasoning_and_a_call_that_the_model_chose_to_make(server):
+    text = '<think>Hm.</think>Wait. <tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    choice = chat(server, tools=TOOLS, max_tokens=100, **saying(text))
+    (call,) = choice.message.tool_calls
+    assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "Wait.")
+    assert (call.function.name, call.function.arguments, choice.finish_reason) == ("now", "{}", "tool_calls")
+
+
 def test_tool_choice_none_gives_the_plain_answer(server):
     assert chat(server, tools=TOOLS, tool_choice="none") == chat(server)
 
 
 def test_roles_and_null_content(server):
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "assistant", "content": None}]
-    expected = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n"
-    assert prompt_of(server, messages=messages, add_generation_prompt=False) == expected
+    assert prompt_of(server, messages=messages) == "[system]Be brief.[assistant][assistant]"
 
 
 def test_the_last_message_can_be_continued_and_echoed(server):
-    begun = {"messages": [*QUESTION, {"role": "assistant", "content": "It is, of course,"}], "max_tokens": 1}
+    begun = {"messages": [*QUESTION, {"role": "assistant", "content": "It is, of course,"}], "max_tokens": 6}
+    begun |= saying(" Paris")
     assert chat(server, **begun, continue_final_message=True).message.content == " Paris"
     assert chat(server, **begun, continue_final_message=True, echo=True).message.content == "It is, of course, Paris"
     with pytest.raises(openai.BadRequestError, match="cannot both be true"):

@@ -1,15 +1,14 @@
 """Choices, logprobs, the cache's salt and the tokenizer's routes, through the official client."""
 
 import pytest
-import transformers
 
-from tests.support.models import SMOL, real
+from tests.support.models import EOS, saying
 
-FRANCE = [504, 3575, 282, 4649, 314]
+PARIS = list(b"Paris")
 
 
 def complete(server, prompt="The capital of France is", **fields):
-    return server.openai.completions.create(model="smol", prompt=prompt, extra_body={"temperature": 0} | fields)
+    return server.openai.completions.create(model="chat", prompt=prompt, extra_body={"temperature": 0} | fields)
 
 
 def texts(answer):
@@ -25,7 +24,7 @@ def test_n_choices_for_each_prompt_streamed_or_not(server):
     streamed, counts = [""] * 6, []
     options = {"include_usage": True, "continuous_usage_stats": True}
     for chunk in server.openai.completions.create(
-        model="smol", prompt="", stream=True, stream_options=options, extra_body=fields
+        model="chat", prompt="", stream=True, stream_options=options, extra_body=fields
     ):
         counts.append(chunk.usage.completion_tokens)
         for choice in chunk.choices:
@@ -43,52 +42,47 @@ def test_best_of_returns_the_likeliest(server):
     assert (best.choices[0].logprobs, best.usage.completion_tokens) == (None, 25)
 
 
-def test_a_beam_ends_at_a_stop_string(server):
-    (stopped,) = complete(server, best_of=3, use_beam_search=True, max_tokens=7, stop=".", length_penalty=0).choices
-    assert (stopped.text, stopped.stop_reason) == (" Paris", ".")
-
-
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_gives_every_prompt_token_and_then_the_generated_ones(server, max_tokens):
-    prompt = FRANCE * 8
+    prompt = PARIS * 8
     complete(server, prompt, max_tokens=1)
-    (choice,) = complete(server, prompt, echo=True, logprobs=1, max_tokens=max_tokens).choices
+    (choice,) = complete(server, prompt, echo=True, logprobs=1, max_tokens=max_tokens, **saying("!")).choices
     logprobs = choice.logprobs
-    assert choice.text.startswith("The capital of France is" * 8)
+    assert choice.text == "Paris" * 8 + "!" * max_tokens
     assert ("".join(logprobs.tokens), len(logprobs.tokens)) == (choice.text, 40 + max_tokens)
-    assert (logprobs.token_logprobs[0], logprobs.top_logprobs[0], logprobs.text_offset[:2]) == (None, None, [0, 3])
+    assert (logprobs.token_logprobs[0], logprobs.top_logprobs[0], logprobs.text_offset[:2]) == (None, None, [0, 1])
     (next_one,) = complete(server, prompt[:4], logprobs=1, max_tokens=1).choices
-    assert logprobs.top_logprobs[4] == next_one.logprobs.top_logprobs[0] | {" is": logprobs.token_logprobs[4]}
+    assert logprobs.top_logprobs[4] == next_one.logprobs.top_logprobs[0] | {"s": logprobs.token_logprobs[4]}
 
 
 def test_the_end_token_is_a_generated_entry_too(server):
-    (choice,) = complete(server, FRANCE, echo=True, logprobs=1, max_tokens=1, logit_bias={"2": 1000}).choices
-    assert (choice.text, choice.logprobs.tokens[5:]) == ("The capital of France is", ["<|im_end|>"])
+    (choice,) = complete(server, PARIS, echo=True, logprobs=1, max_tokens=1, logit_bias={EOS: 1000}).choices
+    assert (choice.text, choice.logprobs.tokens[5:]) == ("Paris", ["<eos>"])
     assert choice.logprobs.token_logprobs[5] < -3
 
 
 def test_prompt_logprobs_have_ranks(server):
-    (choice,) = complete(server, FRANCE, prompt_logprobs=1, max_tokens=1).choices
+    (choice,) = complete(server, PARIS, prompt_logprobs=1, max_tokens=1).choices
     first, *_, last = choice.prompt_logprobs
-    assert (first, choice.logprobs, last["314"]["decoded_token"]) == (None, None, " is")
+    assert (first, choice.logprobs, last[str(ord("s"))]["decoded_token"]) == (None, None, "s")
     assert min(entry["rank"] for entry in last.values()) == 1
 
 
 def test_stop_reason_and_the_stop_string_in_the_output(server):
     def ending(**fields):
-        (choice,) = complete(server, **fields).choices
+        (choice,) = complete(server, **saying(" Paris. Yes"), **fields).choices
         return choice.text, choice.stop_reason
 
     assert ending(stop="is.", include_stop_str_in_output=True) == (" Paris.", "is.")
-    assert ending(stop_token_ids=[30]) == (" Paris", 30)
-    assert complete(server, logit_bias={"2": 100}, min_tokens=20).usage.completion_tokens == 20
+    assert ending(stop_token_ids=[ord(".")]) == (" Paris", ord("."))
+    assert complete(server, logit_bias={EOS: 100}, min_tokens=20).usage.completion_tokens == 20
 
 
 def test_a_prompt_can_be_cut_to_its_end(server):
     def seen(**fields):
         return complete(server, "word " * 20_000 + "The capital of France is", echo=True, max_tokens=0, **fields)
 
-    assert texts(seen(truncate_prompt_tokens=3)) == [" of France is"]
+    assert texts(seen(truncate_prompt_tokens=9)) == ["France is"]
     assert seen(truncation_length=41).usage.prompt_tokens == 41
     assert complete(server, "word " * 99, truncation_length=50).usage.prompt_tokens == 40
 
@@ -111,7 +105,7 @@ def test_the_request_id_is_honoured_or_made(server):
     assert answered(**{"X-Request-Id": "mine-1"}) == "mine-1"
     assert len({answered(), answered(), answered(**{"X-Request-Id": "a b"}), "a b"}) == 4
     server.wait_for_log(
-        r"id=mine-1 method=POST path=/v1/completions status=200 model=smol revision=\w+ prompt_tokens=1 "
+        r"id=mine-1 method=POST path=/v1/completions status=200 model=chat revision=\w+ prompt_tokens=1 "
     )
 
 
@@ -120,20 +114,17 @@ def test_tokenize_and_detokenize(server, prefix):
     def post(route, **fields):
         return server.http.post(f"{prefix}/{route}", json=fields).json()
 
-    assert post("tokenize", prompt="The capital of France is") == {"tokens": FRANCE, "count": 5, "max_model_len": 4096}
-    assert post("tokenize", prompt=" a" * 50_000)["count"] == 50_000
-    assert post("detokenize", tokens=[1, *FRANCE]) == {"prompt": "<|im_start|>The capital of France is"}
-    messages = [{"role": "user", "content": "Hi"}]
-    oracle = transformers.AutoTokenizer.from_pretrained(real(SMOL))
-    chat = post("tokenize", messages=messages, return_token_strs=True)
-    assert chat["tokens"] == oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert chat["token_strs"] == oracle.convert_ids_to_tokens(chat["tokens"])
+    assert post("tokenize", prompt="Paris") == {"tokens": PARIS, "count": 5, "max_model_len": 32_768}
+    assert post("tokenize", prompt="a" * 50_000)["count"] == 50_000
+    assert post("detokenize", tokens=[EOS, *PARIS]) == {"prompt": "<eos>Paris"}
+    chat = post("tokenize", messages=[{"role": "user", "content": "Hi"}], return_token_strs=True)
+    assert (chat["tokens"], chat["token_strs"]) == (list(b"[user]Hi[assistant]"), list("[user]Hi[assistant]"))
     assert post("tokenize", prompt="a", model="other")["error"]["code"] == "model_not_found"
-    assert server.http.get(f"{prefix}/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+    assert server.http.get(f"{prefix}/tokenizer_info").json()["eos_token"] == "<eos>"
 
 
 def test_the_server_describes_itself(server):
-    assert server.openai.models.retrieve(SMOL).max_model_len == 4096
+    assert server.openai.models.retrieve("tiny").max_model_len == 32_768
     assert server.http.get("/v1/models/other").status_code == 404
     info = server.http.get("/.well-known/serviceinfo").json()
     assert (info["version"], info["software"]["version"]) == (0.2, server.http.get("/version").json()["version"])

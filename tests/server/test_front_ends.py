@@ -7,6 +7,7 @@ import pytest
 from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.openai.requests import CompletionRequest
 from hotseat_server.generation.sampling import with_defaults
+from tests.support.models import EOS, saying
 
 PROMPT = "1, 2, 3,"
 BREAKERS = ["\n", ":", '"', "*"]
@@ -24,7 +25,7 @@ COMMON = {
     **{"adaptive_target": -0.01, "adaptive_decay": 0.9, "api_server": "http://127.0.0.1:8000"},
 }
 APHRODITE = COMMON | {
-    **{"api_type": "aphrodite", "model": "smol", "dry_sequence_breakers": json.dumps(BREAKERS), "n": 1},
+    **{"api_type": "aphrodite", "model": "chat", "dry_sequence_breakers": json.dumps(BREAKERS), "n": 1},
     **{"custom_token_bans": [], "temperature_last": True, "eta_cutoff": 0, "epsilon_cutoff": 0},
     **{"spaces_between_special_tokens": True, "early_stopping": False, "include_stop_str_in_output": False},
     "no_repeat_ngram_size": 0,
@@ -50,8 +51,8 @@ LITE = CLASSIC | {
     **{"quiet": True, "bypass_eos": False, "dry_multiplier": 0.8, "dry_base": 1.75, "dry_allowed_length": 2},
     **{"dry_penalty_last_n": 360, "dry_sequence_breakers": BREAKERS, "xtc_threshold": 0.2, "xtc_probability": 0},
 }
-# These clients send no seed, so where a test expects one text, it leaves them one token to draw from.
-SURE = {"top_k": 1}
+# These clients send no seed, so a test that expects a certain text bans every other token.
+SURE = saying(" 4, 5, 6, 7")
 
 
 def events(response):
@@ -76,17 +77,17 @@ def test_sillytavern_with_its_sliders_at_their_ends(server, body):
     ends = {"top_p": 0, "tfs": 0, "typical_p": 0, "dry_base": 1, "dry_multiplier": 5, "skew": -5, "top_k": -1}
     dynamic = {"dynamic_temperature": True, "dynatemp_low": 0, "dynatemp_high": 5, "dynatemp_range": 2.5}
     more = {"eta_cutoff": 20, "epsilon_cutoff": 9, "smoothing_factor": 10, "smoothing_curve": 10, "xtc_probability": 1}
-    bans = {"ban_eos_token": True, "logit_bias": {"2": 100}, "stop": [], "max_tokens": 3, "seed": 1}
+    bans = {"ban_eos_token": True, "logit_bias": {EOS: 100}, "stop": [], "max_tokens": 3, "seed": 1}
     answer = server.http.post("/v1/completions", json=body | ends | dynamic | more | bans).json()
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 3)
 
 
 def test_sillytavern_connects_and_counts(server):
-    assert server.http.get("/v1/models").json()["data"][0]["id"] == "smol"
+    assert server.http.get("/v1/models").json()["data"][0]["id"] == "chat"
     props = server.http.get("/props").json()
-    assert ("<|im_start|>" in props["chat_template"], props["default_generation_settings"]) == (True, {"n_ctx": 4096})
+    assert ("[assistant]" in props["chat_template"], props["default_generation_settings"]) == (True, {"n_ctx": 32_768})
     by_kobold = server.http.post("/api/extra/tokencount", json={"prompt": PROMPT, "special": False}).json()
-    by_aphrodite = server.http.post("/v1/tokenize", json={"model": "smol", "prompt": PROMPT}).json()
+    by_aphrodite = server.http.post("/v1/tokenize", json={"model": "chat", "prompt": PROMPT}).json()
     assert (by_kobold["value"], by_kobold["ids"]) == (by_aphrodite["count"], by_aphrodite["tokens"])
 
 
@@ -114,13 +115,13 @@ def test_lite_connects(server):
         assert response.headers["access-control-allow-origin"] == "*"
         return response.json() if response.is_success else response.status_code
 
-    assert get("/api/v1/model") == {"result": "hotseat/smol"}
+    assert get("/api/v1/model") == {"result": "hotseat/chat"}
     assert get("/api/v1/info/version") == {"result": "1.2.5"}
-    assert get("/api/v1/config/max_context_length") == {"value": 4096}
+    assert get("/api/v1/config/max_context_length") == {"value": 32_768}
     features = get("/api/extra/version")
     assert (features["result"], features["protected"]) == ("KoboldCpp", False)
     assert [1, 74] <= [int(part) for part in features["version"].split(".")] < [1, 88]
-    assert get("/api/extra/true_max_context_length") == {"value": 4096}
+    assert get("/api/extra/true_max_context_length") == {"value": 32_768}
     assert (get("/api/extra/preloadstory"), get("/sdapi/v1/sd-models")) == ({}, 404)
 
 

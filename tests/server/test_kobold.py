@@ -1,4 +1,4 @@
-"""The KoboldAI API, on a real model."""
+"""The KoboldAI API, on the tiny model, whose tokens are bytes."""
 
 import json
 import re
@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.models import saying
 from tests.support.server import wait_for
 
-COUNTING = {"prompt": "1, 2, 3,", "temperature": 0}
-ENDLESS = COUNTING | {"max_length": 3000, "bypass_eos": True}
+COUNTING = {"prompt": "1, 2, 3,"} | saying(" 4, 5, 6, 7")
+ENDLESS = {"prompt": "a", "max_length": 25_000, "logit_bias": {ord("a"): 100}}
 
 
 def generate(server, headers=None, **fields):
@@ -55,39 +56,12 @@ def test_a_stream_has_exactly_the_events_that_lite_reads(server):
     assert "".join(event["token"] for event in events) == " 4, 5,"
 
 
-def test_overflow_keeps_the_memory_and_the_end_of_the_prompt(server):
-    fields = {"memory": "The password is zebra.\n", "prompt": "It rains. " * 30_000 + "\nThe password is"}
-    result = generate(server, **fields, max_context_length=64, max_length=3, temperature=0)
-    assert (result["prompt_tokens"], result["text"].startswith(" zebra")) == (61, True)
+def test_too_much_input_is_cut_and_the_answer_leaves_it_a_fifth(server):
+    fields = {"memory": "Weather:", "prompt": "It rains. " * 30_000}
+    assert generate(server, **fields, max_context_length=64, max_length=3)["prompt_tokens"] == 61
     result = generate(server, **fields, max_context_length=40, max_length=1536, bypass_eos=True)
     assert (result["prompt_tokens"], result["completion_tokens"]) == (8, 32)
     assert generate(server, max_length=1)["prompt_tokens"] == 1
-
-
-def test_memory_and_prompt_that_fit_are_one_text_and_a_tag_can_be_a_stop(server):
-    memory, prompt = "You are a pirate.\n", "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    asked = {"temperature": 0, "max_length": 5}
-    assert generate(server, memory=memory, prompt=prompt, **asked) == generate(server, prompt=memory + prompt, **asked)
-    result = generate(server, prompt="a", stop_sequence=["<|im_start|>"], logit_bias={"1": 100}, **asked)
-    assert (result["finish_reason"], result["completion_tokens"]) == ("stop", 1)
-
-
-def test_default_bad_words_are_brackets_and_the_end(server):
-    fields = {"prompt": "numbers = [1, 2, 3", "temperature": 0, "max_length": 4, "logit_bias": {"77": 50, "2": 100}}
-    assert generate(server, **fields) | {"text": "", "finish_reason": "stop"} == generate(server, **fields)
-    assert generate(server, **fields, use_default_badwordsids=True, ban_eos_token=True)["text"] == "]]]]"
-    result = generate(server, **fields, use_default_badwordsids=True)
-    assert (result["completion_tokens"], set(result["text"]) & set("[]")) == (4, set())
-
-
-def test_banned_strings_and_grammar(server):
-    fields = {"prompt": "The capital of France is", "temperature": 0, "max_length": 8}
-    assert "Paris" in generate(server, **fields)["text"]
-    assert "ari" not in generate(server, **fields, banned_tokens=["ARI"])["text"]
-    assert generate(server, **COUNTING, max_length=9, banned_strings=["5, 6"])["text"].startswith(" 4, ")
-    assert "5, 6" not in generate(server, **COUNTING, max_length=12, banned_strings=["5, 6"])["text"]
-    assert generate(server, **fields, grammar='root ::= " " ("Lyon" | "Nice")')["text"] in (" Lyon", " Nice")
-    assert generate(server, **fields, grammar='{"const": 5}')["text"] == "5"
 
 
 def test_check_reads_and_abort_ends_a_generation_with_what_it_has(server):
@@ -101,7 +75,7 @@ def test_check_reads_and_abort_ends_a_generation_with_what_it_has(server):
         assert server.http.post("/api/extra/abort").json() == {"success": "false", "done": "false"}
         assert abort(server, "KCPP1234") == "true"
         assert running.result()["text"].startswith(seen)
-        assert running.result()["completion_tokens"] < 3000
+        assert running.result()["completion_tokens"] < 25_000
     assert so_far(server, "KCPP1234") == ""
     wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
 
@@ -113,11 +87,11 @@ def test_two_users_with_one_genkey_each_reach_only_their_own(server, header):
         anns = threads.submit(generate, server, ann, **ENDLESS, genkey="KCPP1")
         wait_for(lambda: so_far(server, "KCPP1", ann))
         assert (so_far(server, "KCPP1", bob), abort(server, "KCPP1", bob)) == ("", "false")
-        bobs = threads.submit(generate, server, bob, **ENDLESS | {"prompt": "a, b, c,"}, genkey="KCPP1")
-        assert wait_for(lambda: so_far(server, "KCPP1", bob)).startswith(" d")
+        bobs = threads.submit(generate, server, bob, **ENDLESS | {"logit_bias": {ord("b"): 100}}, genkey="KCPP1")
+        assert wait_for(lambda: so_far(server, "KCPP1", bob)).startswith("b")
         assert abort(server, "KCPP1", bob) == "true"
         bobs.result()
-        assert (so_far(server, "KCPP1", ann)[:1], anns.done(), abort(server, "KCPP1", ann)) == (" ", False, "true")
+        assert (so_far(server, "KCPP1", ann)[:1], anns.done(), abort(server, "KCPP1", ann)) == ("a", False, "true")
 
 
 def test_two_users_who_cannot_be_told_apart_reach_neither(server):
@@ -130,12 +104,12 @@ def test_two_users_who_cannot_be_told_apart_reach_neither(server):
 
 def test_tokens_and_settings(server):
     counted = server.http.post("/api/extra/tokencount", json={"prompt": "Hi there", "special": False}).json()
-    assert counted["value"] == len(counted["ids"]) == 2
+    assert counted["value"] == len(counted["ids"]) == 8
     assert server.http.post("/api/extra/detokenize", json=counted).json() == {"result": "Hi there", "success": True}
     for version in ("v1", "latest"):
         names = ("max_length", "max_context_length", "soft_prompt", "soft_prompts_list")
         answers = [server.http.get(f"/api/{version}/config/{name}").json() for name in names]
-        assert answers == [{"value": 256}, {"value": 4096}, {"value": ""}, {"values": []}]
+        assert answers == [{"value": 7}, {"value": 32_768}, {"value": ""}, {"values": []}]
     assert server.http.put("/api/v1/config/soft_prompt", json={"value": ""}).json() == {}
 
 

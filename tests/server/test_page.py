@@ -7,7 +7,6 @@ import pytest
 
 from hotseat_server.page.ui_file import check_ui_flag, find_ui_file
 from hotseat_spec.manifest import SpecError, parse_spec
-from tests.support.models import SMOL
 
 
 def test_every_file_that_the_page_names_is_served_under_the_policy(server):
@@ -25,7 +24,7 @@ def test_every_file_that_the_page_names_is_served_under_the_policy(server):
 
 def test_a_model_is_offered_once_with_its_kind(server):
     (model,) = server.http.get("/page/facts").json()["models"]
-    assert model == {"name": SMOL, "isAdapter": False, "context": 4096, "kind": "chat", "defaults": {}}
+    assert model == {"name": "tiny", "isAdapter": False, "context": 32_768, "kind": "chat", "defaults": {}}
 
 
 def test_a_linked_file_is_found_as_in_a_config_map(tmp_path):
