@@ -37,7 +37,7 @@ export class Api {
   }
 
   async #send(path, { body, signal } = {}) {
-    // A header holds bytes, and the server compares those of the key's UTF-8.
+    // A header holds bytes, and the server compares them with the key's UTF-8 bytes.
     const key = String.fromCharCode(...new TextEncoder().encode(this.key));
     // Authorization is left to a proxy that has its own login.
     const headers = { ...(key && { "x-api-key": key }), ...(body && { "content-type": "application/json" }) };

@@ -8,7 +8,7 @@ import { load, save } from "./store.js";
 export class Chat {
   #writer;
   #settings;
-  /** The user's and the model's in turn. The last is the user's if it got no answer. */
+  /** The user's and the model's messages in turn. The last is the user's if it got no answer. */
   #messages = load("chat", []);
   #cleared = [];
   /** The answer that is being written, and its view. */
@@ -51,7 +51,7 @@ export class Chat {
     this.#render();
   }
 
-  /** With each look at the server. */
+  /** Called after each poll of the server's status. */
   update(model) {
     const context = model?.context ? `, with a context of ${count(model.context, "token")}` : "";
     setText(byId("chat-about"), model ? `You are talking to ${shortName(model.name)}${context}.` : "");
@@ -87,7 +87,7 @@ export class Chat {
     this.#showTools();
   }
 
-  /** Answers the last of `history`, or goes on with `begun`. If nothing comes, the chat is as it was. */
+  /** Answers the last message of `history`, or continues `begun`. If no text comes, the chat is left unchanged. */
   async #answer(history, begun) {
     if (this.#writer.isBusy) return;
     const before = this.#messages;
@@ -113,7 +113,7 @@ export class Chat {
     if (live.hasBegun) announce(answer.content);
   }
 
-  /** Leaves out the oldest exchanges until the rest fit. To cut tokens instead would lose the system prompt first. */
+  /** Leaves out the oldest exchanges until the rest fit. Cutting tokens instead would lose the system prompt first. */
   async #write(history, begun, live) {
     const { answer } = live;
     const system = this.#settings.system ? [{ role: "system", content: this.#settings.system }] : [];

@@ -13,14 +13,14 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Makes a change, and follows it to the end unless the reader has scrolled away from there. */
+/** Applies a change, and scrolls to the end unless the reader has scrolled away from the end. */
 export function following(box, change) {
   const wasAtEnd = isAtEnd(box);
   change();
   if (wasAtEnd) box.scrollTop = box.scrollHeight;
 }
 
-/** The same for when the box first appears, a phone turns, or a notice or a keyboard takes some of its height. */
+/** Keeps the box scrolled to its end when it appears or is resized, such as by a notice or a phone's keyboard. */
 export function followResizes(box) {
   const size = () => `${box.clientWidth} ${box.clientHeight}`;
   let [wasAtEnd, known] = [true, ""];

@@ -22,7 +22,7 @@ const writer = new Writer({ api, watch, choice, settings, onChange: showView });
 const views = { chat: new Chat(writer, settings), story: new Story(writer), compare: new Compare(api), locked: null };
 const modes = { chat: byId("chat-mode"), story: byId("story-mode") };
 let wishedMode = load("mode", "chat");
-// As in layout.css. In less room, the settings cover the view.
+// layout.css has the same width. On a narrower screen, the settings cover the view.
 const isWide = () => matchMedia("(width >= 56rem)").matches;
 
 function onNews() {

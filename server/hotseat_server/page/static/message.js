@@ -23,7 +23,7 @@ export function messageView(message) {
     reasoning.hidden = !message.thought;
     setText(thought, message.thought ?? "");
     setText(summary, message.summary ?? "");
-    // What has not changed stays, and with it a selection or a code block's scroll.
+    // Unchanged nodes are kept, so that a selection or a code block's scroll position survives.
     const nodes = format(message.content);
     const kept = nodes.findIndex((each, at) => !each.isEqualNode(text.childNodes[at]));
     const from = kept < 0 ? nodes.length : kept;
@@ -37,7 +37,7 @@ export function messageView(message) {
 
 const speaker = (message) => (message.role === "user" ? "You: " : "Model: ");
 
-/** Splitting by a pattern with one group puts the matches at the odd places. */
+/** Splitting by a pattern with one group puts the matches at the odd indices. */
 function format(content) {
   const blocks = content.trim().split(FENCE);
   return blocks.flatMap((block, at) => {
@@ -53,7 +53,7 @@ async function copyText(content, shown, button) {
   try {
     await navigator.clipboard.writeText(content);
   } catch {
-    // Over plain HTTP, only localhost has that.
+    // Over plain HTTP, browsers offer the clipboard API only to localhost.
     getSelection().selectAllChildren(shown);
     if (!document.execCommand("copy")) return;
   }

@@ -20,7 +20,7 @@ export class ModelChoice {
     };
   }
 
-  /** The one that was picked while the server has it, and else the one that is loaded. */
+  /** The model that the user picked, while the server still has it, and otherwise the loaded model. */
   get current() {
     return this.#models.find((model) => model.name === this.#wish) ?? this.#models[0];
   }
@@ -28,7 +28,7 @@ export class ModelChoice {
   offer(models) {
     this.#models = models;
     const listed = JSON.stringify(models.map((model) => [model.name, model.isAdapter]));
-    // To rebuild the list would close it under someone who is choosing.
+    // Rebuilding the list would close it under someone who is choosing.
     if (listed === this.#listed) return;
     this.#listed = listed;
     const areDistinct = new Set(models.map(({ name }) => shortName(name))).size === models.length;

@@ -15,7 +15,7 @@ const DOING = {
 const GOOD_NEWS_MS = 6000;
 
 export class Notice {
-  /** The revision last seen on its way, until it serves or is given up. */
+  /** The revision that is being switched to, until it serves or the switch is abandoned. */
   #coming = null;
   /** The revision last seen serving. */
   #seat = null;

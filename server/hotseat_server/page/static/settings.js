@@ -64,7 +64,7 @@ export class Settings {
     }
   }
 
-  /** The fields for a request. Throws if one is no number, which would else pass for empty. */
+  /** The fields for a request. Throws if one is not a number, which would otherwise pass for empty. */
   sampling() {
     const bad = this.#rows.find(({ field }) => !field.validity.valid);
     if (bad) throw new Error(`${bad.label}, in the settings, must be a ${bad.step ? "whole " : ""}number.`);
@@ -80,7 +80,7 @@ function makeRow(sampler) {
   const node = element("div", { className: "sampler" }, element("label", { htmlFor: name }, label), field);
   if (!slider) return { ...sampler, node, field };
   const [min, max, step] = slider;
-  // For the pointer only: the field does the same for a keyboard or a screen reader.
+  // The slider is for the pointer only. The number field serves a keyboard or a screen reader.
   const range = element("input", { type: "range", min, max, step, tabIndex: -1, ariaHidden: "true" });
   range.oninput = () => (field.value = range.value);
   node.append(range);

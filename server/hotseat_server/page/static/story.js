@@ -14,9 +14,9 @@ export class Story {
   #writer;
   #model;
   #box = byId("story-text");
-  /** The texts that Undo goes back to. Typing ends it, since the box has its own undo for that. */
+  /** The texts that Undo goes back to. Typing clears them, since the box has its own undo for that. */
   #earlier = [];
-  /** Whether the text is the last of those with the model's words after it. */
+  /** Whether the text is the latest undo entry followed by the model's words. */
   #canRegenerate = false;
   #isWriting = false;
   #hasBegun = false;

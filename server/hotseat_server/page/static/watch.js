@@ -1,4 +1,4 @@
-// Keeps up with what the server is doing.
+// Polls the server's status.
 
 const REST_MS = 1000;
 const SWITCHING_MS = 250;
@@ -8,9 +8,9 @@ const LOCKED = { link: "locked", status: null, models: [] };
 export class Watch {
   /** connecting, open, locked (it wants a key) or offline. */
   link = "connecting";
-  /** What /status said last. */
+  /** The latest answer of /status. */
   status = null;
-  /** What /page/facts said last of the models. */
+  /** The models in the latest answer of /page/facts. */
   models = [];
 
   #api;

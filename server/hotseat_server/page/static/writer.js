@@ -8,7 +8,7 @@ export class Writer {
   #parts;
   #running = null;
 
-  /** `parts` has the api, the watch, the model choice, the settings, and `onChange` for when `isBusy` has. */
+  /** `parts` has the api, the watch, the model choice, the settings, and `onChange` for when `isBusy` changes. */
   constructor(parts) {
     this.#parts = parts;
   }
@@ -64,7 +64,7 @@ export class Writer {
   }
 }
 
-/** The rate leaves out the wait for the first token, which is given by itself. */
+/** The rate leaves out the wait for the first token, which is shown separately. */
 class Speed {
   #asked = performance.now();
   #first = null;
