@@ -29,7 +29,7 @@ SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 
 def run_tests() -> bool:
     """Whether they pass. Most of their time goes to compiling, so they use every core."""
     workers = [f"--numprocesses={min(os.cpu_count() or 1, 14)}"] if importlib.util.find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-q", *TESTS, "-k", "triton or test_card", *workers]
+    command = [sys.executable, "-m", "pytest", "-q", *TESTS, "-k", "triton or test_on_gpu", *workers]
     return subprocess.run(command, check=False).returncode == 0
 
 

@@ -11,7 +11,7 @@ function(add_routines name)
   add_library(${name} OBJECT routines.cpp)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${name} PRIVATE ROUTINES=${name}_routines)
-  # The compiler must not fuse a multiply and an add in one tile shape and not in another.
+  # Contraction is off, or the compiler could fuse a multiply and an add in only some tile shapes, and change the bits.
   target_compile_options(${name} PRIVATE -O3 -Wall -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()

@@ -22,34 +22,34 @@ void write_slot(const Cache& cache, const float* keys, const float* values, Size
 }
 
 void write_kv(const Cache& cache, const float* keys, const float* values, Size slot) {
-  (cache.type == Type::float32 ? write_slot<float> : write_slot<Half>)(cache, keys, values, slot);
+  (cache.type == Type::float32 ? write_slot<float> : write_slot<Fp16>)(cache, keys, values, slot);
 }
 
 // The keys from `first` up to `end`.
-struct Span {
+struct KeyRange {
   Size first, end;
 };
 
-INLINE Span visible_to(const Attention& op, const AttentionTile& at, Size row) {
+INLINE KeyRange visible_to(const Attention& op, const AttentionTile& at, Size row) {
   Size end = op.causal ? at.first_position + row / op.group + 1 : at.context;
   return {max(end - op.window, 0), end};
 }
 
-// Turns the visible scores into weights that are not yet normalised, and returns their sum. The rest of `padded`
-// become zeros, which add nothing to any sum, and a key keeps its lane: a row cannot tell which tile it is in.
-float soften(const Attention& op, float* scores, Span visible, Size padded) {
+// Replaces the visible scores with the numerators of their softmax, and returns the denominator. The other scores up
+// to `padded` become zeros, and each key keeps its SIMD lane, so a row's bits do not depend on the tile that it is in.
+float softmax(const Attention& op, float* scores, KeyRange visible, Size padded) {
   const Size first = visible.first / kLanes * kLanes, last = (visible.end - 1) / kLanes * kLanes;
   float scale = op.scale;
   if (op.cap != 0.f) {
     for (Size i = first; i <= last; i += kLanes) store(scores + i, tanh(load(scores + i) * (op.scale / op.cap)));
     scale = op.cap;
   }
-  const Vec hidden = splat(-__builtin_inff());
-  store(scores + first, choose(first_lanes(visible.first - first), hidden, load(scores + first)));
-  store(scores + last, choose(first_lanes(visible.end - last), load(scores + last), hidden));
+  const Vec masked = splat(-__builtin_inff());
+  store(scores + first, blend(first_lanes(visible.first - first), masked, load(scores + first)));
+  store(scores + last, blend(first_lanes(visible.end - last), load(scores + last), masked));
 
-  Vec peaks = hidden;
-  for (Size i = first; i <= last; i += kLanes) peaks = larger(load(scores + i), peaks);
+  Vec peaks = masked;
+  for (Size i = first; i <= last; i += kLanes) peaks = maximum(load(scores + i), peaks);
   float peak = peaks[0];
   for (Size i = 1; i < kLanes; i++) peak = peaks[i] > peak ? peaks[i] : peak;
 
@@ -58,7 +58,7 @@ float soften(const Attention& op, float* scores, Span visible, Size padded) {
   for (Size i = first; i <= last; i += kLanes) {
     Vec weights = exp((load(scores + i) - peak) * scale);
     // Weights this small change no sum, but their products would be subnormal, which is slow on some CPUs.
-    weights = choose(weights < 1e-20f, Vec{}, weights);
+    weights = blend(weights < 1e-20f, Vec{}, weights);
     store(scores + i, weights);
     total += weights;
   }
@@ -85,10 +85,10 @@ void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
     scores[r] = scratch + r * blocks * kPanel;
   }
 
-  // Blocks lie anywhere, so the hardware cannot guess the next one.
+  // Blocks are scattered in memory, so the hardware prefetcher cannot predict the next one.
   const T* keys = static_cast<const T*>(cache.keys);
   for (Size block = 0; block < blocks; block++) {
-    Lookahead ahead = {keys + page(block + 2) * size * kPanel, kTwoSteps<T>};
+    Prefetch ahead = {keys + page(block + 2) * size * kPanel, kTwoSteps<T>};
     Tile<R, 1> tile;
     tile.add(queries, 0, keys + page(block) * size * kPanel, 0, size, ahead);
     tile.write(scores, block * kPanel, kPanel);
@@ -96,8 +96,8 @@ void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
 
   float totals[R];
   for (int r = 0; r < R; r++) {
-    Span visible = visible_to(op, at, at.first_row + r);
-    totals[r] = soften(op, scores[r], {visible.first - skipped, visible.end - skipped}, blocks * kPanel);
+    KeyRange visible = visible_to(op, at, at.first_row + r);
+    totals[r] = softmax(op, scores[r], {visible.first - skipped, visible.end - skipped}, blocks * kPanel);
   }
 
   const T* values = static_cast<const T*>(cache.values);
@@ -107,7 +107,7 @@ void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
     Tile<R, decltype(panels)::value> tile;
     for (Size block = 0, from = start - skipped; block < blocks; block++, from = 0) {
       Size tokens = min(kPanel, length - block * kPanel) - from;
-      Lookahead ahead = {first + page(block + 4) * page_size, kTwoSteps<T>};
+      Prefetch ahead = {first + page(block + 4) * page_size, kTwoSteps<T>};
       const T* steps = first + page(block) * page_size + from * kPanel;
       tile.add(scores, block * kPanel + from, steps, kPanel * kPanel, tokens, ahead);
     }
@@ -121,7 +121,7 @@ void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
 void attend(const Attention& op, const AttentionTile& at, float* scratch) {
   with_rows(at.rows, [&](auto r) {
     constexpr int R = decltype(r)::value;
-    (op.cache.type == Type::float32 ? attend_rows<R, float> : attend_rows<R, Half>)(op, at, scratch);
+    (op.cache.type == Type::float32 ? attend_rows<R, float> : attend_rows<R, Fp16>)(op, at, scratch);
   });
 }
 

@@ -18,21 +18,21 @@ const Routines& best_routines() {
 
 }  // namespace
 
-void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size least) {
+void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size min_index) {
   for (Size i = 0; i < count; i++) {
-    if (indices[i] >= least && indices[i] < limit) continue;
+    if (indices[i] >= min_index && indices[i] < limit) continue;
     throw std::out_of_range(std::string(what) + " " + std::to_string(indices[i]) + " is not in the range " +
-                            std::to_string(least) + " to " + std::to_string(limit - 1));
+                            std::to_string(min_index) + " to " + std::to_string(limit - 1));
   }
 }
 
 Cpu::Cpu(int threads, bool portable)
     : routines_(portable ? portable_routines : best_routines()), pool_(std::max(threads, 1)), scores_(pool_.size()) {}
 
-void Cpu::take(Address x, Size stride, Size rows, Size width, Address chosen, Size count, Address out) {
-  check_indices(ints(chosen), count, rows, "row");
+void Cpu::take(Address x, Size stride, Size rows, Size width, Address indices, Size count, Address out) {
+  check_indices(ints(indices), count, rows, "row");
   for_rows(count, width, [&](Size row) {
-    std::memcpy(floats(out) + row * width, floats(x) + ints(chosen)[row] * stride, width * sizeof(float));
+    std::memcpy(floats(out) + row * width, floats(x) + ints(indices)[row] * stride, width * sizeof(float));
   });
 }
 

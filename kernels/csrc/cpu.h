@@ -1,6 +1,6 @@
-// The operations: each checks every index that it is given, and cuts its work into tasks for the pool.
+// The operations that Python calls. Each checks the indices that it is given, and cuts its work into the pool's tasks.
 //
-// Tensors arrive as plain addresses, which the Python side vouches for. That costs a fraction of a DLPack
+// Tensors arrive as plain addresses, which addresses.py has checked. That costs a fraction of a DLPack
 // exchange, and the module links no libtorch. One thread at a time may call it.
 #pragma once
 
@@ -18,16 +18,16 @@ using Address = uintptr_t;
 inline float* floats(Address address) { return reinterpret_cast<float*>(address); }
 inline const int32_t* ints(Address address) { return reinterpret_cast<const int32_t*>(address); }
 
-void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size least = 0);
+void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size min_index = 0);
 
 // Scratch space never shrinks, so a step like the last one allocates nothing.
 template <class T>
-T* room(std::vector<T>& scratch, Size size) {
+T* grow_to(std::vector<T>& scratch, Size size) {
   if (Size(scratch.size()) < size) scratch.resize(size);
   return scratch.data();
 }
 
-// These two are shared, since each tape keeps a copy of a call's arguments.
+// Experts and Adapters hold shared pointers, since each tape of recorded calls keeps a copy of their arguments.
 struct Experts {
   std::shared_ptr<const std::vector<Matrix>> matrices;
 };
@@ -35,7 +35,7 @@ struct Adapters {
   std::shared_ptr<const std::vector<std::vector<LowRank>>> updates;
 };
 
-// Indices, sorted by a key that each has.
+// A counting sort of indices by key. The indices with key k are members[starts[k]] up to members[starts[k + 1]].
 struct Buckets {
   std::vector<int32_t> starts, members;
 
@@ -50,7 +50,7 @@ class Cpu {
   const char* instruction_set() const { return &routines_ == &portable_routines ? "portable" : "avx2"; }
 
   // cpu.cpp
-  void take(Address x, Size stride, Size rows, Size width, Address chosen, Size count, Address out);
+  void take(Address x, Size stride, Size rows, Size width, Address indices, Size count, Address out);
   void add_norm(Address residual, Size residual_stride, Address x, Size x_stride, Size rows, Size width,
                 Address weight, Address bias, float eps, bool centre, Address out);
   void activate(Address x, Size stride, Size rows, Size width, Activation kind, bool gated, Address out);
@@ -65,29 +65,30 @@ class Cpu {
   void add_low_rank(const Adapters& adapters, Address out, Size out_stride, Size out_width, Address x, Size x_stride,
                     Size x_width, Size rows, Address choices, Size count);
   void mix_experts(const Experts& up, const Experts& down, Address x, Size x_stride, Address scores, Size score_stride,
-                   Size rows, Activation kind, Size chosen, bool rescale, Address out);
+                   Size rows, Activation kind, Size top_k, bool renormalize, Address out);
 
   // cpu_attention.cpp
   void write_kv(const Cache& cache, Address queries, Size query_stride, Address keys, Size key_stride, Address values,
                 Size value_stride, Size rows, Size heads, Address slots, Address positions, Address table,
-                Size table_rows, Size turned, Address query_norm, Address key_norm, float eps);
+                Size table_rows, Size rotary_dim, Address query_norm, Address key_norm, float eps);
   void attention(const Cache& cache, Address queries, Size stride, Size rows, Size heads, Size sequences,
                  Address query_starts, Address context_lens, Address block_starts, Address blocks, Size block_count,
                  float scale, float cap, Size window, bool causal, Address out);
 
  private:
-  // Fewer elements than this are done sooner than another thread could be told of them.
+  // The least work in a task. Fewer elements are done sooner than another thread could start on them.
   static constexpr Size kTaskElements = 4096;
 
-  // One of several products that share a hand-over to the pool. Its maker fills in the first two fields.
-  struct Product {
+  // One of several matmuls that run as a single job of the pool. The caller sets `op` and `rows`.
+  struct Matmul {
     Linear op;
     Size rows;
-    Size first_row, first_task, band, group;
+    Size first_row, first_task;
+    Size band, group;  // the rows and the panels of one task
     float* reordered;
   };
 
-  // A stretch of one adapter's rows, and one of its updates.
+  // One task of add_low_rank: some of an adapter's rows, and one of its updates.
   struct Update {
     const LowRank* low_rank;
     const int32_t* rows;
@@ -102,7 +103,7 @@ class Cpu {
     });
   }
 
-  // These two work on products_, whose matrices have one shape.
+  // prepare_inputs and multiply work on matmuls_, whose matrices all have the same shape.
   void prepare_inputs();
   void multiply();
   void apply_experts(const Experts& experts, Size first, Size end, float* x, float* out);
@@ -110,15 +111,15 @@ class Cpu {
   const Routines& routines_;
   Pool pool_;
 
-  std::vector<Product> products_;
+  std::vector<Matmul> matmuls_;
   std::vector<float> reordered_;
-  std::vector<int16_t> whole_;
-  std::vector<Rounding> rounding_;
+  std::vector<int16_t> quantized_x_;
+  std::vector<QuantParams> x_params_;
 
   Buckets buckets_;
   std::vector<Update> updates_;
-  std::vector<int32_t> picks_;
-  std::vector<float> shares_, gathered_, gates_, hidden_;
+  std::vector<int32_t> expert_ids_;
+  std::vector<float> routing_weights_, gathered_, gates_, hidden_;
 
   std::vector<AttentionTile> tiles_;
   std::vector<std::vector<float>> scores_;  // one for each thread

@@ -6,15 +6,15 @@
 namespace hotseat {
 namespace {
 
-// A band of rows stays in the second-level cache while the panels pass by.
+// Rows are multiplied in bands of this size, which stay in the L2 cache while the panels stream past.
 constexpr Size kBandBytes = 256 << 10;
 
 bool takes_integers(Type type) { return type == Type::int8 || type == Type::bytes || type == Type::nibbles; }
 
-// The last of the products whose `first` is no more than `index`.
-template <class Product>
-const Product& owner(const std::vector<Product>& products, Size Product::*first, Size index) {
-  return std::partition_point(products.begin(), products.end(), [&](auto& each) { return each.*first <= index; })[-1];
+// The last matmul whose field `first` is no more than `index`.
+template <class Matmul>
+const Matmul& owner(const std::vector<Matmul>& matmuls, Size Matmul::*first, Size index) {
+  return std::partition_point(matmuls.begin(), matmuls.end(), [&](auto& each) { return each.*first <= index; })[-1];
 }
 
 }  // namespace
@@ -42,63 +42,63 @@ void Cpu::embed(const Matrix& weight, Address ids, Size rows, float scale, Addre
 
 void Cpu::linear(const Matrix& weight, Address x, Size stride, Size rows, Address bias, Address out) {
   if (rows == 0) return;
-  products_.assign(1, {{{floats(x), stride}, {floats(out), weight.out}, weight, floats(bias)}, rows});
+  matmuls_.assign(1, {{{floats(x), stride}, {floats(out), weight.out}, weight, floats(bias)}, rows});
   multiply();
 }
 
-// Puts the rows in each matrix's order, and rounds them for those of integers.
+// Permutes the activations for matrices with their own order of columns, and quantizes them for integer weights.
 void Cpu::prepare_inputs() {
-  const Size in = products_[0].op.weight.in, most_spans = ceil_div(in, kLeastSpan);
+  const Size in = matmuls_[0].op.weight.in, max_spans = ceil_div(in, kMinSpan);
   Size rows = 0;
-  bool reorders = false, rounds = false;
-  for (Product& product : products_) {
-    product.first_row = rows, rows += product.rows;
-    reorders |= product.op.weight.order != nullptr, rounds |= takes_integers(product.op.weight.type);
+  bool reorders = false, quantizes = false;
+  for (Matmul& matmul : matmuls_) {
+    matmul.first_row = rows, rows += matmul.rows;
+    reorders |= matmul.op.weight.order != nullptr, quantizes |= takes_integers(matmul.op.weight.type);
   }
-  if (!reorders && !rounds) return;
-  for (Product& product : products_) {
-    if (reorders) product.reordered = room(reordered_, rows * in) + product.first_row * in;
-    if (!rounds) continue;
-    product.op.whole = room(whole_, rows * whole_width(in)) + product.first_row * whole_width(in);
-    product.op.rounding = room(rounding_, rows * most_spans) + product.first_row * most_spans;
+  if (!reorders && !quantizes) return;
+  for (Matmul& matmul : matmuls_) {
+    if (reorders) matmul.reordered = grow_to(reordered_, rows * in) + matmul.first_row * in;
+    if (!quantizes) continue;
+    matmul.op.quantized_x = grow_to(quantized_x_, rows * quantized_width(in)) + matmul.first_row * quantized_width(in);
+    matmul.op.x_params = grow_to(x_params_, rows * max_spans) + matmul.first_row * max_spans;
   }
   for_rows(rows, in, [&](Size index) {
-    const Product& product = owner(products_, &Product::first_row, index);
-    const Linear& op = product.op;
-    const Size row = index - product.first_row;
+    const Matmul& matmul = owner(matmuls_, &Matmul::first_row, index);
+    const Linear& op = matmul.op;
+    const Size row = index - matmul.first_row;
     const float* x = op.x.data + row * op.x.stride;
     if (op.weight.order) {
-      float* to = product.reordered + row * in;
+      float* to = matmul.reordered + row * in;
       for (Size k = 0; k < in; k++) to[k] = x[op.weight.order[k]];
       x = to;
     }
-    if (takes_integers(op.weight.type)) routines_.round_row(op, row, x);
+    if (takes_integers(op.weight.type)) routines_.quantize_row(op, row, x);
   });
-  for (Product& product : products_) {
-    if (product.op.weight.order) product.op.x = {product.reordered, in};
+  for (Matmul& matmul : matmuls_) {
+    if (matmul.op.weight.order) matmul.op.x = {matmul.reordered, in};
   }
 }
 
 void Cpu::multiply() {
   prepare_inputs();
-  const Size panels = ceil_div(products_[0].op.weight.out, kPanel);
+  const Size panels = ceil_div(matmuls_[0].op.weight.out, kPanel);
   Size tasks = 0;
-  for (Product& product : products_) {
-    const Matrix& weight = product.op.weight;
+  for (Matmul& matmul : matmuls_) {
+    const Matrix& weight = matmul.op.weight;
     Size item = takes_integers(weight.type) ? sizeof(int16_t) : sizeof(float);
     Size band_tiles = std::max<Size>(kBandBytes / (kTileRows * weight.in * item), 4);
-    Size tiles = ceil_div(product.rows, kTileRows), bands = ceil_div(tiles, band_tiles);
-    product.band = ceil_div(tiles, bands) * kTileRows;
-    product.group = product.rows == 1 ? 4 : 2;
-    product.first_task = tasks;
-    tasks += ceil_div(product.rows, product.band) * ceil_div(panels, product.group);
+    Size tiles = ceil_div(matmul.rows, kTileRows), bands = ceil_div(tiles, band_tiles);
+    matmul.band = ceil_div(tiles, bands) * kTileRows;
+    matmul.group = matmul.rows == 1 ? 4 : 2;
+    matmul.first_task = tasks;
+    tasks += ceil_div(matmul.rows, matmul.band) * ceil_div(panels, matmul.group);
   }
   pool_.run(tasks, [&](Size index, int) {
-    const Product& product = owner(products_, &Product::first_task, index);
-    const Size task = index - product.first_task, groups = ceil_div(panels, product.group);
-    const Size row = task / groups * product.band, end_row = std::min(row + product.band, product.rows);
-    const Size panel = task % groups * product.group;
-    routines_.linear(product.op, row, end_row, panel, std::min(panel + product.group, panels));
+    const Matmul& matmul = owner(matmuls_, &Matmul::first_task, index);
+    const Size task = index - matmul.first_task, groups = ceil_div(panels, matmul.group);
+    const Size row = task / groups * matmul.band, end_row = std::min(row + matmul.band, matmul.rows);
+    const Size panel = task % groups * matmul.group;
+    routines_.linear(matmul.op, row, end_row, panel, std::min(panel + matmul.group, panels));
   });
 }
 

@@ -1,5 +1,5 @@
-// Multiplying by 8-bit weights. The rows become 16-bit integers, so sums within a group are exact, and one
-// multiplication takes two inputs at once. Groups are added up in order, whatever the tile.
+// The matmul for weights that Hotseat quantized to int8. Activations are quantized to int16, so sums within a group
+// are exact, and one instruction multiplies two inputs. Groups are added up in order, whatever the tile's shape.
 #pragma once
 
 #include "rowwise.h"
@@ -8,17 +8,17 @@
 namespace hotseat {
 namespace {
 
-// kGroup inputs of one panel. Each pair of inputs is a step of kPanel pairs of weights.
-struct Group {
-  Brain scales[kPanel];
+// The weights of one panel for kGroup inputs. A step holds, for each of the kPanel outputs, the weights of two inputs.
+struct Int8Group {
+  Bf16 scales[kPanel];
   int8_t steps[kGroup / 2][kPanel][2];
 };
 
 #ifdef __AVX2__
 
 INLINE Ints load_pairs(const int8_t* from) { return Ints(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
-// Spelled out, since GCC would otherwise gather products in registers that the sums need.
-// Without the copy, it may leave the array of sums in memory.
+// This is assembly because GCC would otherwise keep products in registers that the sums need.
+// Without the copy, GCC may leave the array of sums in memory.
 INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
   Ints product, copy = sum;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(copy), "=&x"(product) : "x"(a), "x"(b));
@@ -39,20 +39,20 @@ INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
 
 #endif
 
-// Returns the scale, which is not a number if some input is not. `to` is padded with zeros to whole vectors.
+// Quantizes activations to int16 and returns the scale, which is NaN if any is. `to` is zero-padded to whole vectors.
 __attribute__((flatten)) float quantize(const float* x, Size width, int16_t* to) {
-  // As integers, sizes compare as floats do, and NaN is the largest.
+  // Read as integers, absolute values are ordered as the floats are, with NaN the largest.
   Ints peaks = {};
   for_lanes(width, [&](Size i, Size lanes) {
-    Ints sizes = Ints(load(x + i, lanes)) & 0x7fffffff;
-    peaks = sizes > peaks ? sizes : peaks;
+    Ints magnitudes = Ints(load(x + i, lanes)) & 0x7fffffff;
+    peaks = magnitudes > peaks ? magnitudes : peaks;
   });
   int32_t bits = 0;
   for (Size i = 0; i < kLanes; i++) bits = peaks[i] > bits ? peaks[i] : bits;
   float peak = read<float>(&bits), inverse = peak > 1e-30f ? 32767.f / peak : 0.f;
   using Shorts = int16_t __attribute__((vector_size(16)));
   for (Size i = 0; i < width; i += kLanes) {
-    // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
     Vec shifted = load(x + i, width - i) * inverse + 0x1.8p23f;
     Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
     std::memcpy(to + i, &rounded, sizeof rounded);
@@ -60,29 +60,29 @@ __attribute__((flatten)) float quantize(const float* x, Size width, int16_t* to)
   return peak / 32767.f;
 }
 
-void embed_row(const Group* panels, Size width, Size id, float* out) {
-  const Group* groups = panels + id / kPanel * ceil_div(width, kGroup);
+void embed_row(const Int8Group* panels, Size width, Size id, float* out) {
+  const Int8Group* groups = panels + id / kPanel * ceil_div(width, kGroup);
   for (Size k = 0; k < width; k++) {
-    const Group& group = groups[k / kGroup];
+    const Int8Group& group = groups[k / kGroup];
     uint32_t scale = uint32_t(group.scales[place_in_step(group.scales, id % kPanel)].bits) << 16;
     out[k] = read<float>(&scale) * group.steps[k % kGroup / 2][id % kPanel][k % 2];
   }
 }
 
 template <int R, int P>
-NOINLINE void multiply(const Linear& op, const Group* panels, Size row, Size column, Lookahead ahead) {
+NOINLINE void multiply(const Linear& op, const Int8Group* panels, Size row, Size column, Prefetch ahead) {
   const Size groups = ceil_div(op.weight.in, kGroup), stride = groups * kGroup;
-  // Past its end, a row holds anything. The weights there are zeros.
-  const int16_t* x = op.whole + row * stride;
+  // A row may hold garbage past its end, which is harmless because the weights there are zeros.
+  const int16_t* x = op.quantized_x + row * stride;
   const char* next = static_cast<const char*>(ahead.next);
   Tile<R, P> tile;
-  for (const Group* group = panels; group < panels + groups; group++, x += kGroup) {
+  for (const Int8Group* group = panels; group < panels + groups; group++, x += kGroup) {
     Ints sums[R][2 * P];
     UNROLL for (int r = 0; r < R; r++) {
       UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = Ints{};
     }
     _Pragma("GCC unroll 1") for (Size first = 0; first < kGroup / 2; first += 2, next += ahead.step) {
-      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(next + p * groups * sizeof(Group), 0, 2);
+      UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(next + p * groups * sizeof(Int8Group), 0, 2);
       UNROLL for (Size step = first; step < first + 2; step++) {
         UNROLL for (int p = 0; p < P; p++) {
           const auto& pairs = group[p * groups].steps[step];
@@ -106,7 +106,7 @@ NOINLINE void multiply(const Linear& op, const Group* panels, Size row, Size col
     }
   }
   UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < 2 * P; v++) tile.sums[r][v] *= op.rounding[row + r].scale;
+    UNROLL for (int v = 0; v < 2 * P; v++) tile.sums[r][v] *= op.x_params[row + r].scale;
   }
   write_output(op, tile, row, column);
 }

@@ -1,4 +1,4 @@
-// A low-rank update of some rows. Both products are one routine, so that no thread waits between them.
+// A LoRA update of some rows. The down and up products are in one routine, so that no thread waits between them.
 #pragma once
 
 #include "tile.h"
@@ -12,7 +12,7 @@ INLINE void for_tiles(const float* const* x, const T* weights, const Matrix& wei
   for_panels<R>(0, ceil_div(weight.out, kPanel), [&](auto panels, Size panel) {
     constexpr int P = decltype(panels)::value;
     const T* from = weights + panel * weight.in * kPanel;
-    // The panels of an up matrix are so short that what comes next is in other panels.
+    // An up matrix's panels are so short that the prefetch must reach into later panels.
     constexpr Size kBytesAhead = 4096;
     Size bytes = P * weight.panel_bytes <= kBytesAhead ? kBytesAhead : kBytesAhead / P;
     Tile<R, P> tile;
@@ -39,9 +39,9 @@ __attribute__((flatten, noinline)) void update_rows(const LowRank& update, const
 }
 
 void add_low_rank(const LowRank& update, Rows x, Rows out, const int32_t* rows, Size count) {
-  for_parts(count, kTileRows, [&](Size first, Size some) {
+  for_parts(count, kTileRows, [&](Size first, Size tile_rows) {
     with_type(update.down.type, update.down.data, [&](const auto* down) {
-      with_rows(some, [&](auto r) { update_rows<decltype(r)::value>(update, down, x, out, rows + first); });
+      with_rows(tile_rows, [&](auto r) { update_rows<decltype(r)::value>(update, down, x, out, rows + first); });
     });
   });
 }

@@ -11,7 +11,7 @@ namespace {
 template <class T>
 void pack_panel(T* to, const T* from, Size columns, Size depth) {
   if (columns < kPanel) std::memset(to, 0, depth * kPanel * sizeof(T));
-  // In stretches that stay in the first-level cache, since the writes are strided.
+  // The writes are strided, so the depth is cut into blocks that stay in the L1 cache.
   for (Size start = 0; start < depth; start += 256) {
     Size end = min(start + 256, depth);
     for (Size column = 0; column < columns; column++) {
@@ -30,7 +30,7 @@ void pack(const Matrix& packed, const void* source, Size panel) {
 }
 
 void embed(const Matrix& weight, Size id, float* out) {
-  if (weight.type == Type::int8) return embed_row(static_cast<const Group*>(weight.data), weight.in, id, out);
+  if (weight.type == Type::int8) return embed_row(static_cast<const Int8Group*>(weight.data), weight.in, id, out);
   with_type(weight.type, weight.data, [&](auto* data) {
     auto* panel = data + id / kPanel * kPanel * weight.in;
     for (Size k = 0; k < weight.in; k++) {
@@ -42,7 +42,7 @@ void embed(const Matrix& weight, Size id, float* out) {
 }
 
 template <int R, int P, class T>
-NOINLINE void multiply(const Linear& op, const T* panels, Size row, Size column, Lookahead ahead) {
+NOINLINE void multiply(const Linear& op, const T* panels, Size row, Size column, Prefetch ahead) {
   const float* x[R];
   UNROLL for (int r = 0; r < R; r++) x[r] = op.x.data + (row + r) * op.x.stride;
   Tile<R, P> tile;
@@ -52,36 +52,36 @@ NOINLINE void multiply(const Linear& op, const T* panels, Size row, Size column,
 
 // The bytes of a panel that a tile reads between two prefetches.
 template <class T>
-constexpr Size kPace = kTwoSteps<T>;
+constexpr Size kPrefetchStep = kTwoSteps<T>;
 template <>
-constexpr Size kPace<Group> = sizeof(Group) / (kGroup / 4);
+constexpr Size kPrefetchStep<Int8Group> = sizeof(Int8Group) / (kGroup / 4);
 template <>
-constexpr Size kPace<Nibbles> = kLine;
+constexpr Size kPrefetchStep<Int4> = kLine;
 template <>
-constexpr Size kPace<Bytes> = kLine;
+constexpr Size kPrefetchStep<Int8> = kLine;
 
-// One tile of rows reads each weight once, so memory sets the pace: stream the panels, fetching a little ahead.
+// With one tile of rows, each weight is read once and memory bandwidth is the limit, so this prefetches just ahead.
 template <int R, class T>
 void stream_panels(const Linear& op, const T* weights, Size row, Size first_panel, Size end_panel) {
-  constexpr Size kBytesAhead = 2048, kMostAhead = 160 << 10;
+  constexpr Size kBytesAhead = 2048, kMaxBytesAhead = 160 << 10;
   const Size size = op.weight.panel_bytes / sizeof(T);
   for_panels<R>(first_panel, end_panel, [&](auto panels, Size panel) {
     constexpr int P = decltype(panels)::value;
     const T* from = weights + panel * size;
-    // Several panels are as many streams, which each start cold. Quantized ones are short, so fetch the next ones.
+    // Each of the P panels is a memory stream that starts cold. Quantized panels are short, so the next P are fetched.
     const Size bytes = P * op.weight.panel_bytes;
-    const bool short_streams = P > 1 && has_spans(op.weight.type) && bytes <= kMostAhead;
+    const bool short_streams = P > 1 && has_spans(op.weight.type) && bytes <= kMaxBytesAhead;
     const char* next = reinterpret_cast<const char*>(from) + (short_streams ? bytes : kBytesAhead / P);
-    multiply<R, P>(op, from, row, panel * kPanel, {next, kPace<T>});
+    multiply<R, P>(op, from, row, panel * kPanel, {next, kPrefetchStep<T>});
   });
 }
 
-// Several tiles reuse a panel from the cache. Each fetches its share of the next panel meanwhile.
+// With several tiles of rows, a panel is reused from the CPU's cache. Each tile prefetches part of the next panel.
 template <class T>
 void reuse_panels(const Linear& op, const T* weights, Size first_row, Size rows, Size first_panel, Size end_panel) {
   const Size size = op.weight.panel_bytes / sizeof(T);
   Size tiles = ceil_div(rows, kTileRows);
-  Size step = ceil_div(kPace<T>, tiles), share = op.weight.panel_bytes / tiles;
+  Size step = ceil_div(kPrefetchStep<T>, tiles), share = op.weight.panel_bytes / tiles;
   for (Size panel = first_panel; panel < end_panel; panel++) {
     const T* from = weights + panel * size;
     const char* next = reinterpret_cast<const char*>(from + size);
@@ -100,7 +100,7 @@ void linear(const Linear& op, Size first_row, Size end_row, Size first_panel, Si
     if (rows > kTileRows) return reuse_panels(op, weights, first_row, rows, first_panel, end_panel);
     with_rows(rows, [&](auto r) { stream_panels<decltype(r)::value>(op, weights, first_row, first_panel, end_panel); });
   };
-  if (op.weight.type == Type::int8) return multiply_by(static_cast<const Group*>(op.weight.data));
+  if (op.weight.type == Type::int8) return multiply_by(static_cast<const Int8Group*>(op.weight.data));
   if (has_spans(op.weight.type)) return with_quantized(op.weight, multiply_by);
   with_type(op.weight.type, op.weight.data, multiply_by);
 }

@@ -14,7 +14,7 @@ namespace nb = nanobind;
 namespace hotseat {
 namespace {
 
-// Calls that were made once, to be made again on what their addresses hold by then.
+// Recorded calls, which `play` repeats on whatever their addresses hold by then. It is the CPU's CUDA graph.
 struct Tape {
   std::vector<std::function<void()>> calls;
 
@@ -26,11 +26,11 @@ struct Tape {
 struct Recorder : Cpu {
   using Cpu::Cpu;
 
-  // Where calls are noted, if anywhere.
+  // The tape that calls are recorded on, or null.
   Tape* tape = nullptr;
 };
 
-// The method, which also goes on the tape if there is one.
+// Wraps a method so that each call is also recorded, if there is a tape.
 template <class... Arguments>
 auto taped(void (Cpu::*method)(Arguments...)) {
   return [method](Recorder& cpu, Arguments... arguments) {
@@ -46,8 +46,8 @@ NB_MODULE(_native, m) {
   using namespace hotseat;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
-  m.attr("LEAST_SPAN") = kLeastSpan;
-  m.attr("MOST_SPAN") = kMostSpan;
+  m.attr("LEAST_SPAN") = kMinSpan;
+  m.attr("MOST_SPAN") = kMaxSpan;
   m.attr("MAX_RANK") = kMaxRank;
   nb::enum_<Type>(m, "Type")
       .value("float32", Type::float32)

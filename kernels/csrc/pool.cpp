@@ -5,10 +5,10 @@
 namespace hotseat {
 namespace {
 
-// Longer than the Python between two kernels, shorter than the gap between two steps.
+// How long a thread spins before it sleeps: longer than Python takes between two kernels, shorter than between steps.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
-// Waits a moment for `done`, then offers the core to whoever else wants it.
+// Spins briefly until `done`. If that does not come, yields the core and returns false.
 template <class Done>
 bool spin(Done done) {
   for (int i = 0; i < 256; i++) {
@@ -25,7 +25,7 @@ bool spin(Done done) {
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(threads) {
+Pool::Pool(int threads) : ranges_(threads) {
   try {
     for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
@@ -52,7 +52,7 @@ void Pool::run(int64_t tasks, Call call, const void* job) {
   unfinished_.store(tasks, std::memory_order_relaxed);
   for (int thread = 0; thread < size(); thread++) {
     uint64_t first = tasks * thread / size(), end = tasks * (thread + 1) / size();
-    shares_[thread].range.store(end << 32 | first, std::memory_order_release);
+    ranges_[thread].range.store(end << 32 | first, std::memory_order_release);
   }
   jobs_++;
   if (sleepers_ > 0) {
@@ -66,7 +66,7 @@ void Pool::run(int64_t tasks, Call call, const void* job) {
 void Pool::work(int thread) {
   int64_t finished = 0;
   for (int turn = 0; turn < size(); turn++) {
-    auto& range = shares_[(thread + turn) % size()].range;
+    auto& range = ranges_[(thread + turn) % size()].range;
     auto has_task = [](uint64_t value) { return uint32_t(value) < value >> 32; };
     while (has_task(range.load(std::memory_order_relaxed))) {
       uint64_t claimed = range.fetch_add(1, std::memory_order_acquire);
@@ -80,14 +80,14 @@ void Pool::work(int thread) {
 
 void Pool::serve(int thread) {
   uint64_t seen = 0;
-  auto has_news = [&] { return jobs_ != seen; };
+  auto has_new_job = [&] { return jobs_ != seen; };
   while (true) {
     auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin(has_news)) {
+    while (!spin(has_new_job)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock<std::mutex> lock(mutex_);
       sleepers_++;
-      wake_.wait(lock, has_news);
+      wake_.wait(lock, has_new_job);
       sleepers_--;
     }
     seen = jobs_;

@@ -19,7 +19,7 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  int size() const { return int(shares_.size()); }
+  int size() const { return int(ranges_.size()); }
 
   // Calls body(task, thread) for each task below `tasks`. Only one thread may call this at a time.
   template <class Body>
@@ -33,9 +33,9 @@ class Pool {
  private:
   using Call = void (*)(const void* job, int64_t task, int thread);
 
-  // Each thread starts on a run of neighbouring tasks, so that what it prefetched is what it reads next.
-  // The next task is in the low half and the end in the high half, so that one addition claims a task.
-  struct alignas(128) Share {
+  // Each thread starts on a run of neighbouring tasks, so that what it prefetched is what it reads next, and then
+  // steals from the others. The next task is in the low half and the end in the high, so one addition claims a task.
+  struct alignas(128) TaskRange {
     std::atomic<uint64_t> range{0};
   };
 
@@ -44,9 +44,9 @@ class Pool {
   void serve(int thread);
   void stop();
 
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   std::vector<std::thread> workers_;
-  // Read only after claiming a task, which proves that the job is still running.
+  // A thread reads these two only after claiming a task, which proves that the job is still running.
   Call call_ = nullptr;
   const void* job_ = nullptr;
   alignas(128) std::atomic<int64_t> unfinished_{0};

@@ -10,7 +10,7 @@
 namespace hotseat {
 
 const Routines ROUTINES = {
-    pack, pack_quantized, embed, round_row, linear, add_low_rank,
+    pack, pack_quantized, embed, quantize_row, linear, add_low_rank,
     add_scaled, add_norm, activate, rope, write_kv, attend,
 };
 

@@ -10,7 +10,7 @@ namespace hotseat {
 
 using Size = std::ptrdiff_t;
 
-// Outputs in one panel of a packed matrix, and also tokens in one block of the KV cache.
+// A packed matrix is a list of panels, each with the weights of this many outputs. It is also the KV block size.
 constexpr Size kPanel = 16;
 // The most rows in a tile. Its 6 x 2 accumulators leave four of AVX2's registers for operands.
 constexpr Size kTileRows = 6;
@@ -18,19 +18,21 @@ constexpr Size kTileRows = 6;
 // Inputs that share a scale in an int8 matrix. Their products with 16-bit integers cannot overflow 32 bits.
 constexpr Size kGroup = 64;
 
-// The bounds of a span of a quantized matrix, which like a group is too short to overflow.
-constexpr Size kLeastSpan = 32, kMostSpan = 128;
+// A span is the run of inputs for which a checkpoint's quantized matrix stores one scale. A longer quantization group
+// is cut into several spans, so that integer sums cannot overflow.
+constexpr Size kMinSpan = 32, kMaxSpan = 128;
 constexpr Size kMaxRank = 512;
 
-// int8 is what int8.h rounds to. The types after it are those that checkpoints come in, which quantized.h reads.
+// int8 is Hotseat's own quantization, which int8.h reads. The rest are checkpoints' formats, which quantized.h reads:
+// nibbles is int4, bytes is int8 and float8 is FP8 E4M3.
 enum class Type { float32, float16, bfloat16, int8, nibbles, bytes, float8 };
 enum class Activation { silu, gelu, gelu_tanh };
 
-// Static, for the reason that routines.cpp gives.
+// These are static so that each instruction set has its own copy. routines.cpp says why.
 static inline Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 static inline bool has_spans(Type type) { return type > Type::int8; }
-// The room that a row takes once it is rounded to integers.
-static inline Size whole_width(Size in) { return ceil_div(in, kGroup) * kGroup; }
+// The number of elements in a row of quantized activations, padding included.
+static inline Size quantized_width(Size in) { return ceil_div(in, kGroup) * kGroup; }
 
 // Float32 rows that lie `stride` elements apart.
 struct Rows {
@@ -60,7 +62,8 @@ struct LowRank {
   Matrix down, up;
 };
 
-// Both halves are panels, ready to be multiplied. Keys are [blocks][kv_heads][head_size][tokens].
+// Keys and values are stored as panels, ready to be multiplied.
+// Keys are [blocks][kv_heads][head_size][tokens].
 // Values are [blocks][kv_heads][panels][tokens][kPanel], with head_size rounded up to value_size in whole panels.
 struct Cache {
   void *keys, *values;
@@ -68,8 +71,8 @@ struct Cache {
   Size blocks, kv_heads, head_size, value_size;
 };
 
-// Of floats that were rounded to integers: what 1 stands for, and the integers' sum.
-struct Rounding {
+// Describes a run of quantized activations. The sum of the integers is needed to apply a weight's zero point.
+struct QuantParams {
   float scale;
   int32_t sum;
 };
@@ -78,9 +81,9 @@ struct Linear {
   Rows x, out;
   Matrix weight;
   const float* bias;
-  // For integer weights, round_row fills in x as integers, and a rounding for each row of int8 or each span of others.
-  int16_t* whole;
-  Rounding* rounding;
+  // For integer weights, quantize_row fills these in. x_params has an entry per row for Type::int8, else per span.
+  int16_t* quantized_x;
+  QuantParams* x_params;
 };
 
 struct Norm {
@@ -95,7 +98,7 @@ struct Attention {
   Cache cache;
   Size group;  // query heads per KV head
   float scale, cap;
-  Size window;  // as good as endless if there is none
+  Size window;  // INT32_MAX if the layer has no sliding window
   bool causal;
 };
 
@@ -112,13 +115,13 @@ struct Routines {
   void (*pack)(const Matrix& packed, const void* source, Size panel);
   void (*pack_quantized)(const Matrix& packed, const Quantized& source, Size panel);
   void (*embed)(const Matrix& weight, Size id, float* out);
-  void (*round_row)(const Linear&, Size row, const float* x);
+  void (*quantize_row)(const Linear&, Size row, const float* x);
   void (*linear)(const Linear&, Size first_row, Size end_row, Size first_panel, Size end_panel);
   void (*add_low_rank)(const LowRank&, Rows x, Rows out, const int32_t* rows, Size count);
   void (*add_scaled)(float* to, const float* x, float scale, Size width);
   void (*add_norm)(const Norm&, float* residual, const float* x, float* out);
   void (*activate)(Activation, const float* gate, const float* up, float* out, Size width);
-  void (*rope)(float* x, Size heads, Size head_size, const float* angles, Size turned);
+  void (*rope)(float* x, Size heads, Size head_size, const float* angles, Size rotary_dim);
   void (*write_kv)(const Cache&, const float* keys, const float* values, Size slot);
   // `scores` has room for kTileRows times the blocks that the tile sees.
   void (*attend)(const Attention&, const AttentionTile&, float* scores);

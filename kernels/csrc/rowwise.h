@@ -31,7 +31,7 @@ __attribute__((flatten)) void add_norm(const Norm& op, float* residual, const fl
 
   Vec squares = {};
   for_lanes(op.width, [&](Size i, Size lanes) {
-    Vec row = choose(first_lanes(lanes), load(residual + i, lanes) - mean, Vec{});
+    Vec row = blend(first_lanes(lanes), load(residual + i, lanes) - mean, Vec{});
     squares = fma(row, row, squares);
   });
   float scale = 1.f / __builtin_sqrtf(sum(squares) / op.width + op.eps);
@@ -45,14 +45,14 @@ __attribute__((flatten)) void add_norm(const Norm& op, float* residual, const fl
 // x P(Z < x) is max(x, 0) - |x| P(Z < -|x|). The polynomial is a minimax fit to the logarithm of that tail, which
 // leaves an error of 1e-7 in the result. Past 6, the tail is less than that.
 INLINE Vec gelu(Vec x) {
-  Vec size = smaller(Vec(Bits(x) & 0x7fffffff), splat(6.f)), series = splat(1.96418674e-5f);
-  series = fma(series, size, splat(-5.03948381e-4f));
-  series = fma(series, size, splat(5.50361374e-3f));
-  series = fma(series, size, splat(-0.0368690041f));
-  series = fma(series, size, splat(-0.318112434f));
-  series = fma(series, size, splat(-0.797913501f));
-  series = fma(series, size, splat(-0.693146388f));
-  return fma(-size, exp(series), larger(Vec{}, x));
+  Vec abs_x = minimum(Vec(Bits(x) & 0x7fffffff), splat(6.f)), series = splat(1.96418674e-5f);
+  series = fma(series, abs_x, splat(-5.03948381e-4f));
+  series = fma(series, abs_x, splat(5.50361374e-3f));
+  series = fma(series, abs_x, splat(-0.0368690041f));
+  series = fma(series, abs_x, splat(-0.318112434f));
+  series = fma(series, abs_x, splat(-0.797913501f));
+  series = fma(series, abs_x, splat(-0.693146388f));
+  return fma(-abs_x, exp(series), maximum(Vec{}, x));
 }
 
 INLINE Vec activation(Activation kind, Vec x) {
@@ -69,8 +69,8 @@ __attribute__((flatten)) void activate(Activation kind, const float* gate, const
   });
 }
 
-__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles, Size turned) {
-  Size half = turned / 2;
+__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles, Size rotary_dim) {
+  Size half = rotary_dim / 2;
   for (; heads > 0; heads--, x += head_size) {
     for_lanes(half, [&](Size i, Size lanes) {
       Vec cos = load(angles + i, lanes), sin = load(angles + half + i, lanes);

@@ -22,10 +22,10 @@ using Vec = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 
-struct Half {
+struct Fp16 {
   uint16_t bits;
 };
-struct Brain {
+struct Bf16 {
   uint16_t bits;
 };
 
@@ -41,7 +41,7 @@ INLINE To read(const void* from) {
 
 INLINE Vec splat(float x) { return Vec{x, x, x, x, x, x, x, x}; }
 
-// With a count, these two move the first `count` lanes, so that a row's tail gets the same arithmetic.
+// Given a count, load and store move only that many lanes, so that a row's tail gets the same arithmetic as the rest.
 INLINE Vec load(const float* from, Size count = kLanes) {
   if (count >= kLanes) return read<Vec>(from);
   Vec value = {};
@@ -57,33 +57,33 @@ INLINE void store(float* to, Vec value, Size count = kLanes) {
   }
 }
 
-INLINE Vec choose(Ints mask, Vec yes, Vec no) { return Vec((Ints(yes) & mask) | (Ints(no) & ~mask)); }
+INLINE Vec blend(Ints mask, Vec yes, Vec no) { return Vec((Ints(yes) & mask) | (Ints(no) & ~mask)); }
 INLINE Ints first_lanes(Size count) { return Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count); }
 INLINE float sum(Vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 #ifdef __AVX2__
 
-// Where either is not a number, these two give the second.
-INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
-INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+// In a lane where either argument is NaN, maximum and minimum return the second.
+INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec minimum(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-// Left to choose, GCC also uses the form that overwrites a factor, then runs out of registers and spills the sums.
+// This is assembly because GCC also picks the FMA form that overwrites a factor, and then spills the accumulators.
 INLINE void accumulate(Vec& sum, Vec a, Vec b) { asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)); }
-INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
-INLINE void put(Half* to, float x) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
-INLINE void put(Half* to, Vec x) {
+INLINE Vec load(const Fp16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE void put(Fp16* to, float x) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE void put(Fp16* to, Vec x) {
   __m128i halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
   std::memcpy(to, &halves, sizeof halves);
 }
 
 #else
 
-INLINE Vec larger(Vec a, Vec b) { return choose(a > b, a, b); }
-INLINE Vec smaller(Vec a, Vec b) { return choose(a < b, a, b); }
+INLINE Vec maximum(Vec a, Vec b) { return blend(a > b, a, b); }
+INLINE Vec minimum(Vec a, Vec b) { return blend(a < b, a, b); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE void accumulate(Vec& sum, Vec a, Vec b) { sum += a * b; }
 
-INLINE Vec load(const Half* from) {
+INLINE Vec load(const Fp16* from) {
   using Shorts = uint16_t __attribute__((vector_size(16)));
   Bits bits = __builtin_convertvector(read<Shorts>(from), Bits);
   // Shifted into place, the bits read as a float that is 2^112 too small, subnormals included.
@@ -93,20 +93,20 @@ INLINE Vec load(const Half* from) {
   return Vec(magnitude | not_finite | (bits & 0x8000) << 16);
 }
 
-INLINE void put(Half* to, float x) {
+INLINE void put(Fp16* to, float x) {
   uint32_t sign = read<uint32_t>(&x) >> 16 & 0x8000;
-  float size = __builtin_fabsf(x);
-  uint32_t bits = read<uint32_t>(&size);
-  if (!(size < 65520.f)) {
+  float abs_x = __builtin_fabsf(x);
+  uint32_t bits = read<uint32_t>(&abs_x);
+  if (!(abs_x < 65520.f)) {
     bits = x != x ? 0x7e00 : 0x7c00;
-  } else if (size < 0x1p-14f) {
-    bits = uint32_t(__builtin_rintf(size * 0x1p24f));
+  } else if (abs_x < 0x1p-14f) {
+    bits = uint32_t(__builtin_rintf(abs_x * 0x1p24f));
   } else {
     bits = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;  // new exponent bias; ties go to even
   }
   to->bits = uint16_t(sign | bits);
 }
-INLINE void put(Half* to, Vec x) {
+INLINE void put(Fp16* to, Vec x) {
   for (Size i = 0; i < kLanes; i++) put(to + i, x[i]);
 }
 
@@ -115,7 +115,7 @@ INLINE void put(Half* to, Vec x) {
 INLINE void put(float* to, float x) { *to = x; }
 INLINE void put(float* to, Vec x) { store(to, x); }
 
-// One step of a panel: its kPanel elements as two vectors.
+// Loads one step of a panel, which is the kPanel weights of one input, as two vectors.
 template <class T>
 INLINE void load_step(const T* from, Vec& low, Vec& high) {
   low = load(from);
@@ -123,22 +123,23 @@ INLINE void load_step(const T* from, Vec& low, Vec& high) {
 }
 
 // bfloat16 is the top half of a float. Each 32-bit lane holds columns i and i + 8, so no shuffle is needed.
-INLINE void load_step(const Brain* from, Vec& low, Vec& high) {
+INLINE void load_step(const Bf16* from, Vec& low, Vec& high) {
   Bits pairs = read<Bits>(from);
   low = Vec(pairs << 16);
   high = Vec(pairs & 0xffff0000);
 }
 
+// The index at which a column's weight is stored within a step.
 template <class T>
 INLINE Size place_in_step(const T*, Size column) {
   return column;
 }
-INLINE Size place_in_step(const Brain*, Size column) { return column % kLanes * 2 + column / kLanes; }
+INLINE Size place_in_step(const Bf16*, Size column) { return column % kLanes * 2 + column / kLanes; }
 
 // e^x to about one part in 10^7, with x held within the range of normal floats.
 INLINE Vec exp(Vec x) {
-  x = larger(splat(-87.f), smaller(splat(88.f), x));
-  // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+  x = maximum(splat(-87.f), minimum(splat(88.f), x));
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
   Vec shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));
   Vec n = shifted - 0x1.8p23f;
   Vec r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), x));  // x - n ln 2, in two parts
@@ -158,7 +159,7 @@ INLINE Vec tanh(Vec x) {
   series = fma(series, square, splat(-17.f / 315));
   series = fma(series, square, splat(2.f / 15));
   series = fma(series, square, splat(-1.f / 3));
-  return choose(square < 0.09f, fma(series, square * x, x), 1.f - 2.f / (exp(x + x) + 1.f));
+  return blend(square < 0.09f, fma(series, square * x, x), 1.f - 2.f / (exp(x + x) + 1.f));
 }
 
 // Calls `body` with `data` as a pointer to the float type that it is stored in.
@@ -166,8 +167,8 @@ template <class Body>
 INLINE void with_type(Type type, void* data, Body body) {
   switch (type) {
     case Type::float32: return body(static_cast<float*>(data));
-    case Type::float16: return body(static_cast<Half*>(data));
-    default: return body(static_cast<Brain*>(data));
+    case Type::float16: return body(static_cast<Fp16*>(data));
+    default: return body(static_cast<Bf16*>(data));
   }
 }
 

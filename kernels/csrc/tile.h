@@ -1,5 +1,5 @@
-// The one inner loop, shared by the matmul and by both halves of attention: R rows times P panels, in registers.
-// Every output is a single running sum over the depth, whatever R and P are.
+// The microkernel of the matmul and of both products of attention: R rows times P panels, accumulated in registers.
+// Every output is a single running sum over the inner dimension (the depth), so its bits do not depend on R or P.
 #pragma once
 
 #include "simd.h"
@@ -7,8 +7,8 @@
 namespace hotseat {
 namespace {
 
-// Memory to ask for while computing: from `next` on, `step` bytes further for every two steps of depth.
-struct Lookahead {
+// What to prefetch while computing: memory from `next` on, moving `step` bytes for every two steps of depth.
+struct Prefetch {
   const void* next;
   Size step;
 };
@@ -29,7 +29,7 @@ struct Tile {
   // Adds rows[r][offset + k] * panels[p * panel_stride + k * kPanel + column] for k below `depth`.
   template <class T>
   INLINE void add(const float* const* rows, Size offset, const T* panels, Size panel_stride, Size depth,
-                  Lookahead ahead) {
+                  Prefetch ahead) {
     const char* next = static_cast<const char*>(ahead.next);
     Size k = 0;
     for (; k + 2 <= depth; k += 2, next += ahead.step) {
@@ -61,11 +61,11 @@ struct Tile {
       }
       return;
     }
-    float whole[R][P * kPanel];
+    float padded[R][P * kPanel];
     UNROLL for (int r = 0; r < R; r++) {
-      UNROLL for (int v = 0; v < 2 * P; v++) store(whole[r] + v * kLanes, sums[r][v]);
+      UNROLL for (int v = 0; v < 2 * P; v++) store(padded[r] + v * kLanes, sums[r][v]);
     }
-    for (int r = 0; r < R; r++) std::memcpy(rows[r] + offset, whole[r], width * sizeof(float));
+    for (int r = 0; r < R; r++) std::memcpy(rows[r] + offset, padded[r], width * sizeof(float));
   }
 
   // Like `write`, but adds to what is there.
@@ -113,11 +113,11 @@ INLINE void with_rows(Size rows, Body body) {
   }
 }
 
-// Calls body(first, count) for the fewest parts of at most `most`, as even as can be: 16 rows go as 6 + 5 + 5.
+// Calls body(first, count) for the fewest parts of at most `max_size`, split evenly: 16 rows become 6 + 5 + 5.
 template <class Body>
-INLINE void for_parts(Size count, Size most, Body body) {
-  const Size parts = ceil_div(count, most), least = count / parts, longer = count % parts;
-  for (Size part = 0; part < parts; part++) body(part * least + min(part, longer), least + (part < longer));
+INLINE void for_parts(Size count, Size max_size, Body body) {
+  const Size parts = ceil_div(count, max_size), min_size = count / parts, longer = count % parts;
+  for (Size part = 0; part < parts; part++) body(part * min_size + min(part, longer), min_size + (part < longer));
 }
 
 // Calls body(Count<P>, panel) over a range of panels. With few rows, taking several panels at once

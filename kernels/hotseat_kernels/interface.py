@@ -29,14 +29,14 @@ class Matrix:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Matrices of one shape and format. A back end may add a layout of its own."""
+    """One matrix for each expert, all of one shape and format. A back end may add a layout of its own."""
 
     matrices: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class LowRank:
-    """Adds x @ down.T @ up.T to a linear layer's outputs from `start` on."""
+    """A LoRA update, which adds x @ down.T @ up.T to a linear layer's outputs from `start` on."""
 
     start: int
     down: Matrix
@@ -45,7 +45,7 @@ class LowRank:
 
 @dataclass(frozen=True, slots=True)
 class Adapters:
-    """For one linear layer, the updates of each adapter. Those of one adapter do not overlap, and it may have none."""
+    """Each adapter's updates to one linear layer. An adapter may have none, and its updates share no outputs."""
 
     updates: tuple[tuple[LowRank, ...], ...]
 
@@ -68,7 +68,7 @@ class KVCache:
 
 @dataclass(frozen=True, slots=True)
 class Rotation:
-    """RoPE. It turns the first n elements of each head, pairing element i with element i + n / 2."""
+    """RoPE, which rotates the first n elements of each head, pairing element i with element i + n / 2."""
 
     positions: Tensor
     """int32 [tokens]."""
@@ -89,30 +89,30 @@ class HeadNorms:
 class Sequences:
     """Where each sequence of a step lies among the rows and in the cache. The tensors are int32.
 
-    A step may be padded, with sequences at the end that have no rows and rows at the end that are of no sequence.
+    A step may be padded: its last sequences may have no rows, and its last rows may belong to no sequence.
     """
 
     query_starts: Tensor
     """[sequences + 1]: sequence i has the rows query_starts[i] to query_starts[i + 1]."""
     context_lens: Tensor
-    """[sequences]: its tokens in the cache. Its rows are the last of those."""
+    """[sequences]: how many tokens each has in the cache, counting this step's rows, which are the last of them."""
     block_starts: Tensor
-    """[sequences]: where in `blocks` its own begin."""
+    """[sequences]: where each one's block table begins in `blocks`."""
     blocks: Tensor
     """Each sequence's blocks in order. Those past its context, or behind the window of all its rows, are never read."""
     max_query_len: int
-    """No sequence has more rows. It is here so that nobody reads it back from a GPU."""
+    """An upper bound on any sequence's rows, kept on the host so that no kernel launch has to read it from a GPU."""
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """How a layer weighs keys."""
+    """The settings of one layer's attention."""
 
     scale: float
     window: int = 0
-    """If set, a query sees only this many keys, its own being the last."""
+    """The sliding window. If set, a query sees only this many keys, its own being the last."""
     cap: float = 0.0
-    """If set, a scaled score s becomes cap * tanh(s / cap)."""
+    """The soft cap. If set, a scaled score s becomes cap * tanh(s / cap)."""
     causal: bool = True
     """If not, a query sees its sequence's whole context, and there is no window."""
 
@@ -138,29 +138,29 @@ class Kernels(ABC):
     def pack(self, weight: Weight) -> Matrix:
         """Copy a [out_features, in_features] matrix from the CPU or the device.
 
-        Floats of any type are rounded to `dtype`. A quantized matrix stays as small as it is, but in the reference.
+        Floats of any type are rounded to `dtype`. A quantized matrix stays quantized, except in the reference back end.
         """
 
     @abstractmethod
     def pack_int8(self, weight: Tensor) -> Matrix:
-        """Like `pack`, but rounded as `hotseat_kernels.int8` does."""
+        """Like `pack`, but quantizes floats as `hotseat_kernels.int8` does."""
 
     def pack_experts(self, matrices: Sequence[Matrix]) -> Experts:
         return Experts(tuple(matrices))
 
     def pack_low_rank(self, start: int, down: Tensor, up: Tensor) -> LowRank:
-        """From floats of [rank, in_features] and [outputs, rank]."""
+        """`down` is floats of [rank, in_features], and `up` of [outputs, rank]."""
         return LowRank(start, self.pack(down), self.pack(up))
 
     def pack_adapters(self, updates: Sequence[Sequence[LowRank]]) -> Adapters:
-        """It copies no weights. An adapter's place in `updates` is its number."""
+        """Copies no weights. An adapter's index in `updates` is its number."""
         return Adapters(tuple(map(tuple, updates)))
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
-        """Does `work`, and gives its result and a way to repeat its kernel calls on what their inputs then hold.
+        """Runs `work`. Returns its result, and a function that replays its kernel calls on their inputs' new values.
 
         The work may make views, but must compute with kernels alone. The caller keeps its inputs alive. The result is
-        valid until the next recording or repeat, of this work or another.
+        valid until the next recording or replay, of this work or another.
         """
         result = work()
 
@@ -170,10 +170,10 @@ class Kernels(ABC):
         return result, repeat
 
     def end_recordings(self) -> None:  # noqa: B027
-        """Frees what they hold on the device, whoever still refers to them. None may be repeated after this."""
+        """Frees the device memory of all recordings, even those still referred to. None may be replayed afterwards."""
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        """A copy of the rows with these int32 numbers."""
+        """A copy of the rows at these int32 indices."""
         return x.index_select(0, rows)
 
     @abstractmethod
@@ -185,7 +185,7 @@ class Kernels(ABC):
         return self.linear(x, weight).float()
 
     def route(self, choices: Tensor, count: int) -> Routes:
-        """Once a step, for `add_low_rank`. There are `count` adapters."""
+        """Prepares each row's choice among `count` adapters for `add_low_rank`. Call it once a step."""
         return Routes(choices)
 
     @abstractmethod
@@ -194,19 +194,27 @@ class Kernels(ABC):
 
     @abstractmethod
     def mix_experts(
-        self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: Experts,
+        down: Experts,
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
     ) -> Tensor:
-        """For each row, the sum of down(gated activation of up(x)) over the `chosen` experts with its best scores.
+        """For each row, the sum of down(gated activation of up(x)) over the `top_k` experts with its best scores.
 
-        Each is weighted by the softmax of the row's scores: of the chosen ones if `rescale`, else of all. Of equal
-        scores the first is the better. A row that is not a number spoils no other.
+        Each expert is weighted by the softmax of the row's scores: of the top k if `renormalize`, else of all. A tie
+        goes to the first expert. NaN in one row affects no other row.
         """
 
     @abstractmethod
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
-        """The rows of `weight` with the int32 numbers `ids`, times `scale`. So tied embeddings are stored once.
+        """The rows of `weight` at the int32 indices `ids`, times `scale`.
 
-        The matrix is from `pack_int8`, or of floats.
+        The matrix is packed as for `linear`, so that tied embeddings are stored once. It comes from `pack_int8`, or
+        from `pack` with floats.
         """
 
     @abstractmethod
@@ -246,8 +254,8 @@ class Kernels(ABC):
     def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
         """Attention of queries, [tokens, heads, head_size], over a cache that already holds their own keys.
 
-        Neighbouring query heads share a KV head. The result is contiguous and has the shape of `queries`. Rows of no
-        sequence may hold anything.
+        Neighbouring query heads share a KV head. The result is contiguous and has the shape of `queries`. Padding
+        rows may hold anything.
         """
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:

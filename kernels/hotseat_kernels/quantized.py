@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """The matrix (values - zeros) * scales. In a row, every `group` neighbouring columns share a scale and a zero."""
+    """The matrix (values - zeros) * scales. In a row, every `group` neighbouring columns share both."""
 
     values: Tensor
     """[out, in]: int8, float8_e4m3fn, or uint8 from 0 to 15, which is packed into 4 bits."""
@@ -17,9 +17,9 @@ class Quantized:
     group: int
     """A multiple of 32, or the whole row. The last group may be short."""
     zeros: Tensor | None = None
-    """uint8 [out, groups], from 0 to 16. Only 4-bit values have them, and always do."""
+    """uint8 [out, groups], from 0 to 16. These zero points are set for 4-bit values, and for no others."""
     order: Tensor | None = None
-    """int32 [in]: column j is for the input order[j]. GPTQ groups the inputs by their importance."""
+    """int32 [in]: column j is for the input order[j]. This is GPTQ's act-order permutation."""
 
     @property
     def shape(self) -> torch.Size:

@@ -1,4 +1,4 @@
-"""Plain PyTorch: runs on any device, and defines what the other back ends must compute. It alone waits for a GPU."""
+"""Plain PyTorch: runs on any device, and defines what other back ends compute. Only this one waits for a GPU."""
 
 import torch
 import torch.nn.functional as F
@@ -45,17 +45,24 @@ class ReferenceKernels(Kernels):
                 out[rows, columns] += self.linear(self.linear(x[rows], update.down), update.up)
 
     def mix_experts(
-        self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: Experts,
+        down: Experts,
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
     ) -> Tensor:
-        best = scores.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
-        shares = scores.float().softmax(-1).gather(1, best)
-        if rescale:
-            shares = shares / shares.sum(-1, keepdim=True)
+        best = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+        weights = scores.float().softmax(-1).gather(1, best)
+        if renormalize:
+            weights = weights / weights.sum(-1, keepdim=True)
         out = torch.zeros(x.shape, device=x.device)
         for number, (first, second) in enumerate(zip(up.matrices, down.matrices, strict=True)):
             rows, places = torch.where(best == number)
             hidden = self.activate(self.linear(x[rows], first), activation, gated=True)
-            out[rows] += self.linear(hidden, second) * shares[rows, places, None]
+            out[rows] += self.linear(hidden, second) * weights[rows, places, None]
         return out.to(x.dtype)
 
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:

@@ -7,11 +7,11 @@ SETTINGS = ("temperature", "top_k", "top_p", "min_p", "uniform")
 """The float32 columns of a row's settings, in the order that they apply. Temperature 0 is greedy; top_k 0 is off."""
 
 NO_TOKEN = -1
-"""For a row that holds NaN or has no finite best."""
+"""The result for a row that holds NaN, or whose best logit is not finite."""
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
-    """A filter that keeps a token keeps those with the same logit. `uniform` picks among the kept, in order of id."""
+    """Filters keep or drop tied tokens together. `uniform` then picks among the kept tokens, in order of id."""
     temperature, top_k, top_p, min_p, uniform = settings.double().T.unsqueeze(2)
     peak = logits.amax(-1, keepdim=True)
     weights = ((logits.double() - peak) / temperature.where(temperature > 0, 1)).exp().nan_to_num(0)

@@ -1,4 +1,4 @@
-"""Picks a back end. The slow one is never picked silently."""
+"""Picks a back end. It never falls back to the slow reference back end without a warning."""
 
 import logging
 from typing import Literal

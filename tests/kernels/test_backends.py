@@ -75,7 +75,7 @@ def test_int8_embedding(pair):
 
 
 @pytest.mark.parametrize(
-    ("kind", "experts", "chosen", "tokens"),
+    ("kind", "experts", "top_k", "tokens"),
     [
         ("float", 5, 2, 1),
         ("float", 3, 2, 40),
@@ -85,7 +85,7 @@ def test_int8_embedding(pair):
         ("ordered", 3, 2, 5),
     ],
 )
-def test_mixture_of_experts(pair, kind, experts, chosen, tokens):
+def test_mixture_of_experts(pair, kind, experts, top_k, tokens):
     kernels, _ = pair
     draw(tokens)
     weights = [[random_weight(kind, *shape, 32) for _ in range(experts)] for shape in ((64, 96), (96, 32))]
@@ -98,7 +98,7 @@ def test_mixture_of_experts(pair, kind, experts, chosen, tokens):
             scores,
             *(each.pack_experts([*map(each.pack, half)]) for half in weights),
             "silu",
-            chosen,
+            top_k,
             tokens % 2 == 0,
         )
         for each in pair
@@ -160,10 +160,10 @@ def test_activate(pair, activation, gated):
 def test_head_norms_and_rope_reach_the_queries_and_the_cache(pair, seed):
     kernels, _ = pair
     rng = draw(seed)
-    count, head_size, turned = rng.randint(2, 16), [8, 20, 64, 100, 128, 64][seed], [8, 12, 64, 100, 96, 0][seed]
+    count, head_size, rotary_dim = rng.randint(2, 16), [8, 20, 64, 100, 128, 64][seed], [8, 12, 64, 100, 96, 0][seed]
     heads = rows(kernels, count, 10, head_size)
-    table = torch.randn(50, turned, device=kernels.device) / 2
-    rotation = Rotation(ints(kernels, rng.choices(range(50), k=count)), table) if turned else None
+    table = torch.randn(50, rotary_dim, device=kernels.device) / 2
+    rotation = Rotation(ints(kernels, rng.choices(range(50), k=count)), table) if rotary_dim else None
     norms = HeadNorms(*torch.randn(2, head_size, device=kernels.device), 0.1) if seed % 3 else None
     # The last row is padding.
     slots = ints(kernels, [*range(BLOCK_SIZE, BLOCK_SIZE + count - 1), -1])
@@ -193,17 +193,23 @@ def test_head_norms_and_rope_reach_the_queries_and_the_cache(pair, seed):
 def test_paged_attention_over_a_mixed_and_padded_batch(pair, group, head_size, kind):
     kernels, reference = pair
     rng = draw(group + head_size)
-    kv_heads, chunk, whole = rng.randint(1, 2), rng.randint(2, 20), rng.randint(17, 35)
-    mixed = [(1, rng.randint(60, 150)), (chunk, chunk + rng.randint(64, 130)), (whole, whole), (1, BLOCK_SIZE), (2, 65)]
+    kv_heads, chunk, prompt = rng.randint(1, 2), rng.randint(2, 20), rng.randint(17, 35)
+    mixed = [
+        (1, rng.randint(60, 150)),
+        (chunk, chunk + rng.randint(64, 130)),
+        (prompt, prompt),
+        (1, BLOCK_SIZE),
+        (2, 65),
+    ]
     rng.shuffle(mixed)
-    # A lone sequence's context is shared out among programs.
+    # A lone sequence's context is split among programs.
     for lengths in ([*mixed, (0, 0)], [(1, rng.randint(130, 300))]):
         free = rng.sample(range(40), 40)
         tables = [[free.pop() for _ in range(0, context, BLOCK_SIZE)] for _, context in lengths]
         queries = rows(kernels, sum(query for query, _ in lengths) + 2, kv_heads * group, head_size, scale=2)
         keys, values = (rows(kernels, sum(context for _, context in lengths), kv_heads, head_size) for _ in "kv")
-        asked = Attention(head_size**-0.5, **kind)
-        actual, expected = (attend(each, lengths, queries, keys, values, tables, asked) for each in pair)
+        attention = Attention(head_size**-0.5, **kind)
+        actual, expected = (attend(each, lengths, queries, keys, values, tables, attention) for each in pair)
         # Triton multiplies in the cache's type.
         assert_close(actual, expected, 1e-2 if kernels.name == "triton" and reference.dtype != torch.float32 else 2e-5)
 

@@ -87,7 +87,7 @@ def test_int8_linear_and_embed(inputs, portable):
 
 
 @paths
-def test_int8_does_not_overflow_and_does_not_hide_what_is_no_number(portable):
+def test_int8_does_not_overflow_and_does_not_hide_nan_or_infinity(portable):
     kernels, weight = CpuKernels(torch.bfloat16, 2, portable), torch.ones(3, 4096)
     weight[1, 5], weight[2, 5] = torch.nan, torch.inf
     x = torch.tensor([-1e30, 0, 1, 1]).unsqueeze(1).repeat(1, 4096)
@@ -129,7 +129,7 @@ def test_every_float8_is_kept_exactly(portable):
 
 @paths
 @pytest.mark.parametrize(("dtype", "value", "zero"), [(torch.int8, -128, None), (torch.uint8, 0, 16)], ids=str)
-def test_quantized_integers_neither_overflow_nor_drown_in_one_huge_input(dtype, value, zero, portable):
+def test_quantized_integers_neither_overflow_nor_lose_precision_to_an_outlier(dtype, value, zero, portable):
     kernels, zeros = CpuKernels(torch.bfloat16, 1, portable), zero and torch.full((1, 1), zero, dtype=torch.uint8)
     weight = Quantized(torch.full((1, 4096), value, dtype=dtype), torch.ones(1, 1), 4096, zeros)
     x = torch.ones(3, 4096)
@@ -228,18 +228,18 @@ def test_low_rank_updates_are_right_and_the_same_in_any_batch(portable):
 
 
 @paths
-@pytest.mark.parametrize(("dtype", "rescale"), [(None, False), (torch.uint8, True), (FLOAT8, True)], ids=str)
-def test_experts_are_right_and_the_same_in_any_batch(dtype, rescale, portable):
+@pytest.mark.parametrize(("dtype", "renormalize"), [(None, False), (torch.uint8, True), (FLOAT8, True)], ids=str)
+def test_experts_are_right_and_the_same_in_any_batch(dtype, renormalize, portable):
     def weight(outputs, inputs):
         return quantized(dtype, outputs, inputs, 32, ordered=True) if dtype else torch.randn(outputs, inputs) / 8
 
     up, down = [weight(2 * 20, 40) for _ in range(6)], [weight(40, 20) for _ in range(6)]
-    # With ties, an expert that nobody wants, and one that has more rows than a wave.
+    # The scores have ties, an expert that no row picks, and one with more rows than a wave holds.
     x, scores = rows(540, 40), torch.randint(3, (540, 6)) + torch.tensor([0.0, 3, 0, -9, 0, 0])
 
     def compute(kernels):
         packed = experts(kernels, up), experts(kernels, down)
-        return lambda some: kernels.mix_experts(x[some], scores[some], *packed, "silu", 3, rescale)
+        return lambda some: kernels.mix_experts(x[some], scores[some], *packed, "silu", 3, renormalize)
 
     actual = assert_same_bits_in_any_batch(compute, len(x), portable)
     assert_close(actual, compute(REFERENCE)(slice(None)), 5e-4 if dtype == torch.uint8 else 2e-5)
@@ -252,22 +252,24 @@ def test_a_replay_computes_on_what_its_inputs_hold_by_then():
     up, down = experts(kernels, torch.randn(4, 16, 40)), experts(kernels, torch.randn(4, 40, 8))
     weight_row = torch.randn(40)
 
-    def work(x, chosen, choices):
-        # A view outlives the tensor that it is of, whose memory must then not be given to another.
+    def work(x, indices, choices):
+        # This view outlives its base tensor, whose buffer must then not be reused.
         kept = kernels.linear(x, weight)[1:]
         others = kernels.mix_experts(kernels.linear(x, weight), kernels.linear(x, router), up, down, "silu", 2, True)
         kernels.add_low_rank(others, x, updates, kernels.route(choices, 3))
-        return kernels.add_norm(kernels.take(kept, chosen), kernels.take(others, chosen), weight_row, None, 1e-5, False)
+        return kernels.add_norm(
+            kernels.take(kept, indices), kernels.take(others, indices), weight_row, None, 1e-5, False
+        )
 
     inputs = [(torch.randn(count, 40), ints([0, 1]), ints([-1] * count)) for count in (4, 5)]
     recordings = [kernels.record(lambda each=each: work(*each)) for each in inputs]
-    for (x, chosen, choices), (result, replay) in [*zip(inputs, recordings, strict=True)] * 2:
+    for (x, indices, choices), (result, replay) in [*zip(inputs, recordings, strict=True)] * 2:
         x.normal_()
         choices.random_(3)
-        chosen[0] = 2
+        indices[0] = 2
         replay()
-        assert torch.equal(result, work(x, chosen, choices))
-    chosen[0] = 9
+        assert torch.equal(result, work(x, indices, choices))
+    indices[0] = 9
     with pytest.raises(IndexError):
         replay()
 

@@ -69,7 +69,7 @@ def test_rows_that_lie_far_apart(pair):
 
 def test_the_last_of_many_large_experts(pair):
     from hotseat_kernels.triton.groups import find_groups
-    from hotseat_kernels.triton.matmul import MOST_SPLIT_TILES, matmul
+    from hotseat_kernels.triton.matmul import MAX_SPLIT_TILES, matmul
 
     kernels, _ = pair
     draw(0)
@@ -78,5 +78,5 @@ def test_the_last_of_many_large_experts(pair):
     stacked[-1] = random_weight("float", 256, 4096)
     groups = find_groups(ints(kernels, [0]), 1)
     groups = groups._replace(members=groups.members.repeat(count, 1), sizes=ints(kernels, [0] * (count - 1) + [1]))
-    found = matmul(x, Matrix(stacked, 256, 4096), None, x.dtype, ints(kernels, [0] * MOST_SPLIT_TILES), groups)
+    found = matmul(x, Matrix(stacked, 256, 4096), None, x.dtype, ints(kernels, [0] * MAX_SPLIT_TILES), groups)
     assert_close(found, (x.float() @ stacked[-1].float().T).half())

@@ -14,7 +14,7 @@ _ALIGNMENT = 64
 
 
 class Arena:
-    """Hands out tensors that lie end to end. A chunk is unmapped when its last tensor goes."""
+    """A bump allocator of tensors. Each mapped chunk is unmapped when its last tensor is freed."""
 
     def __init__(self, chunk_bytes: int) -> None:
         self._chunk_bytes = chunk_bytes

@@ -14,7 +14,7 @@ from hotseat_kernels.int8 import quantize
 from hotseat_kernels.interface import Matrix
 from hotseat_kernels.quantized import Quantized
 
-# Rounding takes several float32 copies, so it goes a few panels at a time.
+# Quantizing makes several float32 copies, so it is done a few panels at a time.
 _PANELS_AT_ONCE = 8
 
 _LINE_BYTES = 64
@@ -24,12 +24,12 @@ _FORMATS = {
     torch.int8: (_native.Type.bytes, 4),
     torch.float8_e4m3fn: (_native.Type.float8, 4),
 }
-# Inputs that share a stored scale. A longer group repeats its scale, which keeps integer sums from overflowing.
+# How many inputs may share a stored scale. A longer group is cut into spans, so that integer sums cannot overflow.
 _SPANS = range(_native.MOST_SPAN, 0, -_native.LEAST_SPAN)
 
 
 @dataclass(frozen=True, slots=True)
-class Packed(Matrix):
+class PanelMatrix(Matrix):
     native: _native.Matrix
     order: Tensor | None
 
@@ -42,7 +42,7 @@ def float_type(dtype: torch.dtype) -> _native.Type:
     return _native.Type[str(dtype).removeprefix("torch.")]
 
 
-def pack_floats(cpu: _native.Cpu, arena: Arena, weight: Tensor, dtype: torch.dtype) -> Packed:
+def pack_floats(cpu: _native.Cpu, arena: Arena, weight: Tensor, dtype: torch.dtype) -> PanelMatrix:
     source = weight.to("cpu", dtype).contiguous()
     out_features, in_features = source.shape
     packed = _packed(
@@ -52,23 +52,23 @@ def pack_floats(cpu: _native.Cpu, arena: Arena, weight: Tensor, dtype: torch.dty
     return packed
 
 
-def pack_int8(arena: Arena, weight: Tensor) -> Packed:
-    """In the layout of Group in int8.h."""
+def pack_int8(arena: Arena, weight: Tensor) -> PanelMatrix:
+    """Quantizes floats into the layout of Int8Group in int8.h."""
     out_features, in_features = weight.shape
     groups, half = -(-in_features // INT8_GROUP), BLOCK_SIZE // 2
     data = arena.empty((panels(out_features), groups, 1 + INT8_GROUP // 2, BLOCK_SIZE), torch.int16)
     for first in range(0, len(data), _PANELS_AT_ONCE):
         end = first + _PANELS_AT_ONCE
-        some, rows = data[first:end], weight[first * BLOCK_SIZE : end * BLOCK_SIZE]
-        whole, scales = quantize(F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_SIZE)))
-        pairs = whole.contiguous().view(torch.int16)
-        some[:, :, 0] = scales.view(torch.int16).view(-1, 2, half, groups).permute(0, 3, 2, 1).flatten(2)
-        some[:, :, 1:] = pairs.view(-1, BLOCK_SIZE, groups, INT8_GROUP // 2).permute(0, 2, 3, 1)
+        target, rows = data[first:end], weight[first * BLOCK_SIZE : end * BLOCK_SIZE]
+        values, scales = quantize(F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_SIZE)))
+        pairs = values.contiguous().view(torch.int16)
+        target[:, :, 0] = scales.view(torch.int16).view(-1, 2, half, groups).permute(0, 3, 2, 1).flatten(2)
+        target[:, :, 1:] = pairs.view(-1, BLOCK_SIZE, groups, INT8_GROUP // 2).permute(0, 2, 3, 1)
     return _packed(data, _native.Type.int8, weight.shape)
 
 
-def pack_quantized(cpu: _native.Cpu, arena: Arena, weight: Quantized) -> Packed:
-    """In the layout of quantized.h."""
+def pack_quantized(cpu: _native.Cpu, arena: Arena, weight: Quantized) -> PanelMatrix:
+    """Copies a checkpoint's quantized matrix into the layout of quantized.h."""
     _check(weight)
     out_features, in_features = weight.shape
     kind, line_inputs = _FORMATS[weight.values.dtype]
@@ -99,9 +99,9 @@ def _check(weight: Quantized) -> None:
 
 def _packed(
     data: Tensor, kind: _native.Type, shape: Sequence[int], span: int = 0, order: Tensor | None = None
-) -> Packed:
+) -> PanelMatrix:
     out_features, in_features = shape
     panel_bytes = data.stride(0) * data.itemsize
     order_address = 0 if order is None else addresses.ints(order, in_features)
     native = _native.Matrix(data.data_ptr(), kind, out_features, in_features, panel_bytes, span, order_address)
-    return Packed(data, out_features, in_features, native, order)
+    return PanelMatrix(data, out_features, in_features, native, order)

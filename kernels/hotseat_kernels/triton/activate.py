@@ -5,15 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from hotseat_kernels.interface import Activation
-from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, padded, rows_per_program
+from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, next_power_of_2, rows_per_program
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     tokens, columns = x.shape
     width = columns // 2 if gated else columns
     out = x.new_empty(tokens, width)
-    # Rows are cut up so that even one token's work spreads over the card.
-    tile_columns = min(padded(width), 1024)
+    # Rows are cut up so that even one token's work spreads over the GPU.
+    tile_columns = min(next_power_of_2(width), 1024)
     tile_rows = rows_per_program(tokens, tile_columns)
     _activate[ceil_div(tokens, tile_rows), ceil_div(width, tile_columns)](
         out,
@@ -40,18 +40,18 @@ def _activate(
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     inside = (row < tokens) & (column < WIDTH)
     x_at = x + row * x_stride + column
     value = tl.load(x_at, inside, other=0.0).to(tl.float32)
 
-    # Each activation is its input times a share between 0 and 1.
+    # Each activation is its input times a factor between 0 and 1.
     if ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+        factor = 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
     else:
         if ACTIVATION == "gelu_tanh":
             # (1 + tanh(u)) / 2 is sigmoid(2u). It is flat long before the bound, which keeps the cube finite.
@@ -62,9 +62,9 @@ def _activate(
             logit = value
         # A sigmoid whose exponent is never positive, so it cannot overflow.
         decay = tl.exp(-tl.abs(logit))
-        share = tl.where(logit >= 0, 1.0, decay) / (1.0 + decay)
+        factor = tl.where(logit >= 0, 1.0, decay) / (1.0 + decay)
 
-    result = value * share
+    result = value * factor
     if GATED:
         result *= tl.load(x_at + WIDTH, inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, result, inside)

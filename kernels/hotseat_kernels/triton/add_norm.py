@@ -4,7 +4,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, padded, rows_per_program
+from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, next_power_of_2, rows_per_program
 
 
 def add_norm(
@@ -12,7 +12,7 @@ def add_norm(
 ) -> Tensor:
     tokens, width = residual.shape
     out = residual.new_empty(tokens, width)
-    tile_columns = padded(width)
+    tile_columns = next_power_of_2(width)
     tile_rows = rows_per_program(tokens, tile_columns)
     _add_norm[(ceil_div(tokens, tile_rows),)](
         out,
@@ -49,19 +49,19 @@ def _add_norm(
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = tl.arange(0, TILE_COLUMNS)[None, :]
     in_width = column < WIDTH
     inside = (row < tokens) & in_width
     factor = tl.load(weight + column, in_width, other=0.0)
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
 
     residual_at = residual + row * residual_stride + column
     total = tl.load(residual_at, inside, other=0.0)
     if x is not None:
-        # Rounded before the norm, so that the result is the norm of what was stored.
+        # The sum is rounded before the norm, so that the result is the norm of what was stored.
         addend = tl.load(x + row * x_stride + column, inside, other=0.0)
         total = (total.to(tl.float32) + addend.to(tl.float32)).to(total.dtype)
         tl.store(residual_at, total, inside)

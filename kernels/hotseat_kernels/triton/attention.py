@@ -3,10 +3,11 @@
 
 For one KV head, a sequence's queries form a matrix with a row for each token and each query head in the group. A
 program takes one tile of those rows, so the group shares every read of the cache and may have any size. It walks the
-context a tile of keys at a time, rescaling a running softmax, so no score ever reaches memory.
+context a tile of keys at a time, with an online softmax as in FlashAttention, so no score ever reaches memory.
 
 The one kernel is launched with short tiles for the sequences that fit in one, and with tall tiles for the others. If
-the short ones are too few to fill the card, several programs share each context and a second kernel merges their parts.
+the short ones are too few to fill the GPU, several programs split each context (as in Flash-Decoding), and a second
+kernel merges their parts by each part's log-sum-exp.
 """
 
 import math
@@ -18,57 +19,65 @@ from torch import Tensor
 
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_kernels.interface import Attention, KVCache, Sequences
-from hotseat_kernels.triton.launch import SMALLEST_SIDE, await_inputs, card, inline, kernel, needs_small_tiles, padded
+from hotseat_kernels.triton.launch import (
+    MIN_TILE_SIDE,
+    await_inputs,
+    current_gpu,
+    inline,
+    kernel,
+    needs_small_tiles,
+    next_power_of_2,
+)
 
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _LOG2_E = math.log2(math.e)  # The hardware's exponential is base 2.
 
 
-class _Tiling(NamedTuple):
+class _AttentionTiling(NamedTuple):
     rows: int
     keys: int
     warps: int
     stages: int
 
 
-def _tiling(is_short: bool, tile_columns: int, dtype: torch.dtype) -> _Tiling:
-    """Tiles that fit in registers and in the card's shared memory, which is 99 KB on an L4 or an RTX 4090.
+def _tiling(is_short: bool, tile_columns: int, dtype: torch.dtype) -> _AttentionTiling:
+    """Tiles that fit in registers and in the GPU's shared memory, which is 99 KB on an L4 or an RTX 4090.
 
-    Block numbers and the keys they lead to divide the stages between them: it takes five to load one tile of keys
-    while the previous one is multiplied.
+    Loading a key takes two dependent loads, the block number and then the key, which share the pipeline's stages. So
+    it takes five stages to load one tile of keys while the previous one is multiplied.
     """
     wide = tile_columns > 128
     if needs_small_tiles(dtype):
-        return _Tiling(rows=SMALLEST_SIDE, keys=16 if wide else 32, warps=4, stages=1)
+        return _AttentionTiling(rows=MIN_TILE_SIDE, keys=16 if wide else 32, warps=4, stages=1)
     if is_short:
-        return _Tiling(rows=SMALLEST_SIDE, keys=32 if wide else 64, warps=4, stages=5)
+        return _AttentionTiling(rows=MIN_TILE_SIDE, keys=32 if wide else 64, warps=4, stages=5)
     if wide:
-        return _Tiling(rows=64, keys=32, warps=8, stages=3)
-    return _Tiling(
-        rows=128, keys=32 if tile_columns > 64 and card().shared_bytes < 160 << 10 else 64, warps=8, stages=5
+        return _AttentionTiling(rows=64, keys=32, warps=8, stages=3)
+    return _AttentionTiling(
+        rows=128, keys=32 if tile_columns > 64 and current_gpu().shared_bytes < 160 << 10 else 64, warps=8, stages=5
     )
 
 
 def _splits(programs: int) -> int:
-    return min(max(2 * card().processors // programs, 1), _MOST_SPLITS)
+    return min(max(2 * current_gpu().num_sms // programs, 1), _MAX_SPLITS)
 
 
 def attention(queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
     tokens, heads, head_size = queries.shape
     kv_heads, count = cache.keys.shape[2], sequences.context_lens.shape[0]
-    group, tile_columns = heads // kv_heads, max(padded(head_size), SMALLEST_SIDE)
-    short_rows, most_rows = max(padded(group), SMALLEST_SIDE), sequences.max_query_len * group
+    group, tile_columns = heads // kv_heads, max(next_power_of_2(head_size), MIN_TILE_SIDE)
+    short_rows, max_rows = max(next_power_of_2(group), MIN_TILE_SIDE), sequences.max_query_len * group
     out = queries.new_empty(queries.shape)
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_SIZE": head_size, "TILE_COLUMNS": tile_columns}
 
-    def launch(is_short: bool, splits: int, parts: Tensor | None, logs: Tensor | None) -> None:
+    def launch(is_short: bool, splits: int, parts: Tensor | None, lse: Tensor | None) -> None:
         tiling = _tiling(is_short, tile_columns, queries.dtype)
         # Lengths stay on the device, so the grid allows each sequence one partial tile beyond the full ones.
         tiles = count if is_short else tokens * group // tiling.rows + count
         _attention[tiles * kv_heads, splits](
-            *(out, parts, logs, queries, cache.keys, cache.values),
-            *(sequences.query_starts, sequences.context_lens, sequences.block_starts, sequences.blocks),
-            *(queries.stride(0), queries.stride(1), count),
+            out, parts, lse, queries, cache.keys, cache.values,
+            sequences.query_starts, sequences.context_lens, sequences.block_starts, sequences.blocks,
+            queries.stride(0), queries.stride(1), count,
             **shape,
             SCALE=kind.scale * (2 / kind.cap if kind.cap else 1) * _LOG2_E,
             CAP=kind.cap * _LOG2_E,
@@ -81,18 +90,18 @@ def attention(queries: Tensor, cache: KVCache, sequences: Sequences, kind: Atten
             TILE_KEYS=tiling.keys,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
-        )
+        )  # fmt: skip
 
-    if most_rows > short_rows:
+    if max_rows > short_rows:
         launch(False, 1, None, None)
     if (splits := _splits(count * kv_heads)) == 1:
         launch(True, 1, None, None)
         return out
-    logs = torch.empty(count * kv_heads, short_rows, splits, dtype=torch.float32, device=out.device)
-    parts = logs.new_empty(*logs.shape, tile_columns)
-    launch(True, splits, parts, logs)
-    _merge[count * kv_heads, min(most_rows, short_rows)](
-        out, parts, logs, sequences.query_starts, splits, **shape, SHORT_ROWS=short_rows, TILE_SPLITS=_MOST_SPLITS
+    lse = torch.empty(count * kv_heads, short_rows, splits, dtype=torch.float32, device=out.device)
+    parts = lse.new_empty(*lse.shape, tile_columns)
+    launch(True, splits, parts, lse)
+    _merge[count * kv_heads, min(max_rows, short_rows)](
+        out, parts, lse, sequences.query_starts, splits, **shape, SHORT_ROWS=short_rows, TILE_SPLITS=_MAX_SPLITS
     )
     return out
 
@@ -101,7 +110,7 @@ def attention(queries: Tensor, cache: KVCache, sequences: Sequences, kind: Atten
 def _attention(
     out: tl.tensor,
     parts: tl.tensor,
-    logs: tl.tensor,
+    lse: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -125,14 +134,14 @@ def _attention(
     SHORT_ROWS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     kv_head = tl.program_id(0) % KV_HEADS
     if IS_SHORT:
         sequence, first_row = tl.program_id(0) // KV_HEADS, 0
     else:
-        # Backwards, so that the tiles with the most keys start first.
+        # Tiles are taken backwards, so that the tiles with the most keys start first.
         tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
         sequence, first_row = _find_tile(query_starts, num_sequences, tile, GROUP, TILE_ROWS)
     query_start = tl.load(query_starts + sequence)
@@ -149,44 +158,44 @@ def _attention(
     head = (kv_head * GROUP + row % GROUP).to(tl.int64)[:, None]
     query = tl.load(queries + token * token_stride + head * head_stride + column, inside, other=0.0)
 
-    # Each row sees the keys up to its `last`. The tile's rows see those from `start` to `end` between them.
+    # Each row sees the keys up to its `last`. Together, the tile's rows see those from `start` to `end`.
     if CAUSAL:
         earlier = context_len - query_len
-        last, least_last = earlier + row // GROUP, earlier + first_row // GROUP
+        last, min_last = earlier + row // GROUP, earlier + first_row // GROUP
         end = tl.minimum(earlier + (first_row + TILE_ROWS - 1) // GROUP + 1, context_len)
     else:
-        last, least_last, end = context_len - 1 + 0 * row, context_len - 1, context_len
-    start = tl.maximum(least_last + 1 - WINDOW, 0) // TILE_KEYS * TILE_KEYS if WINDOW else 0
+        last, min_last, end = context_len - 1 + 0 * row, context_len - 1, context_len
+    start = tl.maximum(min_last + 1 - WINDOW, 0) // TILE_KEYS * TILE_KEYS if WINDOW else 0
     if parts is not None:
-        share = tl.cdiv(tl.cdiv(end - start, TILE_KEYS), tl.num_programs(1)) * TILE_KEYS
-        start += tl.program_id(1) * share
-        end = tl.minimum(end, start + share)
+        keys_each = tl.cdiv(tl.cdiv(end - start, TILE_KEYS), tl.num_programs(1)) * TILE_KEYS
+        start += tl.program_id(1) * keys_each
+        end = tl.minimum(end, start + keys_each)
 
-    # Finite, since a row may see none of a tile's keys.
-    highest = tl.full([TILE_ROWS], -1e30, tl.float32)
-    total = tl.full([TILE_ROWS], 0.0, tl.float32)
-    weighted = tl.full([TILE_ROWS, TILE_COLUMNS], 0.0, tl.float32)
+    # The running maximum starts finite, since a row that sees none of a tile's keys would otherwise get NaN.
+    row_max = tl.full([TILE_ROWS], -1e30, tl.float32)
+    row_sum = tl.full([TILE_ROWS], 0.0, tl.float32)
+    acc = tl.full([TILE_ROWS, TILE_COLUMNS], 0.0, tl.float32)
     keys += kv_head * HEAD_SIZE
     values += kv_head * HEAD_SIZE
     if not IS_SHORT and not WINDOW:
         # Up to here every row sees every key, and nothing needs a mask.
-        start = (least_last + 1) // TILE_KEYS * TILE_KEYS
-        highest, total, weighted = _walk(
-            highest, total, weighted, query, keys, values, table, 0, start, None,
+        start = (min_last + 1) // TILE_KEYS * TILE_KEYS
+        row_max, row_sum, acc = _online_softmax(
+            row_max, row_sum, acc, query, keys, values, table, 0, start, None,
             KV_HEADS, HEAD_SIZE, SCALE, CAP, WINDOW, BLOCK_SIZE, TILE_KEYS,
         )  # fmt: skip
-    highest, total, weighted = _walk(
-        highest, total, weighted, query, keys, values, table, start, end, last,
+    row_max, row_sum, acc = _online_softmax(
+        row_max, row_sum, acc, query, keys, values, table, start, end, last,
         KV_HEADS, HEAD_SIZE, SCALE, CAP, WINDOW, BLOCK_SIZE, TILE_KEYS,
     )  # fmt: skip
 
-    total = tl.maximum(total, 1e-30)
-    result = weighted / total[:, None]
+    row_sum = tl.maximum(row_sum, 1e-30)
+    result = acc / row_sum[:, None]
     if parts is None:
         tl.store(out + (token * (KV_HEADS * GROUP) + head) * HEAD_SIZE + column, result, inside)
     else:
         part = (tl.program_id(0) * SHORT_ROWS + row) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(logs + part, highest + tl.log2(total), row < query_len * GROUP)
+        tl.store(lse + part, row_max + tl.log2(row_sum), row < query_len * GROUP)
         tl.store(parts + part[:, None] * TILE_COLUMNS + column, result, inside)
 
 
@@ -194,7 +203,7 @@ def _attention(
 def _find_tile(
     query_starts: tl.tensor, num_sequences: int, tile: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Sequence i's tiles begin at query_starts[i] * GROUP // TILE_ROWS + i. Ours is the last to begin by `tile`."""
+    """A tile's sequence and its first row. Sequence i's tiles begin at query_starts[i] * GROUP // TILE_ROWS + i."""
     sequence = -1
     for searched in range(0, num_sequences, 256):
         candidate = searched + tl.arange(0, 256)
@@ -205,10 +214,10 @@ def _find_tile(
 
 
 @inline
-def _walk(
-    highest: tl.tensor,
-    total: tl.tensor,
-    weighted: tl.tensor,
+def _online_softmax(
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -224,7 +233,7 @@ def _walk(
     BLOCK_SIZE: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes the keys from `start` to `end` into the running softmax. With no `last`, all rows see them all."""
+    """Takes the keys from `start` to `end` into the online softmax. With no `last`, no key is masked."""
     column = tl.arange(0, query.shape[1])[None, :]
     for first_key in range(start, end, TILE_KEYS):
         position = first_key + tl.arange(0, TILE_KEYS)
@@ -253,21 +262,21 @@ def _walk(
             if WINDOW:
                 visible &= position[None, :] > last[:, None] - WINDOW
             score = tl.where(visible, score, float("-inf"))
-        new_highest = tl.maximum(highest, tl.max(score, 1) * SCALE)
-        weight = tl.exp2(score * SCALE - new_highest[:, None])
-        fade = tl.exp2(highest - new_highest)
-        total = total * fade + tl.sum(weight, 1)
+        new_max = tl.maximum(row_max, tl.max(score, 1) * SCALE)
+        weight = tl.exp2(score * SCALE - new_max[:, None])
+        correction = tl.exp2(row_max - new_max)
+        row_sum = row_sum * correction + tl.sum(weight, 1)
         value = tl.load(values + offset, readable, other=0.0).to(query.dtype)
-        weighted = tl.dot(weight.to(query.dtype), value, weighted * fade[:, None], input_precision="ieee")
-        highest = new_highest
-    return highest, total, weighted
+        acc = tl.dot(weight.to(query.dtype), value, acc * correction[:, None], input_precision="ieee")
+        row_max = new_max
+    return row_max, row_sum, acc
 
 
 @kernel("query_starts", "splits")
 def _merge(
     out: tl.tensor,
     parts: tl.tensor,
-    logs: tl.tensor,
+    lse: tl.tensor,
     query_starts: tl.tensor,
     splits: int,
     KV_HEADS: tl.constexpr,
@@ -276,9 +285,9 @@ def _merge(
     TILE_COLUMNS: tl.constexpr,
     SHORT_ROWS: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     sequence, kv_head, row = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     query_start = tl.load(query_starts + sequence)
     rows = (tl.load(query_starts + sequence + 1) - query_start) * GROUP
@@ -287,8 +296,8 @@ def _merge(
         part = (tl.program_id(0) * SHORT_ROWS + row) * splits + split
         inside = (split < splits)[:, None] & (column < HEAD_SIZE)
         results = tl.load(parts + part[:, None] * TILE_COLUMNS + column, inside, other=0.0)
-        log = tl.load(logs + part, split < splits, other=float("-inf"))
-        weight = tl.exp2(log - tl.max(log, 0))
+        part_lse = tl.load(lse + part, split < splits, other=float("-inf"))
+        weight = tl.exp2(part_lse - tl.max(part_lse, 0))
         merged = tl.sum(results * weight[:, None], 0) / tl.sum(weight, 0)
         head = ((query_start + row // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
         tl.store(out + head * HEAD_SIZE + column, merged, column < HEAD_SIZE)

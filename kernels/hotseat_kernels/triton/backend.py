@@ -25,19 +25,19 @@ from hotseat_kernels.triton import experts, low_rank, packed
 from hotseat_kernels.triton.activate import activate
 from hotseat_kernels.triton.add_norm import add_norm
 from hotseat_kernels.triton.attention import attention
-from hotseat_kernels.triton.graphs import Graphs
+from hotseat_kernels.triton.graphs import CudaGraphs
 from hotseat_kernels.triton.groups import find_groups
 from hotseat_kernels.triton.launch import INTERPRETED
-from hotseat_kernels.triton.matmul import MOST_SPLIT_TILES, matmul
+from hotseat_kernels.triton.matmul import MAX_SPLIT_TILES, matmul
 from hotseat_kernels.triton.sample import sample
 from hotseat_kernels.triton.write_kv import write_kv
 
-# With more rows than this, it pays to unpack a quantized matrix and let cuBLAS multiply.
-_MOST_PACKED_ROWS = 128
+# With more rows than this, dequantizing a matrix for cuBLAS is faster than the fused matmul.
+_MAX_FUSED_ROWS = 128
 
 
 class TritonKernels(ReferenceKernels):
-    """Keeps the reference's layouts of floats and its dense matmuls, which cuBLAS runs."""
+    """Inherits the reference's layouts of float weights and of the KV cache. cuBLAS runs the dense matmuls."""
 
     name = "triton"
 
@@ -51,8 +51,8 @@ class TritonKernels(ReferenceKernels):
         if device.type == "cuda" and device.index is not None:
             # Triton launches on the current device, wherever the tensors are.
             torch.cuda.set_device(device)
-        self._graphs = Graphs() if device.type == "cuda" else None
-        self._tickets = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+        self._graphs = CudaGraphs() if device.type == "cuda" else None
+        self._split_counters = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
 
     def pack(self, weight: Weight) -> Matrix:
         return packed.pack(weight, self.device) if isinstance(weight, Quantized) else super().pack(weight)
@@ -61,7 +61,7 @@ class TritonKernels(ReferenceKernels):
         return experts.stack(matrices)
 
     def pack_low_rank(self, start: int, down: Tensor, up: Tensor) -> LowRank:
-        more = -len(down) % low_rank.RANK_UNIT
+        more = -len(down) % low_rank.RANK_MULTIPLE
         return super().pack_low_rank(start, F.pad(down, (0, 0, 0, more)), F.pad(up, (0, more)))
 
     def pack_adapters(self, updates: Sequence[Sequence[LowRank]]) -> Adapters:
@@ -89,12 +89,19 @@ class TritonKernels(ReferenceKernels):
         low_rank.add_low_rank(out, x, adapters, routes.groups)
 
     def mix_experts(
-        self, x: Tensor, scores: Tensor, up: Experts, down: Experts, activation: Activation, chosen: int, rescale: bool
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: Experts,
+        down: Experts,
+        activation: Activation,
+        top_k: int,
+        renormalize: bool,
     ) -> Tensor:
-        return experts.mix_experts(x, scores, up, down, activation, chosen, rescale, self._tickets)
+        return experts.mix_experts(x, scores, up, down, activation, top_k, renormalize, self._split_counters)
 
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
-        if not isinstance(weight, packed.Packed):
+        if not isinstance(weight, packed.PackedQuantized):
             return super().embed(ids, weight, scale)
         rows = packed.unpack(weight, self.activation_dtype, ids)
         return rows if scale == 1 else rows * scale
@@ -127,12 +134,12 @@ class TritonKernels(ReferenceKernels):
 
     def _multiply(self, x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         data = weight.data
-        if isinstance(weight, packed.Packed):
+        if isinstance(weight, packed.PackedQuantized):
             x = x if weight.order is None else x.index_select(1, weight.order)
-            if len(x) <= _MOST_PACKED_ROWS:
-                return matmul(x, weight, bias, dtype, self._tickets)
+            if len(x) <= _MAX_FUSED_ROWS:
+                return matmul(x, weight, bias, dtype, self._split_counters)
             data = packed.unpack(weight, x.dtype)
         if dtype != x.dtype and x.is_cuda and len(x):
-            # Rounded to 16 bits, many logits would tie.
+            # The output is float32 because many logits would tie if they were rounded to 16 bits.
             return torch.mm(x, data.T, out_dtype=dtype)
         return F.linear(x, data, bias).to(dtype)

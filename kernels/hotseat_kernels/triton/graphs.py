@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 
-class Graphs:
-    """They share one pool of memory, since only one runs at a time."""
+class CudaGraphs:
+    """All graphs share one memory pool, since only one runs at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        # Torch ends a pool with its last graph.
+        # Torch frees a pool with its last graph, so this reference keeps the pool alive.
         self._latest: torch.cuda.CUDAGraph | None = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        # Not `torch.cuda.graph`, which waits for the card and empties the allocator's cache each time.
+        # This avoids `torch.cuda.graph`, which synchronizes the GPU and empties the allocator's cache each time.
         with torch.cuda.stream(self._stream):
-            # Compiling, and a library's first call with a shape, cannot be captured.
+            # A warm-up run comes first, since compiling and a library's first call with a shape cannot be captured.
             done = work()
-            # So that cuBLAS takes its workspace from our pool. Torch frees the usual one when any graph ends.
+            # This makes cuBLAS take a workspace from our pool. Torch frees its usual one when any graph is destroyed.
             torch._C._cuda_clearCublasWorkspaces()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

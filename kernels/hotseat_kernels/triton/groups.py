@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped"
-"""Lists the items that chose each expert or adapter, with no sort, so that a matmul can take them a tile at a time."""
+"""Groups rows by their expert or adapter, with no sort, so that a grouped matmul can take them a tile at a time."""
 
 from typing import NamedTuple
 
@@ -11,17 +11,17 @@ from hotseat_kernels.triton.launch import await_inputs, ceil_div, inline, kernel
 
 class Groups(NamedTuple):
     members: Tensor
-    """int32 [groups, the most that one can have]."""
+    """int32 [groups, rows]: each group's items. An item is one choice of one row, numbered row by row."""
     sizes: Tensor
     items: int
 
-    def most_tiles(self, tile_rows: int) -> int:
-        """The sizes stay on the device, so this allows each group one partial tile."""
+    def max_tiles(self, tile_rows: int) -> int:
+        """An upper bound, which allows each group one partial tile, since the true sizes stay on the device."""
         return min(ceil_div(self.items, tile_rows) + len(self.sizes) - 1, self.items)
 
 
 def find_groups(choices: Tensor, count: int) -> Groups:
-    """`choices` is int32 [rows] or [rows, n], with no row choosing a group twice. An item is a place in it."""
+    """`choices` is int32 [rows] or [rows, n], with no row choosing a group twice."""
     groups = Groups(choices.new_empty(count, len(choices)), choices.new_empty(count), choices.numel())
     _find_groups[(count,)](groups.members, groups.sizes, choices, groups.items, len(choices), TILE=2048, num_warps=8)
     return groups
@@ -35,9 +35,9 @@ def _find_groups(
     items: int,
     stride: int,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     group, size = tl.program_id(0), 0
     for first in range(0, items, TILE):
         item = first + tl.arange(0, TILE)
@@ -57,7 +57,7 @@ def group_tile(
     TILE_ROWS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's group, which is `count` or more past the last tile, and its items, with -1 past the group's last."""
+    """Returns a tile's group and its items, padded with -1. Past the last tile, the group is `count` or more."""
     groups = tl.arange(0, TILE_GROUPS)
     each_size = tl.load(sizes + groups, groups < count, other=0)
     tiles = tl.cdiv(each_size, TILE_ROWS)

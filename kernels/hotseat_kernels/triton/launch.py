@@ -12,34 +12,36 @@ import triton.language as tl
 # Triton reads the variable as it decorates each function, so its own library shows whether it was set in time.
 INTERPRETED: Final[bool] = triton.knobs.runtime.interpret and not isinstance(tl.sum, triton.JITFunction)
 
-SMALLEST_SIDE = 16
-"""Of a tile that tensor cores multiply."""
+MIN_TILE_SIDE = 16
+"""The shortest side of a tile that tensor cores multiply."""
 
 inline: Callable[[Callable[..., Any]], Any] = triton.jit
-"""For a function that kernels call."""
+"""The decorator for a device function, which kernels call."""
 
 
-class Card(NamedTuple):
+class GpuProperties(NamedTuple):
     capability: int
-    processors: int
+    num_sms: int
     shared_bytes: int
-    """The most that one program may have."""
+    """The most shared memory that one program may have."""
 
 
-def card() -> Card:
-    """The current one. The interpreter stands in for a small one, so that small tests are split up too."""
-    return Card(80, 4, 99 << 10) if INTERPRETED else _card(triton.runtime.driver.active.get_current_device())
+def current_gpu() -> GpuProperties:
+    """The interpreter poses as a small GPU, so that the work of small tests is split across programs too."""
+    if INTERPRETED:
+        return GpuProperties(capability=80, num_sms=4, shared_bytes=99 << 10)
+    return _gpu_properties(triton.runtime.driver.active.get_current_device())
 
 
 @functools.cache
-def _card(device: int) -> Card:
+def _gpu_properties(device: int) -> GpuProperties:
     driver = triton.runtime.driver.active
     found = driver.utils.get_device_properties(device)
-    return Card(driver.get_current_target().arch, found["multiprocessor_count"], found["max_shared_mem"])
+    return GpuProperties(driver.get_current_target().arch, found["multiprocessor_count"], found["max_shared_mem"])
 
 
 class Kernel:
-    """Launched as a Triton function is. Its last parameter is OVERLAP, which it hands to `await_inputs`."""
+    """Launched as a Triton function is. The function's last parameter is PDL, which it hands to `await_inputs`."""
 
     def __init__(self, function: Callable[..., None], varying: tuple[str, ...]) -> None:
         self._jitted = triton.jit(function, do_not_specialize=varying)
@@ -47,9 +49,9 @@ class Kernel:
             self._jitted.add_pre_run_hook(_refuse_bfloat16)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
-        overlap = card().capability >= 90
+        pdl = current_gpu().capability >= 90
         # Triton 3.9 warns unless fusion is asked for, as later releases stop fusing multiply and add.
-        return functools.partial(self._jitted[grid], OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True)
+        return functools.partial(self._jitted[grid], PDL=pdl, launch_pdl=pdl, enable_fp_fusion=True)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -61,9 +63,12 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 @inline
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """From Hopper on, a kernel starts while the one before still runs. Until this call it may touch only weights."""
-    if OVERLAP:
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Waits for the previous kernel. Before this call, a kernel may touch only weights.
+
+    With programmatic dependent launch (PDL), from Hopper on, a kernel starts while the previous one still runs.
+    """
+    if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -78,8 +83,8 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def padded(size: int) -> int:
-    """The power of two that holds `size`, as each side of a tile must be."""
+def next_power_of_2(size: int) -> int:
+    """Each side of a tile must be a power of two."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -87,8 +92,8 @@ def rows_per_program(rows: int, tile_columns: int) -> int:
     """The height of an element-wise kernel's tile. On a GPU it ignores `rows`, so one binary serves every batch."""
     if INTERPRETED:
         # Programs run one after another, and each costs far more than its arithmetic.
-        return max(1, min(padded(rows), 65536 // tile_columns))
-    # Four warps that load 16 bytes a thread.
+        return max(1, min(next_power_of_2(rows), 65536 // tile_columns))
+    # This gives four warps that each load 16 bytes a thread.
     return max(1, 1024 // tile_columns)
 
 

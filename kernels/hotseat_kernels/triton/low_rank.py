@@ -1,7 +1,7 @@
 # mypy: disable-error-code="import-untyped"
-"""The low-rank updates of any mix of adapters, in two launches.
+"""The LoRA updates of any mix of adapters, in two launches: shrink by the down matrix, and expand by the up matrix.
 
-A table on the card has each update's addresses and sizes. So adapters keep their own ranks, take no room until they
+A table on the GPU has each update's addresses and sizes. So adapters keep their own ranks, take no room until they
 are loaded, and need no kernel of their own.
 """
 
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hotseat_kernels.interface import Adapters, LowRank, Routes
 from hotseat_kernels.triton.groups import Groups, group_tile
-from hotseat_kernels.triton.launch import SMALLEST_SIDE, await_inputs, ceil_div, inline, kernel, padded
+from hotseat_kernels.triton.launch import MIN_TILE_SIDE, await_inputs, ceil_div, inline, kernel, next_power_of_2
 
-RANK_UNIT = SMALLEST_SIDE
+RANK_MULTIPLE = MIN_TILE_SIDE
 """Ranks are padded to a multiple of this."""
 
 _FEW_ROWS = 512
@@ -26,9 +26,9 @@ _TILE_OUT = 128
 @dataclass(frozen=True, slots=True)
 class AdapterTable(Adapters):
     entries: Tensor
-    """int64 [adapters, the most updates of one, 5]: the addresses of down and up, the rank, the start and the width."""
-    most_rank: int
-    most_width: int
+    """int64 [adapters, updates, 5]: the addresses of down and up, the rank, the first output and the width."""
+    max_rank: int
+    max_width: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,22 +42,22 @@ def make_table(updates: Sequence[Sequence[LowRank]], device: torch.device) -> Ad
         for place, each in enumerate(own):
             addresses = (each.down.data.data_ptr(), each.up.data.data_ptr())
             entries[number, place] = torch.tensor([*addresses, each.up.in_features, each.start, each.up.out_features])
-    most_rank, most_width = (int(entries[..., column].max()) for column in (2, 4))
-    return AdapterTable(tuple(map(tuple, updates)), entries.to(device), most_rank, most_width)
+    max_rank, max_width = (int(entries[..., column].max()) for column in (2, 4))
+    return AdapterTable(tuple(map(tuple, updates)), entries.to(device), max_rank, max_width)
 
 
 def add_low_rank(out: Tensor, x: Tensor, table: AdapterTable, groups: Groups) -> None:
     rows, in_features = x.shape
     if not rows:
         return
-    # Few rows make few tiles, so several programs share the inputs of each.
-    tile_rows, splits = (SMALLEST_SIDE, 8) if rows <= _FEW_ROWS else (64, 1)
-    tiles, parts = groups.most_tiles(tile_rows), table.entries.shape[1]
-    hidden = x.new_empty(rows, parts, table.most_rank * splits, dtype=torch.float32)
-    shared = (hidden, table.entries, groups.members, groups.sizes, *groups.members.shape, table.most_rank)
-    tiling = {"TILE_ROWS": tile_rows, "TILE_GROUPS": max(padded(len(groups.sizes)), 128), "SPLITS": splits}
-    _down[tiles, parts, splits](x, x.stride(0), in_features, *shared, **tiling, TILE_IN=128, num_stages=3)
-    _up[tiles, parts, ceil_div(table.most_width, _TILE_OUT)](
+    # Few rows make few tiles, so each tile's inputs are split among several programs (split-K).
+    tile_rows, splits = (MIN_TILE_SIDE, 8) if rows <= _FEW_ROWS else (64, 1)
+    tiles, parts = groups.max_tiles(tile_rows), table.entries.shape[1]
+    hidden = x.new_empty(rows, parts, table.max_rank * splits, dtype=torch.float32)
+    shared = (hidden, table.entries, groups.members, groups.sizes, *groups.members.shape, table.max_rank)
+    tiling = {"TILE_ROWS": tile_rows, "TILE_GROUPS": max(next_power_of_2(len(groups.sizes)), 128), "SPLITS": splits}
+    _shrink[tiles, parts, splits](x, x.stride(0), in_features, *shared, **tiling, TILE_IN=128, num_stages=3)
+    _expand[tiles, parts, ceil_div(table.max_width, _TILE_OUT)](
         out, out.stride(0), x, *shared, **tiling, TILE_OUT=_TILE_OUT
     )
 
@@ -69,7 +69,7 @@ def _matrix(entry: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @kernel("count", "members_stride")
-def _down(
+def _shrink(
     x: tl.tensor,
     x_stride: int,
     in_features: int,
@@ -79,14 +79,14 @@ def _down(
     sizes: tl.tensor,
     count: int,
     members_stride: int,
-    most_rank: int,
+    max_rank: int,
     TILE_ROWS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE_IN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     adapter, row = group_tile(members, sizes, members_stride, count, tl.program_id(0), TILE_ROWS, TILE_GROUPS)
     if adapter >= count:
         return
@@ -101,11 +101,11 @@ def _down(
             inputs = tl.load(x + row * x_stride + column, (row >= 0) & (column < in_features), other=0.0)
             weight = tl.load(down + rank[:, None] * in_features + column, column < in_features, other=0.0)
             total = tl.dot(inputs, tl.trans(weight), total, input_precision="ieee")
-        tl.store(hidden + ((row * parts + part) * SPLITS + split) * most_rank + rank, total, row >= 0)
+        tl.store(hidden + ((row * parts + part) * SPLITS + split) * max_rank + rank, total, row >= 0)
 
 
 @kernel("count", "members_stride")
-def _up(
+def _expand(
     out: tl.tensor,
     out_stride: int,
     like: tl.tensor,
@@ -115,14 +115,14 @@ def _up(
     sizes: tl.tensor,
     count: int,
     members_stride: int,
-    most_rank: int,
+    max_rank: int,
     TILE_ROWS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE_OUT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     adapter, row = group_tile(members, sizes, members_stride, count, tl.program_id(0), TILE_ROWS, TILE_GROUPS)
     if adapter >= count:
         return
@@ -139,7 +139,7 @@ def _up(
         rank = first_rank + tl.arange(0, 16)[None, :]
         inputs = tl.full([TILE_ROWS, 16], 0.0, tl.float32)
         for split in tl.static_range(SPLITS):
-            inputs += tl.load(hidden + ((row * parts + part) * SPLITS + split) * most_rank + rank, row >= 0, other=0.0)
+            inputs += tl.load(hidden + ((row * parts + part) * SPLITS + split) * max_rank + rank, row >= 0, other=0.0)
         weight = tl.load(up + output[:, None] * ranks + rank, (output < width)[:, None], other=0.0)
         total = tl.dot(inputs.to(weight.dtype), tl.trans(weight), total, input_precision="ieee")
     tl.store(target, total, inside)

@@ -2,8 +2,8 @@
 """The matmuls that cuBLAS does not have: of quantized weights, and of rows that each have their own expert.
 
 Weights are the left operand, which tensor cores take from registers and in tall tiles. The few rows of a decode step
-are the right one. If there are too few tiles to fill the card, several programs share each tile's inputs, and the last
-to finish adds up their sums in a fixed order.
+are the right one. If there are too few tiles to fill the GPU, several programs split each tile's inputs (split-K), and
+the last to finish adds up their partial sums in a fixed order.
 """
 
 from typing import NamedTuple
@@ -14,38 +14,48 @@ from torch import Tensor
 
 from hotseat_kernels.interface import Matrix
 from hotseat_kernels.triton.groups import Groups, group_tile
-from hotseat_kernels.triton.launch import SMALLEST_SIDE, await_inputs, card, ceil_div, kernel, needs_small_tiles, padded
-from hotseat_kernels.triton.packed import Packed, widen
+from hotseat_kernels.triton.launch import (
+    MIN_TILE_SIDE,
+    await_inputs,
+    ceil_div,
+    current_gpu,
+    kernel,
+    needs_small_tiles,
+    next_power_of_2,
+)
+from hotseat_kernels.triton.packed import PackedQuantized, widen
 
-MOST_SPLIT_TILES = 4096
-_MOST_SPLITS = 8
+MAX_SPLIT_TILES = 4096
+_MAX_SPLITS = 8
 
 
-class _Tiling(NamedTuple):
+class _MatmulTiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int
     warps: int
     stages: int
     programs: int
-    """For each of the card's processors, if splitting can make so many."""
+    """How many programs split-K aims to give each SM."""
 
 
-def _tiling(rows_each: int, weight: Matrix, dtype: torch.dtype) -> _Tiling:
-    chunk = weight.chunk if isinstance(weight, Packed) else 0
+def _tiling(rows_each: int, weight: Matrix, dtype: torch.dtype) -> _MatmulTiling:
+    chunk = weight.chunk if isinstance(weight, PackedQuantized) else 0
     if needs_small_tiles(dtype):
-        return _Tiling(SMALLEST_SIDE, 32, chunk or 32, warps=4, stages=1, programs=2)
-    if rows_each <= SMALLEST_SIDE:
-        return _Tiling(SMALLEST_SIDE, 64, chunk or 128, warps=4, stages=4, programs=4 if chunk else 2)
+        return _MatmulTiling(MIN_TILE_SIDE, 32, chunk or 32, warps=4, stages=1, programs=2)
+    if rows_each <= MIN_TILE_SIDE:
+        return _MatmulTiling(MIN_TILE_SIDE, 64, chunk or 128, warps=4, stages=4, programs=4 if chunk else 2)
     if rows_each <= 64 or chunk:
-        return _Tiling(64, 128 if chunk else 64, chunk or 64, warps=8 if chunk else 4, stages=3, programs=2)
-    return _Tiling(128, 128, 64, warps=8, stages=3, programs=1)
+        return _MatmulTiling(64, 128 if chunk else 64, chunk or 64, warps=8 if chunk else 4, stages=3, programs=2)
+    return _MatmulTiling(128, 128, 64, warps=8, stages=3, programs=1)
 
 
 def matmul(
-    x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, tickets: Tensor, groups: Groups | None = None
+    x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, counters: Tensor, groups: Groups | None = None
 ) -> Tensor:
-    """x @ weight.T + bias as `dtype`. `tickets` is int32 [MOST_SPLIT_TILES], and all zero before and after.
+    """x @ weight.T + bias as `dtype`.
+
+    `counters` is int32 [MAX_SPLIT_TILES], and all zero before and after. It counts each tile's finished splits.
 
     With groups, the weight's tensors have a first dimension for them, and the result has a row for each item. Items
     share the rows of x evenly, in order.
@@ -55,33 +65,31 @@ def matmul(
     if not rows:
         return out
     tiling = _tiling(rows if groups is None else ceil_div(rows, len(groups.sizes)), weight, x.dtype)
-    row_tiles = ceil_div(rows, tiling.rows) if groups is None else groups.most_tiles(tiling.rows)
+    row_tiles = ceil_div(rows, tiling.rows) if groups is None else groups.max_tiles(tiling.rows)
     tiles, chunks = (
         row_tiles * ceil_div(weight.out_features, tiling.outputs),
         ceil_div(weight.in_features, tiling.inputs),
     )
-    splits = max(min(tiling.programs * card().processors // tiles, ceil_div(chunks, 4), _MOST_SPLITS), 1)
+    splits = max(min(tiling.programs * current_gpu().num_sms // tiles, ceil_div(chunks, 4), _MAX_SPLITS), 1)
     sums = x.new_empty(tiles * splits * tiling.rows * tiling.outputs if splits > 1 else 1, dtype=torch.float32)
+    scales = zeros = order = None
+    if isinstance(weight, PackedQuantized):
+        # Without groups, the caller has already permuted x.
+        scales, zeros, order = weight.scales, weight.zeros, weight.order if groups else None
+    grouping = (None, None, 0, 0) if groups is None else (groups.members, groups.sizes, *groups.members.shape)
     _matmul[tiles, splits](
-        *(out, sums, tickets, x, weight.data, bias),
-        *(
-            (weight.scales, weight.zeros, weight.order if groups else None)
-            if isinstance(weight, Packed)
-            else [None] * 3
-        ),
-        *((None, None, 0, 0) if groups is None else (groups.members, groups.sizes, *groups.members.shape)),
-        *(x.stride(0), rows, row_tiles),
+        out, sums, counters, x, weight.data, bias, scales, zeros, order, *grouping, x.stride(0), rows, row_tiles,
         OUT=weight.out_features,
         IN=weight.in_features,
-        FORMAT=weight.format if isinstance(weight, Packed) else "float",
-        SHARING=rows // len(x),
+        FORMAT=weight.format if isinstance(weight, PackedQuantized) else "float",
+        ITEMS_PER_ROW=rows // len(x),
         TILE_ROWS=tiling.rows,
         TILE_OUT=tiling.outputs,
         TILE_IN=tiling.inputs,
-        TILE_GROUPS=1 if groups is None else padded(len(groups.sizes)),
+        TILE_GROUPS=1 if groups is None else next_power_of_2(len(groups.sizes)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-    )
+    )  # fmt: skip
     return out
 
 
@@ -89,7 +97,7 @@ def matmul(
 def _matmul(
     out: tl.tensor,
     sums: tl.tensor,
-    tickets: tl.tensor,
+    counters: tl.tensor,
     x: tl.tensor,
     data: tl.tensor,
     bias: tl.tensor,
@@ -106,19 +114,19 @@ def _matmul(
     OUT: tl.constexpr,
     IN: tl.constexpr,
     FORMAT: tl.constexpr,
-    SHARING: tl.constexpr,
+    ITEMS_PER_ROW: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUT: tl.constexpr,
     TILE_IN: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     CHUNKS: tl.constexpr = (IN + TILE_IN - 1) // TILE_IN
     HALVES: tl.constexpr = 2 if FORMAT == "int4" else 1
     WIDTH: tl.constexpr = TILE_IN // HALVES
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    # Programs that run together cover a band of rows, so that they find both operands in the cache.
+    # Programs that run together cover a band of rows, so that they find both operands in the L2 cache.
     band, within = tile // (8 * tl.cdiv(OUT, TILE_OUT)), tile % (8 * tl.cdiv(OUT, TILE_OUT))
     height = tl.minimum(row_tiles - 8 * band, 8)
     row_tile, output = 8 * band + within % height, within // height * TILE_OUT + tl.arange(0, TILE_OUT)
@@ -129,7 +137,7 @@ def _matmul(
         group, item = group_tile(members, sizes, members_stride, count, row_tile, TILE_ROWS, TILE_GROUPS)
         if group >= count:
             return
-    x_rows = x + (item // SHARING).to(tl.int64)[:, None] * x_stride
+    x_rows = x + (item // ITEMS_PER_ROW).to(tl.int64)[:, None] * x_stride
     # Outputs past the end read the first ones again, and are not stored.
     source = output if OUT % TILE_OUT == 0 else output % OUT
     first, end = split * CHUNKS // splits, (split + 1) * CHUNKS // splits
@@ -145,7 +153,7 @@ def _matmul(
             total = tl.dot(weight, tl.trans(inputs), total, input_precision="ieee")
     else:
         place = (group.to(tl.int64) * CHUNKS + first) * OUT + source
-        # These are too small for Triton to load ahead by itself.
+        # Scales and zero points are prefetched by hand, since they are too small for Triton to pipeline.
         scale = tl.load(scales + place)
         zero = scale if zeros is None else tl.load(zeros + place)
         for chunk in range(first, end):
@@ -176,9 +184,9 @@ def _matmul(
         )
         tl.store(own + split * (TILE_ROWS * TILE_OUT), total, (item >= 0)[None, :])
         tl.debug_barrier()
-        if tl.atomic_add(tickets + tile, 1) < splits - 1:
+        if tl.atomic_add(counters + tile, 1) < splits - 1:
             return
-        tl.store(tickets + tile, 0)
+        tl.store(counters + tile, 0)
         total = tl.full([TILE_OUT, TILE_ROWS], 0.0, tl.float32)
         for each in tl.static_range(8):
             wanted = tl.where(each < splits, item, -1)[None, :] >= 0

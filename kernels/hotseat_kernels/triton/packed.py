@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped"
-"""How quantized matrices lie on the card, and how their values become 16-bit floats."""
+"""The layout of quantized matrices on the GPU, and their dequantization."""
 
 import math
 from dataclasses import dataclass
@@ -14,27 +14,27 @@ from hotseat_kernels.interface import Matrix
 from hotseat_kernels.quantized import Quantized
 from hotseat_kernels.triton.launch import INTERPRETED, await_inputs, ceil_div, inline, kernel, rows_per_program
 
-_LONGEST_CHUNK = 128
+_MAX_CHUNK = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Packed(Matrix):
+class PackedQuantized(Matrix):
     """The inputs are cut into chunks that have one scale, and `data` is int8 [chunks, out, a chunk's bytes].
 
-    So a tile is one stretch of memory. With 4 bits, a chunk's first half is in the low bits and its second in the high.
+    A tile is then contiguous. With 4 bits, a chunk's first half is in the low bits and its second in the high.
     """
 
     format: Literal["int8", "fp8", "int4"]
     chunk: int
     scales: Tensor
-    """[chunks, out], as are the zeros."""
+    """[chunks, out], as are the zero points."""
     zeros: Tensor | None
     order: Tensor | None
 
 
-def pack(weight: Quantized, device: torch.device) -> Packed:
+def pack(weight: Quantized, device: torch.device) -> PackedQuantized:
     out_features, in_features = weight.shape
-    chunk = _LONGEST_CHUNK if weight.group >= in_features else math.gcd(weight.group, _LONGEST_CHUNK)
+    chunk = _MAX_CHUNK if weight.group >= in_features else math.gcd(weight.group, _MAX_CHUNK)
     values = F.pad(weight.values.to(device).view(torch.int8), (0, -in_features % chunk)).reshape(
         out_features, -1, chunk
     )
@@ -51,28 +51,30 @@ def pack(weight: Quantized, device: torch.device) -> Packed:
         "int4" if zeros is not None else "int8" if weight.values.dtype == torch.int8 else "fp8"
     )
     data = values.transpose(0, 1).contiguous()
-    return Packed(data, out_features, in_features, kind, chunk, scales.float() if INTERPRETED else scales, zeros, order)
+    return PackedQuantized(
+        data, out_features, in_features, kind, chunk, scales.float() if INTERPRETED else scales, zeros, order
+    )
 
 
-def unpack(weight: Packed, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
-    """All rows or these, as floats, with the columns still in the matrix's own order."""
+def unpack(weight: PackedQuantized, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+    """Dequantizes the given rows, or all of them. The columns stay in the matrix's own order."""
     count = weight.out_features if rows is None else len(rows)
     out = torch.empty(count, weight.in_features, dtype=dtype, device=weight.data.device)
     tile_rows = 4 * rows_per_program(count, weight.chunk)
     _unpack[ceil_div(count, tile_rows), len(weight.data)](
-        *(out, weight.data, weight.scales, weight.zeros, rows, count, weight.out_features, weight.in_features),
+        out, weight.data, weight.scales, weight.zeros, rows, count, weight.out_features, weight.in_features,
         FORMAT=weight.format,
         CHUNK=weight.chunk,
         TILE_ROWS=tile_rows,
-    )
+    )  # fmt: skip
     return out
 
 
 @inline
 def widen(raw: tl.tensor, zero: tl.tensor, FORMAT: tl.constexpr, HALF: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Bytes as floats, exactly and not yet scaled.
+    """Turns packed bytes into floats, exactly and not yet scaled.
 
-    It moves bits into place where it can. A card converts numbers several times slower, and older ones know no FP8.
+    It shifts bits into place where it can. Conversion instructions are several times slower, and older GPUs lack FP8.
     """
     if FORMAT == "int8":
         result = raw.to(DTYPE)
@@ -82,12 +84,12 @@ def widen(raw: tl.tensor, zero: tl.tensor, FORMAT: tl.constexpr, HALF: tl.conste
         else:
             result = (((raw.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256).to(DTYPE)
     else:
-        # In the last bits of a power of two, an integer is added to it.
-        whole, zero = (raw.to(tl.int16) >> 4 * HALF) & 15, zero.to(tl.int16)[:, None]
+        # OR-ing an integer into the mantissa of 128 (bf16) or 1024 (fp16) adds the two. The offsets then cancel.
+        nibble, zero = (raw.to(tl.int16) >> 4 * HALF) & 15, zero.to(tl.int16)[:, None]
         if tl.bfloat16 == DTYPE:
-            result = (whole | 0x4300).to(DTYPE, bitcast=True) - (zero | 0x4300).to(DTYPE, bitcast=True)
+            result = (nibble | 0x4300).to(DTYPE, bitcast=True) - (zero | 0x4300).to(DTYPE, bitcast=True)
         else:
-            result = ((whole | 0x6400).to(tl.float16, bitcast=True) - (zero | 0x6400).to(tl.float16, bitcast=True)).to(
+            result = ((nibble | 0x6400).to(tl.float16, bitcast=True) - (zero | 0x6400).to(tl.float16, bitcast=True)).to(
                 DTYPE
             )
     return result
@@ -106,9 +108,9 @@ def _unpack(
     FORMAT: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     HALVES: tl.constexpr = 2 if FORMAT == "int4" else 1
     BYTES: tl.constexpr = CHUNK // HALVES
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)

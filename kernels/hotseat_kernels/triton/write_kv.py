@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hotseat_kernels.interface import HeadNorms, KVCache, Rotation
-from hotseat_kernels.triton.launch import await_inputs, ceil_div, inline, kernel, padded, rows_per_program
+from hotseat_kernels.triton.launch import await_inputs, ceil_div, inline, kernel, next_power_of_2, rows_per_program
 
 
 def write_kv(
@@ -19,22 +19,22 @@ def write_kv(
 ) -> None:
     tokens, kv_heads, head_size = keys.shape
     half = (head_size if rotation is None else rotation.table.shape[1]) // 2
-    tile_rows = rows_per_program(tokens * queries.shape[1], padded(half))
+    tile_rows = rows_per_program(tokens * queries.shape[1], next_power_of_2(half))
     query_tiles = 0 if rotation is None and norms is None else ceil_div(tokens * queries.shape[1], tile_rows)
     kv_tiles = ceil_div(tokens * kv_heads, tile_rows)
+    positions, table = (None, None) if rotation is None else (rotation.positions, rotation.table)
+    query_norm, key_norm, eps = (None, None, 0.0) if norms is None else (norms.queries, norms.keys, norms.eps)
     _write_kv[(query_tiles + 2 * kv_tiles,)](
-        *(cache.keys, cache.values, queries, keys, values, slots),
-        *((None, None) if rotation is None else (rotation.positions, rotation.table)),
-        *((None, None, 0.0) if norms is None else (norms.queries, norms.keys, norms.eps)),
-        *(*queries.stride()[:2], *keys.stride()[:2], *values.stride()[:2], tokens, query_tiles, kv_tiles),
+        cache.keys, cache.values, queries, keys, values, slots, positions, table, query_norm, key_norm, eps,
+        *queries.stride()[:2], *keys.stride()[:2], *values.stride()[:2], tokens, query_tiles, kv_tiles,
         HEADS=queries.shape[1],
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         HALF=half,
         TILE_ROWS=tile_rows,
-        TILE_HALF=padded(half),
-        TILE_REST=padded(head_size - 2 * half),
-    )
+        TILE_HALF=next_power_of_2(half),
+        TILE_REST=next_power_of_2(head_size - 2 * half),
+    )  # fmt: skip
 
 
 @kernel("slots", "positions", "tokens", "query_tiles", "kv_tiles")
@@ -66,29 +66,19 @@ def _write_kv(
     TILE_ROWS: tl.constexpr,
     TILE_HALF: tl.constexpr,
     TILE_REST: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    await_inputs(PDL)
     # A row of a tile is one head of one token. The queries' tiles come first, then the keys', then the values'.
     tile, rows = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_ROWS)[:, None]
     if tile < query_tiles:
         row = tile * TILE_ROWS + rows
         token = row // HEADS
         query = queries + token * query_stride + row % HEADS * query_head_stride
-        _move(
-            query,
-            query,
-            token,
-            token < tokens,
-            positions,
-            table,
-            query_norm,
-            eps,
-            HEAD_SIZE,
-            HALF,
-            TILE_HALF,
-            TILE_REST,
-        )
+        _transform_head(
+            query, query, token, token < tokens, positions, table, query_norm, eps,
+            HEAD_SIZE, HALF, TILE_HALF, TILE_REST,
+        )  # fmt: skip
     else:
         row = (tile - query_tiles) % kv_tiles * TILE_ROWS + rows
         token, head = row // KV_HEADS, row % KV_HEADS
@@ -96,40 +86,20 @@ def _write_kv(
         place = (slot * KV_HEADS + head) * HEAD_SIZE
         if tile < query_tiles + kv_tiles:
             key = keys + token * key_stride + head * key_head_stride
-            _move(
-                key,
-                cached_keys + place,
-                token,
-                slot >= 0,
-                positions,
-                table,
-                key_norm,
-                eps,
-                HEAD_SIZE,
-                HALF,
-                TILE_HALF,
-                TILE_REST,
-            )
+            _transform_head(
+                key, cached_keys + place, token, slot >= 0, positions, table, key_norm, eps,
+                HEAD_SIZE, HALF, TILE_HALF, TILE_REST,
+            )  # fmt: skip
         else:
             value = values + token * value_stride + head * value_head_stride
-            _move(
-                value,
-                cached_values + place,
-                token,
-                slot >= 0,
-                None,
-                None,
-                None,
-                eps,
-                HEAD_SIZE,
-                HALF,
-                TILE_HALF,
-                TILE_REST,
-            )
+            _transform_head(
+                value, cached_values + place, token, slot >= 0, None, None, None, eps,
+                HEAD_SIZE, HALF, TILE_HALF, TILE_REST,
+            )  # fmt: skip
 
 
 @inline
-def _move(
+def _transform_head(
     source: tl.tensor,
     target: tl.tensor,
     token: tl.tensor,
@@ -143,7 +113,7 @@ def _move(
     TILE_HALF: tl.constexpr,
     TILE_REST: tl.constexpr,
 ) -> None:
-    """A head is two halves that RoPE pairs up, and a rest that it leaves alone."""
+    """Copies heads, with a norm and RoPE if given. RoPE pairs up two halves of HALF elements, and leaves the rest."""
     column, later = tl.arange(0, TILE_HALF)[None, :], 2 * HALF + tl.arange(0, TILE_REST)[None, :]
     in_half, in_rest = wanted & (column < HALF), wanted & (later < HEAD_SIZE)
     first = tl.load(source + column, in_half, other=0.0).to(tl.float32)

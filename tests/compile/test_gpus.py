@@ -11,9 +11,9 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")]
 
-# The shared memory that a program may have, which Triton checks only on the card.
+# The shared memory that a program may have, which Triton checks only on the GPU.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
-MULTIPLYING = ("_attention", "_matmul", "_down", "_up")
+MULTIPLYING = ("_attention", "_matmul", "_shrink", "_expand")
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,7 +24,7 @@ def run_python(*args):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_fits_and_uses_tensor_cores(capability):
-    child = run_python("-m", "tests.compile.cards", str(capability), str(SHARED_BYTES[capability]))
+    child = run_python("-m", "tests.compile.gpus", str(capability), str(SHARED_BYTES[capability]))
     assert child.returncode == 0, child.stderr
     binaries = [(case, each) for case, own in json.loads(child.stdout).items() for each in own]
     sources = "".join(path.read_text() for path in (ROOT / "kernels/hotseat_kernels/triton").glob("*.py"))

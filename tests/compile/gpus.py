@@ -1,6 +1,6 @@
-"""Compiles what the Triton back end launches for a card that need not be present, and prints what came of it as JSON.
+"""Compiles what the Triton back end launches for a GPU that need not be present, and prints what came of it as JSON.
 
-Usage: python -m tests.compile.cards CAPABILITY SHARED_BYTES [CASE ...]
+Usage: python -m tests.compile.gpus CAPABILITY SHARED_BYTES [CASE ...]
 
 The back end runs on meta tensors and each launch stops once `triton.compile` returns. So tiles, warps, stages and
 alignment hints are those of a real launch, and reading a tensor's value on the host is an error.
@@ -51,7 +51,7 @@ def weight(kind, outputs, inputs):
 
 
 def attention(kernels, count, head_size, **kind):
-    # Enough sequences to fill a card with decodes, and few enough that their contexts are split.
+    # Enough sequences to fill a GPU with decodes, and few enough that their contexts are split.
     for sequences, query_len in ((64 + count, 1), (count, 500)):
         queries, _, _ = projections(kernels, sequences * query_len, head_size)
         places = Sequences(
@@ -62,8 +62,8 @@ def attention(kernels, count, head_size, **kind):
 
 def elementwise(kernels, count):
     cache, norm = kernels.new_cache(64, KV_HEADS, 128), empty(128, dtype=torch.float32)
-    for turned, norms in ((128, None), (96, HeadNorms(norm, norm, 1e-6))):
-        rotation = Rotation(indices(count), empty(512, turned, dtype=torch.float32))
+    for rotary_dim, norms in ((128, None), (96, HeadNorms(norm, norm, 1e-6))):
+        rotation = Rotation(indices(count), empty(512, rotary_dim, dtype=torch.float32))
         kernels.write_kv(cache, *projections(kernels, count, 128), indices(count), rotation, norms)
     rows, factor = empty(count, HIDDEN, dtype=kernels.dtype), empty(HIDDEN, dtype=torch.float32)
     kernels.add_norm(rows, rows, factor, None, 1e-5, centre=False)
@@ -119,7 +119,7 @@ CASES = {
 
 
 def compile_case(work, dtype):
-    """Each binary, and whether only a later batch size needed it. Triton tells these apart unless asked not to."""
+    """Each binary, and whether only a later batch size needed it. By default Triton specializes on 1 and on 16."""
     binaries, run = {}, triton.JITFunction.run
 
     def compile_only(function, *args, warmup, **kwargs):

@@ -1,4 +1,4 @@
-"""What only a real card can show."""
+"""What only a real GPU can show."""
 
 import gc
 import random
@@ -15,18 +15,18 @@ from tests.support.models import Oracle, change_weights, greedy, write_pooling, 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 WIDE = {"hidden_size": 384, "intermediate_size": 512, "head_dim": 64, "max_position_embeddings": 2048}
-# Tests share the card.
+# Tests share the GPU.
 SMALL = {"kv_cache_memory_bytes": "64Mi", "max_num_batched_tokens": 700, "max_num_seqs": 48}
 WINDOW = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
 
 
-def write_calm(folder, family="llama", **options):
+def write_well_scaled(folder, family="llama", **options):
     """With matrices that keep their inputs' size, so that 16 bits are enough to follow the oracle."""
 
-    def calm(weights):
+    def scale_down(weights):
         weights |= {name: weight * 4 / weight.shape[-1] ** 0.5 for name, weight in weights.items() if weight.ndim > 1}
 
-    return change_weights(write_tiny(folder, family, **WIDE | options), calm)
+    return change_weights(write_tiny(folder, family, **WIDE | options), scale_down)
 
 
 def prompts(count=40):
@@ -54,7 +54,7 @@ def prompts(count=40):
     ],
 )
 def test_a_mixed_load_follows_transformers(tmp_path, family, options, dtype, tolerance):
-    folder = write_calm(tmp_path, family, **options)
+    folder = write_well_scaled(tmp_path, family, **options)
     with LLM(folder, dtype=dtype, **SMALL) as llm:
         assert llm.backend == "triton"
         completions = llm.generate(prompts(), [greedy(3 + at % 30) for at in range(40)])
@@ -63,29 +63,29 @@ def test_a_mixed_load_follows_transformers(tmp_path, family, options, dtype, tol
 
 
 def test_torch_compile_follows_transformers(tmp_path):
-    folder = write_calm(tmp_path, "olmo2", num_hidden_layers=1)
+    folder = write_well_scaled(tmp_path, "olmo2", num_hidden_layers=1)
     with LLM(folder, torch_compile=True, dtype="float16", **SMALL) as llm:
         for completion in llm.generate(prompts(4), greedy(5)):
             Oracle(folder).check_greedy(completion, 0.02)
 
 
 def test_adapters_that_come_and_go_between_graphs_do_what_they_do_on_the_cpu(tmp_path):
-    folder = write_calm(tmp_path / "model")
+    folder = write_well_scaled(tmp_path / "model")
     sources = {str(rank): write_lora(tmp_path / str(rank), folder, rank, rank, size=0.04) for rank in (4, 16, 70)}
     sources["soft"] = write_soft_prompt(tmp_path / "soft", width=384)
-    card, cpu = LLM(folder, dtype="float16", **SMALL), LLM(folder, device="cpu", backend="reference")
+    gpu, cpu = LLM(folder, dtype="float16", **SMALL), LLM(folder, device="cpu", backend="reference")
     for names in (["4", "soft"], ["16", "70"], ["4"]):
-        for llm in (card, cpu):
+        for llm in (gpu, cpu):
             for name in llm.adapters[:1]:
                 llm.unload_adapter(name)
             for name in names:
                 llm.load_adapter(name, sources[name])
         # The graphs that remain must not point into what this frees.
         torch.cuda.empty_cache()
-        card.generate(prompts(3), greedy(3))
-        chosen = [[None, *card.adapters][at % (len(card.adapters) + 1)] for at in range(9)]
+        gpu.generate(prompts(3), greedy(3))
+        chosen = [[None, *gpu.adapters][at % (len(gpu.adapters) + 1)] for at in range(9)]
         for name, found in zip(
-            chosen, card.generate(prompts(9), [replace(greedy(6), adapter=name) for name in chosen]), strict=True
+            chosen, gpu.generate(prompts(9), [replace(greedy(6), adapter=name) for name in chosen]), strict=True
         ):
             asked = SamplingParams(max_tokens=0, prompt_logprobs=0, adapter=name)
             expected = cpu.generate([found.prompt_tokens + found.tokens], asked)[0].prompt_samples[-6:]
@@ -95,7 +95,7 @@ def test_adapters_that_come_and_go_between_graphs_do_what_they_do_on_the_cpu(tmp
 
 
 def test_an_encoder_embeds_as_on_the_cpu(tmp_path):
-    folder = write_calm(tmp_path, "bert", num_attention_heads=4)
+    folder = write_well_scaled(tmp_path, "bert", num_attention_heads=4)
     write_pooling(folder, {"pooling_mode_mean_tokens": True}, "Normalize")
     found, expected = (
         LLM(folder, **where).embed(prompts()) for where in (SMALL, {"device": "cpu", "backend": "reference"})
@@ -104,7 +104,7 @@ def test_an_encoder_embeds_as_on_the_cpu(tmp_path):
 
 
 def test_a_decode_step_is_one_graph_one_copy_to_the_host_and_no_other_wait(tmp_path):
-    llm = LLM(write_calm(tmp_path), **SMALL)
+    llm = LLM(write_well_scaled(tmp_path), **SMALL)
     params = SamplingParams(top_k=9, top_p=0.9, repetition_penalty=1.1, logprobs=2, max_tokens=50, ignore_eos=True)
     stream = llm.stream([1, 2, 3], params)
     next(stream), next(stream)
@@ -126,7 +126,7 @@ def test_graphs_can_be_ended_while_something_still_refers_to_them():
 
 
 def test_the_cache_gets_what_is_left_of_the_budget_and_an_unset_context_shrinks_to_it(tmp_path, caplog):
-    folder = write_calm(tmp_path, max_position_embeddings=2**20, num_key_value_heads=6, num_hidden_layers=4)
+    folder = write_well_scaled(tmp_path, max_position_embeddings=2**20, num_key_value_heads=6, num_hidden_layers=4)
     budget = 8 << 30
     settings = {"gpu_memory_utilization": budget / torch.cuda.get_device_properties(0).total_memory, "max_num_seqs": 8}
     gc.collect()
