@@ -18,14 +18,14 @@ from tests.support.adapters import write_lora
 _ADAPTERS = ("a", "b", "c", "d")
 _PROMPT_TOKENS = 64
 _OUTPUT_TOKENS = 64
-_MOST_ROUNDS = 9
-_SECONDS = 30
+_MAX_ROUNDS = 9
+_TIME_BUDGET_SECONDS = 30
 
 
 def tokens_per_second(llm: LLM, adapters: Sequence[str | None], requests: int, seed: int) -> float:
-    # New prompts each time, so that none comes from the prefix cache.
-    numbers = random.Random(seed)
-    prompts = [[numbers.randrange(100, 40_000) for _ in range(_PROMPT_TOKENS)] for _ in range(requests)]
+    # The prompts are new each time, so that none comes from the prefix cache.
+    rng = random.Random(seed)
+    prompts = [[rng.randrange(100, 40_000) for _ in range(_PROMPT_TOKENS)] for _ in range(requests)]
     params = [
         SamplingParams(temperature=0, max_tokens=_OUTPUT_TOKENS, ignore_eos=True, adapter=adapters[at % len(adapters)])
         for at in range(requests)
@@ -42,14 +42,14 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     arguments = parser.parse_args()
     base, count = models.checkpoint("135M"), arguments.requests
-    # Prompt lookup would favour whichever model repeats itself more.
+    # Speculative decoding is off, since n-gram drafts would favour whichever model repeats itself more.
     with LLM(base, backend=arguments.backend, speculative_tokens=0) as llm, tempfile.TemporaryDirectory() as folder:
         for seed, name in enumerate(_ADAPTERS):
             llm.load_adapter(name, write_lora(Path(folder, name), base, seed, arguments.rank, size=0.02))
         tokens_per_second(llm, (None, *_ADAPTERS), 5, seed=0)
         print(f"{count} requests of {_PROMPT_TOKENS} + {_OUTPUT_TOKENS} tokens; rank {arguments.rank} on every layer")
         ratios, began = [], time.monotonic()
-        while len(ratios) < _MOST_ROUNDS and time.monotonic() - began < _SECONDS:
+        while len(ratios) < _MAX_ROUNDS and time.monotonic() - began < _TIME_BUDGET_SECONDS:
             seed = 2 * len(ratios) + 1
             plain, adapted = (
                 tokens_per_second(llm, [None], count, seed),

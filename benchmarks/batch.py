@@ -25,15 +25,15 @@ from benchmarks import servers
 from tests.support.models import SMOL, real, write_tiny
 
 _ROUTE = "/v1/completions"
-# What a batch keeps in flight by default.
+# This many requests are what a batch job keeps in flight by default.
 _CONCURRENCY = 512
 
 
 def bodies(count: int, vocabulary: range, prompt_tokens: int, output_tokens: int) -> Iterator[dict[str, object]]:
     """Random prompts and forced lengths, so that each side does the same work and finds nothing cached."""
-    numbers = random.Random(0)
+    rng = random.Random(0)
     for _ in range(count):
-        prompt = numbers.choices(vocabulary, k=prompt_tokens)
+        prompt = rng.choices(vocabulary, k=prompt_tokens)
         yield {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
 
 
@@ -68,7 +68,7 @@ def peak_memory(arguments: list[str | Path]) -> tuple[float, float]:
 
 def memory(folder: Path, sizes: list[int]) -> None:
     model, output = write_tiny(folder / "tiny"), folder / "out"
-    # A small cache is full at either size. A large one would grow as it is first used.
+    # A small KV cache fills up at either input size. A large one would add to the resident size as it is first used.
     arguments = command(folder, model, "--resume", "--kv-cache-memory-bytes", "16Mi")
     for size in sizes:
         output.unlink(missing_ok=True)
@@ -83,7 +83,7 @@ def memory(folder: Path, sizes: list[int]) -> None:
 
 
 def time_batch(folder: Path, model: Path) -> float:
-    """From when the model serves until the summary."""
+    """The seconds from when the model is loaded until the batch prints its summary."""
     began = ended = 0.0
     with subprocess.Popen(command(folder, model, "--overwrite"), stderr=subprocess.PIPE, text=True) as batch:
         for line in batch.stderr or ():

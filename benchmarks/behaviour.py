@@ -36,7 +36,7 @@ def post(server: servers.Running, route: str, **fields: object) -> dict:
 
 
 def speculation(model: Path) -> Figures:
-    """Time without prompt lookup over time with it. Each pair runs back to back, since a machine's speed drifts."""
+    """The speedup from speculative decoding. Each pair runs back to back, since a machine's speed drifts."""
 
     def timed(server: servers.Running, prompt: str, temperature: float, seed: int) -> tuple[float, object]:
         began, chat = time.perf_counter(), [{"role": "user", "content": prompt}]
@@ -56,7 +56,7 @@ def speculation(model: Path) -> Figures:
 
 
 def growth(model: Path) -> Figures:
-    """Throughput and memory at more and more streams, and then the processor time of doing nothing."""
+    """Throughput and memory at more and more streams, and then the CPU time of an idle server."""
     for kind, bytes_each in (("none", 2), ("int8", 1 + 2 / INT8_GROUP)):
         yield from ({"quantization": kind} | figures for figures in _growth(model, kind, bytes_each))
 
@@ -65,7 +65,7 @@ def _growth(model: Path, quantization: str, bytes_each: float) -> Figures:
     config, blocks = read_config(model), 0
     block_bytes = sum(layer.mixer.state(tensor_size=1).block_bytes(item_bytes=2) for layer in config.layers)
     with servers.hotseat(model, "--quantization", quantization) as server:
-        # The first is to warm up.
+        # The first round is a warm-up.
         for streams in (16, 16, 64, 160):
             load = loadgen.Workload(streams, streams, 0, 16, 48)
             rate = asyncio.run(loadgen.run(server.url, servers.NAME, load, random.Random()))["output_tokens_per_s"]

@@ -31,7 +31,7 @@ class Ceiling:
         return f"{self.threads} threads read {self.bytes_per_s / 1e9:.1f} GB/s and do {self.flops / 1e9:.0f} GFLOP/s."
 
     def rate(self, model: Path, load: Workload, int8: bool) -> float:
-        """In the workload's unit. int8 gets twice the rate of float32, as each multiplication takes two inputs."""
+        """The roofline in tokens a second. int8 gets twice float32's FLOP rate, as an instruction takes two inputs."""
         config = read_config(model)
         weights, head = config.num_parameters(), config.vocab_size * config.hidden_size
         # Of a prompt's tokens, the last layer needs only the keys and values.

@@ -18,18 +18,18 @@ from benchmarks import servers
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TEXTS = 512
-_MOST_ROUNDS = 7
-_SECONDS = 20
+_MAX_ROUNDS = 7
+_TIME_BUDGET_SECONDS = 20
 
 
 def mixed_texts(words: list[str]) -> list[str]:
     """From a query of three words to a passage that nearly fills the model's 256 tokens."""
-    numbers = random.Random(0)
-    return [" ".join(numbers.choices(words, k=round(3 * 80 ** numbers.random()))) for _ in range(_TEXTS)]
+    rng = random.Random(0)
+    return [" ".join(rng.choices(words, k=round(3 * 80 ** rng.random()))) for _ in range(_TEXTS)]
 
 
 def timed(embed: Callable[[list[str]], object], texts: list[str]) -> tuple[float, numpy.ndarray]:
-    # For the other one's threads to stop spinning.
+    # This lets the other library's threads stop spinning.
     time.sleep(0.3)
     began = time.perf_counter()
     vectors = embed(texts)
@@ -51,12 +51,12 @@ def main() -> None:
         for embed in (encode, over_http):
             embed(texts[:32])
         ratios, began = [], time.monotonic()
-        while len(ratios) < _MOST_ROUNDS and time.monotonic() - began < _SECONDS:
+        while len(ratios) < _MAX_ROUNDS and time.monotonic() - began < _TIME_BUDGET_SECONDS:
             (theirs, expected), (ours, found) = timed(encode, texts), timed(over_http, texts)
             ratios.append(ours / theirs)
             print(f"sentence-transformers {theirs:.0f} texts/s, Hotseat over HTTP {ours:.0f}: {ratios[-1]:.2f}x")
     print(f"Median {statistics.median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}")
-    print(f"The least cosine between the two is {(expected * found).sum(1).min():.6f}")
+    print(f"The lowest cosine between the two is {(expected * found).sum(1).min():.6f}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ SOURCES = {
     "1B": "random weights",
 }
 _FOLDER = Path(__file__).parents[1] / "build/benchmarks"
-# Another shape than SmolLM2's in every way but the vocabulary, so that nothing is tuned to one.
+# This differs from SmolLM2 in every size but the vocabulary's, to show up anything that is tuned to one shape.
 _RANDOM_SHAPE = {
     "hidden_size": 2048,
     "intermediate_size": 8192,

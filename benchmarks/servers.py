@@ -35,7 +35,7 @@ def hotseat(model: Path, *flags: str, python: str | Path = sys.executable) -> Ab
 
 
 def llama(program: Path, model: Path, threads: int) -> AbstractContextManager[Running]:
-    """With the best of the settings that were tried."""
+    """llama.cpp's server, with the fastest of the settings that were tried."""
     return _run([program, "-m", model, "-t", str(threads), "-np", "16", "-c", "32768", "-fa", "on"], "/health")
 
 

@@ -16,7 +16,7 @@ TINY = LLAMA_3_8B | {"vocab_size": 1000, "hidden_size": 256, "intermediate_size"
 
 
 def write_checkpoint(folder: Path, shape: dict[str, int], device: torch.device) -> None:
-    """A file for each layer, so that the host never holds more."""
+    """Writes a file for each layer, so that the host never holds more than one layer."""
     config = transformers.LlamaConfig(**shape, architectures=["LlamaForCausalLM"])
     config.save_pretrained(folder)
     with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""Whole requests on our engine and on `transformers`, by the clock on the wall."""
+"""Whole requests on our engine and on `transformers`, in wall-clock time."""
 
 import asyncio
 import random
@@ -20,7 +20,7 @@ ROUNDS = 3
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
-    """New each time, so that the prefix cache has none of them."""
+    """Random prompts, so that the prefix cache has none of them."""
     return [random.choices(range(1000), k=length) for _ in range(count)]
 
 

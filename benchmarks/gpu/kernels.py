@@ -14,7 +14,7 @@ HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The median time of a call. On a GPU it is the card's own, from a graph, with the cache emptied before each."""
+    """The median time of a call. On a GPU it is the device time of a CUDA graph, with the L2 cache flushed first."""
     work()
     if device.type == "cuda":
         from triton.testing import do_bench
@@ -42,7 +42,7 @@ def ceilings(kernels: Kernels, tiny: bool) -> tuple[float, float]:
 
 
 def attention_times(kernels: Kernels, count: int, query_len: int, context: int) -> tuple[float, float]:
-    """Ours over blocks in random order, and scaled_dot_product_attention's over contiguous keys."""
+    """The seconds of our paged attention over blocks in random order, and of torch's over contiguous keys."""
     device, each = kernels.device, context // BLOCK_SIZE
     queries, keys, values = (
         torch.randn(count, length, heads, HEAD_SIZE, device=device, dtype=kernels.activation_dtype)

@@ -2,7 +2,7 @@
 
     SamplingParams(grammar=translate("regex", "[0-9]{4}"))
 
-A grammar from a stranger can take any time and memory to compile. So a server runs this file as a program, which
+An untrusted grammar can take any time and memory to compile. So a server runs this file as a program, which
 reads [kind, text] as JSON and writes [grammar, error].
 """
 
@@ -19,7 +19,7 @@ from hotseat_engine.api.errors import RequestError
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 
 _MEMORY_BYTES = 1 << 30
-# At most half of what a thread of the engine has on Linux, so a grammar that is too deep for that is stopped here.
+# This is at most half of an engine thread's stack on Linux, so a grammar that would overflow that one fails here.
 _STACK_BYTES = 1 << 20
 
 
@@ -27,7 +27,7 @@ def translate(kind: Kind, text: str) -> str:
     """A choice is a JSON list of strings, and a grammar is GBNF or Lark. Raises RequestError."""
     try:
         forms = _from_gbnf(text) if kind == "grammar" else [grammar_from(kind, text)]
-    except Exception as error:  # the GBNF parser raises bare exceptions
+    except Exception as error:  # The GBNF parser raises bare exceptions.
         raise RequestError(explain(str(error)), "grammar") from None
     for form in forms:
         if not (problem := LLMatcher.validate_grammar(form)):
@@ -36,17 +36,17 @@ def translate(kind: Kind, text: str) -> str:
 
 
 def explain(problem: str) -> str:
-    """The start of llguidance's message, which goes on to quote the grammar."""
+    """The start of llguidance's error message, without the part that quotes the grammar."""
     return " ".join(problem.replace("<non-verbose/>", "").split("\n\n")[0].split())[:300].rstrip(".")
 
 
 def _from_gbnf(text: str) -> list[str]:
-    """The forms to try, best first."""
+    """Translations of a GBNF or Lark grammar to try, best first."""
     if gbnf_to_lark.is_lark_syntax(text):
         return [LLMatcher.grammar_from_lark(text)]
     lark = gbnf_to_lark.gbnf_to_lark(text)
-    # Lark's terminals take all that they can, so that `word "ing"` never gets to its end. Within a single terminal
-    # there is no such fault, and a grammar with no recursion can be one.
+    # Lark's lexer is greedy, so in `word "ing"` the word would swallow the suffix. That cannot happen within a single
+    # terminal, and a grammar with no recursion can be written as one.
     as_one_terminal = re.sub(r"(?m)^start:", "start: START\nSTART:", lark, count=1)
     return [LLMatcher.grammar_from_lark(each) for each in (as_one_terminal, lark)]
 

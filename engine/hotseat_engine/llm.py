@@ -52,8 +52,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Loads a hub model or a folder. `settings` are the fields of spec.model and spec.engine, in snake_case."""
-        of_model = {name: settings.pop(name) for name in list(settings) if name in ModelSettings.model_fields}
-        spec = parse_spec({"model": {**of_model, "source": os.fspath(model)}, "engine": settings})
+        model_settings = {name: settings.pop(name) for name in list(settings) if name in ModelSettings.model_fields}
+        spec = parse_spec({"model": {**model_settings, "source": os.fspath(model)}, "engine": settings})
         cache = WeightCache()
         prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
         self._engine = Embedder(prepared) if prepared.config.pooling else Engine(prepared)
@@ -73,7 +73,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Ends any processes that hold parts of the model. It takes no requests after that."""
+        """Ends the processes of any worker ranks. The LLM takes no requests afterwards."""
         if not self._is_closed:
             self._is_closed = True
             self._engine.close()
@@ -88,7 +88,7 @@ class LLM:
 
     @property
     def adapters(self) -> list[str]:
-        """The names of those that are loaded."""
+        """The names of the loaded adapters."""
         return list(self._adapters)
 
     def load_adapter(self, name: str, source: str | os.PathLike[str], revision: str | None = None) -> None:
@@ -104,13 +104,13 @@ class LLM:
         assert isinstance(self._engine, Engine)
         self._engine.load_adapter(info.key, tensors)
         before, self._adapters[name] = self._adapters.get(name), info
-        self._let_go(before)
+        self._unload_if_unused(before)
 
     def unload_adapter(self, name: str) -> None:
-        """Streams that have begun with it still end with it."""
+        """Streams that have already begun with the adapter keep it until they end."""
         self._check_open()
         self._adapter(name)
-        self._let_go(self._adapters.pop(name))
+        self._unload_if_unused(self._adapters.pop(name))
 
     def embed(
         self, inputs: Sequence[Prompt], dimensions: int | None = None, truncate: bool = False
@@ -121,8 +121,8 @@ class LLM:
         if isinstance(inputs, str):
             raise RequestError("embed takes a list of texts, not one string.", "inputs")
         vectors.check_dimensions(self._prepared, dimensions)
-        most_tokens, params = self._prepared.plan.max_model_len if truncate else None, SamplingParams()
-        prompts = vectors.tokenize_inputs(self._prepared, self.tokenizer, inputs, most_tokens)
+        max_tokens, params = self._prepared.plan.max_model_len if truncate else None, SamplingParams()
+        prompts = vectors.tokenize_inputs(self._prepared, self.tokenizer, inputs, max_tokens)
         requests = [Request(next(self._ids), prompt, params) for prompt in prompts]
         found = {delta.request_id: delta.embedding or b"" for delta in self._run(requests)}
         return vectors.as_matrix(self._prepared, [found[request.id] for request in requests], dimensions)
@@ -172,8 +172,8 @@ class LLM:
             raise RequestError(f"The adapter {name!r} is not loaded. Loaded: {loaded}.", "adapter")
         return self._adapters[name]
 
-    def _let_go(self, adapter: AdapterInfo | None) -> None:
-        # Two names may have the same weights.
+    def _unload_if_unused(self, adapter: AdapterInfo | None) -> None:
+        # Two names with the same weights share one key in the engine.
         if adapter is not None and all(each.key != adapter.key for each in self._adapters.values()):
             assert isinstance(self._engine, Engine)
             self._engine.unload_adapter(adapter.key)
@@ -210,11 +210,11 @@ def _completion(request: Request, deltas: Sequence[Delta]) -> Completion:
     samples = [delta.sample for delta in deltas if delta.sample is not None]
     text = "".join(delta.text for delta in deltas)
     return Completion(
-        text,
-        samples,
-        last.finish_reason,
-        request.prompt,
-        last.cached_tokens,
-        last.stop_reason,
-        deltas[0].prompt_samples,
+        text=text,
+        samples=samples,
+        finish_reason=last.finish_reason,
+        prompt_tokens=request.prompt,
+        cached_tokens=last.cached_tokens,
+        stop_reason=last.stop_reason,
+        prompt_samples=deltas[0].prompt_samples,
     )

@@ -93,8 +93,8 @@ def temperature(logits, s, *_):
 
 
 def top_nsigma(logits, s, *_):
-    least = max(logits.values()) - s.nsigma * statistics.pstdev(logits.values())
-    return only(logits, (token for token in logits if logits[token] >= least)) if s.nsigma else logits
+    threshold = max(logits.values()) - s.nsigma * statistics.pstdev(logits.values())
+    return only(logits, (token for token in logits if logits[token] >= threshold)) if s.nsigma else logits
 
 
 def tfs(logits, s, *_):

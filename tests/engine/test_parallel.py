@@ -39,6 +39,14 @@ def assert_same(found, expected):
     assert [sample.logprob for samples in found for sample in samples] == pytest.approx(logprobs, abs=1e-3)
 
 
+def holds_memory(process):
+    """An exiting process gives up its memory and its sockets a moment before it stops running."""
+    try:
+        return process.memory_info().rss > 0
+    except psutil.NoSuchProcess:
+        return False
+
+
 async def generate(engine):
     samples = [[] for _ in PROMPTS]
     async for index, delta in engine.generate([(prompt, greedy(8)) for prompt in PROMPTS]):
@@ -97,12 +105,13 @@ def test_a_dead_rank_fails_even_an_idle_engine_and_a_dead_engine_takes_its_ranks
             engine, died = await launcher.load(sharded, no_progress), asyncio.Event()
             engine.on_death = died.set
             ranks = psutil.Process(launcher._standby.pid).children(recursive=True)
+            assert [*map(holds_memory, ranks)] == [True, True]
             os.kill(ranks[victim].pid, signal.SIGKILL)
             await asyncio.wait_for(died.wait(), 20)
             with pytest.raises(EngineGone, match=["was killed", "Rank 1 of the model was killed"][victim]):
                 await generate(engine)
             await engine.stop("done")
-            assert not [each for each in ranks if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+            assert not any(map(holds_memory, ranks))
 
     asyncio.run(run())
 

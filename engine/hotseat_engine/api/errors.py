@@ -47,7 +47,7 @@ class RequestError(ValueError):
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to go inside one of our sentences."""
+    """Another library's error as one short line, to be quoted in one of our messages."""
     return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
 
 
@@ -58,6 +58,6 @@ def size_text(size: float) -> str:
 
 
 def need_text(size: float) -> str:
-    """Rounded up, so that whoever gives this much gives enough."""
+    """A required size, rounded up so that providing the amount shown is enough."""
     step = 2**30 / 10 if size >= 2**30 else 2**20
     return size_text(math.ceil(size / step) * step)

@@ -17,26 +17,26 @@ SAMPLER_ORDER = (
     *("tfs", "eta_cutoff", "epsilon_cutoff", "typical_p", "quadratic", "xtc"),
 )
 
-_WHOLE = 2**63 - 1
-# Far past any useful value, and small enough that no chain of samplers overflows.
+_MAX_INT64 = 2**63 - 1
+# This is far past any useful value, and small enough that no chain of samplers overflows.
 _LARGE = 1e6
-# The least and the most of each number. Whole bounds mean a whole number.
+# The minimum and the maximum of each number. A field with integer bounds must be an integer.
 _RANGES: Mapping[str, tuple[float, float]] = {
-    "max_tokens": (0, _WHOLE),
-    "min_tokens": (0, _WHOLE),
+    "max_tokens": (0, _MAX_INT64),
+    "min_tokens": (0, _MAX_INT64),
     "temperature": (0.0, _LARGE),
-    "top_k": (-_WHOLE, _WHOLE),
+    "top_k": (-_MAX_INT64, _MAX_INT64),
     "top_p": (0.0, 1.0),
-    "seed": (-_WHOLE - 1, 2**64 - 1),
+    "seed": (-_MAX_INT64 - 1, 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
-    "priority": (-_WHOLE, _WHOLE),
+    "priority": (-_MAX_INT64, _MAX_INT64),
     "dry_multiplier": (0.0, _LARGE),
     "dry_base": (0.0, 1000.0),
     "dry_allowed_length": (0, 256),
-    "dry_range": (0, _WHOLE),
+    "dry_range": (0, _MAX_INT64),
     "repetition_penalty": (1 / _LARGE, _LARGE),
-    "repetition_range": (0, _WHOLE),
+    "repetition_range": (0, _MAX_INT64),
     "repetition_slope": (0.0, 100.0),
     "frequency_penalty": (-100.0, 100.0),
     "presence_penalty": (-100.0, 100.0),
@@ -61,14 +61,14 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "mirostat_eta": (0.0, 100.0),
 }
 _OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs"})
-# The most entries of each list, and for strings the most characters in one.
-_STRINGS: Mapping[str, tuple[int, int]] = {
+# For each list of strings, the maximum number of entries and of characters in each.
+_STRING_LIMITS: Mapping[str, tuple[int, int]] = {
     "stop": (MAX_STOPS, MAX_STOP_LENGTH),
     "banned_strings": (MAX_BANNED_STRINGS, 256),
     "dry_sequence_breakers": (256, 256),
 }
-_MOST_ENTRIES: Mapping[str, int] = {"token_ban_ranges": 256, "banned_sequences": 4096}
-_MOST_RANGED_BANS = 1 << 18
+_MAX_ENTRIES: Mapping[str, int] = {"token_ban_ranges": 256, "banned_sequences": 4096}
+_MAX_RANGED_BANS = 1 << 18
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -83,7 +83,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: int = 0
     """0 or less keeps every token."""
     top_p: float = 1.0
-    """Keeps the fewest tokens that hold this share of what top_k left."""
+    """Keeps the fewest tokens that hold this share of the probability that top_k left."""
     seed: int | None = None
     stop: Sequence[str] = ()
     """The text ends before the first of these."""
@@ -92,15 +92,15 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     shown_tokens: Sequence[int] = ()
-    """Special tokens that are part of the text all the same."""
+    """Special tokens that appear in the text even with skip_special_tokens."""
     logprobs: int | None = None
     """Report each token's logprob, and this many of the likeliest tokens: the model's own, before any sampler."""
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens. Such a prompt takes nothing from the prefix cache."""
     priority: int = 0
-    """Lower goes first, and takes the room of higher."""
+    """A request with a lower number is scheduled first, and may preempt one with a higher number."""
     cache_salt: str = ""
-    """Only requests with the same salt share a prefix."""
+    """Only requests with the same salt share blocks in the prefix cache."""
     adapter: str | None = None
     """The key of a loaded LoRA adapter or soft prompt."""
 
@@ -112,7 +112,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Tokens, the first position of the output at which they are banned, and for how many positions."""
     banned_sequences: Sequence[Sequence[int]] = ()
     banned_strings: Sequence[str] = ()
-    """In any case. Output that completes one is taken back, and sampled again."""
+    """These match in any letter case. Output that completes one is taken back and sampled again."""
 
     sampler_order: Sequence[str] = ()
     """Names from SAMPLER_ORDER. Those left out follow, in that order."""
@@ -150,30 +150,36 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         for field, (low, high) in _RANGES.items():
-            value, whole = getattr(self, field), isinstance(low, int)
+            value, is_integer = getattr(self, field), isinstance(low, int)
             if value is None and field in _OPTIONAL:
                 continue
-            if not isinstance(value, int if whole else int | float) or not low <= value <= high:
-                raise _must(field, _describe(low, high))
-        for field, (most, longest) in _STRINGS.items():
+            if not isinstance(value, int if is_integer else int | float) or not low <= value <= high:
+                raise _invalid(field, _describe(low, high))
+        for field, (max_count, max_length) in _STRING_LIMITS.items():
             texts = getattr(self, field)
-            if isinstance(texts, str) or len(texts) > most or not all(0 < len(text) <= longest for text in texts):
-                raise _must(field, f"a list of at most {most} strings, each of 1 to {longest} characters")
-        for field, most in _MOST_ENTRIES.items():
-            if len(getattr(self, field)) > most:
-                raise _must(field, f"a list of at most {most}")
+            if (
+                isinstance(texts, str)
+                or len(texts) > max_count
+                or not all(0 < len(text) <= max_length for text in texts)
+            ):
+                raise _invalid(field, f"a list of at most {max_count} strings, each of 1 to {max_length} characters")
+        for field, max_count in _MAX_ENTRIES.items():
+            if len(getattr(self, field)) > max_count:
+                raise _invalid(field, f"a list of at most {max_count}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise _must("min_tokens", f"at most max_tokens, which is {self.max_tokens}")
+            raise _invalid("min_tokens", f"at most max_tokens, which is {self.max_tokens}")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
-            raise _must("logit_bias", "between -100 and 100")
-        if not all(0 <= start <= _WHOLE and 0 <= length <= _WHOLE for _, start, length in self.token_ban_ranges):
-            raise _must("token_ban_ranges", "a list of [token ids, start, length], with no negative number")
-        if sum(len(tokens) for tokens, _, _ in self.token_ban_ranges) > _MOST_RANGED_BANS:
-            raise _must("token_ban_ranges", f"of at most {_MOST_RANGED_BANS} token ids in all")
+            raise _invalid("logit_bias", "between -100 and 100")
+        if not all(
+            0 <= start <= _MAX_INT64 and 0 <= length <= _MAX_INT64 for _, start, length in self.token_ban_ranges
+        ):
+            raise _invalid("token_ban_ranges", "a list of [token ids, start, length], with no negative number")
+        if sum(len(tokens) for tokens, _, _ in self.token_ban_ranges) > _MAX_RANGED_BANS:
+            raise _invalid("token_ban_ranges", f"of at most {_MAX_RANGED_BANS} token ids in all")
         if not all(self.banned_sequences):
-            raise _must("banned_sequences", "a list of lists that are not empty")
+            raise _invalid("banned_sequences", "a list of lists that are not empty")
         if not set(self.sampler_order) <= set(SAMPLER_ORDER) or len(set(self.sampler_order)) < len(self.sampler_order):
-            raise _must("sampler_order", f"a list of different names among {', '.join(SAMPLER_ORDER)}")
+            raise _invalid("sampler_order", f"a list of different names among {', '.join(SAMPLER_ORDER)}")
 
     def token_lists(self) -> Iterator[tuple[str, Collection[int]]]:
         """Every list of token ids, with its field."""
@@ -183,13 +189,13 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         yield from (("banned_sequences", tokens) for tokens in self.banned_sequences)
 
 
-def _must(field: str, rule: str) -> RequestError:
+def _invalid(field: str, rule: str) -> RequestError:
     return RequestError(f"{field} must be {rule}.", field)
 
 
 def _describe(low: float, high: float) -> str:
     if not isinstance(low, int):
         return f"between {low:g} and {high:g}"
-    if high < _WHOLE:
+    if high < _MAX_INT64:
         return f"a whole number from {low} to {high}"
     return "a 64-bit integer" if low < 0 else f"a whole number from {low}"

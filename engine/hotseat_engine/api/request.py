@@ -36,7 +36,7 @@ class Delta(Struct, frozen=True, array_like=True):
     sample: Sample | None
     """None if max_tokens is 0, or if the finish reason is "error"."""
     text: str
-    """What can now be shown. It lags while a character is incomplete or a stop string may be starting."""
+    """The text that can now be shown. It lags while a character is incomplete or a stop string may be starting."""
     finish_reason: FinishReason | None
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-# Enough of the prompt for a decoder to know that the output's first space does not start a text.
+# The decoder is given this much of the prompt. With none, it would strip the space that the output starts with.
 _CONTEXT_TOKENS = 4
 
 
@@ -40,30 +40,31 @@ class TextStream:
         self._undecoded.append(token)
         try:
             text = self._decoder.step(self._tokenizer, token)
-        except Exception:  # raised bare, when an invalid byte changes how the bytes before it are read
+        except Exception:  # `tokenizers` raises a bare one when an invalid byte changes how earlier bytes decode.
             self._decoder = self._decoder_after(self._undecoded)
             text = self._decode(self._undecoded)
         if text is None:
             return ""
         self._undecoded.clear()
-        return self._up_to_stop(text)
+        return self._release_up_to_stop(text)
 
     def finish(self) -> str:
-        """What was waiting for a character or a stop string that never got completed."""
+        """The text that was held back for a character or a stop string that was never completed."""
         if self.stopped is not None:
             return ""
-        return self._up_to_stop(self._decode(self._undecoded)) + self._withheld
+        return self._release_up_to_stop(self._decode(self._undecoded)) + self._withheld
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _decoder_after(self, tokens: Sequence[int]) -> DecodeStream:
-        # After a broken character the decoder would take the context itself for new text. The cut may be what broke it.
+        # If the context ends in a broken character, the decoder returns the context itself as new text. A context that
+        # starts in the middle of a character can cause that, so longer ones are tried too.
         contexts = (list(tokens[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
-        whole = (context for context in contexts if not self._decode(context).endswith("\ufffd"))
-        return DecodeStream(ids=next(whole, []), skip_special_tokens=False)
+        intact = (context for context in contexts if not self._decode(context).endswith("\ufffd"))
+        return DecodeStream(ids=next(intact, []), skip_special_tokens=False)
 
-    def _up_to_stop(self, new_text: str) -> str:
+    def _release_up_to_stop(self, new_text: str) -> str:
         old, text, self._withheld = len(self._withheld), self._withheld + new_text, ""
         if not self._stops:
             return text

@@ -1,7 +1,7 @@
 """Text and chat messages to tokens, with no torch.
 
 `transformers` decides what a checkpoint's tokenizer is, once, while the model is prepared. It is slow to import and
-brings torch with it, so every other process gets the outcome as data.
+brings torch with it, so every other process gets the result as a TokenizerData.
 """
 
 import bisect
@@ -37,7 +37,7 @@ class Tokenizer:
     """Its methods may be slow, and may be called from several threads."""
 
     def __init__(self, data: TokenizerData, context: int) -> None:
-        """`context` is the most tokens that the model takes."""
+        """`context` is the model's context length, in tokens."""
         self.data = data
         self.backend = tokenizers.Tokenizer.from_str(data.definition)
         self.vocab_size: int = self.backend.get_vocab_size()
@@ -57,7 +57,7 @@ class Tokenizer:
         """Raises RequestError for a text that is far too long for the model."""
         size = 8 * self._context
         while size < len(text):
-            # Tokenizing takes hundreds of bytes for each character, so a huge text is first tried by its start.
+            # Tokenizing takes hundreds of bytes for each character, so a huge text's prefix is tried first.
             if (count := len(self.encode_all(text[:size], False))) > 2 * self._context:
                 problem = f"This model's context holds {self._context} tokens, but the prompt has over {count}."
                 raise RequestError(problem, "prompt", "context_length_exceeded")
@@ -65,7 +65,7 @@ class Tokenizer:
         return self.encode_all(text, add_special_tokens)
 
     def encode_end(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Like `encode`, but of a text that is far too long it gives the start tokens and more than a context's end."""
+        """Like `encode`, but a text that is far too long gives the start tokens and over a context of its end."""
         size = 8 * self._context
         while size < len(text):
             if len(tokens := self.encode_all(text[-size:], False)) > 2 * self._context:
@@ -77,7 +77,7 @@ class Tokenizer:
     def encode_all(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # A text that spells out its BOS must not get a second one.
         add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
-        # The batch form is the one that lets other threads run.
+        # Only the batch call releases the GIL.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -97,12 +97,12 @@ class Tokenizer:
         try:
             text = render_chat(self.data, messages, **options)
             text.encode()
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"The chat template refused the messages: {one_line(error)}.", "messages") from None
         return text
 
     def warm_up(self) -> None:
-        """Imports what templates need and compiles this one, which would cost the first chat a second."""
+        """Imports what templates need and compiles the chat template, which would cost the first chat a second."""
         with contextlib.suppress(RequestError):
             self.encode_chat([{"role": "user", "content": "Hello"}])
 
@@ -113,7 +113,7 @@ class Tokenizer:
         return self._bytes[token]
 
     def tokens_containing(self, texts: Iterable[str]) -> set[int]:
-        """The ordinary tokens that have one of the texts in them, in any case."""
+        """The ordinary tokens that contain one of the texts, ignoring case."""
         vocabulary, starts = self._vocabulary
         needles = {text.casefold() for text in texts if text and "\0" not in text}
         found = (match.start() for needle in needles for match in re.finditer(re.escape(needle), vocabulary))
@@ -130,7 +130,7 @@ class Tokenizer:
         return bool(bos and text.startswith(bos))
 
     def _find_bytes(self, token: int) -> bytes:
-        # Twice, since a decoder may strip the space that a text starts with.
+        # The token is also decoded twice in a row, since a decoder may strip the space that a text starts with.
         once, twice = (self.backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
         if "\ufffd" not in once:
             return str(twice[len(once) :]).encode()
@@ -154,7 +154,7 @@ def render_chat(
 ) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    # Every parameter is named, so that a variable cannot pass for one.
+    # Every parameter is given here, so that a template variable of the same name cannot set one.
     texts = render_jinja_template(
         conversations=[[dict(message) for message in messages]],
         tools=tools,

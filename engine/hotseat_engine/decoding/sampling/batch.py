@@ -23,13 +23,16 @@ from hotseat_kernels.sampling import NO_TOKEN
 
 logger = logging.getLogger(__name__)
 
-# Top-p looks at this many tokens first, and at more only if they hold too little. That is rare, and sorting is slow.
+# Sorting is slow, so top-p first looks at only this many tokens. It takes more in the rare case that they fall short.
 _FIRST_CANDIDATES = 128
+# `_fast_topk` folds a row of logits into a matrix with this many rows.
 _FOLDS = 32
 
 
 @dataclass(frozen=True, slots=True)
 class Draw:
+    """How to sample one row of logits."""
+
     params: SamplingParams
     seed: int
     position: int
@@ -43,11 +46,11 @@ class Draw:
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-    """One sample for each float32 row, or None where the row holds NaN or has no finite best, or its chain failed."""
+    """One sample for each float32 row, or None if the row has NaN or no finite maximum, or its chain failed."""
     groups: defaultdict[tuple[Callable[[Tensor, Sequence[Draw]], Tensor], int], list[int]] = defaultdict(list)
     for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
         if math.isfinite(peak):
-            # Tokens with equal logits may come in another order for another k, so each k goes by itself.
+            # The order of tied tokens depends on k, so rows are grouped by k to keep a pick independent of the batch.
             method = _method(draw, logits.shape[1])
             groups[method, draw.params.top_k if method is _top_k else 0].append(row)
 
@@ -62,7 +65,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
 
 
 def score(logits: Tensor, tokens: Sequence[int], count: int) -> list[Sample] | None:
-    """Each row's logprob for its token, with the `count` likeliest. None if a row is not a number."""
+    """Each row's logprob for its token, with the `count` likeliest. None if a row has NaN or no finite maximum."""
     if not logits.amax(-1).isfinite().all():
         return None
     logprobs = finite_logprobs(logits)
@@ -78,7 +81,7 @@ def chained_pick(logits: NDArray[np.float32], draw: Draw) -> int:
     try:
         with draw.chain.assuming(draw.drafts):
             return draw.chain.pick(logits, draw.uniform(), draw.uniform("coin"))
-    except Exception:  # a fault of ours, but one request's settings must not end the others
+    except Exception:  # This is a bug of ours, but one request's settings must not end the other requests.
         logger.exception("A request's samplers failed")
         return NO_TOKEN
 
@@ -113,32 +116,34 @@ def _greedy(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _unfiltered(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    mass = _running_mass(logits, draws)
+    mass = _cumulative_mass(logits, draws)
     return _pick(mass, mass[:, -1:], draws)
 
 
 def _top_k(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    best, tokens = _best(logits, draws[0].params.top_k)
-    mass = _running_mass(best, draws)
+    best, tokens = _fast_topk(logits, draws[0].params.top_k)
+    mass = _cumulative_mass(best, draws)
     return tokens.gather(1, _pick(mass, mass[:, -1:] * _column([draw.params.top_p for draw in draws], logits), draws))
 
 
 def _top_p(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    wanted = _running_mass(logits, draws)[:, -1:] * _column([draw.params.top_p for draw in draws], logits)
-    return _holding(logits, wanted, draws, _FIRST_CANDIDATES)
+    target_mass = _cumulative_mass(logits, draws)[:, -1:] * _column([draw.params.top_p for draw in draws], logits)
+    return _top_p_among_best(logits, target_mass, draws, _FIRST_CANDIDATES)
 
 
-def _holding(logits: Tensor, wanted: Tensor, draws: Sequence[Draw], width: int) -> Tensor:
-    best, tokens = _best(logits, min(width, logits.shape[1]))
-    mass = _running_mass(best, draws)
-    picked = tokens.gather(1, _pick(mass, wanted, draws))
-    if width < logits.shape[1] and (short := (mass[:, -1] < wanted[:, 0]).nonzero().flatten().tolist()):
-        picked[short] = _holding(logits[short], wanted[short], [draws[row] for row in short], 16 * width)
+def _top_p_among_best(logits: Tensor, target_mass: Tensor, draws: Sequence[Draw], width: int) -> Tensor:
+    best, tokens = _fast_topk(logits, min(width, logits.shape[1]))
+    mass = _cumulative_mass(best, draws)
+    picked = tokens.gather(1, _pick(mass, target_mass, draws))
+    if width < logits.shape[1] and (uncovered := (mass[:, -1] < target_mass[:, 0]).nonzero().flatten().tolist()):
+        picked[uncovered] = _top_p_among_best(
+            logits[uncovered], target_mass[uncovered], [draws[row] for row in uncovered], 16 * width
+        )
     return picked
 
 
-def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`, which is slow on a CPU. In a folded row, the best tokens are in the columns with the best peaks."""
+def _fast_topk(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Does what `topk` does slowly on a CPU. A folded row's best tokens are in the columns with the best maxima."""
     rows, width = logits.shape
     if width % _FOLDS or 4 * count * _FOLDS > width:
         return logits.topk(count)
@@ -148,21 +153,21 @@ def _best(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best, tokens.gather(1, places)
 
 
-def _running_mass(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Running sums of the probabilities after temperature, scaled so that the best token has 1."""
+def _cumulative_mass(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Cumulative sums of the probabilities after temperature, scaled so that the best token has 1."""
     temperatures = _column([draw.params.temperature for draw in draws], logits, torch.float32)
     return (logits - logits.amax(-1, keepdim=True)).div_(temperatures).exp_().cumsum(-1, dtype=torch.float64)
 
 
-def _pick(mass: Tensor, wanted: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Draws a column from the fewest leading ones that hold the wanted mass."""
-    last = torch.searchsorted(mass, wanted.contiguous()).clamp_(max=mass.shape[1] - 1)
+def _pick(mass: Tensor, target_mass: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Draws an index from the shortest prefix of each row that holds the target mass."""
+    last = torch.searchsorted(mass, target_mass.contiguous()).clamp_(max=mass.shape[1] - 1)
     target = mass.gather(1, last) * _column([draw.uniform() for draw in draws], mass)
     return torch.searchsorted(mass, target, right=True).minimum(last)
 
 
-def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=beside.device).unsqueeze(1)
+def _column(values: Sequence[float], like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=like.device).unsqueeze(1)
 
 
 def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:

@@ -1,6 +1,6 @@
 """One request's bans and samplers, in the order that it asked for. They work on its own row, on the host.
 
-The common ones can also be put as edits to a few logits, which a GPU makes before it samples.
+Biases, bans and penalties can also be given as edits to a few logits, which a GPU applies before it samples.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotseat_engine.api.params import SAMPLER_ORDER, SamplingParams
-from hotseat_engine.decoding.sampling.steps import (
-    STEPS,
+from hotseat_engine.decoding.sampling.samplers import (
+    SAMPLERS,
     Candidates,
     Changes,
     Context,
@@ -25,8 +25,8 @@ from hotseat_engine.decoding.sampling.steps import (
 
 _BATCHED = ("temperature", "top_k", "top_p")
 _ON_DEVICE = ("penalties", *_BATCHED, "min_p")
-# Finite, so that a grammar overrules it.
-_BAN = -1e30
+# This is finite, so that a token can still be drawn if a grammar allows only banned ones.
+_BAN_BIAS = -1e30
 _BEFORE_MIROSTAT = ("dry", "penalties", "temperature")
 # Mirostat 1 fits Zipf's law to this many of the likeliest tokens.
 _ZIPF_TOKENS = 100
@@ -34,19 +34,22 @@ _ZIPF_TOKENS = 100
 
 def needs_chain(params: SamplingParams) -> bool:
     """False if the batched path does all that the request asks for."""
-    steps = _steps_in_use(params)
+    samplers = _samplers_in_use(params)
     bans = (params.banned_tokens, params.token_ban_ranges, params.banned_sequences, params.banned_strings)
     others = (params.grammar, params.logit_bias, params.min_tokens, params.skew, params.mirostat_mode)
     dynamic = params.dynatemp_min or params.dynatemp_max
-    return steps != [name for name in _BATCHED if name in steps] or any((*bans, *others, dynamic))
+    return samplers != [name for name in _BATCHED if name in samplers] or any((*bans, *others, dynamic))
 
 
 class Edits(NamedTuple):
+    """Changes to one row of logits, in the order that they apply."""
+
     before: list[Changes]
-    """Added to the logits."""
+    """Biases and bans, which are added."""
     scaled: list[Changes]
-    """Then these divide positive logits, and multiply negative ones."""
+    """The repetition penalty, which divides positive logits and multiplies negative ones."""
     after: list[Changes]
+    """The frequency and presence penalties, which are added."""
 
 
 class Chain:
@@ -57,16 +60,16 @@ class Chain:
         end_tokens: Collection[int],
         token_bytes: Callable[[int], bytes],
     ) -> None:
-        """`tokens` is the prompt. Its owner appends each pick, and may take the last ones back."""
+        """`tokens` starts as the prompt. The caller appends each pick to that list, and may take the last ones back."""
         self.allowed: NDArray[np.bool_] | None = None
         """What a grammar allows next. It overrules the bans if they leave nothing."""
         self._params, self._tokens, self._token_bytes = params, tokens, token_bytes
         self._prompt_length = len(tokens)
-        steps = _steps_in_use(params)
-        self._steps = [STEPS[name][0] for name in steps]
+        samplers = _samplers_in_use(params)
+        self._samplers = [SAMPLERS[name][0] for name in samplers]
         rare = (params.skew, params.mirostat_mode, params.dynatemp_min, params.dynatemp_max, params.banned_strings)
-        self.needs_host = any(rare) or steps != [name for name in _ON_DEVICE if name in steps]
-        """If not, `edits` and `allowed` leave only what the kernels' sampler does."""
+        self.needs_host = any(rare) or samplers != [name for name in _ON_DEVICE if name in samplers]
+        """If false, applying `edits` and `allowed` and then calling the kernels' sampler does all that is asked for."""
         self._history = np.array(tokens, np.int64)
         self._biased = np.array(list(params.logit_bias), np.int64)
         self._biases = np.array(list(params.logit_bias.values()), np.float64)
@@ -94,7 +97,7 @@ class Chain:
             self._history = self._history[:length]
 
     def candidates(self, logits: NDArray[np.float32], coin: float) -> Candidates:
-        """What is left to draw from. The best logit must be finite."""
+        """Applies the bans and the samplers, and returns what is left to draw from. The best logit must be finite."""
         tokens = np.flatnonzero(logits > -np.inf if self.allowed is None else self.allowed)
         candidates = Candidates(tokens, logits[tokens].astype(np.float64).clip(min=-1e30))
         candidates.add(self._biased, self._biases)
@@ -103,8 +106,8 @@ class Chain:
         if banned := self._banned_here():
             candidates.drop(np.array(banned))
         context = Context(self._params, self._tokens, self._prompt_length, self._token_bytes, coin)
-        for step in self._steps:
-            step(candidates, context)
+        for sampler in self._samplers:
+            sampler(candidates, context)
         if self._params.mirostat_mode:
             self._limit_surprise(candidates, len(logits))
         return candidates
@@ -123,7 +126,7 @@ class Chain:
         return int(candidates.tokens[index])
 
     def edits(self, drafts: Sequence[int] = ()) -> Edits:
-        """It is called for each row of each step, so it spends no call to numpy on what the request does not use."""
+        """This runs for every row of every step, so it makes no numpy call for what the request does not use."""
         if drafts:
             with self.assuming(drafts):
                 return self.edits()
@@ -135,7 +138,7 @@ class Chain:
             bans.append(np.array(here, np.int64))
         if bans:
             banned = np.unique(np.concatenate(bans))
-            before.append((banned, np.full(len(banned), _BAN)))
+            before.append((banned, np.full(len(banned), _BAN_BIAS)))
         params, history = self._params, self._history
         scaled = [repetition_factors(params, history)] if params.repetition_penalty != 1 else []
         return Edits(before, scaled, [*count_penalties(params, history, self._prompt_length)])
@@ -145,7 +148,7 @@ class Chain:
         return len(self._tokens) - self._prompt_length
 
     def _permitted(self, vocab_size: int) -> NDArray[np.bool_] | None:
-        """The lists of bans may be long, so they are gone through only when one starts or ends."""
+        """A mask of the tokens that are not banned. Bans may be long, so it is rebuilt only when one starts or ends."""
         active = [self._output_length in positions for _, positions in self._bans]
         if active != self._mask[0]:
             permitted = np.ones(vocab_size, np.bool_)
@@ -155,6 +158,7 @@ class Chain:
         return self._mask[1]
 
     def _banned_here(self) -> list[int]:
+        """Tokens that would complete a banned sequence, or that were taken back from this position."""
         tokens = self._tokens
         completing = [
             each[-1]
@@ -164,6 +168,7 @@ class Chain:
         return [*completing, *self._rejected.get(len(tokens), ())]
 
     def _limit_surprise(self, candidates: Candidates, vocab_size: int) -> None:
+        """Mirostat's truncation."""
         bound = self._bounds[self._output_length] * math.log(2)
         if self._params.mirostat_mode == 2:
             candidates.keep(-candidates.logprobs() <= bound)
@@ -177,6 +182,6 @@ class Chain:
             candidates.keep_best(max(int(math.exp(min(log_count, 30))), 1))
 
 
-def _steps_in_use(params: SamplingParams) -> list[str]:
+def _samplers_in_use(params: SamplingParams) -> list[str]:
     order = _BEFORE_MIROSTAT if params.mirostat_mode else dict.fromkeys((*params.sampler_order, *SAMPLER_ORDER))
-    return [name for name in order if STEPS[name][1](params)]
+    return [name for name in order if SAMPLERS[name][1](params)]

@@ -1,4 +1,4 @@
-"""Holds outputs to their grammars. The work is done on threads, so that a slow grammar delays only its own request."""
+"""Token masks for constrained decoding. They are made on threads, so a slow grammar delays only its own request."""
 
 import threading
 from collections.abc import Collection
@@ -15,12 +15,12 @@ _THREADS = 8
 
 
 class Matchers:
-    """What an engine's matchers share. It starts no thread and builds nothing until there is one."""
+    """What an engine's matchers share. It starts no thread and builds nothing until a request has a grammar."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int]) -> None:
         self.vocab_size = vocab_size
-        """The model's. Its tokenizer may have more tokens, or fewer."""
-        # Apart, so that grammars which are slow to compile do not hold up those that run.
+        """The number of the model's logits. Its tokenizer may have more tokens, or fewer."""
+        # There are two pools, so that grammars which are slow to compile do not hold up those that are running.
         self.compiling = ThreadPoolExecutor(_THREADS // 4, "compile")
         self.matching = ThreadPoolExecutor(_THREADS, "match")
         self._arguments = tokenizer.data.definition, max(vocab_size, tokenizer.vocab_size), sorted(eos_tokens) or None
@@ -35,11 +35,13 @@ class Matchers:
 
 
 class Matcher:
+    """One request's position in its grammar."""
+
     def __init__(self, shared: Matchers, grammar: str) -> None:
         self._shared = shared
         self._matcher: LLMatcher
         self.allowed: Future[NDArray[np.bool_]] = shared.compiling.submit(self._start, grammar)
-        """Which tokens may come next. It raises if the grammar is wrong, or too complex."""
+        """Which tokens may come next. Its result raises if the grammar is invalid or too complex."""
 
     def accept(self, token: int) -> None:
         self.allowed = self._shared.matching.submit(self._advance, [token], 0)

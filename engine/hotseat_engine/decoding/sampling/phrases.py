@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 
 class Phrases:
-    """Each method takes the bytes of those tokens, and is called after every new one."""
+    """Each method takes the bytes of each token that is still held back, and is called after every new token."""
 
     def __init__(self, phrases: Sequence[str]) -> None:
         self._phrases = sorted({phrase.casefold() for phrase in phrases})
 
     def find(self, pieces: Sequence[bytes]) -> int | None:
-        """The piece in which a banned string starts."""
+        """The index of the piece in which a banned string starts, or None if there is no banned string."""
         text = _text(pieces)
         if not (found := [phrase for phrase in self._phrases if phrase in text]):
             return None
@@ -20,7 +20,7 @@ class Phrases:
         return next(start for start in starts if any(phrase in _text(pieces[start:]) for phrase in found))
 
     def count_safe(self, pieces: Sequence[bytes]) -> int:
-        """How many leading pieces can no longer become part of one."""
+        """How many leading pieces can no longer become part of a banned string."""
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         # For each character, and for one that is not complete yet, the piece that holds its first byte.
         text, origins, began = "", [], 0

@@ -12,14 +12,16 @@ from hotseat_engine.api.params import GREEDY_BELOW, SamplingParams
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Changes = tuple[Ints, Floats]
-"""Tokens, and a number for each."""
+"""Token ids, and an amount or a factor for each."""
 
-_DRY_MOST_EXPONENT = 32
-_DRY_MOST_PENALTY = 1e30
+_DRY_MAX_EXPONENT = 32
+_DRY_MAX_PENALTY = 1e30
 
 
 @dataclass(slots=True)
 class Candidates:
+    """The tokens that may still be drawn, and their logits."""
+
     tokens: Ints
     """Ascending."""
     logits: Floats
@@ -37,23 +39,23 @@ class Candidates:
         return float(-(np.exp(logprobs) * logprobs).sum())
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
-        """If none is wanted, the best stays."""
+        """Keeps the wanted tokens, or the best token if none is wanted."""
         kept = wanted if wanted.any() else [self.logits.argmax()]
         self.tokens, self.logits = self.tokens[kept], self.logits[kept]
 
     def keep_best(self, count: int) -> None:
-        """Ties stay."""
+        """Keeps the `count` best tokens, and any that tie with the last of them."""
         if count < len(self.logits):
             self.keep(self.logits >= np.partition(self.logits, -count)[-count])
 
     def find(self, tokens: Ints) -> tuple[Ints, NDArray[np.bool_]]:
-        """The places of those tokens that are candidates, and which tokens those are."""
+        """The indices of those tokens that are candidates, and a mask over `tokens` that says which are."""
         places = np.searchsorted(self.tokens, tokens).clip(max=len(self.tokens) - 1)
         present = self.tokens[places] == tokens
         return places[present], present
 
     def add(self, tokens: Ints, amounts: Floats) -> None:
-        """The tokens must differ."""
+        """Adds to these tokens' logits. No token may be listed twice."""
         places, present = self.find(tokens)
         self.logits[places] += amounts[present]
 
@@ -65,7 +67,7 @@ class Candidates:
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """What a step may know besides the candidates."""
+    """What a sampler may know besides the candidates."""
 
     params: SamplingParams
     tokens: list[int]
@@ -73,13 +75,13 @@ class Context:
     prompt_length: int
     token_bytes: Callable[[int], bytes]
     coin: float
-    """Uniform in [0, 1), and independent of the draw."""
+    """A random number in [0, 1) for XTC, independent of the one that draws the token."""
 
 
 def dry(candidates: Candidates, context: Context) -> None:
     params, token_bytes = context.params, context.token_bytes
     window = context.tokens[-params.dry_range :]
-    tokens, lengths = _repeats(np.array(window), params.dry_allowed_length + _DRY_MOST_EXPONENT)
+    tokens, lengths = _repeats(np.array(window), params.dry_allowed_length + _DRY_MAX_EXPONENT)
     breakers = [breaker.encode() for breaker in params.dry_sequence_breakers]
 
     def breaks(text: bytes) -> bool:
@@ -89,10 +91,10 @@ def dry(candidates: Candidates, context: Context) -> None:
     while unbroken < longest and not breaks(suffix := token_bytes(window[-1 - unbroken]) + suffix):
         unbroken += 1
     lengths = lengths.clip(max=unbroken)
-    punished = np.flatnonzero(lengths >= max(params.dry_allowed_length, 1))
-    punished = punished[[not breaks(token_bytes(token)) for token in tokens[punished].tolist()]]
-    penalties = params.dry_multiplier * float(params.dry_base) ** (lengths[punished] - params.dry_allowed_length)
-    candidates.add(tokens[punished], -penalties.clip(max=_DRY_MOST_PENALTY))
+    penalized = np.flatnonzero(lengths >= max(params.dry_allowed_length, 1))
+    penalized = penalized[[not breaks(token_bytes(token)) for token in tokens[penalized].tolist()]]
+    penalties = params.dry_multiplier * float(params.dry_base) ** (lengths[penalized] - params.dry_allowed_length)
+    candidates.add(tokens[penalized], -penalties.clip(max=_DRY_MAX_PENALTY))
 
 
 def penalties(candidates: Candidates, context: Context) -> None:
@@ -106,7 +108,7 @@ def penalties(candidates: Candidates, context: Context) -> None:
 
 
 def repetition_factors(params: SamplingParams, history: Ints) -> Changes:
-    """A token may be listed again, with the same factor."""
+    """The repetition penalty of each token in the window. A token may be listed again, with the same factor."""
     window = history[-params.repetition_range :] if params.repetition_penalty != 1 else history[:0]
     if params.repetition_slope == 1:
         return window, np.full(len(window), params.repetition_penalty, np.float64)
@@ -115,7 +117,7 @@ def repetition_factors(params: SamplingParams, history: Ints) -> Changes:
 
 
 def count_penalties(params: SamplingParams, history: Ints, prompt_length: int) -> Iterator[Changes]:
-    """What to add to logits. In each list the tokens differ."""
+    """The frequency and presence penalties, to be added to the logits. Neither lists a token twice."""
     if params.frequency_penalty:
         output, counts = np.unique(history[prompt_length:], return_counts=True)
         yield output, -params.frequency_penalty * counts.astype(np.float64)
@@ -159,8 +161,8 @@ def top_p(candidates: Candidates, context: Context) -> None:
 
 
 def top_a(candidates: Candidates, context: Context) -> None:
-    shares = candidates.probabilities()
-    candidates.keep(shares >= context.params.top_a * shares.max() ** 2)
+    probabilities = candidates.probabilities()
+    candidates.keep(probabilities >= context.params.top_a * probabilities.max() ** 2)
 
 
 def min_p(candidates: Candidates, context: Context) -> None:
@@ -168,9 +170,9 @@ def min_p(candidates: Candidates, context: Context) -> None:
 
 
 def tfs(candidates: Candidates, context: Context) -> None:
-    bends = np.abs(np.diff(np.sort(candidates.probabilities())[::-1], 2)).cumsum()
-    if len(bends) and bends[-1] > 0:
-        candidates.keep_best(int(np.searchsorted(bends, context.params.tfs * bends[-1], side="right")) + 1)
+    curvature = np.abs(np.diff(np.sort(candidates.probabilities())[::-1], 2)).cumsum()
+    if len(curvature) and curvature[-1] > 0:
+        candidates.keep_best(int(np.searchsorted(curvature, context.params.tfs * curvature[-1], side="right")) + 1)
 
 
 def eta_cutoff(candidates: Candidates, context: Context) -> None:
@@ -204,24 +206,24 @@ def xtc(candidates: Candidates, context: Context) -> None:
 
 
 def _repeats(tokens: Ints, longest: int) -> tuple[Ints, Ints]:
-    """Each token that once followed an ending of `tokens`, and the longest such ending, up to `longest`."""
+    """Each token that earlier followed a suffix of `tokens`, and that suffix's greatest length, up to `longest`."""
     lengths = np.zeros(len(tokens), np.int64)
-    followers = np.arange(1, len(tokens))
+    next_positions = np.arange(1, len(tokens))
     for length in range(1, min(longest, len(tokens) - 1) + 1):
-        followers = followers[followers >= length]
-        followers = followers[tokens[followers - length] == tokens[-length]]
-        if not len(followers):
+        next_positions = next_positions[next_positions >= length]
+        next_positions = next_positions[tokens[next_positions - length] == tokens[-length]]
+        if not len(next_positions):
             break
-        lengths[followers] = length
+        lengths[next_positions] = length
     found = np.flatnonzero(lengths)
     found = found[np.argsort(-lengths[found])]
     distinct, firsts = np.unique(tokens[found], return_index=True)
     return distinct, lengths[found[firsts]]
 
 
-Step = Callable[[Candidates, Context], None]
+Sampler = Callable[[Candidates, Context], None]
 
-STEPS: Mapping[str, tuple[Step, Callable[[SamplingParams], object]]] = {
+SAMPLERS: Mapping[str, tuple[Sampler, Callable[[SamplingParams], object]]] = {
     "dry": (dry, lambda p: p.dry_multiplier),
     "penalties": (penalties, lambda p: p.repetition_penalty != 1 or p.frequency_penalty or p.presence_penalty),
     "no_repeat_ngram": (no_repeat_ngram, lambda p: p.no_repeat_ngram_size),
@@ -238,4 +240,4 @@ STEPS: Mapping[str, tuple[Step, Callable[[SamplingParams], object]]] = {
     "quadratic": (quadratic, lambda p: p.smoothing_factor),
     "xtc": (xtc, lambda p: p.xtc_probability and p.xtc_threshold <= 0.5),
 }
-"""By name, each sampler and whether a request uses it."""
+"""By name, each sampler and a test of whether a request uses it."""
