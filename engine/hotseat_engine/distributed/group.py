@@ -34,13 +34,13 @@ class Group:
         if shard.tensor_size > 1:
             self._stage_group = dist.new_subgroups(shard.tensor_size, timeout=_TIMEOUT)[0]  # type: ignore[no-untyped-call]
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Sums x in place over the tensor-parallel ranks of this pipeline stage."""
         if self._stage_group is not None and x.numel():
             dist.all_reduce(x, group=self._stage_group)
         return x
 
-    def join_columns(self, x: Tensor, width: int) -> Tensor:
+    def all_gather_columns(self, x: Tensor, width: int) -> Tensor:
         """Concatenates the matrices of this stage's ranks, to `width` columns in all."""
         if self._stage_group is None:
             return x
@@ -51,22 +51,22 @@ class Group:
         dist.all_gather(parts, own, group=self._stage_group)
         return torch.cat(parts, 1)[:, :width].contiguous()
 
-    def pass_on(self, x: Tensor) -> None:
+    def send_to_next_stage(self, x: Tensor) -> None:
         """The last stage sends to the first."""
         if x.numel():
             dist.send(x, (self.shard.rank + self.shard.tensor_size) % self._size)
 
-    def receive(self, into: Tensor) -> Tensor:
+    def receive_from_previous_stage(self, into: Tensor) -> Tensor:
         if into.numel():
             dist.recv(into, (self.shard.rank - self.shard.tensor_size) % self._size)
         return into
 
-    def share(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Overwrites x with rank 0's, on the ranks of the first stage."""
         if self._stage_group is not None and self.shard.is_first_stage:
             dist.broadcast(x, 0, group=self._stage_group)
 
-    def least(self, number: int) -> int:
+    def min_over_ranks(self, number: int) -> int:
         if self._size == 1:
             return number
         numbers = torch.tensor([number], device=self.device)

@@ -51,7 +51,7 @@ class Runner:
             if memory is not None and plan.gpu_budget:
                 self._caches = self._new_caches(plan.cache.for_one_sequence(1))
                 room = memory.room_for_cache(plan.gpu_budget, self._run_largest_step)
-                self.plan = with_cache_room(plan, group.least(room))
+                self.plan = with_cache_room(plan, group.min_over_ranks(room))
             self._caches = self._new_caches(self.plan.cache)
             if group.device.type == "cuda":
                 self._warm_up()
@@ -78,7 +78,7 @@ class Runner:
                 rows, sources = inputs[-2 * count :].view(2, count)
                 # A request whose output was no number has no token, and ends when the host hears of it.
                 inputs.index_copy_(0, rows.long(), sampled.index_select(0, sources).clamp_(min=0))
-            self._group.share(inputs[: shape.tokens])
+            self._group.broadcast(inputs[: shape.tokens])
         has_lora = self._adapters.count > 0 and any(map(self._adapters.is_low_rank, set(step.adapters)))
 
         def batch() -> Batch:

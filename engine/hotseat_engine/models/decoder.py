@@ -72,7 +72,7 @@ class Decoder:
         x = residual + x if self._final_norm is None else self._add_norm(residual, x, self._final_norm)[1]
         if group.shard.stages == 1:
             return x
-        group.pass_on(x)
+        group.send_to_next_stage(x)
         return self._receive(batch.output_rows) if group.shard.is_first_stage else x
 
     def logits(self, states: Tensor, lora: LoraBatch | None) -> Tensor:
@@ -82,7 +82,7 @@ class Decoder:
         if lora is not None and HEAD in lora.modules:
             routes = kernels.route(lora.output_choices[: len(states)], lora.count)
             kernels.add_low_rank(logits, states, lora.modules[HEAD], routes)
-        logits = self._group.join_columns(logits, self._config.vocab_size)
+        logits = self._group.all_gather_columns(logits, self._config.vocab_size)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -94,7 +94,7 @@ class Decoder:
             # A rank gives zeros for the tokens that are outside its part of the vocabulary.
             wanted = batch.tokens - self._vocabulary.start
             nearest = wanted.clamp(0, len(self._vocabulary) - 1)
-            rows = self._group.sum(kernels.embed(nearest, table, scale) * (wanted == nearest).unsqueeze(1))
+            rows = self._group.all_reduce(kernels.embed(nearest, table, scale) * (wanted == nearest).unsqueeze(1))
         for first, vectors in batch.soft_prompts:
             rows[first : first + len(vectors)] = vectors
         return rows, None if self._positions is None else kernels.embed(batch.positions, self._positions)
@@ -102,7 +102,9 @@ class Decoder:
     def _receive(self, rows: Tensor) -> Tensor:
         """The previous stage's states, one for each entry of `rows`."""
         shape, kernels = (len(rows), self._config.hidden_size), self._kernels
-        return self._group.receive(torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device))
+        return self._group.receive_from_previous_stage(
+            torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
+        )
 
     def _projector(self, lora: LoraBatch | None, choices: Tensor | None) -> Project:
         """Applies linear layers to rows that have these adapters."""
@@ -124,7 +126,7 @@ class Decoder:
 
     def _reduce(self, x: Tensor, output_norm: Norm | None) -> Tensor:
         """A block's whole output, from this rank's term of it."""
-        x = self._group.sum(x)
+        x = self._group.all_reduce(x)
         return x if output_norm is None else self._kernels.add_norm(x, None, *output_norm)
 
 
