@@ -84,7 +84,7 @@ class TritonKernels(ReferenceKernels):
         return low_rank.GroupedRoutes(choices, find_groups(choices, count))
 
     def add_low_rank(self, out: Tensor, x: Tensor, adapters: Adapters, routes: Routes) -> None:
-        assert isinstance(adapters, low_rank.AdapterTable)
+        assert isinstance(adapters, low_rank.LoraTable)
         assert isinstance(routes, low_rank.GroupedRoutes)
         low_rank.add_low_rank(out, x, adapters, routes.groups)
 

@@ -24,7 +24,7 @@ _TILE_OUT = 128
 
 
 @dataclass(frozen=True, slots=True)
-class AdapterTable(Adapters):
+class LoraTable(Adapters):
     entries: Tensor
     """int64 [adapters, updates, 5]: the addresses of down and up, the rank, the first output and the width."""
     max_rank: int
@@ -36,17 +36,17 @@ class GroupedRoutes(Routes):
     groups: Groups
 
 
-def make_table(updates: Sequence[Sequence[LowRank]], device: torch.device) -> AdapterTable:
+def make_table(updates: Sequence[Sequence[LowRank]], device: torch.device) -> LoraTable:
     entries = torch.zeros(len(updates), max(map(len, updates)), 5, dtype=torch.int64)
     for number, own in enumerate(updates):
         for place, each in enumerate(own):
             addresses = (each.down.data.data_ptr(), each.up.data.data_ptr())
             entries[number, place] = torch.tensor([*addresses, each.up.in_features, each.start, each.up.out_features])
     max_rank, max_width = (int(entries[..., column].max()) for column in (2, 4))
-    return AdapterTable(tuple(map(tuple, updates)), entries.to(device), max_rank, max_width)
+    return LoraTable(tuple(map(tuple, updates)), entries.to(device), max_rank, max_width)
 
 
-def add_low_rank(out: Tensor, x: Tensor, table: AdapterTable, groups: Groups) -> None:
+def add_low_rank(out: Tensor, x: Tensor, table: LoraTable, groups: Groups) -> None:
     rows, in_features = x.shape
     if not rows:
         return
