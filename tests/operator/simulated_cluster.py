@@ -1,8 +1,7 @@
 """Kubernetes as far as a rollout meets it: a Deployment's controller, a scheduler short of GPUs, and slow kubelets."""
 
 import itertools
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from hotseat_operator.planning.observed import Observed, template_of
 from hotseat_operator.planning.plan import make_plan, read_spec
@@ -10,60 +9,19 @@ from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Explanation
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import ModelServerStatus
-from tests.operator.simulated_server import Killed, Server
+from tests.operator.simulated_pod import Hub, SimulatedPod
 from tests.operator.world import OWNER, START, chart
 
-TICK = timedelta(seconds=1)
-
-
-@dataclass
-class Hub:
-    is_up: bool = True
-    commit: str = "c0"
-
-
-@dataclass
-class SimulatedPod:
-    name: str
-    template: str
-    image: str
-    created: datetime
-    placed: bool = False
-    started: bool = False
-    ready: bool = False
-    terminating: bool = False
-    deaths: int = 0
-    killed_by: str | None = None
-    annotation: Assignment | None = None
-    server: Server | None = None
-
-    @property
-    def answers(self):
-        server = self.server
-        return bool(server and server.serving and server.ready and not server.stopped_for and not self.terminating)
-
-    @property
-    def is_at_rest(self):
-        """It has read its latest order, and serves what that asks for."""
-        server = self.server
-        if not (server and server.is_idle and self.annotation in (None, server.assignment)):
-            return False
-        return server.assignment.wanted.id == server.serving.id
-
-    def kill(self):
-        if self.server:
-            loading = self.server.step in ("Loading", "Overlapping")
-            self.killed_by = self.server.loading.id if loading else None
-            self.server, self.ready, self.deaths = None, False, self.deaths + 1
+TICK_SECONDS = 2
 
 
 class Cluster:
-    def __init__(self, random, spec, gpus):
-        self.random, self.gpus, self.hub = random, gpus, Hub()
+    def __init__(self, loop, random, spec, gpus):
+        self.loop, self.random, self.gpus, self.hub = loop, random, gpus, Hub()
         self.status, self.now, self.generation, self.config = ModelServerStatus(), START, 0, chart()
         self.children, self.pods = {}, []
         self._names = itertools.count()
-        # Each template's ReplicaSet: its image and its size.
+        # These hold the image and the size of each template's ReplicaSet.
         self._images, self._sizes = {}, {}
         self.write(spec)
 
@@ -80,7 +38,7 @@ class Cluster:
         return make_plan(self.parsed, self.status, observed)
 
     def carry_out(self, plan, writes=None):
-        """With `writes`, the operator dies after that many."""
+        """If `writes` is given, the operator dies after that many writes."""
         for _ in itertools.islice(self._writes(plan), writes):
             pass
 
@@ -121,30 +79,28 @@ class Cluster:
 
     def tick(self):
         """Returns the pods that were ready when the Deployment took them away to replace them."""
-        self.now += TICK
-        self.pods = [pod for pod in self.pods if not pod.terminating or (pod.started and self.random.random() < 0.4)]
+        self.now += timedelta(seconds=TICK_SECONDS)
+        for pod in [pod for pod in self.pods if pod.terminating]:
+            if not pod.started or self.random.random() < 0.6:
+                pod.kill()
+                self.pods.remove(pod)
         replaced = self._run_deployment()
         for pod in self.replicas:
             if not pod.placed:
                 pod.placed = pod.image != "greedy" and sum(each.placed for each in self.pods) < self.gpus
             elif self.random.random() < 0.8:
                 self._run_kubelet(pod)
-            if pod.server:
-                try:
-                    pod.server.tick()
-                except Killed:
-                    pod.kill()
+        self.loop.advance(TICK_SECONDS)
         return replaced
 
     def _run_kubelet(self, pod):
         if pod.server:
-            pod.ready = pod.server.ready
+            pod.ready = pod.server.status().ready
             if pod.annotation:
-                pod.server.assign(pod.annotation)
+                pod.deliver(pod.annotation)
         elif pod.image != "broken" and (config_map := self.children.get(("ConfigMap", f"chat-{pod.template}"))):
             first = pod.annotation or Assignment.model_validate_json(config_map["data"]["assignment.json"])
-            pod.server, pod.started = Server(self.random, self.hub, first, pod.killed_by), True
-            pod.killed_by = None
+            pod.start(self.loop, self.random, self.hub, first)
 
     def _run_deployment(self):
         deployment = self.children.get(("Deployment", "chat"))

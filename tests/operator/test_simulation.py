@@ -1,6 +1,6 @@
-"""Drives the plan through random edits and faults, and checks its promises against what the pods really do.
+"""Drives the planner and real supervisors through seeded edits and faults, and checks what the pods really do.
 
-HOTSEAT_SIMULATION_SEEDS=2000 runs more of them.
+HOTSEAT_SIMULATION_SEEDS=2000 runs more seeds.
 """
 
 import itertools
@@ -12,29 +12,31 @@ import pytest
 
 from hotseat_spec.assignment import Revision
 from tests.operator.simulated_cluster import Cluster
-from tests.operator.simulated_server import kind_of
+from tests.operator.simulated_pod import CHECKS, kind_of
+from tests.support.fake_engine import SimulatedLoop
 
 SEEDS = int(os.environ.get("HOTSEAT_SIMULATION_SEEDS", "35"))
 ROUNDS, EVENTS_PER_ROUND = 4, 15
-SOURCES = ["good"] * 6 + ["missing", "bad", "bad", "huge", "endless", "fickle"]
+SOURCES = ["good"] * 6 + ["missing", "bad", "bad", "huge", "endless", "flaky"]
 EDITS = ["model"] * 5 + ["revert", "scale", "settings", "template", "pause", "partition", "invalid"]
 FAULTS = ["delete_pod", "kill_container", "kill_engine", "delete_child", "operator_down", "hub_down", "push_commit"]
 
 
 class Run:
-    def __init__(self, seed):
+    def __init__(self, loop, seed):
         self.random = random = Random(seed)
         self.budget, self.numbers, self.operator_down_for = random.choice([1, 1, 2, 3]), itertools.count(), 0
         rollout = {
             "strategy": random.choice(["Replace", "Replace", "Overlap"]),
             "maxUnavailable": self.budget,
-            "switchTimeout": 30,
-            "loadTimeout": 30,
+            "checks": CHECKS,
+            "switchTimeout": 60,
+            "loadTimeout": 60,
         }
         self.first = {"model": {"source": "good/first"}, "replicas": random.randint(1, 5), "rollout": rollout}
-        self.cluster = Cluster(random, self.first, gpus=random.choice([3, 5, 5]))
+        self.cluster = Cluster(loop, random, self.first, gpus=random.choice([3, 5, 5]))
         self.history = [self.first]
-        # Pods that a fault had taken out when they got the order that they are following.
+        # These pods had been taken out by a fault when they got their current assignment, so they use no budget.
         self.excused = set()
 
     def edit(self, pace=None, **changes):
@@ -66,8 +68,8 @@ class Run:
                 pod.terminating = True
             case "kill_container" if pod:
                 pod.kill()
-            case "kill_engine" if pod and pod.server:
-                pod.server.lose_engine()
+            case "kill_engine" if pod and pod.serving:
+                pod.server.engine.die()
             case "delete_child" if cluster.children:
                 del cluster.children[random.choice(list(cluster.children))]
             case "operator_down":
@@ -84,18 +86,18 @@ class Run:
             self.operator_down_for -= 1
         else:
             self.cluster.carry_out(plan := self.decide())
-        before = {pod.name for pod in self.cluster.replicas if pod.server and pod.server.stopped_for}
+        before = {pod.name for pod in self.cluster.replicas if pod.stopped_for}
         replaced = self.cluster.tick()
         self.check_budget(before, replaced)
         return plan
 
     def decide(self):
         plan = self.cluster.decide()
-        self.check_orders(plan)
+        self.check_assignments(plan)
         for pod in self.cluster.replicas:
             if pod.name in plan.assign and pod.ready and pod.is_at_rest:
                 self.excused.discard(pod.name)
-            elif pod.name in plan.assign and not (pod.server and (pod.server.serving or pod.server.stopped_for)):
+            elif pod.name in plan.assign and not (pod.serving or pod.stopped_for):
                 self.excused.add(pod.name)
         if plan.status.phase == "Ready":
             self.check_all_serve(Revision.of(self.cluster.parsed), self.cluster.replicas)
@@ -103,7 +105,7 @@ class Run:
         assert sum(each.status == "True" for each in plan.status.conditions if each.type != "Available") == 1
         return plan
 
-    def check_orders(self, plan):
+    def check_assignments(self, plan):
         """A healthy pod is sent to another model only if enough others answer, and only as far as the user allows."""
         cluster, status = self.cluster, plan.status
         sent = [
@@ -112,40 +114,42 @@ class Run:
             if (action := plan.assign.get(pod.name))
             and pod.ready
             and pod.is_at_rest
-            and action.assignment.wanted.id != pod.server.serving.id
+            and action.assignment.wanted.id != pod.serving.id
         ]
         if not sent:
             return
         placed = [pod for pod in cluster.replicas if pod.placed]
         assert sum(not pod.answers for pod in placed) + len(sent) <= self.budget
-        orders = {pod.name: pod.annotation for pod in cluster.replicas}
-        orders |= {name: action.assignment for name, action in plan.assign.items()}
-        revision = orders[sent[0].name].wanted.id
+        assignments = {pod.name: pod.annotation for pod in cluster.replicas}
+        assignments |= {name: action.assignment for name, action in plan.assign.items()}
+        revision = assignments[sent[0].name].wanted.id
         if status.last_good and revision != status.last_good.revision.id:
             pace = cluster.parsed.rollout
             template = [pod for pod in placed if pod.template == sent[0].template]
-            ordered = [pod for pod in template if orders[pod.name] and orders[pod.name].wanted.id == revision]
+            assigned = [
+                pod for pod in template if assignments[pod.name] and assignments[pod.name].wanted.id == revision
+            ]
             assert not pace.paused
-            assert pace.partition is None or len(ordered) <= pace.partition
-            proven = any(pod.server and pod.server.serving and pod.server.serving.id == revision for pod in template)
+            assert pace.partition is None or len(assigned) <= pace.partition
+            proven = any(pod.serving and pod.serving.id == revision for pod in template)
             assert proven or len(sent) == 1
 
     def check_budget(self, stopped_before, replaced):
         """Faults may take any number of pods out. Switches and replacements together keep within the budget."""
         pods = self.cluster.replicas
-        stopped = [pod for pod in pods if pod.server and pod.server.stopped_for and pod.name not in self.excused]
+        stopped = [pod for pod in pods if pod.stopped_for and pod.name not in self.excused]
         if any(pod.name not in stopped_before for pod in stopped):
             assert len(stopped) <= self.budget
-            untried = Counter(pod.server.stopped_for.id for pod in stopped if kind_of(pod.server.stopped_for) == "bad")
+            untried = Counter(pod.stopped_for.id for pod in stopped if kind_of(pod.stopped_for) == "bad")
             assert max(untried.values(), default=0) <= 1
         if replaced:
-            left = sum(pod.ready and not pod.server.stopped_for for pod in pods)
+            left = sum(pod.ready and not pod.stopped_for for pod in pods)
             wanted = self.cluster.children["Deployment", "chat"]["spec"]["replicas"]
             assert left >= min(wanted, self.cluster.gpus) - self.budget
 
     def check_all_serve(self, revision, pods):
-        assert all(pod.answers and pod.server.serving.id == revision.id for pod in pods)
-        assert len({pod.server.serving.commit for pod in pods}) <= 1
+        assert all(pod.answers and pod.serving.id == revision.id for pod in pods)
+        assert len({pod.serving.commit for pod in pods}) <= 1
 
     def settle(self):
         """Runs until nothing moves and nothing is written."""
@@ -172,7 +176,7 @@ class Run:
         status, placed = cluster.status, [pod for pod in cluster.pods if pod.placed]
         self.check_all_serve(status.last_good.revision, placed)
         assert {pod.template for pod in placed} == {status.last_good.template.id}
-        assert kind_of(status.last_good.revision) in ("good", "fickle")
+        assert kind_of(status.last_good.revision) in ("good", "flaky")
         assert status.failure or (status.last_good.revision.id, status.next_template) == (status.wanted.id, None)
 
         self.edit(model={"source": f"good/{next(self.numbers)}"}, image=self.random.choice([None, "server:2"]))
@@ -183,12 +187,15 @@ class Run:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_budget_and_convergence_hold(seed):
-    run = Run(seed)
-    run.settle()
-    for _ in range(ROUNDS):
-        for _ in range(EVENTS_PER_ROUND):
-            run.happen(run.random.choice(run.random.choice([EDITS, EDITS, FAULTS])))
-            for _ in range(run.random.choice([0, 1, 1, 2, 3, 5, 12])):
-                run.tick()
-        run.converge()
+def test_budget_and_convergence_hold(seed, caplog):
+    with SimulatedLoop() as loop:
+        run = Run(loop, seed)
+        run.settle()
+        for _ in range(ROUNDS):
+            for _ in range(EVENTS_PER_ROUND):
+                run.happen(run.random.choice(run.random.choice([EDITS, EDITS, FAULTS])))
+                for _ in range(run.random.choice([0, 1, 1, 2, 3, 5, 12])):
+                    run.tick()
+            run.converge()
+    # A supervisor logs a bug of its own and treats it as a failed switch, from which the pods would still converge.
+    assert [record.exc_info[1] for record in caplog.records if record.exc_info] == []

@@ -1,11 +1,12 @@
 """Changing the model in running pods."""
 
+import json
 from datetime import timedelta
 
 import pytest
 
 from hotseat_operator.planning.reasons import Explanation
-from hotseat_spec.server_status import Failure
+from hotseat_spec.server_status import Failure, ServerStatus
 from tests.operator.world import START, World, applied, moves
 
 CHECKS = {"checks": [{"prompt": "a", "expect": "b"}]}
@@ -218,6 +219,27 @@ def test_assignment_that_a_server_cannot_read_stalls():
     world.report("a", "Serving", world.pods["a"].server.serving, error=error)
     world.step()
     assert world.headline() == ("BadAssignment", "Unknown field.")
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_newer_server_with_an_unknown_phase_and_unknown_fields_is_followed(arrives):
+    def report_as_newer(phase):
+        fields = world.pods["a"].server.model_dump(mode="json")
+        fields |= {"phase": phase, "models": [{"state": "Parked"}], "wanted": fields["wanted"] | {"bytes": 1}}
+        world.change("a", server=ServerStatus.model_validate_json(json.dumps(fields)))
+
+    world = World.serving("a", "b")
+    world.edit("org/new", rollout={"switchTimeout": 60})
+    world.report("a", "Loading", serving=None, ready=False)
+    report_as_newer("Waking")
+    assert (moves(world.step()), world.status.phase, world.status.pods[0].phase) == ({}, "Switching", "Waking")
+    if arrives:
+        world.succeed("a")
+        report_as_newer("Resting")
+        assert moves(world.step())["b"] == "org/new"
+    else:
+        assert moves(world.step(now=START + timedelta(seconds=61)))["a"] == "org/old"
+        assert world.headline()[0] == "Timeout"
 
 
 def test_no_replicas_is_ready_but_proves_nothing():

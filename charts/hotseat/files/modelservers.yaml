@@ -797,7 +797,7 @@ spec:
                     description: The hub commit that the source resolved to.
                     type: string
                   adapterCommits:
-                    description: The same for the adapters that were downloaded, by name.
+                    description: The commit of each adapter that was downloaded, by the adapter's name.
                     type: object
                     additionalProperties:
                       type: string
@@ -843,7 +843,8 @@ spec:
                     description: The cause, in a sentence for the user.
                     type: string
                   transient:
-                    description: The fault may pass, as an unreachable hub may, and the server keeps trying by itself.
+                    description: The fault may go away, as when the hub is unreachable, so the server keeps trying by
+                      itself.
                     type: boolean
                 required:
                 - reason

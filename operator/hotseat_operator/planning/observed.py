@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.planning.pods import Pod
@@ -28,7 +29,7 @@ class Observed:
     may_upgrade: bool = False
     """No other ModelServer is moving to the chart's new server image."""
 
-    @property
+    @cached_property
     def replicas(self) -> list[Pod]:
         """The pods that are not terminating, in a fixed order."""
         return sorted((pod for pod in self.pods if not pod.terminating), key=lambda pod: pod.name)

@@ -21,7 +21,7 @@ from hotseat_operator.workloads.names import (
     Object,
 )
 from hotseat_spec.assignment import Assignment, Revision, same_revision
-from hotseat_spec.server_status import Failure, Progress, RevisionStatus, ServerStatus
+from hotseat_spec.server_status import Failure, Progress, RevisionStatus, ServerPhase, ServerStatus
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -116,12 +116,12 @@ class Pod:
     @property
     def has_failed(self) -> bool:
         """Whether the server has no model, and is not loading one. `error` cannot tell: it stays during a retry."""
-        return self.server is not None and self.server.phase == "Failed"
+        return self.server is not None and self.server.phase == ServerPhase.FAILED
 
     @property
     def is_idle(self) -> bool:
         """Whether the server is taking no step of a switch, as when it waits to retry."""
-        return self.has_failed or (self.server is not None and self.server.phase == "Serving")
+        return self.has_failed or (self.server is not None and self.server.phase == ServerPhase.SERVING)
 
     @property
     def rejects_assignment(self) -> bool:

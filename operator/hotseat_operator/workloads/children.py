@@ -90,6 +90,8 @@ def _child(owner: Owner, api_version: str, kind: str, name: str, content: Object
 
 def covers(live: object, wanted: object) -> bool:
     """Whether `live` has all that `wanted` says, given that the API server adds, omits and respells values."""
+    if live == wanted:
+        return True
     if isinstance(wanted, dict):
         fields = {} if live is None else live
         return isinstance(fields, dict) and all(covers(fields.get(key), value) for key, value in wanted.items())
@@ -98,7 +100,7 @@ def covers(live: object, wanted: object) -> bool:
         return all(any(covers(item, value) for item in items) for value in wanted)
     if live is None:
         return not wanted
-    return live == wanted or _same_quantity(live, wanted)
+    return _same_quantity(live, wanted)
 
 
 def _same_quantity(live: object, wanted: object) -> bool:
