@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hotseat_engine.adapters import fetch as adapter_files
 from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
-from hotseat_engine.adapters.options import Lora, read_options
+from hotseat_engine.adapters.options import LoraOptions, read_options
 from hotseat_engine.adapters.read import check_takes_adapters
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.containers import open_checkpoint
@@ -15,7 +15,7 @@ from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.prepare import config_for, plan_for, prepare
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import Wanted
+from hotseat_engine.loading.sources.download import FileFilter
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import Dtype, ModelConfig
@@ -23,7 +23,7 @@ from hotseat_engine.spec.plan import Machine, Plan
 from hotseat_engine.spec.prepared import Prepared, no_progress
 from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings
 
-_PLENTY = 2**60
+_UNLIMITED_BYTES = 2**60
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Preview:
 
 def ample_machine(engine: EngineSettings, on_gpu: bool) -> Machine:
     ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
-    return Machine(_PLENTY, 1, _PLENTY if on_gpu else None, gpus=ranks)
+    return Machine(_UNLIMITED_BYTES, 1, _UNLIMITED_BYTES if on_gpu else None, gpus=ranks)
 
 
 class Outlines:
@@ -53,12 +53,12 @@ class Outlines:
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._made: dict[tuple[str, str | None, Wanted], tuple[Path, str]] = {}
+        self._made: dict[tuple[str, str | None, FileFilter], tuple[Path, str]] = {}
         self._sources: dict[Path, str] = {}
 
     def preview(self, model: ModelSettings, engine: EngineSettings, on_gpu: bool) -> Preview:
         """Raises the ModelError that a server with any amount of memory would."""
-        wanted = Wanted(pickles=model.allow_pickle, code=model.trust_remote_code)
+        wanted = FileFilter(pickles=model.allow_pickle, code=model.trust_remote_code)
         with self._naming_sources():
             folder, commit = self._outline(
                 model.source, model.revision, wanted, lambda at: config_for(at, model, engine)
@@ -69,28 +69,28 @@ class Outlines:
                 return Preview(model, engine, config, plan.dtype, commit, None)
             tokenizer = None
             if model.tokenizer and model.tokenizer != model.source:
-                only_tokenizer = Wanted(weights=False, code=wanted.code)
+                only_tokenizer = FileFilter(weights=False, code=wanted.code)
                 tokenizer = str(self._outline(model.tokenizer, None, only_tokenizer, lambda _: None)[0])
             here = model.model_copy(update={"source": str(folder), "tokenizer": tokenizer})
             prepared = prepare(here, engine, ample_machine(engine, on_gpu))
         return Preview(model, engine, prepared.config, prepared.plan.dtype, commit, prepared)
 
     def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> bool:
-        """Raises ModelError unless its options and shapes fit the model. False if it is a pickle that is not here."""
+        """Raises ModelError unless the adapter fits the model. False for a remote pickle, which has no header."""
         config = prepared.config
         check_takes_adapters(prepared)
         with self._naming_sources():
             if local_folder(adapter.source) or (is_s3(adapter.source) and adapter.revision):
                 folder, commit = adapter_files.fetch(adapter, None, WeightCache(), allow_pickle, no_progress)
             else:
-                wanted = adapter_files.AdapterFiles(weights=False, pickles=allow_pickle)
+                wanted = adapter_files.AdapterFileFilter(weights=False, pickles=allow_pickle)
                 folder, commit = self._outline(adapter.source, adapter.revision, wanted, read_options)
             options, file = read_options(folder), adapter_files.weights_file(folder, allow_pickle)
             if commit and not _has_header(file):
                 return False
             stored = {tensor.name: tensor for tensor in read_tensors(file)}
-            if isinstance(options, Lora):
-                # Whether a copy of the embeddings is the model's own takes the values of both.
+            if isinstance(options, LoraOptions):
+                # An adapter's copy of the embeddings is skipped, since checking it needs values, which outlines lack.
                 table = config.embedding().shape
                 factors = {name: tensor for name, tensor in stored.items() if tensor.shape != table}
                 convert_lora(factors, options, CheckpointWeights(Path(prepared.folder), config))
@@ -99,7 +99,7 @@ class Outlines:
         return True
 
     def _outline(
-        self, source: str, revision: str | None, wanted: Wanted, check: Callable[[Path], object]
+        self, source: str, revision: str | None, wanted: FileFilter, check: Callable[[Path], object]
     ) -> tuple[Path, str | None]:
         if folder := local_folder(source):
             return folder, None

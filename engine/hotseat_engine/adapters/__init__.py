@@ -1,5 +1,5 @@
 """LoRA adapters and soft prompts, as PEFT saves them.
 
-`read` has one fetched (`fetch`), checked (`options`) and put in the engine's terms (`convert`). The engine keeps the
-outcome in `loaded`, under one of its `numbers`. Only `info` is for the HTTP process, since the others import torch.
+`read` fetches one (`fetch`), checks its `options` and converts its tensors (`convert`). The engine numbers it in the
+`registry`, and each rank keeps it in `loaded`. The HTTP process may import only `info`, which needs no torch.
 """

@@ -1,15 +1,14 @@
 """Turns PEFT's tensors into the engine's, or says why they do not fit the model."""
 
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotseat_engine.adapters.loaded import SOFT_PROMPT, factor_names
-from hotseat_engine.adapters.options import CONFIG_FILE, Lora, SoftPrompt, misfit
-from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor
+from hotseat_engine.adapters.options import CONFIG_FILE, LoraOptions, SoftPromptOptions, bad_adapter
+from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor, Tensors
 from hotseat_engine.loading.formats.huggingface import standard_name
 from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import ModelConfig
@@ -20,7 +19,7 @@ from hotseat_kernels import MAX_RANK
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 # An adapter for a multimodal model may change these modules, which are not loaded, and which no text passes through.
-_FOR_IMAGES = re.compile(r"\b(vision_tower|multi_modal_projector)\b")
+_VISION_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\b")
 _ROWS_AT_ONCE = 4096
 
 
@@ -32,34 +31,33 @@ class _Target(NamedTuple):
     rows: int
 
 
-def convert_soft_prompt(
-    stored: Mapping[str, StoredTensor], options: SoftPrompt, prepared: Prepared
-) -> dict[str, Tensor]:
+def convert_soft_prompt(stored: Tensors, options: SoftPromptOptions, prepared: Prepared) -> dict[str, Tensor]:
     if set(stored) != {"prompt_embeddings"}:
-        raise misfit(f"A soft prompt is the one tensor prompt_embeddings, and it has {', '.join(stored)[:200]}.")
+        raise bad_adapter(f"A soft prompt is the one tensor prompt_embeddings, and it has {', '.join(stored)[:200]}.")
     count, context = options.num_virtual_tokens, prepared.plan.max_model_len
     if count + 2 > context:
-        raise misfit(f"Its {count} tokens leave no room in the model's context of {context}.")
+        raise bad_adapter(f"Its {count} tokens leave no room in the model's context of {context}.")
     return {SOFT_PROMPT: _read(stored["prompt_embeddings"], (count, prepared.config.hidden_size))}
 
 
-def convert_lora(stored: Mapping[str, StoredTensor], options: Lora, base: CheckpointWeights) -> dict[str, Tensor]:
+def convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights) -> dict[str, Tensor]:
     tensors, targets = {}, _targets(base.config)
     for module, (lora_a, lora_b) in _factors(stored, base).items():
         if (target := targets.get(standard_name(f"{module}.weight"))) is None:
-            raise misfit(f"It changes {module}, which is no linear layer of this model. Is it for another model?")
+            raise bad_adapter(f"It changes {module}, which is no linear layer of this model. Is it for another model?")
         rank, scale = options.rank_and_scale(module)
         if lora_a.shape[:1] != (rank,):
-            raise misfit(f"{lora_a.name} is {list(lora_a.shape)}, but its {CONFIG_FILE} says that the rank is {rank}.")
+            stated = f"its {CONFIG_FILE} says that the rank is {rank}"
+            raise bad_adapter(f"{lora_a.name} is {list(lora_a.shape)}, but {stated}.")
         if rank > MAX_RANK:
-            raise misfit(f"Its rank is {rank} at {module}, and may be {MAX_RANK} at most.")
+            raise bad_adapter(f"Its rank is {rank} at {module}, and may be {MAX_RANK} at most.")
         down, up = factor_names(target.weight.key, target.first_row)
         if down in tensors:
-            raise misfit(f"It has {module} twice, under two names.")
+            raise bad_adapter(f"It has {module} twice, under two names.")
         tensors[down] = _read(lora_a, (rank, target.weight.shape[1]))
         tensors[up] = _read(lora_b, (target.rows, rank), scale)
     if not tensors:
-        raise misfit("It has no LoRA weights.")
+        raise bad_adapter("It has no LoRA weights.")
     return tensors
 
 
@@ -74,28 +72,27 @@ def _targets(config: ModelConfig) -> dict[str, _Target]:
     return targets
 
 
-def _factors(
-    stored: Mapping[str, StoredTensor], base: CheckpointWeights
-) -> dict[str, tuple[StoredTensor, StoredTensor]]:
+def _factors(stored: Tensors, base: CheckpointWeights) -> dict[str, tuple[StoredTensor, StoredTensor]]:
     """Each module's A and B."""
     experts = tuple(weight.names[0].partition(EXPERT)[0] for weight in base.config.weights().values() if weight.experts)
     factors: dict[str, dict[str, StoredTensor]] = {}
     for full_name, tensor in stored.items():
         name = full_name.removeprefix(_WRAPPER)
         if ".lora_embedding_" in name:
-            raise misfit(f"It changes the embeddings ({name}), and only linear layers can be changed.")
+            raise bad_adapter(f"It changes the embeddings ({name}), and only linear layers can be changed.")
         if standard_name(name).startswith(experts):
-            raise misfit(f"It changes experts ({name}), which Hotseat does not have. Merge it into the model.")
-        if _FOR_IMAGES.search(name):
+            raise bad_adapter(f"It changes experts ({name}), which Hotseat does not have. Merge it into the model.")
+        if _VISION_MODULES.search(name):
             continue
         if factor := _FACTOR.fullmatch(name):
             if factors.setdefault(factor[1], {}).setdefault(factor[2], tensor) is not tensor:
-                raise misfit(f"It holds several adapters for {factor[1]}. Save each in a folder of its own.")
+                raise bad_adapter(f"It holds several adapters for {factor[1]}. Save each in a folder of its own.")
         elif not _is_unchanged_copy(name, tensor, base):
-            raise misfit(f"It has its own {name}, and only low-rank changes can be applied. Merge it into the model.")
+            advice = "Merge it into the model."
+            raise bad_adapter(f"It has its own {name}, and only low-rank changes can be applied. {advice}")
     for module, pair in factors.items():
         if len(pair) < 2:
-            raise misfit(f"It has only lora_{next(iter(pair))} for {module}.")
+            raise bad_adapter(f"It has only lora_{next(iter(pair))} for {module}.")
     return {module: (pair["A"], pair["B"]) for module, pair in factors.items()}
 
 
@@ -114,10 +111,10 @@ def _is_unchanged_copy(name: str, copy: StoredTensor, base: CheckpointWeights) -
 def _read(stored: StoredTensor, shape: tuple[int, int], scale: float = 1) -> Tensor:
     if stored.shape != shape:
         sizes = f"is {list(stored.shape)}, and this model needs {list(shape)}"
-        raise misfit(f"{stored.name} {sizes}. Is it for another model?")
+        raise bad_adapter(f"{stored.name} {sizes}. Is it for another model?")
     if stored.dtype not in FLOAT_DTYPES:
-        raise misfit(f"{stored.name} is {stored.dtype}, not a 16- or 32-bit float.")
+        raise bad_adapter(f"{stored.name} is {stored.dtype}, not a 16- or 32-bit float.")
     tensor = (stored.view().float() * scale).contiguous()
     if not tensor.isfinite().all():
-        raise misfit(f"{stored.name} has values that are not numbers, or are infinite.")
+        raise bad_adapter(f"{stored.name} has values that are not numbers, or are infinite.")
     return tensor

@@ -1,12 +1,12 @@
-"""Turns an adapter's source into a folder on this machine, by the same ways and into the same cache as a model's."""
+"""Turns an adapter's source into a folder on this machine, with the same code and cache as for a model."""
 
 from pathlib import Path
 
-from hotseat_engine.adapters.options import CONFIG_FILE, misfit, read_options
+from hotseat_engine.adapters.options import CONFIG_FILE, bad_adapter, read_options
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import Wanted
+from hotseat_engine.loading.sources.download import FileFilter
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.spec.prepared import OnProgress
 from hotseat_spec.settings import AdapterSettings
@@ -15,33 +15,34 @@ _SAFETENSORS = "adapter_model.safetensors"
 _PICKLE = "adapter_model.bin"
 
 
-class AdapterFiles(Wanted):
+class AdapterFileFilter(FileFilter):
     @property
-    def marks(self) -> tuple[str, ...]:
+    def marker_files(self) -> tuple[str, ...]:
         return (CONFIG_FILE,)
 
     @property
     def kind(self) -> str:
         return "adapter"
 
-    def comes_first(self, name: str) -> bool:
+    def is_metadata(self, name: str) -> bool:
         return name == CONFIG_FILE
 
-    def may_come_last(self, name: str) -> bool:
+    def may_be_payload(self, name: str) -> bool:
         return name == _SAFETENSORS or (self.pickles and name == _PICKLE)
 
-    def is_whole(self, folder: Path) -> bool:
-        return any(self.may_come_last(name) and (folder / name).exists() for name in (_SAFETENSORS, _PICKLE))
+    def is_complete(self, folder: Path) -> bool:
+        return any(self.may_be_payload(name) and (folder / name).exists() for name in (_SAFETENSORS, _PICKLE))
 
 
 def fetch(
     adapter: AdapterSettings, commit: str | None, cache: WeightCache, allow_pickle: bool, report: OnProgress
 ) -> tuple[Path, str | None]:
-    """Its folder, and its commit if it was downloaded."""
-    source, wanted = adapter.source, AdapterFiles(weights=False, pickles=allow_pickle)
-    folder = _own_folder(source)
+    """The adapter's folder, and its commit if it was downloaded."""
+    source, wanted = adapter.source, AdapterFileFilter(weights=False, pickles=allow_pickle)
+    folder = _local_adapter_folder(source)
     if adapter.revision and (folder or is_s3(source)):
-        raise misfit("Only an adapter from the hub has a revision. To read another source again, change its nonce.")
+        advice = "To read another source again, change its nonce."
+        raise bad_adapter(f"Only an adapter from the hub has a revision. {advice}")
     if folder:
         return folder, None
     if is_s3(source):
@@ -56,10 +57,10 @@ def weights_file(folder: Path, allow_pickle: bool) -> Path:
         if (folder / name).exists():
             return folder / name
     other = f"and no {_PICKLE}" if allow_pickle else f"and a pickled {_PICKLE} is read only with model.allowPickle"
-    raise misfit(f"It has no {_SAFETENSORS}, {other}.")
+    raise bad_adapter(f"It has no {_SAFETENSORS}, {other}.")
 
 
-def _own_folder(source: str) -> Path | None:
+def _local_adapter_folder(source: str) -> Path | None:
     """None for a source that must be downloaded."""
     try:
         if (folder := local_folder(source)) is None:

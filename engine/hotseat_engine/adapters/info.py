@@ -7,6 +7,6 @@ class AdapterInfo(Struct, frozen=True):
     key: str
     """A hash of its weights. The engine and the prefix cache know it by this, and never by a name."""
     soft_tokens: int
-    """The places that a soft prompt takes in the context. 0 for LoRA."""
+    """The tokens that a soft prompt takes of the context, or 0 for LoRA."""
     commit: str | None
-    """Set for one that was downloaded."""
+    """Set for an adapter that was downloaded."""

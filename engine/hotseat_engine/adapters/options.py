@@ -14,8 +14,8 @@ from hotseat_engine.loading.formats.checkpoint import read_json
 
 CONFIG_FILE = "adapter_config.json"
 
-# They are about training, or say what the tensors' names and shapes say too.
-_HARMLESS = frozenset(
+# These options are about training, or say only what the tensors' names and shapes say too.
+_IGNORED = frozenset(
     (
         *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
         *("inference_mode", "runtime_config", "target_modules", "exclude_modules", "layers_to_transform"),
@@ -27,8 +27,8 @@ _HARMLESS = frozenset(
         *("encoder_reparameterization_type", "encoder_num_layers", "encoder_dropout"),
     )
 )
-# To PEFT a mixture's router is a bare parameter.
-_HARMLESS_VALUES = (("bias", "none"), ("target_parameters", ["gate.weight"]))
+# PEFT treats a mixture's router as a bare parameter, so a LoRA on the router sets target_parameters.
+_IGNORED_VALUES = (("bias", "none"), ("target_parameters", ["gate.weight"]))
 _MEANINGS: Mapping[str, str] = {
     "use_dora": "it is DoRA",
     "modules_to_save": "it replaces whole modules",
@@ -39,13 +39,13 @@ _MEANINGS: Mapping[str, str] = {
     "layer_replication": "it adds layers",
     "alora_invocation_tokens": "it applies only after certain tokens",
 }
-# The others, such as PiSSA, also take something away from the model's own weights.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Other initializations, such as PiSSA, also subtract something from the model's own weights.
+_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 _Rank = Annotated[int, Meta(ge=1)]
 
 
-class Lora(Struct, frozen=True):
+class LoraOptions(Struct, frozen=True):
     r: _Rank = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -58,41 +58,46 @@ class Lora(Struct, frozen=True):
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-class SoftPrompt(Struct, frozen=True):
+class SoftPromptOptions(Struct, frozen=True):
     num_virtual_tokens: _Rank
 
 
-# P-tuning saves what its encoder made, which is a soft prompt like any other.
-_KINDS: Mapping[str, type[Lora | SoftPrompt]] = {"LORA": Lora, "PROMPT_TUNING": SoftPrompt, "P_TUNING": SoftPrompt}
+# P-tuning saves its encoder's output, which is a soft prompt like any other.
+_KINDS: Mapping[str, type[LoraOptions | SoftPromptOptions]] = {
+    "LORA": LoraOptions,
+    "PROMPT_TUNING": SoftPromptOptions,
+    "P_TUNING": SoftPromptOptions,
+}
 
 
-def read_options(folder: Path) -> Lora | SoftPrompt:
+def read_options(folder: Path) -> LoraOptions | SoftPromptOptions:
     fields = {name: value for name, value in read_json(folder / CONFIG_FILE).items() if value is not None}
     if (kind := _KINDS.get(str(fields.get("peft_type")))) is None:
-        raise misfit(f"Its peft_type is {fields.get('peft_type')}, and Hotseat runs only {', '.join(_KINDS)}.")
+        raise bad_adapter(f"Its peft_type is {fields.get('peft_type')}, and Hotseat runs only {', '.join(_KINDS)}.")
     if (task := fields.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
-        raise misfit(f"Its task_type is {task}, not CAUSAL_LM.")
+        raise bad_adapter(f"Its task_type is {task}, not CAUSAL_LM.")
     _refuse_other_maths(fields, kind.__struct_fields__)
     try:
         options = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise misfit(f"Its {CONFIG_FILE} is not valid: {error}.") from None
-    assert isinstance(options, Lora | SoftPrompt)
+        raise bad_adapter(f"Its {CONFIG_FILE} is not valid: {error}.") from None
+    assert isinstance(options, LoraOptions | SoftPromptOptions)
     return options
 
 
-def misfit(why: str) -> ModelError:
+def bad_adapter(why: str) -> ModelError:
     return ModelError("BadAdapter", why)
 
 
 def _refuse_other_maths(fields: Mapping[str, Any], understood: tuple[str, ...]) -> None:
     for name, value in fields.items():
-        if value and name not in _HARMLESS and name not in understood and (name, value) not in _HARMLESS_VALUES:
+        if value and name not in _IGNORED and name not in understood and (name, value) not in _IGNORED_VALUES:
             meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
-            raise misfit(f"It sets {name}{meaning}, which Hotseat does not have. Merge it into the model.")
-    if (start := str(fields.get("init_lora_weights")).lower()) not in _PLAIN_STARTS:
+            raise bad_adapter(f"It sets {name}{meaning}, which Hotseat does not have. Merge it into the model.")
+    if (method := str(fields.get("init_lora_weights")).lower()) not in _PLAIN_INITIALIZATIONS:
         advice = "Have PEFT save it with path_initial_model_for_weight_conversion, or merge it into the model."
-        raise misfit(f"Its init_lora_weights is {start}, so it is for a model whose weights were changed. {advice}")
+        problem = f"Its init_lora_weights is {method}, so it is for a model whose weights were changed."
+        raise bad_adapter(f"{problem} {advice}")
 
 
 def _matches(pattern: str, module: str) -> bool:
@@ -100,4 +105,4 @@ def _matches(pattern: str, module: str) -> bool:
     try:
         return re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module) is not None
     except re.error as error:
-        raise misfit(f"Its pattern {pattern!r} is not a regular expression: {error}.") from None
+        raise bad_adapter(f"Its pattern {pattern!r} is not a regular expression: {error}.") from None

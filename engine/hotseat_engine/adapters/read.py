@@ -10,7 +10,7 @@ from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
 from hotseat_engine.adapters.fetch import fetch, weights_file
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.adapters.loaded import SOFT_PROMPT
-from hotseat_engine.adapters.options import Lora, misfit, read_options
+from hotseat_engine.adapters.options import LoraOptions, bad_adapter, read_options
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.sources.cache import WeightCache
@@ -27,7 +27,7 @@ def read_adapter(
     commit: str | None = None,
     on_progress: OnProgress = no_progress,
 ) -> tuple[AdapterInfo, dict[str, Tensor]]:
-    """Its tensors are those that `Engine.load_adapter` takes. `commit` is what an earlier call resolved it to."""
+    """The tensors are for `Engine.load_adapter`. `commit` is what an earlier call resolved the source to."""
     try:
         check_takes_adapters(prepared)
         folder, commit = fetch(adapter, commit, cache, allow_pickle, on_progress)
@@ -40,15 +40,16 @@ def read_adapter(
 
 def check_takes_adapters(prepared: Prepared) -> None:
     if prepared.config.pooling is not None:
-        raise misfit("The model is an embedding model, and those take no adapters. Merge it into the model.")
+        raise bad_adapter("The model is an embedding model, and those take no adapters. Merge it into the model.")
     if not prepared.config.native:
-        raise misfit(f"A {prepared.config.family} model runs as the code of `transformers`, and takes no adapters.")
+        family = prepared.config.family
+        raise bad_adapter(f"A {family} model runs as the code of `transformers`, and takes no adapters.")
 
 
 def _read_folder(folder: Path, prepared: Prepared, allow_pickle: bool) -> dict[str, Tensor]:
     options = read_options(folder)
     stored = {tensor.name: tensor for tensor in read_tensors(weights_file(folder, allow_pickle))}
-    if isinstance(options, Lora):
+    if isinstance(options, LoraOptions):
         return convert_lora(stored, options, CheckpointWeights(Path(prepared.folder), prepared.config))
     return convert_soft_prompt(stored, options, prepared)
 

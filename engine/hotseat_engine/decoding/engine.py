@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hotseat_engine.adapters.loaded import SOFT_PROMPT
-from hotseat_engine.adapters.numbers import Adapter, AdapterNumbers
+from hotseat_engine.adapters.registry import Adapter, AdapterRegistry
 from hotseat_engine.api.errors import ModelError, size_text
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Sample, Stats
@@ -62,7 +62,7 @@ class Engine:
         self._matchers = Matchers(self.tokenizer, prepared.config.vocab_size, prepared.eos_tokens)
         self._scheduler = Scheduler(CacheManager(plan.cache), plan.max_num_seqs, plan.max_num_batched_tokens)
         self._speculator = Speculator(plan.speculative_tokens)
-        self._adapters = AdapterNumbers()
+        self._adapters = AdapterRegistry()
         self._generations: dict[int, Generation] = {}
         self._in_flight: _InFlightStep | None = None
         try:

@@ -6,7 +6,7 @@ import time
 
 from torch import Tensor
 
-from hotseat_engine.adapters.numbers import NO_ADAPTER, Adapter
+from hotseat_engine.adapters.registry import NO_ADAPTER, Adapter
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.request import Delta, FinishReason, Request, Sample
 from hotseat_engine.decoding.output import OutputProcessor

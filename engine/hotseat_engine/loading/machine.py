@@ -52,7 +52,7 @@ def cgroup_memory(root: Path = Path("/")) -> int | None:
 
 
 def cgroup_cpus(root: Path = Path("/")) -> int | None:
-    """The quota in whole cores, rounded down: a throttled thread stalls the others."""
+    """The quota in whole cores, rounded down, since a throttled thread stalls the others."""
     quotas = [
         _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         for folder in _cgroups(root, "cpu")

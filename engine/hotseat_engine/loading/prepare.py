@@ -12,7 +12,7 @@ from hotseat_engine.loading.formats.containers import open_checkpoint
 from hotseat_engine.loading.model_config import read_config
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import Wanted
+from hotseat_engine.loading.sources.download import FileFilter
 from hotseat_engine.loading.sources.locate import check_folder, is_s3, local_folder
 from hotseat_engine.loading.tokenizer import read_tokenizer
 from hotseat_engine.loading.weights import CheckpointWeights
@@ -38,14 +38,14 @@ def prepare(
     """
 
     def check(folder: Path) -> None:
-        # What does not fit even in 16 bits is not worth downloading.
+        # A model that does not fit even in 16 bits is not worth downloading.
         plan_for(config_for(folder, model, engine), "float16", model, engine, machine)
 
     cache = cache or WeightCache()
-    wanted = Wanted(pickles=model.allow_pickle, code=model.trust_remote_code)
+    wanted = FileFilter(pickles=model.allow_pickle, code=model.trust_remote_code)
     tokenizer_folder = None
     if model.tokenizer and model.tokenizer != model.source:
-        only_tokenizer = Wanted(weights=False, code=wanted.code)
+        only_tokenizer = FileFilter(weights=False, code=wanted.code)
         tokenizer_folder, _ = _fetch(model.tokenizer, None, None, cache, lambda _: None, on_progress, only_tokenizer)
     folder, commit = _fetch(model.source, model.revision, commit, cache, check, on_progress, wanted)
     checkpoint, weights = open_checkpoint(folder), CheckpointWeights(folder, config_for(folder, model, engine))
@@ -92,7 +92,7 @@ def _fetch(
     cache: WeightCache,
     check: Callable[[Path], object],
     on_progress: OnProgress,
-    wanted: Wanted,
+    wanted: FileFilter,
 ) -> tuple[Path, str | None]:
     if folder := local_folder(source):
         commit = None

@@ -17,15 +17,15 @@ from hotseat_spec.settings import EngineSettings
 MAX_SCORED_TOKENS = 128
 """The most prompt tokens whose logits one step computes. Each takes a row as wide as the vocabulary."""
 
-# The HTTP process and the standby, which an engine shares torch with.
+# The memory of the HTTP process and of the standby process, whose copy of torch an engine shares.
 _SERVER_BYTES = 500 << 20
 # What an engine's process needs besides tensors: on the host, and for a CUDA context with cuBLAS.
 _PROCESS_BYTES = 100 << 20
 _CUDA_HOST_BYTES = 1 << 30
 _CUDA_CONTEXT_BYTES = 1 << 30
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30
-_MOST_GPU_SHARE = 0.95
-# What advice allows for when the context is not set.
+_MAX_GPU_SHARE = 0.95
+# When the context is not set, the advice in an OutOfMemory error allows for this many tokens.
 _USABLE_CONTEXT = 2048
 
 
@@ -39,7 +39,7 @@ class Machine(Struct, frozen=True):
     has_bfloat16: bool = True
     gpus: int = 1
     launched_ranks: int | None = None
-    """How many torchrun started, on this host and others."""
+    """How many ranks torchrun started, on this host and others."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -65,13 +65,13 @@ class Plan(Struct, frozen=True, kw_only=True):
     host_bytes: int
     """The engine's share of the host's memory, with its cache full."""
     gpu_bytes: int
-    """On the rank that has the most."""
+    """The GPU memory of the rank that takes the most."""
     gpu_budget: int | None
-    """If set, the cache's size is an estimate. It gets what a measurement leaves of this."""
+    """If set, the cache's size is an estimate. After loading, the cache gets what the model leaves of this budget."""
     weight_bytes: int = 0
-    """Of all ranks together."""
-    least_bytes: int = 0
-    """The smallest card, or on a CPU the least memory, with which the context is max_model_len."""
+    """The weights of all ranks together."""
+    min_bytes: int = 0
+    """The least memory, of a GPU or else of the host, that allows a context of max_model_len."""
 
     @property
     def server_bytes(self) -> int:
@@ -97,7 +97,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     def fits_beside(self, *others: "Plan") -> bool:
         """Whether this engine and the others can all be loaded at once."""
         gpu_bytes, taken = self.machine.gpu_bytes, sum(other.gpu_bytes for other in others)
-        if gpu_bytes and taken and self.gpu_bytes + taken > _MOST_GPU_SHARE * gpu_bytes:
+        if gpu_bytes and taken and self.gpu_bytes + taken > _MAX_GPU_SHARE * gpu_bytes:
             return False
         return self.server_bytes + sum(other.host_bytes for other in others) <= self.machine.memory_bytes
 
@@ -110,7 +110,7 @@ def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine
     # A CPU computes in float32 anyway, so rounding the weights is the user's choice. Tensor cores need 16 bits.
     if machine.gpu_bytes is None:
         return stored
-    # A decoder that was not made for float16 may overflow it, as Gemma does. An encoder gains by its precision.
+    # A decoder that was not made for float16 may overflow it, as Gemma does. An encoder gains from the precision.
     needs_range = stored == "bfloat16" or (stored == "float32" and not is_encoder)
     return "bfloat16" if needs_range and machine.has_bfloat16 else "float16"
 
@@ -134,10 +134,10 @@ def make_plan(
     local_ranks = 1 if machine.launched_ranks else ranks
     step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
     item = 4 if dtype == "float32" else 2
-    is_ours = not on_gpu and settings.backend in ("auto", "cpu")
+    is_cpu_backend = not on_gpu and settings.backend in ("auto", "cpu")
     is_triton = settings.backend == "triton" or (on_gpu and settings.backend == "auto")
-    # Only our kernels multiply by quantized weights, and on a CPU by 16-bit ones.
-    if config.native and (is_ours or (on_gpu and is_triton)):
+    # Only the cpu and triton back ends keep weights quantized, and on a CPU only the first keeps them in 16 bits.
+    if config.native and (is_cpu_backend or (on_gpu and is_triton)):
         weights = config.weight_bytes(1 + 2 / INT8_GROUP if int8 else item)
     else:
         weights = config.num_parameters() * (item if on_gpu else 4)
@@ -160,13 +160,13 @@ def make_plan(
     cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, room)
     cache_bytes = cache.num_bytes
 
-    def least_bytes(context: int) -> int:
+    def min_bytes(context: int) -> int:
         is_sized = config.pooling or settings.kv_cache_memory_bytes
         each = fixed + (cache_bytes if is_sized else cache.for_one_sequence(context).num_bytes)
         return math.ceil((each + 1) / settings.gpu_memory_utilization) if on_gpu else _SERVER_BYTES + local_ranks * each
 
     if fixed + cache_bytes > limit:
-        enough = need_text(least_bytes(max_model_len or min(length, _USABLE_CONTEXT)))
+        enough = need_text(min_bytes(max_model_len or min(length, _USABLE_CONTEXT)))
         raise ModelError(
             "OutOfMemory",
             f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}, more than the "
@@ -177,8 +177,8 @@ def make_plan(
 
     replay: Literal["none", "exact", "padded"] = "none"
     if config.native and not settings.enforce_eager:
-        # A CPU's recording holds nothing but kernel calls, and ranks must also exchange their results.
-        replay = "padded" if is_triton else "exact" if is_ours and ranks == 1 else "none"
+        # A recording on the CPU holds only kernel calls, so it cannot repeat the exchanges between ranks.
+        replay = "padded" if is_triton else "exact" if is_cpu_backend and ranks == 1 else "none"
     is_measured = on_gpu and not settings.kv_cache_memory_bytes and not config.pooling
     return Plan(
         machine=machine,
@@ -186,7 +186,7 @@ def make_plan(
         backend=settings.backend,
         dtype=dtype,
         int8=int8,
-        speculative_tokens=(5 if is_ours else 0)
+        speculative_tokens=(5 if is_cpu_backend else 0)
         if settings.speculative_tokens is None
         else settings.speculative_tokens,
         threads=settings.cpu_threads or max(machine.threads // local_ranks, 1),
@@ -205,7 +205,7 @@ def make_plan(
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
         gpu_budget=limit if is_measured else None,
         weight_bytes=weights,
-        least_bytes=least_bytes(context),
+        min_bytes=min_bytes(context),
     )
 
 
@@ -243,7 +243,7 @@ def _plan_cache(
     length, max_sequences = max_model_len or config.max_positions, settings.max_num_seqs
     states, stages = shards[0].layer_states(), [shard.layers for shard in shards]
     if config.pooling:
-        # Each text is read in one step, so every layer can use the blocks that the one before is done with.
+        # Each text is read in one step, so every layer can reuse the blocks of the layer before it.
         shared = CachePlan.for_layers([replace(states[0], window=0)], stages, item_bytes, step_tokens)
         return shared.with_blocks([blocks_for(max(step_tokens, length)) + max_sequences])
     smallest = CachePlan.for_layers(states, stages, item_bytes, step_tokens).for_one_sequence(max_model_len or 1)

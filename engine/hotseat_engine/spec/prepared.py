@@ -21,7 +21,7 @@ def no_progress(step: str, done: int, total: int) -> None:
 
 
 def stamp(file: Path) -> tuple[int, int]:
-    """Changes when the file is written. Retrained weights have the size of the old ones."""
+    """Changes when the file is written. The size alone would not do, since retrained weights keep theirs."""
     status = file.stat()
     return status.st_size, status.st_mtime_ns
 
@@ -31,7 +31,7 @@ class Prepared(Struct, frozen=True, kw_only=True):
     commit: str | None
     """Set for a model that was downloaded."""
     file_stamps: dict[str, tuple[int, int]]
-    """The files that loading reads."""
+    """The `stamp` of each file that loading reads."""
     config: ModelConfig
     tokenizer: TokenizerData
     eos_tokens: frozenset[int]
@@ -41,7 +41,7 @@ class Prepared(Struct, frozen=True, kw_only=True):
     bad_words: list[list[int]] | None
     """bad_words_ids of config.json."""
     vector_space: str | None = None
-    """Of an embedding model that a server is to load. See `vectors.vector_space`."""
+    """Set for an embedding model that a server is to load. See `vectors.vector_space`."""
 
     def check(self, prompt: Sequence[int], params: SamplingParams, soft_tokens: int = 0) -> None:
         """Raises RequestError unless this model can run the request, after a soft prompt of so many tokens."""

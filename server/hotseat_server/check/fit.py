@@ -17,9 +17,9 @@ from hotseat_server.check.gpus import GPU_GIBIBYTES, Gpu
 def on_cpu(preview: Preview, memory: int | None) -> Iterator[Finding]:
     ample = ample_machine(preview.engine, on_gpu=False)
     plan = preview.plan(ample)
-    full = f", and {need_text(plan.server_bytes)} with a full KV cache" if plan.server_bytes > plan.least_bytes else ""
+    full = f", and {need_text(plan.server_bytes)} with a full KV cache" if plan.server_bytes > plan.min_bytes else ""
     yield _weights(preview, plan)
-    yield Finding("memory", f"{need_text(plan.least_bytes)} for {plan.max_model_len:,} tokens of context{full}")
+    yield Finding("memory", f"{need_text(plan.min_bytes)} for {plan.max_model_len:,} tokens of context{full}")
     where = f"On a CPU with {size_text(memory) if memory else 'no memory limit'}"
     yield from _context(preview, structs.replace(ample, memory_bytes=memory or ample.memory_bytes), where)
 
@@ -29,7 +29,7 @@ def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterat
     plan = preview.plan(ample)
     times = f"{plan.ranks} x " if plan.ranks > 1 else ""
     yield _weights(preview, plan)
-    needs = f"{times}{need_text(plan.least_bytes)} of GPU for {plan.max_model_len:,} tokens of context"
+    needs = f"{times}{need_text(plan.min_bytes)} of GPU for {plan.max_model_len:,} tokens of context"
     yield Finding("memory", f"{needs}, and {need_text(plan.server_bytes)} on the host")
     if memory and memory < plan.server_bytes:
         yield Finding("warning", f"The memory limit is only {size_text(memory)}, so the server may be killed.")
@@ -39,7 +39,7 @@ def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterat
     if gpus:
         return
     advice = "--gpu checks the card that you have."
-    if smallest := next((name for name, size in GPU_GIBIBYTES.items() if size * 2**30 >= plan.least_bytes), None):
+    if smallest := next((name for name, size in GPU_GIBIBYTES.items() if size * 2**30 >= plan.min_bytes), None):
         yield Finding("context", f"All of it fits on {times}{smallest} and larger cards. {advice}")
     else:
         # This is no failure, since the context may shrink to fit, and there may be a larger GPU than those listed.

@@ -6,17 +6,9 @@ from typing import Any
 import torch
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.formats import base
+from hotseat_engine.loading.formats.base import Fields, Move, StoredWeight, UnsupportedSchemeError, as_slice
 from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors, find_tensor
-from hotseat_engine.loading.formats.weight_format import (
-    Fields,
-    Move,
-    StoredWeight,
-    UnsupportedSchemeError,
-    WeightFormat,
-    as_slice,
-    regroup,
-    with_checked_groups,
-)
 from hotseat_engine.spec.config import Quantization
 from hotseat_kernels.quantized import Quantized
 
@@ -34,7 +26,7 @@ class Fp8Weight(StoredWeight):
         columns = columns or range(inputs)
         values = move(self.values.view()[as_slice(rows), as_slice(columns)])
         grid = move(self.scales.view()).float().reshape(-(-outputs // self.block_rows), -1)
-        group_size, groups = regroup(self.group_size, inputs, columns, grid.device)
+        group_size, groups = base.regroup(self.group_size, inputs, columns, grid.device)
         blocks = torch.arange(rows.start, rows.stop, device=grid.device) // self.block_rows
         return Quantized(values, grid[blocks][:, groups], group_size)
 
@@ -58,7 +50,7 @@ def _find(tensors: Tensors, module: str, shape: tuple[int, int], scheme: Quantiz
 
 def _scheme(block: Any) -> Quantization:
     rows, size = map(int, block or (1, 0))
-    return with_checked_groups(Quantization(method="fp8", bits=8, group_bytes=4, group_size=size, block_rows=rows))
+    return base.with_checked_groups(Quantization(method="fp8", bits=8, group_bytes=4, group_size=size, block_rows=rows))
 
 
 def _read_fp8(fields: Fields) -> Quantization:
@@ -101,7 +93,7 @@ def _read_modelopt(fields: Fields) -> Quantization | None:
     return _scheme([details.get("group_size") or 128] * 2 if algorithm.upper() == "FP8_PB_WO" else None)
 
 
-FP8 = WeightFormat(
+FP8 = base.WeightFormat(
     description="FP8",
     readers={"fp8": _read_fp8, "compressed-tensors": _read_compressed_tensors, "modelopt": _read_modelopt},
     settings_files={"hf_quant_config.json": "modelopt"},

@@ -8,17 +8,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from hotseat_engine.loading.formats import base
+from hotseat_engine.loading.formats.base import Fields, Move, StoredWeight, UnsupportedSchemeError, as_slice
 from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors, find_tensor
-from hotseat_engine.loading.formats.weight_format import (
-    Fields,
-    Move,
-    StoredWeight,
-    UnsupportedSchemeError,
-    WeightFormat,
-    as_slice,
-    regroup,
-    with_checked_groups,
-)
 from hotseat_engine.spec.config import Quantization
 from hotseat_kernels.quantized import Quantized
 
@@ -47,7 +39,7 @@ class Int4Weight(StoredWeight):
             values = _unpack(move(self.values.view()[as_slice(columns), _words(rows)]), rows, shifts).T
         else:
             values = _unpack(move(self.values.view()[_words(columns), as_slice(rows)]).T, columns, shifts)
-        group_size, groups = regroup(self.group_size, self.inputs, columns, values.device)
+        group_size, groups = base.regroup(self.group_size, self.inputs, columns, values.device)
         scales = move(self.scales.view()[:, as_slice(rows)])[groups].T
         zeros = _unpack(move(self.zeros.view()[:, _words(rows)]), rows, shifts)[groups].T
         # The sum wraps around, since GPTQ's first format can only have stored 15 for a zero point of 0.
@@ -111,7 +103,8 @@ def _with_act_order(scheme: Quantization, tensors: Tensors) -> Quantization:
 
 def _scheme(method: str, group_size: Any) -> Quantization:
     """A group_size of -1 stands for a whole row."""
-    return with_checked_groups(Quantization(method=method, bits=4, group_bytes=5, group_size=max(int(group_size), 0)))
+    scheme = Quantization(method=method, bits=4, group_bytes=5, group_size=max(int(group_size), 0))
+    return base.with_checked_groups(scheme)
 
 
 def _read_awq(fields: Fields) -> Quantization:
@@ -119,10 +112,10 @@ def _read_awq(fields: Fields) -> Quantization:
         raise UnsupportedSchemeError(f"{bits}-bit AWQ")
     if (form := str(fields.get("version") or fields.get("format") or "gemm").lower()) != "gemm":
         raise UnsupportedSchemeError(f"AWQ in the {form} layout")
-    if not fields.get("zero_point", True) or fields.get("backend") == "llm-awq":
-        raise UnsupportedSchemeError(
-            "AWQ with no zero points" if not fields.get("zero_point", True) else "AWQ in llm-awq's layout"
-        )
+    if not fields.get("zero_point", True):
+        raise UnsupportedSchemeError("AWQ with no zero points")
+    if fields.get("backend") == "llm-awq":
+        raise UnsupportedSchemeError("AWQ in llm-awq's layout")
     return _scheme("awq", fields.get("group_size", fields.get("q_group_size", 128)))
 
 
@@ -143,7 +136,7 @@ def _read_gptq(fields: Fields) -> Quantization:
     return replace(_scheme("gptq", settings["group_size"]), zero_offset=int(form != "gptq_v2"), act_order=act_order)
 
 
-INT4 = WeightFormat(
+INT4 = base.WeightFormat(
     description="4-bit AWQ and GPTQ",
     readers={"awq": _read_awq, "gptq": _read_gptq},
     settings_files={"quantize_config.json": "gptq", "quant_config.json": "awq"},

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.formats.base import Fields, FloatWeight, StoredWeight, UnsupportedSchemeError
 from hotseat_engine.loading.formats.checkpoint import Checkpoint, Tensors, find_tensor
 from hotseat_engine.loading.formats.fp8 import FP8
 from hotseat_engine.loading.formats.int4 import INT4
-from hotseat_engine.loading.formats.weight_format import Fields, FloatWeight, StoredWeight, UnsupportedSchemeError
 from hotseat_engine.spec.config import Quantization
 
 FORMATS = (FP8, INT4)

@@ -1,5 +1,5 @@
 """Turns model.source into a folder on this machine.
 
 `locate` tells the kinds of source apart. `hub` and `s3` download, by the rules in `download`, into the `cache`.
-They can also write an `outline`, which has all but the weights' values.
+They can also write an `outline`: a copy with everything but the weights' values.
 """

@@ -31,11 +31,11 @@ _SPARE_DISK = 0.11
 
 
 class WeightCache:
-    def __init__(self, folder: Path | None = None, size: int | None = None, stands_in: bool = True) -> None:
+    def __init__(self, folder: Path | None = None, size: int | None = None, offline_fallback: bool = True) -> None:
         """With no folder, hub models go to the user's Hugging Face cache, where we delete nothing."""
         self.takes_hub_models = folder is not None
-        self.stands_in = stands_in
-        """Whether an earlier download will do when the source cannot be reached."""
+        self.offline_fallback = offline_fallback
+        """Whether an earlier download may be used when the source cannot be reached."""
         self.root = folder or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotseat")
         self.kernels = self.root / "kernels"
         self._size = size or DEFAULT_SIZE
@@ -59,12 +59,12 @@ class WeightCache:
             self.hold(*model)
 
     def commits(self, source: str) -> list[str]:
-        """Those of the source that are here, whole or not, the most recently downloaded first."""
+        """The source's commits that are here, complete or not, the most recently downloaded first."""
         entries = self.root.glob(f"models/{_name(source, '*')}")
         return [entry.name.partition("@")[2] for entry in sorted(entries, key=_modified, reverse=True)]
 
     def find(self, source: str, look: Callable[[Path], Path | None]) -> tuple[Path, str] | None:
-        """What `look` finds in the newest of the source's folders, and that one's commit. Only that one stays held."""
+        """What `look` finds in the newest of the source's folders, with that folder's commit. No other is held."""
         for commit in self.commits(source):
             was_held = _name(source, commit) in self._holds
             if found := look(self.hold(source, commit)):
@@ -120,7 +120,7 @@ class WeightCache:
 
     def _evict(self, entry: Path) -> None:
         logger.info("Evicting %s from the weight cache", entry.name)
-        # Moved first, so that a kill cannot leave half of it looking whole.
+        # The folder is moved first, so that a kill cannot leave half of it looking complete.
         (self.root / "trash").mkdir(exist_ok=True)
         shutil.rmtree(entry.rename(self.root / "trash" / uuid.uuid4().hex), ignore_errors=True)
 

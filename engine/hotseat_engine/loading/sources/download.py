@@ -26,17 +26,17 @@ Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FileFilter:
     """Which of a source's files to fetch."""
 
     weights: bool = True
-    """If not, only the tokenizer."""
+    """If false, only the tokenizer is fetched."""
     pickles: bool = False
     code: bool = False
 
     @property
-    def marks(self) -> tuple[str, ...]:
-        """A source that has none of these is not of this kind."""
+    def marker_files(self) -> tuple[str, ...]:
+        """A source that has none of these files is not of this kind."""
         return ("config.json",) if self.weights else ("tokenizer_config.json", "config.json", "tokenizer.json")
 
     @property
@@ -44,19 +44,20 @@ class Wanted:
         """What errors call the source."""
         return "model" if self.weights else "tokenizer"
 
-    def comes_first(self, name: str) -> bool:
+    def is_metadata(self, name: str) -> bool:
+        """Metadata is fetched first, so that it can be checked before the payload, which is usually the weights."""
         if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):
             return True
         is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_Pooling/config\.json", name) is not None
         return self.weights and (is_setting or name in VOCABULARY_FILES or (self.pickles and name == PICKLES[1]))
 
-    def may_come_last(self, name: str) -> bool:
+    def may_be_payload(self, name: str) -> bool:
         if not self.weights:
             return name in VOCABULARY_FILES
         return name.endswith(".safetensors") or (self.pickles and name.endswith(".bin"))
 
-    def is_whole(self, folder: Path) -> bool:
-        """What is fetched last vouches for the rest."""
+    def is_complete(self, folder: Path) -> bool:
+        """The payload is fetched last, so a folder that has it has the metadata too."""
         if not self.weights:
             return any((folder / name).exists() for name in VOCABULARY_FILES)
         try:
@@ -65,11 +66,11 @@ class Wanted:
             return False
 
 
-MODEL = Wanted()
+MODEL = FileFilter()
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFiles:
     """One model at one commit."""
 
     source: str
@@ -80,20 +81,20 @@ class Remote:
 
 
 def download(
-    remote: Remote,
+    remote: RemoteFiles,
     folder: Path,
     make_room: Callable[[int], None],
     check: Callable[[Path], object],
     report: OnProgress,
-    wanted: Wanted = MODEL,
+    wanted: FileFilter = MODEL,
 ) -> None:
-    """Fetches what the folder lacks. `check` sees it before the weights come, and may raise to spare the download."""
-    _fetch(remote, folder, list(filter(wanted.comes_first, remote.files)), make_room, report)
+    """Fetches what the folder lacks. `check` sees the metadata first, and may raise to spare the download."""
+    _fetch(remote, folder, list(filter(wanted.is_metadata, remote.files)), make_room, report)
     check(folder)
     if wanted.weights:
         rest = weight_file_names(remote.source, remote.files, folder, wanted.pickles)
     else:
-        rest = list(filter(wanted.may_come_last, remote.files))
+        rest = list(filter(wanted.may_be_payload, remote.files))
     if absent := [name for name in rest if name not in remote.files]:
         raise ModelError("BadWeights", f"{remote.source} lacks {absent[0]}, which its index names.")
     _fetch(remote, folder, rest, make_room, report)
@@ -109,7 +110,7 @@ def disk_error(error: Exception, cache: Path | str) -> ModelError | None:
 
 
 def _fetch(
-    remote: Remote, folder: Path, names: list[str], make_room: Callable[[int], None], report: OnProgress
+    remote: RemoteFiles, folder: Path, names: list[str], make_room: Callable[[int], None], report: OnProgress
 ) -> None:
     missing = [name for name in names if not (folder / name).exists()]
     if not missing:

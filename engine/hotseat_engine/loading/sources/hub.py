@@ -18,13 +18,14 @@ from tqdm import tqdm
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.pooling import MODULES_FILE
 from hotseat_engine.loading.sources.cache import WeightCache, require_disk
-from hotseat_engine.loading.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
-from hotseat_engine.loading.sources.locate import FOR_ADAPTER, like_folder
+from hotseat_engine.loading.sources.download import MODEL, Advance, FileFilter, RemoteFiles, disk_error, download
+from hotseat_engine.loading.sources.locate import ADAPTER_ADVICE, similar_folder
 from hotseat_engine.loading.sources.outline import write_outline
 from hotseat_engine.spec.prepared import OnProgress
 
 logger = logging.getLogger(__name__)
 
+# Either file tells whether a model generates or embeds.
 _KIND_FILES = ("generation_config.json", MODULES_FILE)
 
 
@@ -34,42 +35,44 @@ def fetch(
     cache: WeightCache,
     check: Callable[[Path], object],
     report: OnProgress,
-    wanted: Wanted = MODEL,
+    wanted: FileFilter = MODEL,
 ) -> tuple[Path, str]:
     """The model's folder and its commit. A commit that is here already needs no network."""
     folder = None
     try:
-        with _plain_errors(repo, revision, wanted, cache.root if cache.takes_hub_models else constants.HF_HUB_CACHE):
+        with _as_model_errors(repo, revision, wanted, cache.root if cache.takes_hub_models else constants.HF_HUB_CACHE):
             if revision and re.fullmatch("[0-9a-f]{40}", revision):
                 folder = _cached(repo, revision, cache, wanted)
             # In the user's own cache, transformers may have left an embedding model without its pooling.
-            is_in_doubt = folder and "config.json" in wanted.marks and not cache.takes_hub_models
+            is_in_doubt = folder and "config.json" in wanted.marker_files and not cache.takes_hub_models
             if folder and is_in_doubt and not any((folder / name).exists() for name in _KIND_FILES):
                 folder = None
             folder = folder or _resolve_and_download(repo, revision, cache, check, report, wanted)
     except ModelError as error:
-        if not (error.transient and cache.stands_in) or (folder := _cached(repo, revision, cache, wanted)) is None:
+        may_fall_back = error.transient and cache.offline_fallback
+        if not may_fall_back or (folder := _cached(repo, revision, cache, wanted)) is None:
             raise
         logger.warning("The hub cannot be reached, so the copy of %s that was downloaded before is used.", repo)
     return folder, folder.name
 
 
-def outline(repo: str, revision: str | None, folder: Path, check: Callable[[Path], object], wanted: Wanted) -> str:
+def outline(repo: str, revision: str | None, folder: Path, check: Callable[[Path], object], wanted: FileFilter) -> str:
     """Writes an outline in the folder, and gives its commit."""
-    with _plain_errors(repo, revision, wanted, folder):
+    with _as_model_errors(repo, revision, wanted, folder):
         commit, files, _ = _resolve(repo, revision, wanted)
         write_outline(repo, files, functools.partial(_read, repo, commit), folder, check, wanted)
     return commit
 
 
-def _resolve(repo: str, revision: str | None, wanted: Wanted) -> tuple[str, set[str], str]:
+def _resolve(repo: str, revision: str | None, wanted: FileFilter) -> tuple[str, set[str], str]:
     """The commit, its files, and one of them that marks it as what is wanted."""
     info = HfApi().model_info(repo, revision=revision, timeout=15)
     files = {file.rfilename for file in info.siblings or ()}
-    if (mark := next((name for name in wanted.marks if name in files), None)) is None:
-        problem = f"{repo} has no {wanted.marks[0]}, so it holds no {wanted.kind} that Hotseat can read."
-        raise ModelError("UnsupportedModel", f"{problem} {FOR_ADAPTER}" if "adapter_config.json" in files else problem)
-    return str(info.sha), files, mark
+    if (marker := next((name for name in wanted.marker_files if name in files), None)) is None:
+        problem = f"{repo} has no {wanted.marker_files[0]}, so it holds no {wanted.kind} that Hotseat can read."
+        advice = f" {ADAPTER_ADVICE}" if "adapter_config.json" in files else ""
+        raise ModelError("UnsupportedModel", problem + advice)
+    return str(info.sha), files, marker
 
 
 def _read(repo: str, commit: str, name: str, span: range | None) -> tuple[bytes, int]:
@@ -95,9 +98,9 @@ def _resolve_and_download(
     cache: WeightCache,
     check: Callable[[Path], object],
     report: OnProgress,
-    wanted: Wanted,
+    wanted: FileFilter,
 ) -> Path:
-    commit, files, mark = _resolve(repo, revision, wanted)
+    commit, files, marker = _resolve(repo, revision, wanted)
     # In our own cache each commit is a Hugging Face cache of its own, so that evicting it is deleting one folder.
     entry = cache.hold(repo, commit) if cache.takes_hub_models else None
 
@@ -114,17 +117,17 @@ def _resolve_and_download(
             require_disk(folder, size, shutil.disk_usage(folder).free)
 
     with cache.downloading(entry) if entry else nullcontext():
-        folder = get(mark).parent
+        folder = get(marker).parent
         _remove_abandoned_parts(folder.parents[1])
-        download(Remote(repo, files, size_of, get), folder, make_room, check, report, wanted)
-        # Asking by branch points the cache's note of it at this commit, for a start with no network. So it comes last.
+        download(RemoteFiles(repo, files, size_of, get), folder, make_room, check, report, wanted)
+        # Asking by branch makes the cache record its commit, for offline starts. So the files must all be here first.
         if revision != commit:
-            get(mark, at=revision)
+            get(marker, at=revision)
     return folder
 
 
 def _remove_abandoned_parts(repo_folder: Path) -> None:
-    """A download that was killed leaves BLOB.RANDOM.incomplete, which nothing resumes. A live one holds a lock."""
+    """A download that was killed leaves BLOB.RANDOM.incomplete, which nothing resumes. A live one holds its lock."""
     for part in repo_folder.glob("blobs/*.*.incomplete"):
         lock = repo_folder.parent / ".locks" / repo_folder.name / f"{part.name.partition('.')[0]}.lock"
         with suppress(OSError), FileLock(lock, timeout=0):
@@ -142,7 +145,7 @@ def _counter(advance: Advance) -> Any:
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))
 
-        # Without these two, a Xet download makes a second bar for the same bytes.
+        # Without these two methods, a Xet download makes a second bar for the same bytes.
         def update_transfer(self, n: float | None = 1) -> None:
             pass
 
@@ -152,21 +155,21 @@ def _counter(advance: Advance) -> Any:
     return Counter
 
 
-def _cached(repo: str, revision: str | None, cache: WeightCache, wanted: Wanted) -> Path | None:
-    """The newest whole snapshot of the revision."""
+def _cached(repo: str, revision: str | None, cache: WeightCache, wanted: FileFilter) -> Path | None:
+    """The newest complete snapshot of the revision."""
 
-    def whole_in(entry: Path | None) -> Path | None:
-        marks = (try_to_load_from_cache(repo, name, cache_dir=entry, revision=revision) for name in wanted.marks)
-        return next(filter(wanted.is_whole, (Path(mark).parent for mark in marks if isinstance(mark, str))), None)
+    def complete_in(entry: Path | None) -> Path | None:
+        found = (try_to_load_from_cache(repo, name, cache_dir=entry, revision=revision) for name in wanted.marker_files)
+        return next(filter(wanted.is_complete, (Path(file).parent for file in found if isinstance(file, str))), None)
 
     if not cache.takes_hub_models:
-        return whole_in(None)
-    found = cache.find(repo, whole_in)
+        return complete_in(None)
+    found = cache.find(repo, complete_in)
     return found[0] if found else None
 
 
 @contextmanager
-def _plain_errors(repo: str, revision: str | None, wanted: Wanted, disk: Path | str) -> Iterator[None]:
+def _as_model_errors(repo: str, revision: str | None, wanted: FileFilter, disk: Path | str) -> Iterator[None]:
     token = "HF_TOKEN (on a cluster, in the Secret that credentials.secretName names)"
     named = f"The {wanted.kind} {repo}"
     try:
@@ -188,7 +191,7 @@ def _plain_errors(repo: str, revision: str | None, wanted: Wanted, disk: Path | 
             at = f" at the revision {revision}" if revision else ""
             advice = f"Check the name, or for a private {wanted.kind} set {token}."
             # A relative path that is mistyped reads as a hub id.
-            if like := like_folder(Path(repo)):
+            if like := similar_folder(Path(repo)):
                 advice = f"Did you mean the folder {like}?"
             raise ModelError("ModelNotFound", f"{named}{at} was not found on the hub. {advice}") from None
         cause = f"it answers {error.response.status_code}" if isinstance(error, HfHubHTTPError) else one_line(error)

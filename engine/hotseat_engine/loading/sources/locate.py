@@ -8,7 +8,7 @@ from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_spec.assignment import PVC_MOUNT_FOLDER, split_pvc_source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-FOR_ADAPTER = "It is an adapter: give its base model as the model, and this in adapters or --lora-modules."
+ADAPTER_ADVICE = "It is an adapter: give its base model as the model, and this in adapters or --lora-modules."
 
 
 def is_s3(source: str) -> bool:
@@ -48,7 +48,7 @@ def check_folder(folder: Path, has_model: bool = True) -> None:
             held = "config.json" if has_model else "it"
             raise ModelError("ModelNotFound", f"{folder} is a file. Give the folder that holds {held}.")
         if not (folder / "config.json").exists() and has_model:
-            advice = FOR_ADAPTER if (folder / "adapter_config.json").exists() else "Give the folder that has one."
+            advice = ADAPTER_ADVICE if (folder / "adapter_config.json").exists() else "Give the folder that has one."
             raise ModelError("ModelNotFound", f"The folder {folder} holds no model: it has no config.json. {advice}")
     except PermissionError:
         raise ModelError("AccessDenied", f"The server's user may not read the model folder {folder}.") from None
@@ -56,8 +56,8 @@ def check_folder(folder: Path, has_model: bool = True) -> None:
         raise ModelError("ModelNotFound", f"{folder} cannot be a folder: {error.strerror}.") from None
 
 
-def like_folder(folder: Path) -> Path | None:
-    """One beside it that has almost its name."""
+def similar_folder(folder: Path) -> Path | None:
+    """A folder beside this one that has almost the same name."""
     try:
         names = [each.name for each in folder.parent.iterdir() if each.is_dir()]
     except OSError:
@@ -66,4 +66,4 @@ def like_folder(folder: Path) -> Path | None:
 
 
 def _advice(folder: Path) -> str:
-    return f"Did you mean {like}?" if (like := like_folder(folder)) else "Check the path."
+    return f"Did you mean {like}?" if (like := similar_folder(folder)) else "Check the path."

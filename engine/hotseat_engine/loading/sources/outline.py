@@ -9,20 +9,20 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePath
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading.sources.download import Remote, Wanted, download
+from hotseat_engine.loading.sources.download import FileFilter, RemoteFiles, download
 from hotseat_engine.spec.prepared import no_progress
 
 Read = Callable[[str, range | None], tuple[bytes, int]]
-"""Takes a file's name and which of its bytes, or None for all. Gives those that it has, and its whole size."""
+"""Takes a file's name and a range of its bytes, or None for all. Gives those bytes, and the file's whole size."""
 
-# The format's own limit.
-_MOST_HEADER_BYTES = 100_000_000
-# Enough to know a Git LFS pointer by.
+# This limit is the safetensors format's own.
+_MAX_HEADER_BYTES = 100_000_000
+# This many bytes are enough to recognise a Git LFS pointer.
 _LEAD_BYTES = 32
 
 
 def write_outline(
-    source: str, files: Collection[str], read: Read, folder: Path, check: Callable[[Path], object], wanted: Wanted
+    source: str, files: Collection[str], read: Read, folder: Path, check: Callable[[Path], object], wanted: FileFilter
 ) -> None:
     """A pickle has no header, and is left empty."""
 
@@ -36,13 +36,13 @@ def write_outline(
         else:
             path.write_bytes(b"" if name.endswith(".bin") else read(name, None)[0])
 
-    download(Remote(source, files, lambda name: 0, copy), folder, lambda size: None, check, no_progress, wanted)
+    download(RemoteFiles(source, files, lambda name: 0, copy), folder, lambda size: None, check, no_progress, wanted)
 
 
 def _copy_header(name: str, read: Read, path: Path) -> None:
     head, size = read(name, range(_LEAD_BYTES))
     length = int.from_bytes(head[:8], "little")
-    if _LEAD_BYTES < 8 + length <= min(size, _MOST_HEADER_BYTES):
+    if _LEAD_BYTES < 8 + length <= min(size, _MAX_HEADER_BYTES):
         head, _ = read(name, range(8 + length))
     with path.open("wb") as file:
         file.write(head)

@@ -18,7 +18,7 @@ from botocore.exceptions import ClientError, NoCredentialsError, ParamValidation
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import MODEL, Advance, Remote, Wanted, disk_error, download
+from hotseat_engine.loading.sources.download import MODEL, Advance, FileFilter, RemoteFiles, disk_error, download
 from hotseat_engine.loading.sources.outline import write_outline
 from hotseat_engine.spec.prepared import OnProgress
 
@@ -36,27 +36,27 @@ def fetch(
     cache: WeightCache,
     check: Callable[[Path], object],
     report: OnProgress,
-    wanted: Wanted = MODEL,
+    wanted: FileFilter = MODEL,
 ) -> tuple[Path, str]:
-    """The model's folder and its fingerprint. Given one, it is those files or an error, never newer ones."""
+    """The model's folder and its fingerprint. Given a fingerprint, it never fetches other files than those."""
 
-    def whole_in(entry: Path) -> Path | None:
-        return entry / _FILES if wanted.is_whole(entry / _FILES) else None
+    def complete_in(entry: Path) -> Path | None:
+        return entry / _FILES if wanted.is_complete(entry / _FILES) else None
 
     try:
-        with _plain_errors(source, cache.root):
-            if commit and (folder := whole_in(cache.hold(source, commit))):
+        with _as_model_errors(source, cache.root):
+            if commit and (folder := complete_in(cache.hold(source, commit))):
                 return folder, commit
             return _list_and_download(source, commit, cache, check, report, wanted)
     except ModelError as error:
-        may_stand_in = error.transient and cache.stands_in and commit is None
-        if not (may_stand_in and (found := cache.find(source, whole_in))):
+        may_fall_back = error.transient and cache.offline_fallback and commit is None
+        if not (may_fall_back and (found := cache.find(source, complete_in))):
             raise
         logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
         return found
 
 
-def outline(source: str, folder: Path, check: Callable[[Path], object], wanted: Wanted) -> str:
+def outline(source: str, folder: Path, check: Callable[[Path], object], wanted: FileFilter) -> str:
     """Writes an outline in the folder, and gives its fingerprint."""
 
     def read(name: str, span: range | None) -> tuple[bytes, int]:
@@ -67,7 +67,7 @@ def outline(source: str, folder: Path, check: Callable[[Path], object], wanted: 
         answer = client.get_object(Bucket=bucket, Key=prefix + name, Range=f"bytes={span.start}-{span.stop - 1}")
         return answer["Body"].read(), size
 
-    with _plain_errors(source, folder):
+    with _as_model_errors(source, folder):
         client, bucket, prefix = _connect(source)
         listed = _list(client, bucket, prefix)
         fingerprint = _fingerprint(source, listed, wanted)
@@ -83,12 +83,12 @@ def _connect(source: str) -> tuple["S3Client", str, str]:
     return boto3.Session().client("s3", config=config), bucket, f"{path.strip('/')}/".lstrip("/")
 
 
-def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: Wanted) -> str:
-    # The fingerprint is of what might be read, whatever the owner allows.
+def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: FileFilter) -> str:
+    # The fingerprint covers every file that might be read, so that allowing code or pickles does not change it.
     read = replace(wanted, code=True, pickles=not any(name.endswith(".safetensors") for name in listed))
-    objects = {name: facts for name, facts in listed.items() if read.comes_first(name) or read.may_come_last(name)}
-    if not objects.keys() & wanted.marks:
-        raise ModelError("ModelNotFound", f"{source} holds no {wanted.kind}: it has no {wanted.marks[0]}.")
+    objects = {name: facts for name, facts in listed.items() if read.is_metadata(name) or read.may_be_payload(name)}
+    if not objects.keys() & wanted.marker_files:
+        raise ModelError("ModelNotFound", f"{source} holds no {wanted.kind}: it has no {wanted.marker_files[0]}.")
     return hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
 
 
@@ -98,7 +98,7 @@ def _list_and_download(
     cache: WeightCache,
     check: Callable[[Path], object],
     report: OnProgress,
-    wanted: Wanted,
+    wanted: FileFilter,
 ) -> tuple[Path, str]:
     client, bucket, prefix = _connect(source)
     listed = _list(client, bucket, prefix)
@@ -121,7 +121,7 @@ def _list_and_download(
         shutil.rmtree(parts, ignore_errors=True)
         parts.mkdir()
         folder.mkdir(exist_ok=True)
-        remote = Remote(source, listed, lambda name: listed[name][1], get)
+        remote = RemoteFiles(source, listed, lambda name: listed[name][1], get)
         download(remote, folder, lambda size: cache.make_room(entry, size), check, report, wanted)
     return folder, commit
 
@@ -141,7 +141,7 @@ def _list(client: "S3Client", bucket: str, prefix: str) -> dict[str, tuple[str, 
 
 
 @contextmanager
-def _plain_errors(source: str, disk: Path) -> Iterator[None]:
+def _as_model_errors(source: str, disk: Path) -> Iterator[None]:
     keys = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (on a cluster, in the Secret that credentials.secretName names)"
     try:
         yield

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotseat_engine.models.families.common import read_activation, refuse_options
+from hotseat_engine.models.families import common
 from hotseat_engine.spec.config import LearnedPositions, ModelConfig, unsupported
 from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
 
@@ -11,7 +11,7 @@ def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
     def norm(module: str) -> NormSpec:
         return NormSpec(module=f"{module}.LayerNorm", eps=config.layer_norm_eps, layer_norm=True)
 
-    refuse_options(config, "is_decoder", "add_cross_attention")
+    common.refuse_options(config, "is_decoder", "add_cross_attention")
     if (positions := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
         raise unsupported(f"{positions} position embeddings")
     head_size = config.hidden_size // config.num_attention_heads
@@ -28,7 +28,7 @@ def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
     )
     mlp = DenseMlpSpec(
         intermediate_size=config.intermediate_size,
-        activation=read_activation(config.hidden_act),
+        activation=common.read_activation(config.hidden_act),
         gated=False,
         has_bias=True,
         up_modules=("encoder.layer.{layer}.intermediate.dense",),

@@ -69,7 +69,7 @@ def read_mlp(config: Any) -> DenseMlpSpec:
     return DenseMlpSpec(intermediate_size=config.intermediate_size, activation=read_activation(config.hidden_act))
 
 
-def stack_like_llama(
+def llama_like(
     config: Any, mixers: Sequence[MixerSpec], mlps: MlpSpec | list[MlpSpec], rope: Mapping[str, Any] | None = None
 ) -> ModelConfig:
     """A decoder with an RMSNorm before each block. `mlps` is a list with one for each layer, or the one for all."""

@@ -6,29 +6,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotseat_engine.models.families.common import (
-    read_activation,
-    read_attention,
-    read_qk_norms,
-    refuse_options,
-    stack_like_llama,
-    with_windows,
-)
+from hotseat_engine.models.families import common
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, NormSpec
 
 
 def read_gemma2(config: Any) -> ModelConfig:
-    return _stack(config, with_windows(_attention(config), config, by_layer=True))
+    return _stack(config, common.with_windows(_attention(config), config, by_layer=True))
 
 
 def read_gemma3_text(config: Any) -> ModelConfig:
     # No Gemma 3 was trained with this option, and implementations disagree on whether it counts.
-    refuse_options(config, "attn_logit_softcapping")
+    common.refuse_options(config, "attn_logit_softcapping")
     ropes = config.rope_parameters
     window_rope = _attention(config, ropes["sliding_attention"]).rope
-    attention = replace(_attention(config, ropes["full_attention"]), qk_norms=read_qk_norms(config, unit_offset=True))
-    mixers = with_windows(attention, config, by_layer=True)
+    qk_norms = common.read_qk_norms(config, unit_offset=True)
+    attention = replace(_attention(config, ropes["full_attention"]), qk_norms=qk_norms)
+    mixers = common.with_windows(attention, config, by_layer=True)
     mixers = [replace(mixer, rope=window_rope) if mixer.window else mixer for mixer in mixers]
     return _stack(config, mixers, ropes["full_attention"])
 
@@ -39,7 +33,7 @@ def read_gemma3(config: Any) -> ModelConfig:
 
 
 def _attention(config: Any, rope: Mapping[str, Any] | None = None) -> AttentionSpec:
-    attention = read_attention(config, has_bias=config.attention_bias, rope=rope)
+    attention = common.read_attention(config, has_bias=config.attention_bias, rope=rope)
     return replace(attention, scale=config.query_pre_attn_scalar**-0.5, soft_cap=config.attn_logit_softcapping or 0.0)
 
 
@@ -53,8 +47,9 @@ def _stack(config: Any, mixers: Sequence[AttentionSpec], rope: Mapping[str, Any]
         "mlp_norm": norm("layers.{layer}.pre_feedforward_layernorm"),
         "mlp_output_norm": norm("layers.{layer}.post_feedforward_layernorm"),
     }
-    mlp = DenseMlpSpec(intermediate_size=config.intermediate_size, activation=read_activation(config.hidden_activation))
-    model = stack_like_llama(config, mixers, mlp, rope)
+    activation = common.read_activation(config.hidden_activation)
+    mlp = DenseMlpSpec(intermediate_size=config.intermediate_size, activation=activation)
+    model = common.llama_like(config, mixers, mlp, rope)
     return replace(
         model,
         layers=tuple(replace(layer, **norms) for layer in model.layers),

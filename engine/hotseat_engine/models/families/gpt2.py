@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotseat_engine.models.families.common import read_activation, refuse_options
+from hotseat_engine.models.families import common
 from hotseat_engine.spec.config import LearnedPositions, ModelConfig
 from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
 
@@ -11,7 +11,7 @@ def read_gpt2(config: Any) -> ModelConfig:
     def norm(module: str) -> NormSpec:
         return NormSpec(module=module, eps=config.layer_norm_epsilon, layer_norm=True)
 
-    refuse_options(config, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
+    common.refuse_options(config, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
     head_size = config.n_embd // config.n_head
     attention = AttentionSpec(
         heads=config.n_head,
@@ -26,7 +26,7 @@ def read_gpt2(config: Any) -> ModelConfig:
     )
     mlp = DenseMlpSpec(
         intermediate_size=config.n_inner or 4 * config.n_embd,
-        activation=read_activation(config.activation_function),
+        activation=common.read_activation(config.activation_function),
         gated=False,
         has_bias=True,
         up_modules=("h.{layer}.mlp.c_fc",),

@@ -4,30 +4,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotseat_engine.models.families.common import (
-    read_attention,
-    read_mlp,
-    read_qk_norms,
-    refuse_options,
-    stack_like_llama,
-    with_windows,
-)
+from hotseat_engine.models.families import common
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.layers import AttentionSpec, ExpertsSpec, MlpSpec
 
 
 def read_qwen2(config: Any) -> ModelConfig:
-    refuse_options(config, "dual_chunk_attention_config")
-    attention = replace(read_attention(config), qkv_bias=True)
-    return stack_like_llama(config, with_windows(attention, config, by_layer=True), read_mlp(config))
+    common.refuse_options(config, "dual_chunk_attention_config")
+    attention = replace(common.read_attention(config), qkv_bias=True)
+    return common.llama_like(config, common.with_windows(attention, config, by_layer=True), common.read_mlp(config))
 
 
 def read_qwen3(config: Any) -> ModelConfig:
-    return stack_like_llama(config, with_windows(_qwen3_attention(config), config, by_layer=True), read_mlp(config))
+    mixers = common.with_windows(_qwen3_attention(config), config, by_layer=True)
+    return common.llama_like(config, mixers, common.read_mlp(config))
 
 
 def read_qwen3_moe(config: Any) -> ModelConfig:
-    mixers, dense = with_windows(_qwen3_attention(config), config, by_layer=False), read_mlp(config)
+    mixers, dense = common.with_windows(_qwen3_attention(config), config, by_layer=False), common.read_mlp(config)
     experts = ExpertsSpec(
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
@@ -40,9 +34,9 @@ def read_qwen3_moe(config: Any) -> ModelConfig:
         is_dense = (layer + 1) % config.decoder_sparse_step or layer in config.mlp_only_layers
         return dense if is_dense or not experts.num_experts else experts
 
-    return stack_like_llama(config, mixers, [mlp_of(layer) for layer in range(config.num_hidden_layers)])
+    return common.llama_like(config, mixers, [mlp_of(layer) for layer in range(config.num_hidden_layers)])
 
 
 def _qwen3_attention(config: Any) -> AttentionSpec:
-    refuse_options(config, "dual_chunk_attention_config")
-    return replace(read_attention(config, has_bias=config.attention_bias), qk_norms=read_qk_norms(config))
+    common.refuse_options(config, "dual_chunk_attention_config")
+    return replace(common.read_attention(config, has_bias=config.attention_bias), qk_norms=common.read_qk_norms(config))

@@ -1,4 +1,4 @@
-"""Which adapter has which number, and whether it is still needed."""
+"""Gives each adapter the number that kernels know it by, and keeps it until no request uses it."""
 
 import itertools
 from collections.abc import Collection
@@ -15,11 +15,11 @@ class Adapter(NamedTuple):
 NO_ADAPTER = Adapter(-1, 0)
 
 
-class AdapterNumbers:
+class AdapterRegistry:
     def __init__(self) -> None:
         self._offered: dict[str, Adapter] = {}
         self.retired: dict[str, Adapter] = {}
-        """Unloaded, but still on the device."""
+        """Adapters that were unloaded, and that stay on the device for the requests that still run."""
 
     def find(self, key: str | None) -> Adapter:
         if key is not None and key not in self._offered:
@@ -27,7 +27,7 @@ class AdapterNumbers:
         return NO_ADAPTER if key is None else self._offered[key]
 
     def revive(self, key: str) -> bool:
-        """Whether the device has it. If so, it is offered from now on."""
+        """Whether the adapter is on the device. If so, requests may use it from now on."""
         if key in self.retired:
             self._offered[key] = self.retired.pop(key)
         return key in self._offered
@@ -44,5 +44,5 @@ class AdapterNumbers:
             self.retired[key] = self._offered.pop(key)
 
     def release(self, in_use: Collection[str | None]) -> list[int]:
-        """Forgets the retired ones that no request uses, and gives their numbers."""
+        """Forgets the retired adapters that no request uses, and gives their numbers."""
         return [self.retired.pop(key).number for key in list(self.retired) if key not in in_use]
