@@ -6,9 +6,16 @@ import tempfile
 from pathlib import Path
 
 from tests.release.recorded import FOLDER
-from tests.support.models import write_tiny
+from tests.support.models import write_pooling, write_tiny
 
 ROOT = Path(__file__).resolve().parents[1]
+SHAPE = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "tie_word_embeddings": True,
+}
 
 
 def git(checkout: Path, *arguments: str) -> str:
@@ -28,7 +35,10 @@ def record(checkout: Path, models: Path) -> Path:
     commit = git(checkout, "rev-parse", "HEAD")
     output = FOLDER / commit[:7]
     output.mkdir(parents=True, exist_ok=True)
-    write_tiny(models / "tiny")
+    # The record has a copy of these weights, so they are as small as they can be.
+    write_tiny(models / "tiny", **SHAPE)
+    write_tiny(models / "other", seed=1, **SHAPE)
+    write_pooling(write_tiny(models / "embedder", **SHAPE), {"pooling_mode_lasttoken": True})
     # From this folder, the release's Python finds today's `tests` package and its own Hotseat.
     command = [checkout / ".venv/bin/python", "-m", "tests.release.record", checkout, models, output]
     subprocess.run(command, cwd=ROOT, check=True)
