@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from hotseat_server.batch import results
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
-from hotseat_server.batch.output import ResultWriter
+from hotseat_server.batch.output import BatchOutput
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.requests import BatchRequest
 
@@ -18,7 +18,7 @@ _MAX_LOGGED_FAILURES = 5
 
 
 class Dispatcher:
-    def __init__(self, output: ResultWriter, tally: Tally) -> None:
+    def __init__(self, output: BatchOutput, tally: Tally) -> None:
         self._output, self.tally = output, tally
         self.writes_to_terminal = output.is_terminal
         self._count = self._bytes = self._failures = 0

@@ -12,7 +12,7 @@ from hotseat_server.batch.dispatcher import Dispatcher
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.ledger import Ledger
 from hotseat_server.batch.local import Local
-from hotseat_server.batch.output import ResultWriter
+from hotseat_server.batch.output import BatchOutput
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.remote import RemoteServer
 from hotseat_server.batch.sending import SendOptions, send_remaining
@@ -21,7 +21,7 @@ from hotseat_server.batch.source import Source
 logger = logging.getLogger(__name__)
 
 
-def run_job(source: Source, output: ResultWriter, routes: Local | RemoteServer, options: SendOptions) -> Tally:
+def run_job(source: Source, output: BatchOutput, routes: Local | RemoteServer, options: SendOptions) -> Tally:
     """Raises BatchError, or SystemExit after a signal. Bad files are refused before a model loads."""
     try:
         with contextlib.closing(Ledger()) as ledger:
@@ -39,7 +39,7 @@ def run_job(source: Source, output: ResultWriter, routes: Local | RemoteServer, 
         raise BatchError(f"The requests cannot be kept in a temporary file: {error}. Set TMPDIR.") from None
 
 
-def _fill_ledger(source: Source, output: ResultWriter, ledger: Ledger) -> Tally:
+def _fill_ledger(source: Source, output: BatchOutput, ledger: Ledger) -> Tally:
     for request in source.requests():
         ledger.add(request)
     if ledger.size == 0:
@@ -61,7 +61,7 @@ def _fill_ledger(source: Source, output: ResultWriter, ledger: Ledger) -> Tally:
 
 
 @contextlib.contextmanager
-def _reporting(output: ResultWriter, tally: Tally) -> Iterator[None]:
+def _reporting(output: BatchOutput, tally: Tally) -> Iterator[None]:
     """However the batch ends, its last line says how much was done and where the results are."""
     began = time.monotonic()
     try:
@@ -75,7 +75,7 @@ def _reporting(output: ResultWriter, tally: Tally) -> Iterator[None]:
     logger.log(level, "%s. This run took %.1f s. The results are in %s", tally, seconds, output)
 
 
-def _what_is_left(output: ResultWriter, tally: Tally) -> str:
+def _what_is_left(output: BatchOutput, tally: Tally) -> str:
     if tally.done == 0:
         return ""
     rest = ", and --resume does the rest" if tally.done < tally.total else ""

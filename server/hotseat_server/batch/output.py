@@ -28,13 +28,13 @@ _SYNC_SECONDS = 5
 _CHOICE = "Add --resume to do only the rest, or --overwrite to start again."
 
 
-def open_output(given: str, source: Source, existing: Existing, state: Path, stdout: int) -> "ResultWriter":
+def open_output(given: str, source: Source, existing: Existing, state: Path, stdout: int) -> "BatchOutput":
     if is_url(given):
         return Upload(Url(given, "--output-file"), source, existing, state)
-    return ResultWriter(stdout if given in _STDOUT else Path(given), source, existing)
+    return BatchOutput(stdout if given in _STDOUT else Path(given), source, existing)
 
 
-class ResultWriter:
+class BatchOutput:
     """A file or a stream. Each result is one write, so a kill can tear only the last line."""
 
     def __init__(self, target: Path | int, source: Source, existing: Existing) -> None:
@@ -137,7 +137,7 @@ class ResultWriter:
             raise BatchError(f"{self} cannot be written: {error.strerror}.") from None
 
 
-class Upload(ResultWriter):
+class Upload(BatchOutput):
     """A local file that is PUT when complete, and then deleted. It is named after the URL, so --resume finds it."""
 
     def __init__(self, url: Url, source: Source, existing: Existing, state: Path) -> None:
