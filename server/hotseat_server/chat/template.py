@@ -1,13 +1,15 @@
 """Renders a conversation with a model's chat template, and says how to read the answer to it."""
 
+import itertools
+import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.chat.formats import FORCED_CALL_FORMAT, THINK_TAGS, ToolCallFormat, detect_tool_call_format
 from hotseat_server.chat.messages import ChatMessage, Conversation, ToolDefinition
-from hotseat_server.chat.tool_fallback import inline_tools
 from hotseat_spec.settings import ServerSettings
 
 
@@ -49,7 +51,7 @@ class TemplatedChat:
         tools = [_tool_fields(tool) for tool in conversation.tools]
         if not re.search(r"\btools\b", self._template):
             offered = tools if conversation.tool_choice != "none" else []
-            messages = inline_tools(messages, offered, self.answer_format() or self.template_format)
+            messages = _inline_tools(messages, offered, self.answer_format() or self.template_format)
         return self._tokenizer.render(
             messages,
             template=self._template,
@@ -88,3 +90,27 @@ def _with_one_call_each(message: dict[str, Any]) -> list[dict[str, Any]]:
     if not others:
         return [message]
     return [message | {"tool_calls": [first]}, *(message | {"content": "", "tool_calls": [call]} for call in others)]
+
+
+def _inline_tools(
+    messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]], call_format: ToolCallFormat
+) -> list[dict[str, Any]]:
+    """Writes tools, calls and results into the text of the messages, for a chat template that ignores tools."""
+    plain: list[dict[str, Any]] = []
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in group:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+            text = "\n".join(filter(None, [message["content"], *map(call_format.write, calls)]))
+            plain.append({name: value for name, value in message.items() if name != "tool_calls"} | {"content": text})
+    if not tools:
+        return plain
+    described = [json.dumps(tool, ensure_ascii=False) for tool in tools]
+    example = call_format.write('{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}')
+    notice = "\n".join(["You can call these functions:", *described, "To call one, answer in this form:", example])
+    if plain[0]["role"] == "system":
+        return [plain[0] | {"content": f"{plain[0]['content']}\n\n{notice}"}, *plain[1:]]
+    return [{"role": "system", "content": notice}, *plain]

@@ -11,8 +11,7 @@ from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta
 from hotseat_server.generation.beams import search_beams
-from hotseat_server.generation.event_parser import EventParser
-from hotseat_server.generation.events import Event
+from hotseat_server.generation.events import Event, EventParser
 from hotseat_server.generation.prompts import Prompt
 from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.hosting.loaded_model import LoadedModel

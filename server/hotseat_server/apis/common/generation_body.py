@@ -1,20 +1,30 @@
 """The fields that OpenAI and KoboldAI bodies share, since front ends send the same ones to both."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
 
+from hotseat_engine.api.errors import RequestError
 from hotseat_server.apis.common.guide_fields import GuideFields
 from hotseat_server.apis.common.sampling_fields import SamplingFields
+from hotseat_server.generation.generation import RunningGeneration
+from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.generation.request import MAX_CHOICES, GenerationRequest
 from hotseat_server.http.body import Items, aliased
+from hotseat_server.http.errors import ApiError
+from hotseat_server.http.record import RequestRecord
+
+# In messages about these fields, the name is an ordinary word of the sentence, and stays.
+_NAMED_IN_PROSE = ("prompt", "grammar")
 
 
 class GenerationBody(SamplingFields, GuideFields):
     FIELD_NAMES: ClassVar[Mapping[str, str]] = {"banned_tokens": "custom_token_bans", "adapters": "lora_path"}
-    """For `client_field_names`."""
+    """The body's field for each field that the plain request or the engine calls otherwise."""
 
     model: str | None = None
     lora_path: str | Items[str | None] | None = None
@@ -29,6 +39,25 @@ class GenerationBody(SamplingFields, GuideFields):
     @abstractmethod
     def to_request(self) -> GenerationRequest:
         """Raises ApiError."""
+
+    @asynccontextmanager
+    async def run(self, pipeline: Pipeline, record: RequestRecord, **changes: Any) -> AsyncIterator[RunningGeneration]:
+        """Runs the plain request, with `changes`. An error names its field as the client spelled it."""
+        request = replace(await pipeline.threads.run_if_large(self.size, self.to_request), **changes)
+        try:
+            async with pipeline.generate(request, record) as generation:
+                yield generation
+        except ApiError as error:
+            error.param = error.param and self.FIELD_NAMES.get(error.param, error.param)
+            raise
+        except RequestError as error:
+            if not error.param:
+                raise ApiError(400, str(error), None, error.code) from None
+            name = self.spelled(self.FIELD_NAMES.get(error.param, error.param))
+            if error.param == "grammar" and (guide := request.effective_guide()):
+                name = guide.param
+            message = str(error) if error.param in _NAMED_IN_PROSE else str(error).replace(error.param, name, 1)
+            raise ApiError(400, message, name, error.code) from None
 
     def _request(self, *, logprobs: int | None, prompt_logprobs: int | None = None, **own: Any) -> GenerationRequest:
         """The plain request of the shared fields and a subclass's `own` arguments."""

@@ -1,14 +1,12 @@
 """Runs each Kobold generation as a job that other requests can read or abort, and keeps the figures of the latest."""
 
 import asyncio
-import dataclasses
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from fastapi import Request
 
-from hotseat_server.apis.common.field_names import client_field_names
 from hotseat_server.apis.kobold.jobs import KoboldJob, KoboldJobs
 from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.kobold.results import KoboldResult
@@ -47,17 +45,13 @@ class KoboldGenerator:
         async def run() -> None:
             nonlocal generation
             began, first_token_at = time.monotonic(), 0.0
-            request = await self._pipeline.threads.run_if_large(body.size, body.to_request)
-            request = dataclasses.replace(request, default_adapter=self._soft_prompts.chosen(http))
-            with client_field_names(body, request, body.FIELD_NAMES):
-                async with (
-                    self._pipeline.generate(request, RequestRecord.of(http.scope)) as generation,
-                    aclosing(generation.stream()) as updates,
-                ):
-                    async for index, events in updates:
-                        first_token_at = first_token_at or time.monotonic()
-                        if (text := results[index].add(events)) and stream:
-                            texts.put_nowait(text)
+            record, soft_prompt = RequestRecord.of(http.scope), self._soft_prompts.chosen(http)
+            running = body.run(self._pipeline, record, default_adapter=soft_prompt)
+            async with running as generation, aclosing(generation.stream()) as updates:
+                async for index, events in updates:
+                    first_token_at = first_token_at or time.monotonic()
+                    if (text := results[index].add(events)) and stream:
+                        texts.put_nowait(text)
             self._record(generation, results[0].finish, first_token_at - began, time.monotonic() - first_token_at)
 
         # The job has a task of its own, so that an abort can end it wherever it waits.

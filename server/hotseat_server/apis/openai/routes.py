@@ -7,7 +7,6 @@ from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
-from hotseat_server.apis.common.field_names import client_field_names
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.apis.openai.responses import EVENT_STREAM, ChatWriter, ChoiceWriter, CompletionWriter, write_usage
 from hotseat_server.generation.events import PromptScores
@@ -58,11 +57,9 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
 async def _whole(
     pipeline: Pipeline, record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter]
 ) -> AsyncGenerator[Json, None]:
-    request = await pipeline.threads.run_if_large(body.size, body.to_request)
-    with client_field_names(body, request, body.FIELD_NAMES):
-        async with pipeline.generate(request, record) as generation:
-            head = _head(record, generation, writer.id_prefix, writer.whole_object)
-            outputs = await generation.collect()
+    async with body.run(pipeline, record) as generation:
+        head = _head(record, generation, writer.id_prefix, writer.whole_object)
+        outputs = await generation.collect()
     choices = await asyncio.to_thread(
         lambda: [writer(body, generation, index).write(events) for index, events in enumerate(outputs)]
     )
@@ -76,22 +73,20 @@ async def _whole(
 async def _chunks(
     pipeline: Pipeline, record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter]
 ) -> AsyncGenerator[Json, None]:
-    request = await pipeline.threads.run_if_large(body.size, body.to_request)
     writers: dict[int, ChoiceWriter] = {}
-    with client_field_names(body, request, body.FIELD_NAMES):
-        async with pipeline.generate(request, record) as generation, aclosing(generation.stream()) as stream:
-            head = _head(record, generation, writer.id_prefix, writer.chunk_object)
-            async for index, events in stream:
-                if index not in writers:
-                    writers[index] = writer(body, generation, index)
-                write = writers[index].write
-                # The logprobs of a whole prompt take too long to write on the event loop.
-                is_slow = isinstance(events[0], PromptScores)
-                if choice := await asyncio.to_thread(write, events) if is_slow else write(events):
-                    chunk = head | {"choices": [choice]}
-                    if body.stream_options.continuous_usage_stats:
-                        chunk["usage"] = write_usage(generation.usage)
-                    yield chunk
+    async with body.run(pipeline, record) as generation, aclosing(generation.stream()) as stream:
+        head = _head(record, generation, writer.id_prefix, writer.chunk_object)
+        async for index, events in stream:
+            if index not in writers:
+                writers[index] = writer(body, generation, index)
+            write = writers[index].write
+            # The logprobs of a whole prompt take too long to write on the event loop.
+            is_slow = isinstance(events[0], PromptScores)
+            if choice := await asyncio.to_thread(write, events) if is_slow else write(events):
+                chunk = head | {"choices": [choice]}
+                if body.stream_options.continuous_usage_stats:
+                    chunk["usage"] = write_usage(generation.usage)
+                yield chunk
     if body.stream_options.include_usage:
         yield head | {"choices": [], "usage": write_usage(generation.usage)}
 
