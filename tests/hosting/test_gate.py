@@ -9,52 +9,54 @@ from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 
 
-async def held_request(gate):
+@pytest.fixture
+def model():
+    return LoadedModel(revision=None, engine=None, tokenizer=None)
+
+
+def held_request(loop, gate):
     async def request():
         async with gate.bind() as model:
             return model
 
     gate.hold()
-    task = asyncio.create_task(request())
-    await asyncio.sleep(0)
+    task = loop.create_task(request())
+    loop.advance(1)
     assert gate.num_held == 1
     return task
 
 
-def test_a_released_request_is_not_held_again_by_a_switch_that_follows_at_once():
-    async def scenario():
-        gate, model = Gate(), LoadedModel(None, None, None)
-        request = await held_request(gate)
+def drains_at_once(loop, model):
+    began = loop.time()
+    loop.run(model.in_flight.wait_until_none(60))
+    return loop.time() == began
+
+
+def test_a_released_request_is_not_held_again_by_a_switch_that_follows_at_once(loop, model):
+    request = held_request(loop, gate := Gate())
+    gate.open(model)
+    gate.hold()
+    assert drains_at_once(loop, model)
+    assert request.result() is model
+
+
+@pytest.mark.parametrize("moment", ["held", "released", "handed over"])
+def test_a_held_client_that_hangs_up_keeps_nothing_waiting(loop, model, moment):
+    request = held_request(loop, gate := Gate())
+    if moment == "released":
         gate.open(model)
-        gate.hold()
-        await model.in_flight.wait_until_none(60)
-        assert request.result() is model
-
-    asyncio.run(scenario())
-
-
-@pytest.mark.parametrize("released", [False, True])
-def test_a_held_client_that_hangs_up_keeps_nothing_waiting(released):
-    async def scenario():
-        gate, model = Gate(), LoadedModel(None, None, None)
-        request = await held_request(gate)
-        if released:
-            gate.open(model)
-        request.cancel()
-        await asyncio.wait([request])
-        assert gate.num_held == 0
-        gate.open(model)
-        await asyncio.wait_for(model.in_flight.wait_until_none(60), 5)
-
-    asyncio.run(scenario())
+    if moment == "handed over":
+        (successor := Gate()).hold()
+        gate.hand_over(successor)
+        gate = successor
+    request.cancel()
+    loop.run(asyncio.wait([request]))
+    gate.open(model)
+    assert drains_at_once(loop, model)
 
 
-def test_held_requests_hear_why_if_no_model_comes_back():
-    async def scenario():
-        gate = Gate()
-        request = await held_request(gate)
-        gate.refuse("It broke.")
-        with pytest.raises(ApiError, match="It broke"):
-            await request
-
-    asyncio.run(scenario())
+def test_held_requests_hear_why_if_no_model_comes_back(loop):
+    request = held_request(loop, gate := Gate())
+    gate.refuse("It broke.")
+    with pytest.raises(ApiError, match="It broke"):
+        loop.run(request)

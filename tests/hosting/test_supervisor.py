@@ -11,7 +11,6 @@ from hotseat_server.http.errors import ApiError
 from tests.support.fake_engine import GIB, HANG, FakeServer, assignment_for
 
 OLD, NEW, THIRD = "org/old", "org/new", "org/third"
-BOTH_STRATEGIES = pytest.mark.parametrize("strategy", ["Overlap", "Replace"])
 CHECKS = [{"prompt": "a", "expect": "org/"}]
 NEVER = [{"prompt": "a", "expect": "never"}]
 ADAPTERS = [{"name": "sql", "source": "org/sql"}]
@@ -146,7 +145,14 @@ def test_a_replica_that_has_peers_leaves_the_service_before_it_holds(loop, servi
     assert (serving.status().ready, outcome(serving)) == (True, (NEW, None))
 
 
-@BOTH_STRATEGIES
+def test_a_replica_that_overlaps_never_leaves_the_service(loop, serving):
+    serving.supervisor.assign(assignment_for(NEW).model_copy(update={"mode": "leave"}))
+    while serving.engine.source == OLD:
+        assert serving.status().ready
+        loop.advance(0.1)
+
+
+@pytest.mark.parametrize("strategy", ["Overlap", "Replace"])
 @pytest.mark.parametrize(
     ("step", "fault", "reason"),
     [

@@ -2,14 +2,13 @@
 
 import json
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.adapters import write_lora
 from tests.support.models import write_tiny
-from tests.support.server import Server, Traffic, manifest, wait_for
+from tests.support.server import Server, Traffic, manifest
 
 SUCCESS = {"status": "success"}
 
@@ -140,25 +139,3 @@ def test_a_manifests_settings_are_for_its_model_alone(inline):
         while not switching.done() and inline.status()["serving"]:
             assert length("tiny") == 16
     assert (switching.result(), length("chat"), inline.http.get("/").status_code) == (7, 7, 200)
-
-
-def test_clients_of_different_models_take_turns_without_starving_or_thrashing(inline):
-    stop, answers = threading.Event(), {name: [] for name in ("tiny", "chat", "third")}
-    before = inline.metric("hotseat_switches_total")
-
-    def client(name):
-        while not stop.is_set():
-            answers[name].append(inline.complete(model=name).json()["system_fingerprint"])
-
-    with ThreadPoolExecutor(6) as threads:
-        clients = [threads.submit(client, name) for name in [*answers] * 2]
-        try:
-            wait_for(
-                lambda: any(each.done() for each in clients) or inline.metric("hotseat_switches_total") >= before + 4
-            )
-        finally:
-            stop.set()
-    assert [each.exception() for each in clients] == [None] * 6
-    assert len({fingerprint for each in answers.values() for fingerprint in each}) == 3
-    assert all(len(set(each)) == 1 and len(each) > 6 for each in answers.values())
-    assert sum(map(len, answers.values())) > 5 * (inline.metric("hotseat_switches_total") - before)

@@ -127,32 +127,18 @@ def test_old_connections_are_closed_and_idle_ones_as_set(pod, tiny):
     pod.switch(tiny)
 
 
-def test_a_pod_that_is_to_leave_goes_unready_and_serves_until_traffic_stops(pod, tiny, other_tiny):
+def test_a_pod_that_is_to_leave_goes_unready_and_closes_connections_until_it_is_told_to_hold(pod, tiny, other_tiny):
     old = pod.switch(tiny)["serving"]["id"]
-    assignment = pod.assign(other_tiny, "leave", rollout=REPLACE)
+    leaving = pod.assign(other_tiny, "leave", rollout=REPLACE)
     pod.server.wait_until(lambda status: status["phase"] == "Leaving")
-    # For longer than it would wait if no request came.
-    until = time.monotonic() + 4
-    while time.monotonic() < until:
-        answer = pod.server.complete()
-        assert (answer.json()["system_fingerprint"], answer.headers["connection"]) == (old, "close")
-        assert pod.server.http.get("/ready").status_code == 503
-    status = pod.server.settled(assignment.attempt)
-    assert (status["serving"]["id"], status["ready"]) == (assignment.wanted.id, True)
-    assert "connection" not in pod.server.complete().headers
+    answer = pod.server.complete()
+    assert (answer.json()["system_fingerprint"], answer.headers["connection"]) == (old, "close")
+    assert pod.server.http.get("/ready").status_code == 503
 
-
-def test_a_leaving_pod_comes_back_if_told_to_hold_and_overlap_never_leaves(pod, tiny, other_tiny):
-    pod.switch(other_tiny)
-    attempt = pod.assign(tiny, "leave", rollout=REPLACE).attempt
-    pod.server.wait_until(lambda status: status["phase"] == "Leaving")
-    pod.assign(tiny, "hold", attempt=attempt, rollout=REPLACE)
+    pod.assign(other_tiny, "hold", attempt=leaving.attempt, rollout=REPLACE)
     assert pod.server.wait_until(lambda status: status["phase"] != "Leaving")["ready"]
-    pod.server.settled(attempt)
-
-    wanted, seen = pod.assign(other_tiny, "leave", rollout={"strategy": "Overlap"}).wanted, []
-    pod.server.wait_until(lambda status: seen.append(status["ready"]) or status["serving"]["id"] == wanted.id)
-    assert all(seen)
+    assert pod.server.settled(leaving.attempt)["serving"]["id"] == leaving.wanted.id
+    assert "connection" not in pod.server.complete().headers
 
 
 def test_a_pod_answers_to_the_names_that_other_replicas_may_have(pod, tiny):

@@ -1,4 +1,7 @@
-"""What can go wrong around a switch, on one server with small models. Each test leaves `good` serving."""
+"""What only real files and processes show of a switch. The supervisor's logic is tested in tests/hosting.
+
+All tests share one server with small models, and each leaves `good` serving.
+"""
 
 import json
 import os
@@ -78,8 +81,7 @@ def rig(started):
     assert "Traceback" not in started.server.log
 
 
-@pytest.mark.parametrize("strategy", ["Overlap", "Replace"])
-def test_a_bad_model_leaves_the_old_one_answering_and_says_why(rig, other_tiny, tmp_path, strategy):
+def test_a_bad_model_leaves_the_old_one_answering_and_says_why(rig, other_tiny, tmp_path):
     truncated, poisoned = (shutil.copytree(other_tiny, tmp_path / name) for name in ("truncated", "poisoned"))
     os.truncate(truncated / "model.safetensors", 50_000)
     weights = load_file(other_tiny / "model.safetensors")
@@ -89,11 +91,11 @@ def test_a_bad_model_leaves_the_old_one_answering_and_says_why(rig, other_tiny, 
             (tmp_path / "nope", {}, "ModelNotFound", "does not exist"),
             ("org/nope", {}, "ModelNotFound", "was not found on the hub"),
             (truncated, {}, "BadWeights", "is truncated"),
-            (poisoned, {}, "BadWeights", "output is not a number"),
+            (poisoned, {"strategy": "Replace"}, "BadWeights", "output is not a number"),
             (other_tiny, {"checks": NEVER}, "CheckFailed", "does not match '^no model says this$'"),
             (other_tiny, {"checks": [NEVER[0] | {"maxTokens": 999}]}, "CheckFailed", "context holds 256 tokens"),
         ):
-            status = rig.switch(source, rollout={"strategy": strategy} | rollout)
+            status = rig.switch(source, rollout=rollout)
             assert (status["serving"]["id"], status["phase"], status["ready"]) == (rig.fingerprint, "Serving", True)
             assert (status["error"]["reason"], status["error"]["revision"]) == (reason, status["wanted"]["id"])
             assert words in status["error"]["message"]
@@ -108,11 +110,6 @@ def test_saving_again_retries_a_model_that_failed(rig, other_tiny, tmp_path):
     assert rig.switch(tmp_path / "late")["serving"]["source"] == str(tmp_path / "late")
 
 
-def test_a_load_that_takes_too_long_fails(rig, other_tiny):
-    status = rig.switch(other_tiny, rollout={"loadTimeout": "1ms", "strategy": "Replace"})
-    assert (status["error"]["reason"], rig.answered_by()) == ("Timeout", rig.fingerprint)
-
-
 def test_auto_replaces_when_two_engines_do_not_fit_and_overlap_says_so(rig, other_tiny):
     large = {"kvCacheMemoryBytes": "1Gi"}
     assert rig.switch(rig.good, engine=large)["strategy"] == "Overlap"
@@ -122,37 +119,15 @@ def test_auto_replaces_when_two_engines_do_not_fit_and_overlap_says_so(rig, othe
     assert (status["strategy"], status["error"]) == ("Replace", None)
 
 
-def test_the_previous_names_answer_until_the_next_switch(rig, other_tiny, tiny):
-    fingerprint = rig.switch(other_tiny)["serving"]["id"]
-    assert [model.id for model in rig.server.openai.models.list()] == ["chat", "other"]
-    answer = rig.server.complete(model="good").json()
-    assert (answer["model"], answer["system_fingerprint"]) == ("chat", fingerprint)
-    rig.switch(tiny)
-    assert [rig.server.complete(model=name).status_code for name in ("tiny", "other", "good")] == [200, 200, 404]
-
-
-def test_aliases_and_server_settings_change_with_no_reload(rig):
-    engines = rig.server.workers()
-    status = rig.switch(rig.good, {"aliases": ["a"]}, server={"disableLogStats": True}, rollout={"strategy": "Replace"})
-    assert rig.answered_by(model="a") == status["serving"]["id"] != rig.fingerprint
-    assert rig.server.workers() == engines
-
-
-def test_replace_holds_requests_within_its_bounds_and_cuts_off_at_the_drain_timeout(rig, other_tiny):
-    rollout = {"strategy": "Replace", "drainTimeout": 3, "maxHeldRequests": 1, "holdTimeout": "200ms"}
+def test_replace_cuts_off_a_stream_at_the_drain_timeout_and_answers_the_held_request(rig, other_tiny):
     with rig.stuck_request() as stream, ThreadPoolExecutor() as threads:
-        rig.ask(other_tiny, rollout=rollout)
-        status = rig.server.wait_until(lambda status: status["phase"] == "Draining")
-        assert (status["serving"], rig.server.http.get("/ready").status_code) == (None, 200)
-        late = rig.server.complete()
-        assert (late.status_code, late.headers["Retry-After"]) == (503, "5")
-        assert "was not ready within 0.2 s" in late.text
-
-        attempt = rig.ask(other_tiny, rollout=rollout | {"holdTimeout": 60})
+        attempt = rig.ask(other_tiny, rollout={"strategy": "Replace", "drainTimeout": 1.5, "maxHeldRequests": 1})
+        rig.server.wait_until(lambda status: status["phase"] == "Draining")
         held = threads.submit(rig.answered_by)
         wait_for(lambda: rig.server.metric("hotseat_held_requests") == 1)
-        assert "1 requests are waiting already" in rig.server.complete().text
-        with pytest.raises(openai.APIError, match="did not finish within the 3 s"):
+        refused = rig.server.complete()
+        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")
+        with pytest.raises(openai.APIError, match=r"did not finish within the 1\.5 s"):
             list(stream)
         assert held.result() == rig.server.settled(attempt)["serving"]["id"] != rig.fingerprint
 
@@ -169,51 +144,13 @@ def test_overlap_answers_new_requests_while_the_old_engine_finishes_its_own(rig,
     assert sum(chunk["choices"][0]["finish_reason"] == "length" for chunk in chunks) == 200
 
 
-def test_replace_does_not_unload_a_model_that_could_not_come_back(rig, other_tiny, tmp_path):
-    rig.good.rename(tmp_path / "moved")
-    try:
-        status = rig.switch(other_tiny, rollout={"strategy": "Replace"})
-        assert "could not come back" in status["error"]["message"]
-        assert rig.answered_by() == rig.fingerprint
-    finally:
-        (tmp_path / "moved").rename(rig.good)
-
-
 def test_when_the_engine_dies_its_requests_get_an_error_and_another_starts(rig):
+    deaths = rig.server.metric("hotseat_engine_deaths_total")
     with rig.stuck_request() as stream:
         rig.server.workers()[0].kill()
         with pytest.raises(openai.APIError, match="was killed"):
             list(stream)
-    assert rig.answered_by() == rig.fingerprint
-
-
-def test_a_new_engine_that_dies_is_restarted_while_the_old_one_drains(rig, other_tiny):
-    (old,) = rig.server.workers()
-    with rig.stuck_request() as stream:
-        rig.ask(other_tiny, rollout={"strategy": "Overlap", "holdTimeout": 30})
-        status = rig.server.wait_until(lambda status: status["phase"] == "Draining")
-        deaths = rig.server.metric("hotseat_engine_deaths_total")
-        next(worker for worker in rig.server.workers() if worker != old).kill()
-        wait_for(lambda: rig.server.metric("hotseat_engine_deaths_total") == deaths + 1)
-        assert rig.answered_by() == status["serving"]["id"]
-    stream.close()
-
-
-def test_a_load_that_gets_the_serving_engine_killed_is_not_tried_again(rig, other_tiny):
-    (old,) = rig.server.workers()
-    slow = [{"prompt": str(number), "expect": "", "maxTokens": 250} for number in range(300)]
-    attempt = rig.ask(other_tiny, rollout={"strategy": "Overlap", "checks": slow})
-    rig.server.wait_until(lambda status: status["phase"] == "Checking")
-    old.kill()
-    status = rig.server.settled(attempt)
-    assert (status["error"]["reason"], status["serving"]["id"]) == ("Killed", rig.fingerprint)
-
-
-def test_checks_that_come_after_their_model_are_still_run(rig, other_tiny):
-    """As when a manifest was left cut off before them."""
-    assert rig.switch(other_tiny)["error"] is None
-    rig.ask(other_tiny, rollout={"checks": NEVER})
-    assert rig.server.wait_until(lambda status: status["error"])["error"]["reason"] == "CheckFailed"
+    assert (rig.answered_by(), rig.server.metric("hotseat_engine_deaths_total")) == (rig.fingerprint, deaths + 1)
 
 
 def test_weights_that_were_overwritten_must_pass_the_checks_again(rig, tiny, other_tiny, tmp_path):
@@ -223,19 +160,6 @@ def test_weights_that_were_overwritten_must_pass_the_checks_again(rig, tiny, oth
     shutil.copyfile(other_tiny / "model.safetensors", folder / "model.safetensors")
     rig.server.workers()[0].kill()
     assert rig.server.wait_until(lambda status: status["phase"] == "Failed")["error"]["reason"] == "CheckFailed"
-
-
-def test_an_engine_that_cannot_restart_is_reported_and_retried(rig, tmp_path):
-    rig.good.rename(tmp_path / "moved")
-    try:
-        rig.server.workers()[0].kill()
-        status = rig.server.wait_until(lambda status: status["phase"] == "Failed")
-        assert (status["ready"], status["error"]["reason"]) == (False, "ModelNotFound")
-        refused = rig.server.complete()
-        assert (refused.status_code, "does not exist" in refused.text) == (503, True)
-    finally:
-        (tmp_path / "moved").rename(rig.good)
-    rig.server.wait_until(lambda status: status["serving"] and not status["error"])
 
 
 def test_a_download_shows_progress_and_a_newer_edit_cancels_it(rig, tiny):

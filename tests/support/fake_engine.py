@@ -92,6 +92,8 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
         return self
 
     def __exit__(self, *error):
+        for server in self.servers:
+            server.host.stop()
         while tasks := asyncio.all_tasks(self):
             for task in tasks:
                 task.cancel()
@@ -155,7 +157,7 @@ class FakeLoader:
         await self.perform("prepare", revision)
         machine = Machine(memory_bytes=self.memory, threads=1)
         fields = {"machine": machine, "device": "cpu", "max_model_len": 64, "host_bytes": size, "gpu_bytes": 0}
-        plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields)
+        plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields | {"cache": SimpleNamespace(num_blocks=4)})
         commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
         return FakePrepared(self, revision, commit, plan, vector_space, self.files_version[source])
 
@@ -193,7 +195,7 @@ class FakeAdapters:
 
 
 class FakeEngine:
-    """A `hosting.interfaces.Engine`."""
+    """A `hosting.interfaces.EngineHandle`."""
 
     backend = "fake"
 

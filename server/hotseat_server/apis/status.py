@@ -1,4 +1,4 @@
-"""The routes that say how the server is: probes, status and metrics."""
+"""The routes that report on the server: probes, status and metrics."""
 
 from collections.abc import Callable
 

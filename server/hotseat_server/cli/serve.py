@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from hotseat_engine.process.launcher import Launcher
 from hotseat_server.apis.about import about_routes
 from hotseat_server.apis.admin.adapters import adapter_routes
-from hotseat_server.apis.admin.guard import Guard
+from hotseat_server.apis.admin.guard import AdminGuard
 from hotseat_server.apis.admin.routes import admin_routes
 from hotseat_server.apis.app import make_api, make_app
 from hotseat_server.apis.dialects import DIALECTS
@@ -33,12 +33,12 @@ from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-# For the error events of requests that were cut off to reach their clients.
-_FAREWELL_SECONDS = 2
+# At shutdown, the requests that were cut off get this long to send their clients an error.
+_FLUSH_SECONDS = 2
 
 
 async def serve(launcher: Launcher, setup: Setup) -> bool:
-    """Serves until SIGTERM or SIGINT, and returns True, or until it cannot go on."""
+    """Returns True after SIGTERM or SIGINT, and False if the server cannot go on."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     host, key_folder = Host(launcher, StateFolder(setup.state)), setup.keys.folder
     host.events.on_progress = ProgressDisplay()
@@ -52,7 +52,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     by_flags = ServerSettings.model_validate(setup.overrides.get("server", {}))
 
     def settings() -> ServerSettings:
-        """The owner's, and never those of a model that a client asked for."""
+        """The owner's settings, and never those of a model that a client asked for."""
         assignment = host.default.supervisor.assignment if setup.follow else manager.chosen
         return assignment.server if assignment else by_flags
 
@@ -78,7 +78,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     logger.info(
         "Probes: %s/health, /ready, /status and /metrics", url_of(setup.status_socket) if setup.status_socket else url
     )
-    # Else a full collection is slow and rare, and what failed requests leave in cycles piles up until then.
+    # Without the freeze, full garbage collections are slow and rare, and the cycles of failed requests pile up.
     gc.freeze()
     supervising = asyncio.create_task(host.run())
     jobs = [
@@ -87,15 +87,15 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         *([key_folder.follow()] if key_folder else []),
         *([scheduler.run()] if scheduler else []),
     ]
-    helpers = [asyncio.create_task(job) for job in jobs]
+    background = [asyncio.create_task(job) for job in jobs]
     told_to_stop = asyncio.create_task(signals.get())
     ended, _ = await asyncio.wait(
-        [told_to_stop, supervising, *helpers, *listeners], return_when=asyncio.FIRST_COMPLETED
+        [told_to_stop, supervising, *background, *listeners], return_when=asyncio.FIRST_COMPLETED
     )
 
     host.stop()
-    for helper in helpers:
-        helper.cancel()
+    for task in background:
+        task.cancel()
     api.should_exit = True
     if running := metrics.totals().running:
         logger.info("Stopping once %d running requests finish. Another signal cuts them off.", running)
@@ -105,18 +105,18 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     )
     await host.close("The server shut down before the request finished.")
     probes.should_exit = True
-    await asyncio.wait([supervising, *listeners], timeout=_FAREWELL_SECONDS)
+    await asyncio.wait([supervising, *listeners], timeout=_FLUSH_SECONDS)
     for task in ended:
         task.result()
     return told_to_stop in ended
 
 
-def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, state: APIRouter) -> ASGIApp:
-    guard = Guard(bool(setup.keys.admin), setup.manifest)
+def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, status: APIRouter) -> ASGIApp:
+    guard = AdminGuard(bool(setup.keys.admin), setup.manifest)
     routers = [
         admin_routes(manager, setup.overrides, guard),
         adapter_routes(manager, guard),
         about_routes(pipeline.settings, pipeline.models, setup.keys.is_needed),
-        state,
+        status,
     ]
     return make_api(pipeline, routers, setup.keys, setup.middleware)

@@ -40,7 +40,7 @@ class Setup:
     manifest: str | None = None
     first: Assignment | None = None
     catalog: Mapping[str, Assignment] | None = None
-    """Set if requests may switch the model."""
+    """The models by name, if requests may choose among them."""
 
 
 def make_setup(
@@ -54,7 +54,15 @@ def make_setup(
     check_ui_flag(overrides.get("server", {}))
     note_needless(arguments)
     middleware = [stack.import_middleware(name) for name in arguments.middleware]
-    setup = Setup(api, status, _tls(arguments), keys, middleware, arguments.state_dir, overrides)
+    setup = Setup(
+        api_socket=api,
+        status_socket=status,
+        tls=_tls(arguments),
+        keys=keys,
+        middleware=middleware,
+        state=arguments.state_dir,
+        overrides=overrides,
+    )
     if not (arguments.file or arguments.assignment):
         return _without_manifest(setup, arguments)
     if arguments.allow_inline_model_loading or arguments.models:

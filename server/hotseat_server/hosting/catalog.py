@@ -1,4 +1,4 @@
-"""The models that a request's `model` may switch to."""
+"""Reads --models: the models that requests may choose among under inline loading."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ def read_catalog(entries: Sequence[str], overrides: follow.Overrides, has_keys: 
         for name in filter(None, (*model.aliases, assignment.name or model_name(model.source))):
             if catalog.setdefault(name, assignment).wanted.id != assignment.wanted.id:
                 raise SpecError(f"Two of the models in --models have the name {name}.")
-    # Manifests with different settings may share a source. Its name goes to the first.
+    # Manifests with different settings may share a source. The source's name goes to the first of them.
     for assignment in assignments:
         catalog.setdefault(model_name(assignment.wanted.model.source), assignment)
     return catalog

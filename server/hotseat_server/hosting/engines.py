@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from hotseat_engine.spec.prepared import OnProgress, Prepared
-from hotseat_server.hosting.interfaces import Engine, HostEvents, Loader, MetricLabels
+from hotseat_server.hosting.interfaces import EngineHandle, HostEvents, Loader, MetricLabels
 from hotseat_server.hosting.ledger import MemoryLedger, Reservation
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.assignment import Revision
@@ -15,8 +15,8 @@ class EnginePool:
         self.loader = loader
         self.ledger = MemoryLedger()
         self.events = HostEvents()
-        self._running: dict[Engine, Reservation] = {}
-        self._draining: dict[Engine, asyncio.Task[None]] = {}
+        self._running: dict[EngineHandle, Reservation] = {}
+        self._draining: dict[EngineHandle, asyncio.Task[None]] = {}
         self._kept_revisions: dict[str, list[Revision]] = {}
 
     @property
@@ -28,7 +28,7 @@ class EnginePool:
         self._kept_revisions[slot] = list(filter(None, revisions))
         self.loader.keep_only([revision for kept in self._kept_revisions.values() for revision in kept])
 
-    async def start(self, slot: str, labels: MetricLabels, prepared: Prepared, on_progress: OnProgress) -> Engine:
+    async def start(self, slot: str, labels: MetricLabels, prepared: Prepared, on_progress: OnProgress) -> EngineHandle:
         reservation = self.ledger.reserve(slot, prepared.plan)
         try:
             engine = await self.loader.load(prepared, on_progress)
@@ -60,7 +60,7 @@ class EnginePool:
         if self._draining:
             await asyncio.wait(self._draining.values())
 
-    async def stop(self, engine: Engine, why: str) -> None:
+    async def stop(self, engine: EngineHandle, why: str) -> None:
         """Returns when the engine's memory is free. Requests that still run on it fail with `why`."""
         if (reservation := self._running.pop(engine, None)) is None:
             return

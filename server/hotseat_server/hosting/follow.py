@@ -1,6 +1,6 @@
 """The ways to give a supervisor its assignments: flags, a manifest that is edited, or the operator's file.
 
-Files are polled. Unlike notifications, that sees a save by rename, a swapped symlink, a bind mount and a network
+Files are polled. Unlike notifications, polling sees a save by rename, a swapped symlink, a bind mount and a network
 file system alike, and ten stat calls a second cost nothing.
 """
 
@@ -43,7 +43,7 @@ def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
         ):
             try:
                 supervisor.assign(read_manifest(path, overrides, has_keys, number))
-            except Exception as error:  # whatever is in the file, it must not end the server
+            except Exception as error:  # Nothing in the file may end the server.
                 supervisor.reject(f"{error} Nothing changes until it is saved again.")
 
     return follow
@@ -69,7 +69,7 @@ def overridden(fields: Mapping[str, Any], overrides: Overrides) -> dict[str, Any
 
 
 def without_model(overrides: Overrides) -> Overrides:
-    """The flags that hold for any model."""
+    """The flags that hold whichever model is loaded."""
     return {section: values for section, values in overrides.items() if section not in ("model", "adapters")}
 
 

@@ -14,7 +14,7 @@ from hotseat_spec.server_status import Progress
 from hotseat_spec.settings import AdapterSettings
 
 
-class AdapterTable(Protocol):
+class AdapterManager(Protocol):
     """An adapter stays in its engine from `load` until it is neither kept nor in use."""
 
     async def load(self, adapter: AdapterFile) -> None: ...
@@ -22,7 +22,7 @@ class AdapterTable(Protocol):
     def using(self, keys: Collection[str]) -> AbstractContextManager[None]: ...
 
 
-class Engine(Protocol):
+class EngineHandle(Protocol):
     """A model that is loaded and takes requests. `EngineClient` is the real one, and documents the members."""
 
     asked: Prepared
@@ -34,7 +34,7 @@ class Engine(Protocol):
     on_step: Callable[[Stats], None]
 
     @property
-    def adapters(self) -> AdapterTable: ...
+    def adapters(self) -> AdapterManager: ...
     def generate(
         self, prompts: Sequence[tuple[list[int], SamplingParams]]
     ) -> AsyncGenerator[tuple[int, Delta], None]: ...
@@ -56,7 +56,7 @@ class Loader(Protocol):
         must_resolve: bool,
         on_progress: OnProgress,
     ) -> AdapterFile: ...
-    async def load(self, prepared: Prepared, on_progress: OnProgress) -> Engine: ...
+    async def load(self, prepared: Prepared, on_progress: OnProgress) -> EngineHandle: ...
     def keep_only(self, revisions: Iterable[Revision]) -> None: ...
     def close(self) -> None: ...
 
@@ -73,8 +73,8 @@ class MetricLabels:
 class HostEvents:
     """The callbacks through which the metrics and the terminal observe a host."""
 
-    on_engine_start: Callable[[Engine, MetricLabels], None] = lambda engine, labels: None
-    on_engine_stop: Callable[[Engine], None] = lambda engine: None
+    on_engine_start: Callable[[EngineHandle, MetricLabels], None] = lambda engine, labels: None
+    on_engine_stop: Callable[[EngineHandle], None] = lambda engine: None
     on_engine_death: Callable[[], None] = lambda: None
     on_switch: Callable[[float], None] = lambda seconds: None
     on_failed_switch: Callable[[], None] = lambda: None

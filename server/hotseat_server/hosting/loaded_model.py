@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,7 +10,7 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.sources.locate import model_name
 from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.tokenization.tokenizer import Tokenizer
-from hotseat_server.hosting.interfaces import Engine, MetricLabels
+from hotseat_server.hosting.interfaces import EngineHandle, MetricLabels
 from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.settings import Check, ModelSettings, ServerSettings
@@ -20,15 +19,15 @@ from hotseat_spec.settings import Check, ModelSettings, ServerSettings
 class InFlightRequests:
     """Counts the requests that are bound to an engine."""
 
-    def __init__(self) -> None:
+    def __init__(self, idle_since: float = 0.0) -> None:
         self._count = 0
         self._none = asyncio.Event()
         self._none.set()
-        self._last_left = -math.inf
+        self._idle_since = idle_since
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._count else asyncio.get_running_loop().time() - self._last_left
+        return 0.0 if self._count else asyncio.get_running_loop().time() - self._idle_since
 
     def enter(self) -> None:
         self._count += 1
@@ -37,7 +36,7 @@ class InFlightRequests:
     def leave(self) -> None:
         self._count -= 1
         if self._count == 0:
-            self._last_left = asyncio.get_running_loop().time()
+            self._idle_since = asyncio.get_running_loop().time()
             self._none.set()
 
     async def wait_until_none(self, seconds: float) -> None:
@@ -51,7 +50,7 @@ class LoadedModel:
 
     revision: Revision
     """Pinned to the commits that were loaded."""
-    engine: Engine
+    engine: EngineHandle
     tokenizer: Tokenizer
     adapters: Mapping[str, AdapterFile] = field(default_factory=dict)
     """The adapters by name."""

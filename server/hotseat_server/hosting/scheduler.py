@@ -30,7 +30,7 @@ _COOLDOWN_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _QueuedTurn:
     """A revision that waits to be loaded, and the gate that holds its requests meanwhile."""
 
     assignment: Assignment
@@ -50,7 +50,7 @@ class ModelScheduler:
             if self.slot_for(assignment) is self._owners_slot:
                 self._slots.append((assignment.wanted, host.add_slot(f"catalog/{name}", host.default.history)))
         # Both are keyed by revision id. A cooldown is the time at which it ends, and the refusal to give until then.
-        self._turns: dict[str, _Turn] = {}
+        self._turns: dict[str, _QueuedTurn] = {}
         self._cooldowns: dict[str, tuple[float, str]] = {}
         self._has_turns = asyncio.Event()
 
@@ -129,7 +129,7 @@ class ModelScheduler:
         if (cooldown := self._cooldowns.get(revision)) and asyncio.get_running_loop().time() < cooldown[0]:
             raise unavailable(cooldown[1])
         if revision not in self._turns:
-            turn = self._turns[revision] = _Turn(assignment, self.slot_for(assignment))
+            turn = self._turns[revision] = _QueuedTurn(assignment, self.slot_for(assignment))
             turn.gate.limits = assignment.rollout
             turn.gate.hold()
             self._has_turns.set()
@@ -140,7 +140,7 @@ class ModelScheduler:
         while (model := self._host.serving) and now() < ends and model.in_flight.idle_seconds < _IDLE_SECONDS:  # noqa: ASYNC110
             await asyncio.sleep(_TURN_POLL_SECONDS)
 
-    async def _load(self, turn: _Turn) -> None:
+    async def _load(self, turn: _QueuedTurn) -> None:
         wanted = turn.assignment.wanted
         # Each client gets the embedding model that it names, so no index is in danger.
         rollout = turn.assignment.rollout.model_copy(update={"allow_embedding_change": True})

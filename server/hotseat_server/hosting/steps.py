@@ -14,8 +14,8 @@ from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.hosting.checks import check_kinds, run_checks
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.history import SlotHistory
-from hotseat_server.hosting.interfaces import Engine
-from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.hosting.interfaces import EngineHandle
+from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Progress
 from hotseat_spec.settings import Check
@@ -79,7 +79,14 @@ class Steps:
                 with self._reporting_progress() as on_progress:
                     engine = await self.engines.start(self.slot, labels, artifacts.prepared, on_progress)
                 await _load_adapters(engine, artifacts.adapters)
-                model = LoadedModel(artifacts.pin(revision), engine, await tokenizer, artifacts.adapters, labels)
+                model = LoadedModel(
+                    revision=artifacts.pin(revision),
+                    engine=engine,
+                    tokenizer=await tokenizer,
+                    adapters=artifacts.adapters,
+                    labels=labels,
+                    in_flight=InFlightRequests(idle_since=asyncio.get_running_loop().time()),
+                )
                 self.current = SwitchStep.CHECK
                 return await run_checks(model, checks)
         except BaseException:
@@ -159,7 +166,7 @@ async def _load_timeout(seconds: float) -> AsyncIterator[None]:
         raise ModelError("Timeout", problem) from None
 
 
-async def _load_adapters(engine: Engine, adapters: Mapping[str, AdapterFile]) -> None:
+async def _load_adapters(engine: EngineHandle, adapters: Mapping[str, AdapterFile]) -> None:
     for name, adapter in adapters.items():
         try:
             await engine.adapters.load(adapter)

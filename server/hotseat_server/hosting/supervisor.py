@@ -12,7 +12,7 @@ from hotseat_server.hosting.gate import SHUTTING_DOWN, STILL_LOADING, Gate
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.hosting.states import State, StateMachine
 from hotseat_server.hosting.steps import Steps, SwitchStep
-from hotseat_server.hosting.switch import Switch
+from hotseat_server.hosting.switch import SwitchAttempt
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import Failure
 from hotseat_spec.settings import RolloutSettings
@@ -210,7 +210,7 @@ class Supervisor:
         if old is None:
             outgoing._evict()
         logger.info("%s %s", "Switching to" if old else "Starting", wanted)
-        switch = Switch(
+        switch = SwitchAttempt(
             assignment=assignment,
             steps=self._steps,
             machine=self._machine,

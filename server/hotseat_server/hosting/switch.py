@@ -24,7 +24,7 @@ _LEAVE_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class Switch:
+class SwitchAttempt:
     assignment: Assignment
     steps: Steps
     machine: StateMachine

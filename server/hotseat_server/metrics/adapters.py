@@ -1,4 +1,4 @@
-"""Which adapters are in use, which a gateway routes by."""
+"""Tracks the adapters that requests are using. An inference gateway routes by this."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class AdapterUse:
             del self._requests[timer]
 
     def labels(self, loaded: int) -> dict[str, str]:
-        """A request waits until its first token. All that are loaded can share a batch."""
+        """A request counts as waiting until its first token. All `loaded` adapters can share a batch."""
         running: set[str] = set()
         waiting: set[str] = set()
         for timer, names in self._requests.items():

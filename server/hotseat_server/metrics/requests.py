@@ -12,8 +12,8 @@ from hotseat_engine.api.request import Delta
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 _SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
-_MOST_LABEL_SETS = 64
-_LONGEST_VALUE = 64
+_MAX_LABEL_SETS = 64
+_MAX_LABEL_LENGTH = 64
 
 _HISTOGRAMS: Mapping[str, tuple[str, tuple[float, ...]]] = {
     "vllm:time_to_first_token_seconds": ("From arrival to first token.", SECONDS),
@@ -49,13 +49,15 @@ class RequestMetrics:
         self._series: dict[tuple[str, ...], Series] = {}
 
     def series(self, model_name: str, header: str = "") -> "Series":
-        """Labels that cannot be read are left empty, and past a bound all new ones count as `other`."""
+        """Labels that cannot be read are left empty. Past a limit on series, new values count as `other`."""
         try:
             given = dict(json.loads(header)) if header and self.custom else {}
         except (ValueError, TypeError, RecursionError):
             given = {}
-        values = [str(given.get(name, ""))[:_LONGEST_VALUE].encode(errors="replace").decode() for name in self.custom]
-        if any(values) and (model_name, *values) not in self._series and len(self._series) > _MOST_LABEL_SETS:
+        values = [
+            str(given.get(name, ""))[:_MAX_LABEL_LENGTH].encode(errors="replace").decode() for name in self.custom
+        ]
+        if any(values) and (model_name, *values) not in self._series and len(self._series) > _MAX_LABEL_SETS:
             values = ["other"] * len(values)
         labels = (model_name, *values)
         if labels not in self._series:
@@ -75,7 +77,7 @@ class Series:
 
 
 @dataclass(slots=True)
-class _Progress:
+class _SequenceTiming:
     first_at: float
     last_at: float
     tokens: int = 0
@@ -88,39 +90,39 @@ class Timer:
     def __init__(self, series: Series, arrived: float, held_seconds: float) -> None:
         self.first_token_seconds: float | None = None
         self._series, self._arrived, self._submitted = series, arrived, time.monotonic()
-        self._sequences: dict[int, _Progress] = {}
+        self._sequences: dict[int, _SequenceTiming] = {}
         series.histograms["hotseat_request_validation_seconds"].observe(self._submitted - arrived - held_seconds)
         series.histograms["hotseat_request_held_seconds"].observe(held_seconds)
 
     def count(self, sequence: int, prompt_tokens: int, delta: Delta) -> None:
         now = time.monotonic()
-        if progress := self._sequences.get(sequence):
-            self._observe("inter_token_latency_seconds", now - progress.last_at)
-            self._observe("time_per_output_token_seconds", now - progress.last_at)
+        if timing := self._sequences.get(sequence):
+            self._observe("inter_token_latency_seconds", now - timing.last_at)
+            self._observe("time_per_output_token_seconds", now - timing.last_at)
         else:
-            progress = self._sequences[sequence] = _Progress(now, now)
+            timing = self._sequences[sequence] = _SequenceTiming(now, now)
             self.first_token_seconds = self.first_token_seconds or now - self._arrived
             self._observe("time_to_first_token_seconds", now - self._arrived)
-        progress.last_at, progress.tokens = now, progress.tokens + (delta.sample is not None)
+        timing.last_at, timing.tokens = now, timing.tokens + (delta.sample is not None)
         if delta.finish_reason is None:
             return
-        progress.is_finished = True
-        began, decoding = self._submitted + delta.queue_seconds, now - progress.first_at
+        timing.is_finished = True
+        began, decoding = self._submitted + delta.queue_seconds, now - timing.first_at
         self._series.finished[delta.finish_reason].inc()
         self._observe("e2e_request_latency_seconds", now - self._arrived)
         self._observe("request_queue_time_seconds", delta.queue_seconds)
         self._observe("request_inference_time_seconds", now - began)
-        self._observe("request_prefill_time_seconds", progress.first_at - began)
+        self._observe("request_prefill_time_seconds", timing.first_at - began)
         self._observe("request_decode_time_seconds", decoding)
         self._observe("request_prompt_tokens", prompt_tokens)
-        self._observe("request_generation_tokens", progress.tokens)
-        if progress.tokens > 1:
-            self._observe("request_time_per_output_token_seconds", decoding / (progress.tokens - 1))
+        self._observe("request_generation_tokens", timing.tokens)
+        if timing.tokens > 1:
+            self._observe("request_time_per_output_token_seconds", decoding / (timing.tokens - 1))
 
     def finish(self) -> None:
         begun = self._sequences.values()
-        if begun and all(progress.is_finished for progress in begun):
-            self._observe("request_max_num_generation_tokens", max(progress.tokens for progress in begun))
+        if begun and all(timing.is_finished for timing in begun):
+            self._observe("request_max_num_generation_tokens", max(timing.tokens for timing in begun))
         else:
             self._series.finished["abort"].inc()
 

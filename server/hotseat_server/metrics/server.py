@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from hotseat_engine.api.request import Stats
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_server.hosting.host import Host
-from hotseat_server.hosting.interfaces import Engine, MetricLabels
+from hotseat_server.hosting.interfaces import EngineHandle, MetricLabels
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.adapters import AdapterUse
@@ -41,7 +41,7 @@ class Metrics(Collector):
     def __init__(self, host: Host) -> None:
         self.adapters = AdapterUse()
         self._host = host
-        self._engines: dict[Engine, MetricLabels] = {}
+        self._engines: dict[EngineHandle, MetricLabels] = {}
         self._of_stopped_engines: defaultdict[MetricLabels, Stats] = defaultdict(Stats)
         self._requests = RequestMetrics(())
         self._registry = registry = CollectorRegistry()
@@ -114,14 +114,14 @@ class Metrics(Collector):
         adapters = self.adapters.labels(len(model.adapters) if model else 0)
         yield _info("vllm:lora_requests_info", "The adapters in use, and when that was so.", adapters, time.time())
 
-    def _watch(self, engine: Engine, labels: MetricLabels) -> None:
+    def _watch(self, engine: EngineHandle, labels: MetricLabels) -> None:
         def count_step(stats: Stats) -> None:
             if stats.step_tokens and labels.model_name:
                 self._step_tokens.labels(labels.model_name).observe(stats.step_tokens)
 
         self._engines[engine], engine.on_step = labels, count_step
 
-    def _forget(self, engine: Engine) -> None:
+    def _forget(self, engine: EngineHandle) -> None:
         labels = self._engines.pop(engine)
         self._of_stopped_engines[labels] = _sum_counts([self._of_stopped_engines[labels], engine.stats])
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import Field, ValidationError
 
-from hotseat_server.apis.admin.guard import Guard, outcome
+from hotseat_server.apis.admin.guard import AdminGuard, outcome
 from hotseat_server.hosting.loaded_model import names_of
 from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.http.body import Body, aliased
@@ -29,21 +29,21 @@ class LoadAdapter(Body):
     load_inplace: bool = False
     """Take the place of an adapter of the same name."""
 
-    def added_to(self, own: Assignment | None) -> Assignment:
-        if own is None:
+    def added_to(self, chosen: Assignment | None) -> Assignment:
+        if chosen is None:
             raise ApiError(409, "No model is loaded. Load one first, with POST /v1/model/load.")
-        names = names_of(own.wanted.model, own)
-        if self.base_model_name not in (None, "", own.wanted.model.source, *names):
+        names = names_of(chosen.wanted.model, chosen)
+        if self.base_model_name not in (None, "", chosen.wanted.model.source, *names):
             raise unknown_model(str(self.base_model_name), names, "base_model_name")
-        others = [each for each in own.wanted.adapters if each.name != self.name]
-        if len(others) < len(own.wanted.adapters) and not self.load_inplace:
+        others = [each for each in chosen.wanted.adapters if each.name != self.name]
+        if len(others) < len(chosen.wanted.adapters) and not self.load_inplace:
             problem = f"The adapter {self.name} is loaded already. Unload it first, or set load_inplace."
             raise ApiError(400, problem, self.spelled("name"))
-        return own.model_copy(update={"wanted": own.wanted.with_adapters([*others, self._settings()])})
+        return chosen.model_copy(update={"wanted": chosen.wanted.with_adapters([*others, self._settings()])})
 
     def _settings(self) -> AdapterSettings:
         try:
-            # The folder may hold other weights than it last did.
+            # A new nonce has the source read again, since a folder may hold other weights than it last did.
             return AdapterSettings(name=self.name, source=self.path, revision=self.revision, nonce=uuid.uuid4().hex)
         except ValidationError as error:
             problem = error.errors()[0]
@@ -51,16 +51,16 @@ class LoadAdapter(Body):
             raise ApiError(400, f"{field}: {problem['msg'].removeprefix('Value error, ')}.", field) from None
 
 
-def _without(own: Assignment | None, name: str) -> Assignment:
-    loaded = {each.name: each for each in own.wanted.adapters} if own else {}
-    if own is None or loaded.pop(name, None) is None:
+def _without(chosen: Assignment | None, name: str) -> Assignment:
+    loaded = {each.name: each for each in chosen.wanted.adapters} if chosen else {}
+    if chosen is None or loaded.pop(name, None) is None:
         problem = f"The adapter {name[:200]!r} is not loaded. Loaded: {', '.join(loaded) or 'none'}."
         raise ApiError(404, problem, code="model_not_found")
-    rollout = own.rollout.model_copy(update={"checks": tuple(c for c in own.rollout.checks if c.adapter != name)})
-    return own.model_copy(update={"wanted": own.wanted.with_adapters(loaded.values()), "rollout": rollout})
+    rollout = chosen.rollout.model_copy(update={"checks": tuple(c for c in chosen.rollout.checks if c.adapter != name)})
+    return chosen.model_copy(update={"wanted": chosen.wanted.with_adapters(loaded.values()), "rollout": rollout})
 
 
-def adapter_routes(manager: ModelManager, guard: Guard) -> APIRouter:
+def adapter_routes(manager: ModelManager, guard: AdminGuard) -> APIRouter:
     """An adapter's files say which kind it is, so each route takes both kinds."""
     router = APIRouter(prefix="/v1", tags=["Admin"])
 
@@ -73,7 +73,7 @@ def adapter_routes(manager: ModelManager, guard: Guard) -> APIRouter:
     async def unload(name: str, field: str) -> Json:
         if not name:
             raise ApiError(400, f"{field} is required.", field)
-        return outcome(await manager.amend(lambda own: _without(own, name)))
+        return outcome(await manager.amend(lambda chosen: _without(chosen, name)))
 
     @router.post("/lora/load", openapi_extra=LoadAdapter.openapi())
     @router.post("/soft_prompt/load", openapi_extra=LoadAdapter.openapi())

@@ -10,7 +10,7 @@ from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 from hotseat_spec.server_status import Failure
 
-# Any other reason is a model that cannot be used as it was asked for.
+# The HTTP status for each reason of a failure. Any other reason is a 400: the model cannot be used as it was asked for.
 _STATUS_OF: Mapping[str, int] = {
     "ModelNotFound": 404,
     "HubUnreachable": 503,
@@ -25,10 +25,10 @@ _STATUS_OF: Mapping[str, int] = {
 
 
 @dataclass(frozen=True)
-class Guard:
+class AdminGuard:
     has_key: bool
     manifest: str | None
-    """Where it is, if one rules."""
+    """Where to edit the manifest, if the server follows one."""
 
     def admit(self, request: Request, section: str) -> None:
         """`section` is the part of a spec that the route changes."""

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request
 from starlette.datastructures import UploadFile
 from starlette.types import Message
 
-from hotseat_server.apis.admin.guard import Guard, outcome
+from hotseat_server.apis.admin.guard import AdminGuard, outcome
 from hotseat_server.hosting import follow
 from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.http.body import parse_object, read_body
@@ -16,7 +16,7 @@ from hotseat_server.terminal import flags
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.manifest import SpecError, parse_yaml
 
-_MOST_CONFIG_BYTES = 256 << 10
+_MAX_CONFIG_BYTES = 256 << 10
 _SETTINGS = {
     "type": "object",
     "description": "`model`, and any settings by their flags' names in snake_case.",
@@ -33,7 +33,7 @@ _FORM = {
 _CONTENT = {"application/json": {"schema": _SETTINGS}, "multipart/form-data": {"schema": _FORM}}
 
 
-def admin_routes(manager: ModelManager, overrides: follow.Overrides, guard: Guard) -> APIRouter:
+def admin_routes(manager: ModelManager, overrides: follow.Overrides, guard: AdminGuard) -> APIRouter:
     router = APIRouter(prefix="/v1/model", tags=["Admin"])
 
     @router.post("/load", openapi_extra={"requestBody": {"required": True, "content": _CONTENT}})
@@ -55,9 +55,9 @@ def admin_routes(manager: ModelManager, overrides: follow.Overrides, guard: Guar
 
 async def _read_settings(request: Request) -> dict[str, Any]:
     content = await read_body(request)
-    if len(content) > _MOST_CONFIG_BYTES:
-        raise ApiError(413, f"The settings are larger than {_MOST_CONFIG_BYTES >> 10} KiB.")
-    # curl calls any body a form unless it is told otherwise.
+    if len(content) > _MAX_CONFIG_BYTES:
+        raise ApiError(413, f"The settings are larger than {_MAX_CONFIG_BYTES >> 10} KiB.")
+    # curl labels every body as a form unless it is told otherwise, so JSON is recognised by its first byte.
     if "form" not in request.headers.get("content-type", "") or content.lstrip().startswith(b"{"):
         return parse_object(content)
 
@@ -76,7 +76,7 @@ async def _read_settings(request: Request) -> dict[str, Any]:
 
 
 def _assignment(given: dict[str, Any], overrides: follow.Overrides) -> Assignment:
-    """The flags that the server was started with still hold, but for those that described its first model."""
+    """The flags that the server was started with still hold, except those that described its first model."""
     if not isinstance(source := given.pop("model", None), str):
         raise SpecError("model is required, and must be a hub id, a folder or an s3:// address")
     settings = follow.overridden(follow.without_model(overrides), flags.settings_from(given))
