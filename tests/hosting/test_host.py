@@ -108,11 +108,12 @@ def test_a_model_that_fails_leaves_the_old_one_serving_and_cools_down(loop, serv
     assert loop.run(serving.ask(source)) == source
 
 
-def test_a_request_that_was_held_for_a_model_that_failed_gets_the_old_one(loop, serving):
-    serving.loader.faults["load", LARGE] = BAD_WEIGHTS
+def test_while_the_old_model_comes_back_its_requests_are_held_and_the_failed_one_is_not_retried(loop, serving):
+    serving.loader.faults["load", LARGE] = ModelError("StorageUnreachable", "It is down.")
     refused = loop.create_task(serving.ask(LARGE))
     loop.advance(2)
     assert (loop.run(serving.ask()), refused.exception().status) == (A, 503)
+    assert serving.loader.calls["prepare", LARGE] == 1
 
 
 @pytest.mark.parametrize(("after", "expected"), [(0.5, B), (2, A)])

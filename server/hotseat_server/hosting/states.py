@@ -14,8 +14,8 @@ class State(Enum):
     """No model could be loaded. The supervisor tries again after a backoff."""
     CRASHED = auto()
     """The serving engine has died, and its restart is due."""
-    EVICTED = auto()
-    """The model has made room for another slot's, and is restored by the next assignment."""
+    SUSPENDED = auto()
+    """The slot has yielded to another. It loads nothing until its next assignment, which restores its model."""
     VERIFYING = auto()
     """The serving model runs checks that were added after it had loaded."""
     SWITCHING = auto()
@@ -33,15 +33,13 @@ class State(Enum):
     STOPPING = auto()
 
 
-_WITHOUT_MODEL = {State.SWITCHING, State.RESTORING, State.IDLE, State.EVICTED}
-
 MOVES: Mapping[State, set[State]] = {
-    State.STARTING: _WITHOUT_MODEL,
-    State.IDLE: _WITHOUT_MODEL - {State.IDLE},
-    State.FAILED: _WITHOUT_MODEL,
-    State.SERVING: {State.VERIFYING, State.SWITCHING, State.IDLE, State.CRASHED, State.EVICTED},
+    State.STARTING: {State.SWITCHING, State.RESTORING, State.IDLE},
+    State.IDLE: {State.SWITCHING, State.RESTORING, State.SUSPENDED},
+    State.FAILED: {State.SWITCHING, State.RESTORING, State.IDLE, State.SUSPENDED},
+    State.SERVING: {State.VERIFYING, State.SWITCHING, State.IDLE, State.CRASHED, State.SUSPENDED},
     State.CRASHED: {State.RESTORING, State.IDLE},
-    State.EVICTED: {State.RESTORING, State.IDLE},
+    State.SUSPENDED: {State.RESTORING, State.IDLE},
     State.VERIFYING: {State.SERVING, State.CANCELLING},
     State.SWITCHING: {State.SERVING, State.LEAVING, State.RESTORING, State.CANCELLING},
     State.LEAVING: {State.REPLACING, State.CANCELLING},

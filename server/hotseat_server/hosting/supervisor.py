@@ -83,6 +83,9 @@ class Supervisor:
             self._outgoing, outgoing._incoming = self, outgoing
         if self.state is State.STOPPING:
             return Failure(reason="Stopping", message=SHUTTING_DOWN)
+        if self.state is State.FAILED and outgoing is not self:
+            # A retry would compete for memory with the outgoing model, which is about to be restored.
+            self._machine.move(State.SUSPENDED)
         return self.error
 
     def reject(self, message: str) -> None:
@@ -98,7 +101,7 @@ class Supervisor:
                 await asyncio.wait_for(self._news.wait(), self._backoff_seconds if retries else None)
             except TimeoutError:
                 self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
-            if self._news.is_set() or self.state is not State.EVICTED:
+            if self._news.is_set() or self.state is not State.SUSPENDED:
                 await self._do_work()
 
     def stop(self) -> None:
@@ -232,7 +235,7 @@ class Supervisor:
         else:
             self._gate.refuse(STILL_LOADING)
         if self._incoming is not self:
-            self._machine.move(State.EVICTED)
+            self._machine.move(State.SUSPENDED)
 
     async def _restore(self, assignment: Assignment, fallback: Revision | None) -> None:
         """If no model serves, loads the last good revision, or else the fallback."""
