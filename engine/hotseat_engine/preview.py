@@ -123,7 +123,7 @@ class Outlines:
             message = str(error)
             for folder, source in self._sources.items():
                 message = message.replace(str(folder), source.rstrip("/"))
-            raise ModelError(error.reason, message) from None
+            raise type(error)(error.reason, message) from None
 
 
 def _has_header(file: Path) -> bool:

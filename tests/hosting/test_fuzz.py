@@ -28,13 +28,15 @@ async def ask(server, name):
 
 
 def run_server(loop, rng, is_inline):
-    marker = LoadAttempt(revision=assignment_for("org/a").wanted.id).model_dump_json()
+    marker = LoadAttempt(revision=assignment_for(rng.choice(SOURCES)).wanted.id).model_dump_json()
     server, tasks = FakeServer(loop, state=rng.choice([{}, {"loading.json": marker}])), []
     host, loader, manager = server.host, server.loader, ModelManager(server.host, None)
     loader.sizes["org/large"] = 99 * GIB
     if is_inline:
         host.policy = ModelScheduler(host, manager, {source: random_assignment(rng, source) for source in SOURCES})
         tasks += [loop.create_task(manager.start()), loop.create_task(host.policy.run())]
+    elif rng.random() < 0.5:
+        loop.run(server.supervisor.settle(None))
     for _ in range(60):
         source, action = rng.choice(SOURCES), rng.choice(["assign", "assign", "ask", "ask", "die", "break", "mend"])
         if action == "assign":
@@ -61,7 +63,7 @@ def run_server(loop, rng, is_inline):
     loop.advance(600)
     assert loop.run(manager.choose(assignment_for("org/b", rollout={"nonce": "last"}))) is None
     loop.advance(1)
-    assert (loop.run(server.ask()), loader.engines, host.engines.ledger.host_bytes) == ("org/b", [server.engine], GIB)
+    assert (loop.run(server.ask()), loader.engines, host.engines.ledger.held_bytes) == ("org/b", [server.engine], GIB)
     for task in tasks:
         assert task.cancel() or task.exception() is None
     server.kill()
@@ -76,7 +78,7 @@ def test_any_sequence_of_events_keeps_to_the_table_and_within_memory(loop, monke
         moves.add((before, machine.state))
 
     monkeypatch.setattr(StateMachine, "move", record)
-    for seed in range(40):
+    for seed in range(50):
         run_server(loop, random.Random(seed), is_inline=seed % 2)
     assert not [f"{state} to {to}" for state, targets in MOVES.items() for to in targets if (state, to) not in moves]
     assert (State.SERVING, State.STOPPING) in moves

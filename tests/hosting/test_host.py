@@ -150,7 +150,7 @@ def test_clients_of_different_models_take_turns_without_starving_thrashing_or_ov
     async def client(source):
         while loop.time() < 300:
             assert await inline.ask(source) == source
-            assert inline.host.engines.ledger.host_bytes < inline.loader.memory
+            assert inline.host.engines.ledger.held_bytes < inline.loader.memory
             answers[source] += 1
 
     loop.run(asyncio.gather(*(loop.create_task(client(source)) for source in [*answers] * 2)))

@@ -36,7 +36,7 @@ def outcome(server):
     """What serves, and why the wanted revision does not. The ledger must agree with the engines that exist."""
     status, engines = server.status(), server.loader.engines
     assert engines == ([server.engine] if status.serving else [])
-    assert server.host.engines.ledger.host_bytes == sum(engine.prepared.plan.host_bytes for engine in engines)
+    assert server.host.engines.ledger.held_bytes == sum(engine.prepared.plan.host_bytes for engine in engines)
     return status.serving and status.serving.source, status.error and status.error.reason
 
 
@@ -70,7 +70,7 @@ def test_overlap_lets_the_old_engine_finish_its_requests_beside_the_new(loop, se
     loop.advance(2)
     early = loop.create_task(serving.ask())
     assert phases(loop, serving, 2) == ["Loading", "Draining"]
-    assert serving.host.engines.ledger.host_bytes == 2 * GIB
+    assert serving.host.engines.ledger.held_bytes == 2 * GIB
     assert (loop.run(serving.ask()), early.result(), serving.status().strategy) == (NEW, OLD, "Overlap")
     assert outcome(serving) == (NEW, None)
 

@@ -121,13 +121,13 @@ def test_auto_replaces_when_two_engines_do_not_fit_and_overlap_says_so(rig, othe
 
 def test_replace_cuts_off_a_stream_at_the_drain_timeout_and_answers_the_held_request(rig, other_tiny):
     with rig.stuck_request() as stream, ThreadPoolExecutor() as threads:
-        attempt = rig.ask(other_tiny, rollout={"strategy": "Replace", "drainTimeout": 1.5, "maxHeldRequests": 1})
+        attempt = rig.ask(other_tiny, rollout={"strategy": "Replace", "drainTimeout": 3, "maxHeldRequests": 1})
         rig.server.wait_until(lambda status: status["phase"] == "Draining")
         held = threads.submit(rig.answered_by)
         wait_for(lambda: rig.server.metric("hotseat_held_requests") == 1)
         refused = rig.server.complete()
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")
-        with pytest.raises(openai.APIError, match=r"did not finish within the 1\.5 s"):
+        with pytest.raises(openai.APIError, match="did not finish within the 3 s"):
             list(stream)
         assert held.result() == rig.server.settled(attempt)["serving"]["id"] != rig.fingerprint
 

@@ -37,6 +37,10 @@ class ModelError(Exception):
         return self.reason in ("HubUnreachable", "StorageUnreachable")
 
 
+class UntrustedCodeError(ModelError):
+    """A model needs its own Python code, and model.trustRemoteCode is not set."""
+
+
 class RequestError(ValueError):
     """One request cannot be run."""
 

@@ -6,7 +6,7 @@ import jinja2
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
 from hotseat_engine.spec.config import Pooling
 from hotseat_engine.tokenization.tokenizer import TokenizerData, render_chat
@@ -24,10 +24,10 @@ def read_tokenizer(
         )
         backend = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises bare exceptions
-        problem = f"The tokenizer in {folder} cannot be loaded: {one_line(error)}."
         if "trust_remote_code" in str(error):
             problem = f"The tokenizer in {folder} is Python code. If you trust it, set model.trustRemoteCode."
-        raise ModelError("BadTokenizer", problem) from None
+            raise UntrustedCodeError("BadTokenizer", problem) from None
+        raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
     # A tokenizer saved after training may still cut or pad every text.
     backend.no_truncation()
     backend.no_padding()

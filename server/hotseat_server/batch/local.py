@@ -54,7 +54,7 @@ class Local:
             yield places + min(places, self._assignment.server.max_waiting_requests)
         finally:
             self._host.stop()
-            await self._host.close("The batch has stopped.")
+            await self._host.engines.close("The batch has stopped.")
             await supervising
 
     async def send(self, url: str, body: bytes) -> Answer:

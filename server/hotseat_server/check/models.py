@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hotseat_engine.api.errors import ModelError
+from hotseat_engine.api.errors import ModelError, UntrustedCodeError
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
@@ -40,7 +40,7 @@ class ModelChecker:
             yield unchecked(f"Whether the model is supported and fits is not known. {error}")
             return
         except ModelError as error:
-            if spec.model.trust_remote_code and "set model.trustRemoteCode" in str(error):
+            if spec.model.trust_remote_code and isinstance(error, UntrustedCodeError):
                 yield unchecked("The model needs its own Python code, which is run here only with --trust-remote-code.")
             else:
                 yield of_error(error)

@@ -103,7 +103,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     await asyncio.wait(
         [listeners[0], told_again], timeout=host.default.gate.limits.drain_timeout, return_when=asyncio.FIRST_COMPLETED
     )
-    await host.close("The server shut down before the request finished.")
+    await host.engines.close("The server shut down before the request finished.")
     probes.should_exit = True
     await asyncio.wait([supervising, *listeners], timeout=_FLUSH_SECONDS)
     for task in ended:

@@ -15,8 +15,6 @@ from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.settings import Check
 
-_MAX_QUOTED_CHARACTERS = 200
-
 
 def checks_of(assignment: Assignment) -> tuple[Check, ...]:
     """The last good revision is served with no checks, so that a bad check cannot take the last model down."""
@@ -84,4 +82,4 @@ async def _check_vectors(model: LoadedModel, checks: Sequence[Check]) -> None:
 
 
 def _quote(text: str | None) -> str:
-    return repr(text if text is None or len(text) <= _MAX_QUOTED_CHARACTERS else text[:_MAX_QUOTED_CHARACTERS] + "...")
+    return repr(text if text is None or len(text) <= 200 else text[:200] + "...")

@@ -49,46 +49,36 @@ class LoadAttempt(Record):
     fallback: Revision | None = None
 
 
-class CrashMarker:
-    """A file that names the revision which is being loaded.
-
-    Running out of memory kills the whole container, supervisor and all. After the restart, the marker tells the new
-    supervisor not to try the same load again.
-    """
+class SlotHistory:
+    """Slots that take turns share one history, because clients and dashboards see them as one server."""
 
     def __init__(self, folder: StateFolder) -> None:
+        self.labels = MetricLabels()
+        self.strategy: Strategy | None = None
+        """How the current or the latest switch went."""
         self._folder = folder
-        self._left_behind = folder.read(_MARKER_FILE)
+        self._old_marker, self._vector_space = folder.read(_MARKER_FILE), folder.read(_VECTOR_SPACE_FILE)
 
-    def take_interrupted(self) -> LoadAttempt | None:
+    def write_crash_marker(self, attempt: LoadAttempt) -> None:
+        """Running out of memory kills the whole container. The marker stops the next process from repeating that."""
+        warning = "If this load gets the server killed, it will not know after a restart"
+        self._folder.write(_MARKER_FILE, attempt.model_dump_json(exclude_unset=True), warning)
+
+    def clear_crash_marker(self) -> None:
+        self._folder.remove(_MARKER_FILE)
+
+    def take_interrupted_load(self) -> LoadAttempt | None:
         """The load during which the previous process was killed. Only the first call returns it."""
-        text, self._left_behind = self._left_behind, None
+        text, self._old_marker = self._old_marker, None
         try:
             return LoadAttempt.model_validate_json(text) if text else None
         except ValueError:
             return None
 
-    def write(self, attempt: LoadAttempt) -> None:
-        warning = "If this load gets the server killed, it will not know after a restart"
-        self._folder.write(_MARKER_FILE, attempt.model_dump_json(exclude_unset=True), warning)
-
-    def clear(self) -> None:
-        self._folder.remove(_MARKER_FILE)
-
-
-class VectorSpace:
-    """Keeps one embedding model from giving way to another unasked.
-
-    The new model's vectors would be compared with the old model's in users' indexes, and only the results would fail.
-    """
-
-    def __init__(self, folder: StateFolder) -> None:
-        self._folder = folder
-        self._last_served = folder.read(_VECTOR_SPACE_FILE)
-
-    def check(self, prepared: Prepared, source: str, assignment: Assignment) -> None:
+    def check_vector_space(self, prepared: Prepared, source: str, assignment: Assignment) -> None:
+        """A new embedding model's vectors would be compared with the old model's in users' indexes, with no error."""
         # The operator's record goes first, since this pod may have served a model that other pods then failed on.
-        known = assignment.vector_space or self._last_served
+        known = assignment.vector_space or self._vector_space
         if known and prepared.vector_space not in (None, known) and not assignment.rollout.allow_embedding_change:
             raise ModelError(
                 "EmbeddingChanged",
@@ -96,19 +86,8 @@ class VectorSpace:
                 "index that was built with that one. If you mean to rebuild them, set rollout.allowEmbeddingChange.",
             )
 
-    def remember(self, prepared: Prepared) -> None:
-        if prepared.vector_space not in (None, self._last_served):
-            self._last_served = str(prepared.vector_space)
+    def remember_vector_space(self, vector_space: str | None) -> None:
+        if vector_space is not None and vector_space != self._vector_space:
+            self._vector_space = vector_space
             warning = "After a restart, the server will not know which embedding model it had"
-            self._folder.write(_VECTOR_SPACE_FILE, self._last_served, warning)
-
-
-class SlotHistory:
-    """Slots that take turns share one history, because clients and dashboards see them as one server."""
-
-    def __init__(self, folder: StateFolder) -> None:
-        self.crash_marker = CrashMarker(folder)
-        self.vector_space = VectorSpace(folder)
-        self.labels = MetricLabels()
-        self.strategy: Strategy | None = None
-        """How the current or the latest switch went."""
+            self._folder.write(_VECTOR_SPACE_FILE, vector_space, warning)

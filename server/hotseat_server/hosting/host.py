@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol
 
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.gate import GateState
@@ -30,18 +29,6 @@ def list_adapters(model: LoadedModel, parent: str) -> dict[str, Listing]:
     return {name: Listing(context - each.info.soft_tokens, parent) for name, each in model.adapters.items()}
 
 
-class HostPolicy(Protocol):
-    """Decides which slot takes a model, and what becomes of a request whose model is not loaded."""
-
-    @property
-    def loads_on_demand(self) -> bool: ...
-    def slot_for(self, assignment: Assignment) -> Slot: ...
-    def acquire(self, name: str | None) -> AbstractAsyncContextManager[tuple[LoadedModel, str]]: ...
-    def listings(self) -> dict[str, Listing]: ...
-    def num_queued(self, slot: Slot) -> int:
-        """How many requests wait for the slot to get its turn, apart from those that its gate holds."""
-
-
 class Host:
     def __init__(self, loader: Loader, state: StateFolder | None = None) -> None:
         self.engines = EnginePool(loader)
@@ -51,7 +38,7 @@ class Host:
         """The slot that answers a request which names no model, and that /status describes."""
         self.incoming: Slot | None = None
         """The slot that is being loaded to take the default slot's place."""
-        self.policy: HostPolicy = AssignedModels(self)
+        self.policy = HostPolicy(self)
 
     def add_slot(self, name: str, history: SlotHistory) -> Slot:
         """Slots are added before `run`."""
@@ -104,13 +91,12 @@ class Host:
         for slot in self.slots:
             slot.supervisor.stop()
 
-    async def close(self, why: str) -> None:
-        """Ends every engine. The requests that still run fail with `why`."""
-        await self.engines.close(why)
 
+class HostPolicy:
+    """Decides which slot takes a model, and what becomes of a request whose model is not loaded.
 
-class AssignedModels:
-    """The policy under which each slot keeps the model that it is assigned, and no request loads one."""
+    Under this base policy, each slot keeps the model that it is assigned, and no request loads one.
+    """
 
     loads_on_demand = False
 
@@ -136,4 +122,5 @@ class AssignedModels:
         return listings
 
     def num_queued(self, slot: Slot) -> int:
+        """How many requests wait for the slot's turn, apart from those that its gate holds."""
         return 0

@@ -19,12 +19,9 @@ class MemoryLedger:
         self.reservations: list[Reservation] = []
 
     @property
-    def host_bytes(self) -> int:
-        return sum(each.plan.host_bytes for each in self.reservations)
-
-    @property
-    def gpu_bytes(self) -> int:
-        return sum(each.plan.gpu_bytes for each in self.reservations)
+    def held_bytes(self) -> int:
+        """On the devices that run the models."""
+        return sum(each.plan.gpu_bytes or each.plan.host_bytes for each in self.reservations)
 
     def fits(self, plan: Plan) -> bool:
         """Whether another engine can be loaded beside all that hold memory now."""

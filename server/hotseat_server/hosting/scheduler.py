@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from hotseat_server.hosting.gate import SHUTTING_DOWN, Gate, unavailable
-from hotseat_server.hosting.host import Host, Listing, list_adapters
+from hotseat_server.hosting.host import Host, HostPolicy, Listing, list_adapters
 from hotseat_server.hosting.loaded_model import LoadedModel, names_of
 from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.hosting.slot import Slot
@@ -38,12 +38,13 @@ class _QueuedTurn:
     gate: Gate = field(default_factory=Gate)
 
 
-class ModelScheduler:
+class ModelScheduler(HostPolicy):
     loads_on_demand = True
 
     def __init__(self, host: Host, manager: ModelManager, catalog: Mapping[str, Assignment]) -> None:
         """Adds an empty slot for each model. The host's first slot is left for any other model that the owner loads."""
-        self._host, self._manager, self._catalog = host, manager, catalog
+        super().__init__(host)
+        self._manager, self._catalog = manager, catalog
         self._owners_slot = host.default
         self._slots: list[tuple[Revision, Slot]] = []
         for name, assignment in catalog.items():
@@ -80,8 +81,8 @@ class ModelScheduler:
     @asynccontextmanager
     async def acquire(self, name: str | None) -> AsyncIterator[tuple[LoadedModel, str]]:
         if not name:
-            async with self._host.default.gate.bind() as model:
-                yield model, model.name_for(name)
+            async with super().acquire(name) as bound:
+                yield bound
             return
         base_name, assignment = self._find(name)
         async with self._gate_for(assignment).bind() as model:

@@ -57,7 +57,7 @@ class Steps:
         self.current = SwitchStep.PREPARE
         with self._reporting_progress() as on_progress:
             prepared = await self.engines.loader.prepare(revision, assignment.cache_size, must_resolve, on_progress)
-        self.history.vector_space.check(prepared, revision.model.source, assignment)
+        self.history.check_vector_space(prepared, revision.model.source, assignment)
         check_kinds(prepared, checks)
         adapters = await self._prepare_adapters(revision, prepared, assignment.cache_size, must_resolve=must_resolve)
         return Artifacts(prepared, adapters)

@@ -188,7 +188,7 @@ class Supervisor:
             keep_files()
             if model := self._last_good:
                 model.engine.adapters.keep_only([each.info.key for each in model.adapters.values()])
-            self._history.crash_marker.clear()
+            self._history.clear_crash_marker()
             self._come_to_rest()
 
     async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
@@ -277,7 +277,7 @@ class Supervisor:
         if model.revision.id == assignment.wanted.id:
             self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
         model.labels.model_name = assignment.name or model.labels.model_name or model.names[0]
-        self._history.vector_space.remember(model.engine.prepared)
+        self._history.remember_vector_space(model.engine.prepared.vector_space)
         self._machine.move(State.SERVING)
         self._gate.open(model)
         model.engine.on_death = self._check_engine
@@ -325,7 +325,7 @@ class Supervisor:
 
     def _fail_if_killed_before(self, assignment: Assignment) -> Revision | None:
         """Fails the wanted revision if the previous process was killed while loading it. Returns what served then."""
-        attempt = self._history.crash_marker.take_interrupted()
+        attempt = self._history.take_interrupted_load()
         if attempt is None or attempt.revision != assignment.wanted.id:
             return None
         fallback = attempt.fallback or assignment.fallback

@@ -85,7 +85,7 @@ class SwitchAttempt:
         wanted, fallback = self.assignment.wanted, self.assignment.fallback
         # A revision that is known to be good is worth another try after a kill.
         if fallback is None or fallback.id != wanted.id:
-            self.steps.history.crash_marker.write(LoadAttempt(revision=wanted.id, fallback=self.last_good))
+            self.steps.history.write_crash_marker(LoadAttempt(revision=wanted.id, fallback=self.last_good))
 
 
 def can_share_engine(loaded: Revision, wanted: Revision) -> bool:
@@ -102,7 +102,7 @@ def _choose_strategy(asked: str, ledger: MemoryLedger, plan: Plan) -> Strategy:
     if asked == "Replace" or (asked == "Auto" and not ledger.fits(plan)):
         return "Replace"
     if not ledger.fits(plan):
-        sizes = f"{size_text(ledger.gpu_bytes or ledger.host_bytes)} and {size_text(plan.gpu_bytes or plan.host_bytes)}"
+        sizes = f"{size_text(ledger.held_bytes)} and {size_text(plan.gpu_bytes or plan.host_bytes)}"
         message = f"The old and the new engine need {sizes}, and do not fit in memory together."
         raise ModelError("OutOfMemory", f"{message} Set rollout.strategy to Auto or Replace.")
     return "Overlap"

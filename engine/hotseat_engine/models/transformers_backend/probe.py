@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
 from hotseat_engine.spec.config import ModelConfig, Quantization, TransformersCode
 from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
 
@@ -47,7 +47,8 @@ def probe_config(
         raise ModelError("UnsupportedModel", f"The model's type is {kind!r}, which transformers {version} lacks.")
     if is_remote and not trust_remote_code:
         advice = "If you trust that code, set model.trustRemoteCode or --trust-remote-code."
-        raise ModelError("UnsupportedModel", f"The model's type {kind!r} runs only as its own Python code. {advice}")
+        problem = f"The model's type {kind!r} runs only as its own Python code. {advice}"
+        raise UntrustedCodeError("UnsupportedModel", problem)
     try:
         if quantization:
             raise _UnsupportedFeatureError(f"{quantization.method} weights")
