@@ -53,7 +53,7 @@ class Release(Record):
     template: Template
 
 
-class Switch(Record):
+class SwitchStatus(Record):
     """A pod's move to the wanted revision, while it lasts."""
 
     attempt: int
@@ -79,7 +79,7 @@ class PodStatus(Record):
     """That revision's source."""
     progress: str | None = None
     """The progress of the pod's download, in steps of 10%."""
-    switch: Switch | None = None
+    switch: SwitchStatus | None = None
 
 
 class ModelServerStatus(Record):

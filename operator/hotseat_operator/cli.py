@@ -19,6 +19,7 @@ from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.monitoring import health
 from hotseat_operator.monitoring.metrics import OperatorMetrics
+from hotseat_spec import KIND
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +113,8 @@ def _give_up(error: BaseException) -> None:
 async def _check_access(api: KubernetesApi, namespaces: tuple[str, ...]) -> None:
     """Kopf looks for the CRD only once, and would silently watch nothing if the CRD were missing."""
     try:
-        await api.check_access(namespaces)
+        for namespace in namespaces or (None,):
+            await api.find(KIND, namespace, limit="1")
     except KubernetesError as error:
         cause = "the ModelServer CRD is not installed" if error.code == 404 else str(error)
         raise StartError(f"cannot list ModelServers: {cause}") from None

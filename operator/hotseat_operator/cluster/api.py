@@ -60,11 +60,6 @@ class KubernetesApi:
         found = await self._call("GET", _path(kind, namespace), None, "application/json", **selectors)
         return [{"apiVersion": found["apiVersion"], "kind": kind} | item for item in found["items"]]
 
-    async def check_access(self, namespaces: tuple[str, ...]) -> None:
-        """Raises KubernetesError unless ModelServers can be listed. No namespaces means all."""
-        for namespace in namespaces or (None,):
-            await self.find(KIND, namespace, limit="1")
-
     async def create(self, body: Object) -> None:
         await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
 

@@ -12,7 +12,7 @@ from hotseat_operator.workloads import templates
 from hotseat_operator.workloads.names import digest
 from hotseat_spec.assignment import Revision
 from hotseat_spec.settings import ModelServerSpec, ModelSettings
-from hotseat_spec.status import ModelServerStatus, Release, Template
+from hotseat_spec.status import ModelServerStatus, Release
 
 
 class NewAttempt(Rule):
@@ -58,7 +58,8 @@ def _resume(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
     last_good, spec_hash = status.last_good, _spec_hash(spec)
     edited = spec_hash != status.spec_hash
     template, template_rule = choose_template(spec, status, observed, edited=edited)
-    new_attempt = _new_attempt(template, status, edited=edited)
+    chart_changed = last_good is not None and template.id != (status.next_template or last_good.template).id
+    new_attempt = NewAttempt.SPEC_EDITED if edited else NewAttempt.CHART_CHANGED if chart_changed else None
     is_retry = new_attempt is not None and status.failure is not None
     new_template = last_good is not None and template.id != last_good.template.id
     return Rollout(
@@ -81,14 +82,6 @@ def _spec_hash(spec: ModelServerSpec) -> str:
     """Leaves out `replicas` and `rollout.paused`: neither is a reason to try a failed revision again."""
     fields = spec.model_dump(mode="json", exclude_unset=True, exclude={"replicas": True, "rollout": {"paused"}})
     return digest({name: value for name, value in fields.items() if value})
-
-
-def _new_attempt(template: Template, status: ModelServerStatus, *, edited: bool) -> NewAttempt | None:
-    if edited:
-        return NewAttempt.SPEC_EDITED
-    if status.last_good and template.id != (status.next_template or status.last_good.template).id:
-        return NewAttempt.CHART_CHANGED
-    return None
 
 
 def _pinned(revision: Revision, status: ModelServerStatus, observed: Observed, *, is_retry: bool) -> Revision:

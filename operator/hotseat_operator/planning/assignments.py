@@ -14,9 +14,7 @@ from hotseat_spec.status import Release
 _MAX_DELIVERY_TIME = timedelta(seconds=1.5)
 
 
-class Turn(Rule):
-    """Why a pod gets its assignment now."""
-
+class PodTurn(Rule):
     ALREADY_SERVING = "it serves that revision already"
     ALREADY_SWITCHING = "it is on its way to that revision already"
     NEVER_SERVED = "it serves nothing, and has no fallback to lose"
@@ -28,8 +26,6 @@ class Turn(Rule):
 
 
 class PodWait(Rule):
-    """Why a pod does not get the assignment yet."""
-
     UNREACHABLE = "it may well be serving, but gives no status by which to follow a switch"
     NOT_STARTED = "its container has not started"
     AT_PARTITION = "rollout.paused or rollout.partition allows no further switch"
@@ -49,11 +45,11 @@ class Resend(Rule):
 def assign_pods(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignPod], dict[str, Rule]]:
     """The assignments to write, and why other pods wait, both by pod name."""
     target = rollout.assignment(observed.owner.name, rollout.target)
-    turns = _SwitchQueue(target, rollout, observed).decide()
-    due = {name: AssignPod(target, rule) for name, rule in turns.items() if isinstance(rule, Turn)}
+    turns = _turns(target, rollout, observed)
+    due = {name: AssignPod(target, rule) for name, rule in turns.items() if isinstance(rule, PodTurn)}
     for pod in observed.replicas:
         if pod.name not in due and (release := _release_to_wait_on(pod, rollout)):
-            due[pod.name] = AssignPod(rollout.assignment(observed.owner.name, release), Turn.ABANDONED_SWITCH)
+            due[pod.name] = AssignPod(rollout.assignment(observed.owner.name, release), PodTurn.ABANDONED_SWITCH)
 
     keep_serving = {
         pod.name
@@ -77,66 +73,52 @@ def _release_to_wait_on(pod: Pod, rollout: Rollout) -> Release | None:
     return None if has_new_template else last_good
 
 
-class _SwitchQueue:
-    """Admits the pods of the target template to an assignment one by one, each using up some of the budget."""
+def _turns(assignment: Assignment, rollout: Rollout, observed: Observed) -> dict[str, PodTurn | PodWait]:
+    """Admits the pods of the target template to the assignment one by one, each using up some of the budget."""
+    pods = [pod for pod in observed.replicas if pod.template == rollout.target.template.id]
+    turns: dict[str, PodTurn | PodWait] = {pod.name: rule for pod in pods if (rule := _costs_nothing(pod, assignment))}
+    admitted = [pod for pod in pods if pod.name in turns]
+    unavailable = {pod.name for pod in observed.replicas if not pod.is_steady and not pod.unschedulable}
+    budget = rollout.max_unavailable - _pods_to_come(rollout, observed)
+    deployment_removes_pods = replacement.is_removing_pods(rollout, observed)
+    good_id = rollout.last_good.revision.id if rollout.last_good else None
+    is_proven = (good_id is not None and not rollout.is_trying) or any(pod.serves(assignment.wanted) for pod in pods)
 
-    def __init__(self, assignment: Assignment, rollout: Rollout, observed: Observed) -> None:
-        self._assignment, self._rollout = assignment, rollout
-        self._pods = [pod for pod in observed.replicas if pod.template == rollout.target.template.id]
-        self._admitted: list[Pod] = []
-        self._unavailable = {pod.name for pod in observed.replicas if not pod.is_steady and not pod.unschedulable}
-        self._budget = rollout.max_unavailable - _pods_to_come(rollout, observed)
-        self._deployment_removes_pods = replacement.is_removing_pods(rollout, observed)
-        is_last_good = rollout.last_good is not None and not rollout.is_trying
-        self._is_proven = is_last_good or any(pod.serves(assignment.wanted) for pod in self._pods)
-
-    def decide(self) -> dict[str, Turn | PodWait]:
-        turns: dict[str, Turn | PodWait] = {}
-        for pod in self._pods:
-            if rule := self._costs_nothing(pod):
-                turns[pod.name] = rule
-                self._admitted.append(pod)
-        for pod in sorted((pod for pod in self._pods if pod.name not in turns), key=self._priority):
-            turns[pod.name] = self._turn_of(pod)
-            if isinstance(turns[pod.name], Turn):
-                self._admitted.append(pod)
-                self._unavailable.add(pod.name)
-        return turns
-
-    def _costs_nothing(self, pod: Pod) -> Turn | None:
-        revision = self._assignment.wanted
-        if pod.serves(revision):
-            return Turn.ALREADY_SERVING
-        if pod.wants(revision) and pod.is_in_transition:
-            return Turn.ALREADY_SWITCHING
-        if self._assignment.fallback is None and not pod.ready and not pod.serving:
-            return Turn.NEVER_SERVED
-        return None
-
-    def _priority(self, pod: Pod) -> tuple[bool, bool]:
-        """Unavailable pods go first, and then those on a revision that is neither wanted nor the last good one."""
-        last_good = self._rollout.last_good
-        return not _is_unavailable(pod), pod.serving == (last_good.revision.id if last_good else None)
-
-    def _turn_of(self, pod: Pod) -> Turn | PodWait:
-        max_updated = self._rollout.max_updated
+    def turn_of(pod: Pod) -> PodTurn | PodWait:
         if pod.server is None and pod.ready:
             return PodWait.UNREACHABLE
         if pod.server is None and not (pod.started or pod.fault):
             return PodWait.NOT_STARTED
-        if self._rollout.is_trying and max_updated is not None and len(self._admitted) >= max_updated:
+        if rollout.is_trying and rollout.max_updated is not None and len(admitted) >= rollout.max_updated:
             return PodWait.AT_PARTITION
         if not pod.ready and (pod.fault or pod.has_failed):
-            return Turn.BROKEN
-        if not self._is_proven and any(other.started and not other.fault for other in self._admitted):
+            return PodTurn.BROKEN
+        if not is_proven and any(other.started and not other.fault for other in admitted):
             return PodWait.CANARY_FIRST
         if _is_unavailable(pod):
-            return Turn.ALREADY_UNAVAILABLE
-        if self._deployment_removes_pods:
+            return PodTurn.ALREADY_UNAVAILABLE
+        if deployment_removes_pods:
             return PodWait.DEPLOYMENT_REMOVES_PODS
-        if len(self._unavailable | {pod.name}) > self._budget:
+        if len(unavailable | {pod.name}) > budget:
             return PodWait.BUDGET_SPENT
-        return Turn.WITHIN_BUDGET if self._is_proven else Turn.CANARY
+        return PodTurn.WITHIN_BUDGET if is_proven else PodTurn.CANARY
+
+    # Unavailable pods go first, and then those on a revision that is neither wanted nor the last good one.
+    for pod in sorted(pods, key=lambda pod: (not _is_unavailable(pod), pod.serving == good_id)):
+        if pod.name not in turns:
+            turns[pod.name] = turn_of(pod)
+            if isinstance(turns[pod.name], PodTurn):
+                admitted.append(pod)
+                unavailable.add(pod.name)
+    return turns
+
+
+def _costs_nothing(pod: Pod, assignment: Assignment) -> PodTurn | None:
+    if pod.serves(assignment.wanted):
+        return PodTurn.ALREADY_SERVING
+    if pod.wants(assignment.wanted) and pod.is_in_transition:
+        return PodTurn.ALREADY_SWITCHING
+    return PodTurn.NEVER_SERVED if assignment.fallback is None and not pod.ready and not pod.serving else None
 
 
 def _is_unavailable(pod: Pod) -> bool:

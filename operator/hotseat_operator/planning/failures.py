@@ -1,6 +1,6 @@
 """Finds out whether the release that is being tried has failed."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.pods import Pod
@@ -8,7 +8,7 @@ from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads.names import timestamp
 from hotseat_spec.server_status import Failure
-from hotseat_spec.status import ModelServerStatus, Switch
+from hotseat_spec.status import ModelServerStatus, SwitchStatus
 
 # This lets a kubelet retry an image pull twice, and a Secret that is applied along with the edit appear.
 _START_GRACE_SECONDS = 40
@@ -36,7 +36,7 @@ def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Fai
     )
 
 
-def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Switch | None:
+def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> SwitchStatus | None:
     """The record of the pod's switch, if any. A switch begins when the pod is first seen with its assignment."""
     wanted = rollout.wanted
     is_assigned = pod.started and pod.template == wanted.template.id and pod.wants(wanted.revision)
@@ -50,7 +50,7 @@ def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: dateti
             return known.switch
     # A pod that served nothing may crash for an earlier cause, so its exits do not count against the revision.
     deaths = pod.deaths if pod.serving or rollout.changes_template else None
-    return Switch(attempt=rollout.attempt, since=timestamp(now), deaths=deaths)
+    return SwitchStatus(attempt=rollout.attempt, since=timestamp(now), deaths=deaths)
 
 
 def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Explanation | None:
@@ -92,4 +92,4 @@ def _not_started(pods: list[Pod], rollout: Rollout, observed: Observed) -> Expla
 
 
 def _seconds(start: datetime, end: datetime) -> float:
-    return (end - start) / timedelta(seconds=1)
+    return (end - start).total_seconds()

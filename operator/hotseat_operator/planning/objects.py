@@ -11,8 +11,6 @@ from hotseat_operator.workloads import children, templates
 
 
 class ObjectRule(Rule):
-    """Why an owned object is applied or deleted."""
-
     MISSING = "it does not exist"
     DRIFTED = "it no longer matches what the operator last applied"
     INITIAL_ASSIGNMENT = "new pods are to start with another assignment"

@@ -13,13 +13,8 @@ from typing import Self
 from pydantic import ValidationError
 
 from hotseat_operator.planning.reasons import Explanation
-from hotseat_operator.workloads.names import (
-    ASSIGNED_AT_ANNOTATION,
-    ASSIGNMENT_ANNOTATION,
-    CONTAINER,
-    TEMPLATE_LABEL,
-    Object,
-)
+from hotseat_operator.workloads import names
+from hotseat_operator.workloads.names import Object
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import Failure, Progress, RevisionStatus, ServerPhase, ServerStatus
 
@@ -71,7 +66,7 @@ class Pod:
         is_dead = "terminated" in state or ("waiting" in state and "terminated" in container.get("lastState", {}))
         return cls(
             name=name,
-            template=metadata["labels"].get(TEMPLATE_LABEL, ""),
+            template=metadata["labels"].get(names.TEMPLATE_LABEL, ""),
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             started=status.get("phase") == "Running",
             ready=conditions.get("Ready", {}).get("status") == "True",
@@ -93,9 +88,8 @@ class Pod:
     @property
     def wanted(self) -> Revision | RevisionStatus | None:
         """The revision that the pod was last asked for."""
-        if self.assignment:
-            return self.assignment.wanted
-        return self.server.wanted if self.server else None
+        latest = self.assignment or self.server
+        return latest.wanted if latest else None
 
     @property
     def error(self) -> Failure | None:
@@ -180,19 +174,19 @@ def address(pod: Object) -> str | None:
 
 def _container(pod: Object) -> Object:
     containers = pod.get("status", {}).get("containerStatuses", ())
-    return next((container for container in containers if container["name"] == CONTAINER), {})
+    return next((container for container in containers if container["name"] == names.CONTAINER), {})
 
 
 def _assignment(metadata: Object) -> Assignment | None:
     try:
-        return Assignment.model_validate_json(metadata.get("annotations", {}).get(ASSIGNMENT_ANNOTATION, ""))
+        return Assignment.model_validate_json(metadata.get("annotations", {}).get(names.ASSIGNMENT_ANNOTATION, ""))
     except ValidationError:
         return None
 
 
 def _assigned_at(metadata: Object) -> datetime | None:
     try:
-        time = datetime.fromisoformat(metadata.get("annotations", {}).get(ASSIGNED_AT_ANNOTATION, ""))
+        time = datetime.fromisoformat(metadata.get("annotations", {}).get(names.ASSIGNED_AT_ANNOTATION, ""))
     except ValueError:
         return None
     return time if time.tzinfo else time.replace(tzinfo=UTC)
@@ -201,7 +195,7 @@ def _assigned_at(metadata: Object) -> datetime | None:
 def _missing_object(metadata: Object, message: str) -> Explanation | None:
     match = re.search(_NOT_FOUND, message)
     # The operator recreates the template's own ConfigMap, so its absence is no fault of the pod.
-    if match is None or match[2].endswith(f"-{metadata['labels'].get(TEMPLATE_LABEL)}"):
+    if match is None or match[2].endswith(f"-{metadata['labels'].get(names.TEMPLATE_LABEL)}"):
         return None
     kind = "Secret" if match[1] == "secret" else "ConfigMap"
     where = f"in namespace {metadata['namespace']}, and pod {metadata['name']} cannot start without it"

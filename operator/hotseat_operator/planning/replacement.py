@@ -15,8 +15,6 @@ class Pace(Rule):
 
 
 class Pause(Rule):
-    """Why the Deployment is paused."""
-
     POD_IS_SWITCHING = "the Deployment would count on a ready pod that holds its requests or is about to stop serving"
     AT_PARTITION = "as many pods have the new template as rollout.paused or rollout.partition allows"
 
@@ -39,7 +37,6 @@ def max_unavailable(rollout: Rollout, observed: Observed) -> tuple[int, Pace]:
 
 
 def pause(rollout: Rollout, observed: Observed) -> Pause | None:
-    """Why the Deployment must be paused, if it must."""
     if observed.deployment is None or not _pods_to_replace(rollout, observed):
         return None
     if any(map(_only_seems_available, observed.replicas)):

@@ -10,7 +10,7 @@ from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads.names import STATUS_PORT, timestamp
 from hotseat_spec.server_status import Progress
-from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, Switch
+from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, SwitchStatus
 
 # The API server refuses an Event with a longer message.
 _MAX_MESSAGE_LENGTH = 1024
@@ -32,11 +32,12 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
         return "Paused", pause
 
     phase: Phase = "Updating"
+    has_switching_pod = any(pod.has_left or pod.serving not in (None, revision.id) for pod in pods)
     if count and rollout.changes_template:
         downtime = " With one replica, nothing serves until the new pod is ready." if count == 1 else ""
         cause = "The chart's server image or defaults" if rollout.upgrading else "The pod template"
         why = Explanation("ReplacingPods", f"{cause} changed, so new pods will serve {model}.{downtime}")
-    elif count and (rollout.changes_revision or any(_is_switching(pod, revision.id) for pod in pods)):
+    elif count and (rollout.changes_revision or has_switching_pod):
         phase, why = "Switching", Explanation("Switching", f"Switching to {model}.")
     elif len(pods) > count:
         why = Explanation("ScalingDown", f"Going down to {count} replicas.")
@@ -45,10 +46,6 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
     else:
         phase, why = "Starting", Explanation("Starting", f"Starting {model}.")
     return phase, _obstacle(observed) or why
-
-
-def _is_switching(pod: Pod, revision: str) -> bool:
-    return pod.has_left or pod.serving not in (None, revision)
 
 
 def _is_settled(pod: Pod, rollout: Rollout) -> bool:
@@ -141,7 +138,7 @@ def status_of(
     )
 
 
-def _pod_status(pod: Pod, switch: Switch | None) -> PodStatus:
+def _pod_status(pod: Pod, switch: SwitchStatus | None) -> PodStatus:
     server = pod.server
     if server is None:
         waiting = "Unreachable" if pod.ready else "Starting" if pod.started else "Pending"

@@ -8,8 +8,6 @@ from hotseat_spec.status import ModelServerStatus, Template
 
 
 class TemplateChoice(Rule):
-    """Why the wanted release has the pod template that it has."""
-
     LAST_GOOD_FITS = "the last good pod template fits the spec"
     UPGRADE = "it is this ModelServer's turn to take the chart's server image and defaults"
     SPEC_NEEDS_NEW = "no stored pod template fits the spec"
@@ -35,7 +33,7 @@ def choose_template(
         if not config.roll_out_server_image or templates.is_current(last_good, spec, config):
             return last_good, TemplateChoice.LAST_GOOD_FITS
         has_begun = chosen is not None and chosen.spec_hash == last_good.spec_hash
-        if not has_begun and (wait := _upgrade_wait(spec, status, observed, edited=edited)):
+        if not has_begun and (wait := _upgrade_wait(spec, observed, is_ready=status.phase == "Ready" and not edited)):
             return last_good, wait
         rule = TemplateChoice.UPGRADE
     elif chosen is None or not templates.fits(chosen, spec):
@@ -49,10 +47,8 @@ def choose_template(
     return templates.make(observed.owner.name, spec, config), rule
 
 
-def _upgrade_wait(
-    spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, *, edited: bool
-) -> UpgradeWait | None:
-    if edited or status.phase != "Ready":
+def _upgrade_wait(spec: ModelServerSpec, observed: Observed, *, is_ready: bool) -> UpgradeWait | None:
+    if not is_ready:
         return UpgradeWait.NOT_READY
     if spec.rollout.paused or spec.rollout.partition is not None:
         return UpgradeWait.HELD_BY_USER

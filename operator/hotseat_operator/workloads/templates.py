@@ -4,15 +4,8 @@ import json
 import math
 
 from hotseat_operator.config.settings import OperatorConfig
-from hotseat_operator.workloads.names import (
-    ASSIGNMENT_ANNOTATION,
-    CONTAINER,
-    HTTP_PORT,
-    STATUS_PORT,
-    TEMPLATE_LABEL,
-    Object,
-    digest,
-)
+from hotseat_operator.workloads import names
+from hotseat_operator.workloads.names import Object, digest
 from hotseat_spec.admission import pvcs_by_field
 from hotseat_spec.assignment import PVC_MOUNT_FOLDER
 from hotseat_spec.resources import count_gpus
@@ -38,12 +31,12 @@ def source_pvcs(spec: ModelServerSpec) -> tuple[str, ...]:
 
 def needed_pvcs(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
     """Every PersistentVolumeClaim without which a pod of this spec could not start."""
-    names = [*source_pvcs(spec), *filter(None, [spec.cache.claim_name])]
+    pvcs = [*source_pvcs(spec), *filter(None, [spec.cache.claim_name])]
     for volume in config.with_defaults(spec.pod).volumes:
         match volume:
             case {"persistentVolumeClaim": {"claimName": str(name)}}:
-                names.append(name)
-    return list(dict.fromkeys(names))
+                pvcs.append(name)
+    return list(dict.fromkeys(pvcs))
 
 
 def fits(template: Template, spec: ModelServerSpec) -> bool:
@@ -61,7 +54,7 @@ def make(name: str, spec: ModelServerSpec, config: OperatorConfig) -> Template:
     spec_hash, chart_hash = _spec_hash(spec), _chart_hash(spec, config)
     id = digest([spec_hash, chart_hash, pvcs])
     manifest = {
-        "metadata": _without_empty({"labels": pod.labels | {TEMPLATE_LABEL: id}, "annotations": pod.annotations}),
+        "metadata": _without_empty({"labels": pod.labels | {names.TEMPLATE_LABEL: id}, "annotations": pod.annotations}),
         "spec": _pod_spec(spec, pod, spec.image or config.server_image, config_map_name(name, id)),
     }
     text = json.dumps(manifest, separators=(",", ":"), sort_keys=True)
@@ -69,8 +62,8 @@ def make(name: str, spec: ModelServerSpec, config: OperatorConfig) -> Template:
 
 
 def _spec_hash(spec: ModelServerSpec) -> str:
-    names = [spec.cache.claim_name, spec.auth.secret_name, spec.credentials.secret_name]
-    return digest([spec.image, spec.resources, _without_empty(spec.pod.as_set()), *names])
+    references = [spec.cache.claim_name, spec.auth.secret_name, spec.credentials.secret_name]
+    return digest([spec.image, spec.resources, _without_empty(spec.pod.as_set()), *references])
 
 
 def _chart_hash(spec: ModelServerSpec, config: OperatorConfig) -> str:
@@ -115,8 +108,8 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
         f"--assignment=/etc/hotseat/current/{ASSIGNMENT_FILE}",
         f"--initial-assignment=/etc/hotseat/initial/{ASSIGNMENT_FILE}",
         "--host=::",
-        f"--port={HTTP_PORT}",
-        f"--status-port={STATUS_PORT}",
+        f"--port={names.HTTP_PORT}",
+        f"--status-port={names.STATUS_PORT}",
         "--state-dir=/var/lib/hotseat",
         f"--cache-dir={_CACHE_FOLDER}",
     ]
@@ -135,10 +128,13 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
     overridden = [variable.get("name") for variable in pod.env]
     credentials = spec.credentials.secret_name
     return ({"envFrom": [{"secretRef": {"name": credentials}}]} if credentials else {}) | {
-        "name": CONTAINER,
+        "name": names.CONTAINER,
         "args": args,
         "env": [variable for variable in env if variable["name"] not in overridden] + list(pod.env),
-        "ports": [{"name": "http", "containerPort": HTTP_PORT}, {"name": "status", "containerPort": STATUS_PORT}],
+        "ports": [
+            {"name": "http", "containerPort": names.HTTP_PORT},
+            {"name": "status", "containerPort": names.STATUS_PORT},
+        ],
         "resources": spec.resources,
         # /health answers while a model loads, so no probe has to guess how long that takes.
         "startupProbe": _probe("/health", period=1, failures=120),
@@ -166,7 +162,7 @@ def _probe(path: str, period: int, failures: int) -> Object:
 
 def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[list[Object], list[Object]]:
     """The pod's volumes and the container's mounts. A user's mount replaces the operator's at the same path."""
-    annotation = {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}
+    annotation = {"fieldPath": f"metadata.annotations['{names.ASSIGNMENT_ANNOTATION}']"}
     downward = {"items": [{"path": ASSIGNMENT_FILE, "fieldRef": annotation}]}
     cache_pvc = spec.cache.claim_name
     cache: Object = {"persistentVolumeClaim": {"claimName": cache_pvc}} if cache_pvc else {"emptyDir": {}}
