@@ -88,7 +88,28 @@ def test_windowed_pools_give_up_memory_only_for_a_context_that_would_not_fit():
         gemma_plan(131072, kv_cache_memory_bytes="100Mi")
 
 
-def test_ranks_share_a_model_that_fits_no_one_card_and_need_a_card_each():
+@pytest.mark.parametrize("gpu_bytes", [None, 80 * GIB])
+@pytest.mark.parametrize("length", [None, 50000])
+@pytest.mark.parametrize(("family", "max_num_seqs"), [("gemma3_text", 4), ("gemma3_text", 256), ("mistral", 256)])
+def test_the_advised_memory_is_the_least_for_a_windowed_models_context(gpu_bytes, length, family, max_num_seqs):
+    config = FAMILIES[family](transformers.AutoConfig.for_model(family, sliding_window=1024))
+
+    def planned(machine):
+        return make_plan(config, "bfloat16", length, EngineSettings(max_num_seqs=max_num_seqs), machine)
+
+    ample = planned(Machine(64 * GIB, 4, gpu_bytes))
+    least = planned(Machine(64 * GIB, 4, ample.min_bytes) if gpu_bytes else Machine(ample.min_bytes, 4))
+    assert least.max_model_len == ample.max_model_len
+    if length is None:
+        less = ample.min_bytes - 2**20
+        assert (
+            planned(Machine(64 * GIB, 4, less) if gpu_bytes else Machine(less, 4)).max_model_len < least.max_model_len
+        )
+    if gpu_bytes:
+        assert with_cache_room(ample, least.cache_bytes).cache == least.cache
+
+
+def test_ranks_share_a_model_that_fits_no_one_gpu_and_need_a_gpu_each():
     def sharded(gpus, launched=None, **sizes):
         host = Machine(64 * GIB, 4, 16 * GIB, gpus=gpus, launched_ranks=launched)
         return make_plan(LLAMA_8B, "float16", None, EngineSettings(**sizes), host)
@@ -101,7 +122,7 @@ def test_ranks_share_a_model_that_fits_no_one_card_and_need_a_card_each():
         sharded(1, launched=4, tensor_parallel_size=2)
 
 
-def test_a_card_that_torch_cannot_use_gets_a_warning_with_the_cure(tmp_path, monkeypatch, caplog):
+def test_a_gpu_that_torch_cannot_use_gets_a_warning_with_the_cure(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(machine, "_DRIVER_FILE", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)

@@ -165,7 +165,7 @@ def test_a_model_that_fits_no_card_or_cannot_be_cut(check, llama_70b):
     code, output = check(llama_70b, resources=gpus(1))
     assert (code, "No known card holds all of it" in output) == (3, True)
     code, output = check(llama_70b, "--gpu", "H100", resources=gpus(1))
-    assert (code, "Give it a card of" in output, "maxModelLen of" in output) == (1, True, False)
+    assert (code, "Give it a GPU of" in output, "maxModelLen of" in output) == (1, True, False)
     code, output = check(llama_70b, engine={"tensorParallelSize": 3}, resources=gpus(3))
     assert (code, "does not divide" in output) == (1, True)
 

@@ -44,11 +44,6 @@ class CachePlan(Struct, frozen=True):
         by_group = ([size * group.num_blocks for size in group.block_bytes] for group in self.groups)
         return max(map(sum, zip(*by_group, strict=True)))
 
-    @property
-    def num_blocks(self) -> int:
-        """In the largest pool."""
-        return max(group.num_blocks for group in self.groups)
-
     def max_context(self, length: int) -> int:
         """The longest sequence, up to `length`, that every pool has room for."""
         short = (group for group in self.groups if group.num_blocks < group.state.max_blocks(length, self.step_tokens))
@@ -62,17 +57,22 @@ class CachePlan(Struct, frozen=True):
         """The smallest pools that can run a sequence of `length` tokens."""
         return self.with_blocks([group.state.max_blocks(length, self.step_tokens) for group in self.groups])
 
-    def grown_to(self, num_bytes: int, length: int, max_sequences: int, max_blocks: int = sys.maxsize) -> Self:
-        """The pools, enlarged as far as `num_bytes` allows, to `max_blocks` each at most.
+    def for_full_batch(self, length: int, max_sequences: int) -> Self:
+        """The pools that `grown_to` has made by the time that a sequence of `length` tokens fits.
 
-        Sequences that are shorter than a window need as many blocks in one group as in another, so the pools grow
-        evenly. But until one sequence of `length` tokens fits, a windowed pool gets no more than a full batch can use.
+        Sequences that are shorter than a window need as many blocks in one group as in another, so the pools are of
+        one size. But a windowed pool gets no more than a full batch can use.
         """
-        wanted = [blocks_for(length)] * len(self.groups)
+        counts = [max(group.num_blocks for group in self.for_one_sequence(length).groups)] * len(self.groups)
         for index, group in enumerate(self.groups):
             if window := group.state.window:
                 full_batch = max_sequences * (blocks_for(window) + 1) + blocks_for(self.step_tokens)
-                wanted[index] = min(wanted[index], full_batch)
+                counts[index] = min(counts[index], full_batch)
+        return self.with_blocks(counts)
+
+    def grown_to(self, num_bytes: int, length: int, max_sequences: int, max_blocks: int = sys.maxsize) -> Self:
+        """The pools, enlarged as far as `num_bytes` allows: first to fit `length` tokens, then to `max_blocks` each."""
+        wanted = [group.num_blocks for group in self.for_full_batch(length, max_sequences).groups]
         return self._grown_evenly(num_bytes, wanted)._grown_evenly(num_bytes, [max_blocks] * len(self.groups))
 
     def _grown_evenly(self, num_bytes: int, limits: Sequence[int]) -> Self:

@@ -80,7 +80,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def num_blocks(self) -> int:
-        return self.cache.num_blocks
+        """In the largest pool."""
+        return max(group.num_blocks for group in self.cache.groups)
 
     @property
     def cache_bytes(self) -> int:
@@ -125,9 +126,8 @@ def make_plan(
 ) -> Plan:
     """Raises ModelError if the model, or the context or cache that the user set, does not fit."""
     if max_model_len and max_model_len > config.max_positions:
-        raise ModelError(
-            "BadConfig", f"maxModelLen is {max_model_len}, but the model's limit is {config.max_positions}."
-        )
+        problem = f"maxModelLen is {max_model_len}, but the model's limit is {config.max_positions}."
+        raise ModelError("BadConfig", problem)
     on_gpu = machine.gpu_bytes is not None
     shards = _shards(config, settings, machine)
     ranks = len(shards) * settings.tensor_parallel_size
@@ -141,14 +141,12 @@ def make_plan(
         weights = config.weight_bytes(1 + 2 / INT8_GROUP if int8 else item)
     else:
         weights = config.num_parameters() * (item if on_gpu else 4)
-    length = max_model_len or config.max_positions
+    length, max_sequences = max_model_len or config.max_positions, settings.max_num_seqs
     # An embedding model reads each text in one step.
     step_rows = max(step_tokens, length) if config.pooling else step_tokens
     activations = (item if on_gpu else 4) * step_rows * config.activation_size()
-    logits = 16 * min(settings.max_num_seqs + MAX_SCORED_TOKENS, step_tokens) * config.vocab_size
-    fixed = (
-        int(weights * max(shard.weight_share() for shard in shards)) + activations + (0 if config.pooling else logits)
-    )
+    logits = 0 if config.pooling else 16 * min(max_sequences + MAX_SCORED_TOKENS, step_tokens) * config.vocab_size
+    fixed = int(weights * max(shard.weight_share() for shard in shards)) + activations + logits
     if machine.gpu_bytes is None:
         fixed += _PROCESS_BYTES
         limit, where = (machine.memory_bytes - _SERVER_BYTES) // local_ranks, "memory left beside the server"
@@ -161,8 +159,9 @@ def make_plan(
     cache_bytes = cache.num_bytes
 
     def min_bytes(context: int) -> int:
-        is_sized = config.pooling or settings.kv_cache_memory_bytes
-        each = fixed + (cache_bytes if is_sized else cache.for_one_sequence(context).num_bytes)
+        # A context that is not set is what the pools happen to allow, so a windowed pool takes its share first.
+        least = cache.for_one_sequence(context) if max_model_len else cache.for_full_batch(context, max_sequences)
+        each = fixed + (cache_bytes if config.pooling or settings.kv_cache_memory_bytes else least.num_bytes)
         return math.ceil((each + 1) / settings.gpu_memory_utilization) if on_gpu else _SERVER_BYTES + local_ranks * each
 
     if fixed + cache_bytes > limit:
@@ -170,7 +169,7 @@ def make_plan(
         raise ModelError(
             "OutOfMemory",
             f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}, more than the "
-            f"{size_text(max(limit, 0))} of {where}. Give it {'a card of' if on_gpu else 'a total of'} {enough} or "
+            f"{size_text(max(limit, 0))} of {where}. Give it {'a GPU of' if on_gpu else 'a total of'} {enough} or "
             "more, or choose a smaller model, dtype, context or cache.",
         )
     context = cache.max_context(length)
@@ -180,15 +179,15 @@ def make_plan(
         # A recording on the CPU holds only kernel calls, so it cannot repeat the exchanges between ranks.
         replay = "padded" if is_triton else "exact" if is_cpu_backend and ranks == 1 else "none"
     is_measured = on_gpu and not settings.kv_cache_memory_bytes and not config.pooling
+    default_drafts = 5 if is_cpu_backend else 0
+    host_bytes = _CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes
     return Plan(
         machine=machine,
         device="cuda" if on_gpu else "cpu",
         backend=settings.backend,
         dtype=dtype,
         int8=int8,
-        speculative_tokens=(5 if is_cpu_backend else 0)
-        if settings.speculative_tokens is None
-        else settings.speculative_tokens,
+        speculative_tokens=default_drafts if settings.speculative_tokens is None else settings.speculative_tokens,
         threads=settings.cpu_threads or max(machine.threads // local_ranks, 1),
         tensor_size=settings.tensor_parallel_size,
         stages=len(shards),
@@ -197,11 +196,10 @@ def make_plan(
         torch_compile=settings.torch_compile,
         context_is_set=max_model_len is not None,
         max_model_len=context,
-        max_num_seqs=settings.max_num_seqs,
+        max_num_seqs=max_sequences,
         max_num_batched_tokens=step_tokens,
         cache=cache,
-        host_bytes=local_ranks
-        * (_CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes),
+        host_bytes=local_ranks * host_bytes,
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
         gpu_budget=limit if is_measured else None,
         weight_bytes=weights,
