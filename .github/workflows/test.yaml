@@ -26,6 +26,8 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+          # The upgrade test builds the latest release from its commit.
+          fetch-depth: 0
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"

@@ -39,18 +39,18 @@ def apply(body, namespace=NAMESPACE):
     kubectl("apply", "--filename=-", namespace=namespace, stdin=json.dumps(body))
 
 
-def image(target):
-    return f"localhost/hotseat-{target}:{os.environ['HOTSEAT_E2E_TAG']}"
+def image(target, tag=None):
+    return f"localhost/hotseat-{target}:{tag or os.environ['HOTSEAT_E2E_TAG']}"
 
 
 def helm(*args):
     return run("helm", "--namespace", SYSTEM_NAMESPACE, *args)
 
 
-def install_chart(*settings):
-    tags = [f"{target}.image.tag={os.environ['HOTSEAT_E2E_TAG']}" for target in ("operator", "server")]
+def install_chart(*settings, source=ROOT, tag=None):
+    tags = [f"{target}.image.tag={tag or os.environ['HOTSEAT_E2E_TAG']}" for target in ("operator", "server")]
     values = [f"--set={setting}" for setting in (*tags, *settings)]
-    helm("upgrade", "--install", RELEASE, str(ROOT / "charts/hotseat"), "--wait", "--timeout=2m", *values)
+    helm("upgrade", "--install", RELEASE, str(source / "charts/hotseat"), "--wait", "--timeout=2m", *values)
 
 
 def eventually(probe, what, timeout=120):

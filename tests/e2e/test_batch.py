@@ -1,11 +1,11 @@
-"""The example Job, with only its image, its claim and its model changed."""
+"""The example Job, with only its image, its PVC and its model changed."""
 
 import json
 
 import yaml
 
 from tests.e2e import kube
-from tests.e2e.toolbox import CACHE_CLAIM
+from tests.e2e.toolbox import CACHE_PVC
 
 COUNT = 400
 RESULTS = "/models/cache/job/results.jsonl"
@@ -20,7 +20,7 @@ def example_job(hub):
     container["env"].append({"name": "HF_ENDPOINT", "value": hub})
     container["resources"]["requests"] = {"cpu": "100m", "memory": "100Mi"}
     container["volumeMounts"][0]["subPath"] = "job"
-    pod["volumes"][0]["persistentVolumeClaim"]["claimName"] = CACHE_CLAIM
+    pod["volumes"][0]["persistentVolumeClaim"]["claimName"] = CACHE_PVC
     return job
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.e2e import kube
 from tests.e2e.kube import eventually
-from tests.e2e.toolbox import CACHE_CLAIM, service_url
+from tests.e2e.toolbox import CACHE_PVC, service_url
 from tests.e2e.traffic import ask
 
 ENGINE = {"cpuThreads": 1, "kvCacheMemoryBytes": "16Mi"}
@@ -16,7 +16,7 @@ ENGINE = {"cpuThreads": 1, "kvCacheMemoryBytes": "16Mi"}
 
 @pytest.fixture(scope="module")
 def private(toolbox):
-    """A gated model, cached on a claim, whose Secret of API keys does not exist yet."""
+    """A gated model, cached on a PVC, whose Secret of API keys does not exist yet."""
     kube.put_secret("hub", HF_TOKEN="hf_test")
     server = kube.ModelServer(
         "private-chat",
@@ -24,7 +24,7 @@ def private(toolbox):
         engine=ENGINE,
         auth={"secretName": "keys"},
         credentials={"secretName": "hub"},
-        cache={"claimName": CACHE_CLAIM, "size": "1Gi"},
+        cache={"claimName": CACHE_PVC, "size": "1Gi"},
         pod={"env": [{"name": "HF_ENDPOINT", "value": toolbox.hub}]},
     )
     yield server.apply()
@@ -61,7 +61,7 @@ def test_keys_are_waited_for_and_rotate_with_no_restart(private):
     assert private.restarts() == restarts
 
 
-def test_download_is_kept_on_the_claim(private, toolbox):
+def test_download_is_kept_on_the_pvc(private, toolbox):
     eventually(lambda: private.serving() == [private.revision()], "the model")
     size = toolbox.shell("stat --format=%s /models/gated/model.safetensors").strip()
     assert toolbox.shell(f"find /models/cache -type f -size {size}c")

@@ -83,7 +83,7 @@ BAD_EDITS = {
     "missing folder": ({"source": "pvc://models/nothing"}, "ModelNotFound", "nothing"),
     "gated model": ({"source": "test/gated"}, "AccessDenied", "credentials.secretName"),
     "missing hub model": ({"source": "test/nothing"}, "ModelNotFound", "test/nothing"),
-    "missing claim": ({"source": "pvc://typo/small"}, "ClaimNotFound", "no PersistentVolumeClaim typo"),
+    "missing PVC": ({"source": "pvc://typo/small"}, "ClaimNotFound", "no PersistentVolumeClaim typo"),
     "truncated weights": ({"source": "pvc://models/truncated"}, "BadWeights", "model.safetensors"),
     "passed deadline": ({"source": "test/stuck", "rollout": {"switchTimeout": 2}}, "Timeout", "switchTimeout (2 s)"),
     "failed check after unloading": (

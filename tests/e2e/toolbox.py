@@ -12,7 +12,7 @@ import httpx
 
 from tests.e2e import kube, weights
 
-CLAIM, CACHE_CLAIM = "models", "cache"
+PVC, CACHE_PVC = "models", "cache"
 
 _VOLUME = "hotseat-e2e-models"
 _FOLDER = f"/var/tmp/{_VOLUME}"
@@ -20,24 +20,24 @@ _IN_POD = Path(__file__).parent / "in_pod"
 
 
 class Toolbox:
-    """A root pod that fills a claim with models, serves them as a hub does, and sees the node's processes."""
+    """A root pod that fills a PVC with models, serves them as a hub does, and sees the node's processes."""
 
     def __init__(self, node):
         self._node = node
 
     def start(self):
         folder = {"hostPath": {"path": _FOLDER, "type": "DirectoryOrCreate"}}
-        self._create_claim(_VOLUME, kube.NAMESPACE, CLAIM, folder)
-        self._create_claim(f"{_VOLUME}-system", kube.SYSTEM_NAMESPACE, CLAIM, folder)
+        self._create_pvc(_VOLUME, kube.NAMESPACE, PVC, folder)
+        self._create_pvc(f"{_VOLUME}-system", kube.SYSTEM_NAMESPACE, PVC, folder)
         container = {"volumeMounts": [{"name": "models", "mountPath": "/models"}], "securityContext": {"runAsUser": 0}}
-        volumes = [{"name": "models", "persistentVolumeClaim": {"claimName": CLAIM}}]
+        volumes = [{"name": "models", "persistentVolumeClaim": {"claimName": PVC}}]
         _start_pod("toolbox", "hub.py", ["/models"], container, {"hostPID": True, "volumes": volumes})
         self.hub = f"http://{kube.get('pod', 'toolbox', namespace=kube.SYSTEM_NAMESPACE)['status']['podIP']}:8080"
         self._copy_weights()
         self.shell("cp -r /models/small /models/truncated && truncate --size=100M /models/truncated/model.safetensors")
         self.shell("cp -r /models/tiny-a /models/gated && mkdir /models/cache")
         # Unlike a hostPath, a local volume is handed to the pod's fsGroup, as a cloud's disk is.
-        self._create_claim(f"{_VOLUME}-cache", kube.NAMESPACE, CACHE_CLAIM, {"local": {"path": f"{_FOLDER}/cache"}})
+        self._create_pvc(f"{_VOLUME}-cache", kube.NAMESPACE, CACHE_PVC, {"local": {"path": f"{_FOLDER}/cache"}})
 
     def shell(self, command):
         return kube.kubectl("exec", "toolbox", "--", "sh", "-c", command, namespace=kube.SYSTEM_NAMESPACE)
@@ -48,16 +48,16 @@ class Toolbox:
         arguments = [f"{pod['metadata']['uid']}/containers/{container['name']}/", what]
         kube.kubectl("exec", "toolbox", "--", "python", "-c", script, *arguments, namespace=kube.SYSTEM_NAMESPACE)
 
-    def _create_claim(self, volume_name, namespace, name, source):
+    def _create_pvc(self, volume_name, namespace, name, source):
         labels = kube.get("node", self._node)["metadata"]["labels"]
         host = {"key": "kubernetes.io/hostname", "operator": "In", "values": [labels["kubernetes.io/hostname"]]}
         common = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
         affinity = {"required": {"nodeSelectorTerms": [{"matchExpressions": [host]}]}}
         volume = common | source | {"capacity": {"storage": "2Gi"}, "nodeAffinity": affinity}
-        claim = common | {"volumeName": volume_name, "resources": {"requests": {"storage": "2Gi"}}}
+        pvc = common | {"volumeName": volume_name, "resources": {"requests": {"storage": "2Gi"}}}
         metadata = {"name": volume_name, "labels": {"app.kubernetes.io/instance": kube.RELEASE}}
         kube.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": volume})
-        body = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": claim}
+        body = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": pvc}
         kube.apply(body, namespace)
 
     def _copy_weights(self):
