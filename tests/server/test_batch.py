@@ -29,7 +29,7 @@ FIVE = jsonl(*map(request, "abcde"))
 
 
 @pytest.fixture(autouse=True)
-def _quick_and_apart(tmp_path, monkeypatch):
+def _quick_and_isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(urls, "_PAUSES", (0, 0))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
@@ -172,7 +172,7 @@ def test_requests_in_flight_reach_the_bound_and_results_come_as_they_finish():
 
 
 @pytest.mark.parametrize("fault", [(429, {}), (503, {}), (502, b"<html>"), (500, {}), None], ids=str)
-def test_a_passing_fault_is_retried(fault):
+def test_a_transient_fault_is_retried(fault):
     tries = Counter()
 
     def answer(call):

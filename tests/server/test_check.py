@@ -137,19 +137,19 @@ def test_a_back_end_must_suit_the_device(check, engine, count, code):
     assert (got, "spec.engine.backend is" in output) == (code, code == 1)
 
 
-@pytest.mark.parametrize(("card", "hint"), [("A100", "A100-40GB or A100-80GB"), ("24", "such as 24Gi"), ("0G", "size")])
-def test_a_card_that_is_not_known(check, card, hint):
-    code, output = check("org/tiny", "--gpu", card)
+@pytest.mark.parametrize(("name", "hint"), [("A100", "A100-40GB or A100-80GB"), ("24", "such as 24Gi"), ("0G", "size")])
+def test_a_gpu_that_is_not_known(check, name, hint):
+    code, output = check("org/tiny", "--gpu", name)
     assert (code, hint in output) == (2, True)
 
 
-def test_a_large_model_gets_the_servers_own_context_on_several_cards(check, llama_70b):
+def test_a_large_model_gets_the_servers_own_context_on_several_gpus(check, llama_70b):
     engine = {"tensorParallelSize": 2, "pipelineParallelSize": 2}
     code, output = check(llama_70b, "--gpu", "nvidia l40s", "--gpu", "80Gi", engine=engine, resources=gpus(4))
     assert (code, "70.6B parameters" in output, "131.4 GiB in bfloat16" in output) == (0, True, True)
     small = served(llama_70b, Machine(GIB, 1, int(44.3 * GIB), gpus=4), **engine)
     assert number(r"4 x L40S .*: ([\d,]+) of the", output) == small.max_model_len < 131072
-    assert "4 x a card (80.0 GiB): 131,072 of" in output
+    assert "4 x a GPU (80.0 GiB): 131,072 of" in output
     assert output.count("shortens the context") == 1
 
     needed = number(r"4 x ([\d.]+) GiB of GPU for 131,072", output)
@@ -161,9 +161,9 @@ def test_a_large_model_gets_the_servers_own_context_on_several_cards(check, llam
     assert (code, number(r"A maxModelLen of ([\d,]+) fits", output)) == (1, small.max_model_len)
 
 
-def test_a_model_that_fits_no_card_or_cannot_be_cut(check, llama_70b):
+def test_a_model_that_fits_no_gpu_or_cannot_be_cut(check, llama_70b):
     code, output = check(llama_70b, resources=gpus(1))
-    assert (code, "No known card holds all of it" in output) == (3, True)
+    assert (code, "No known GPU holds all of it" in output) == (3, True)
     code, output = check(llama_70b, "--gpu", "H100", resources=gpus(1))
     assert (code, "Give it a GPU of" in output, "maxModelLen of" in output) == (1, True, False)
     code, output = check(llama_70b, engine={"tensorParallelSize": 3}, resources=gpus(3))
@@ -177,7 +177,7 @@ def test_the_memory_that_is_named_for_a_cpu_is_just_enough(check, tiny):
     with pytest.raises(ModelError, match=f"Give it a total of {needed} MiB"):
         served(tiny, Machine(needed - 1 << 20, 1), asked)
     assert check(tiny, "--memory-limit", f"{needed - 1}Mi", model=asked)[0] == 1
-    # The manifest's own limit goes first, and a card is nothing to a pod that asks for none.
+    # The manifest's own limit goes first, and --gpu does not apply to a pod that asks for none.
     limit = {"limits": {"memory": f"{needed}Mi"}}
     code, output = check(tiny, "--memory-limit", "1Mi", "--gpu", "1Mi", model=asked, resources=limit)
     assert (code, "--gpu does not apply" in output) == (0, True)

@@ -11,7 +11,7 @@ from hotseat_server.batch import results
 from hotseat_server.batch.dispatcher import Dispatcher
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.ledger import Ledger
-from hotseat_server.batch.local import Local
+from hotseat_server.batch.local import LocalServer
 from hotseat_server.batch.output import BatchOutput
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.remote import RemoteServer
@@ -21,7 +21,7 @@ from hotseat_server.batch.source import Source
 logger = logging.getLogger(__name__)
 
 
-def run_job(source: Source, output: BatchOutput, routes: Local | RemoteServer, options: SendOptions) -> Tally:
+def run_job(source: Source, output: BatchOutput, routes: LocalServer | RemoteServer, options: SendOptions) -> Tally:
     """Raises BatchError, or SystemExit after a signal. Bad files are refused before a model loads."""
     try:
         with contextlib.closing(Ledger()) as ledger:

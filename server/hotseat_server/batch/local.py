@@ -24,8 +24,8 @@ from hotseat_server.terminal.console import ProgressDisplay
 from hotseat_spec.assignment import Assignment
 
 
-class Local:
-    """It has the server's supervisor too, so an engine that dies is started again."""
+class LocalServer:
+    """Runs the server's own host, so an engine that dies is started again."""
 
     def __init__(self, launcher: Launcher, assignment: Assignment, logs_requests: bool) -> None:
         self._assignment, self._host = assignment, Host(launcher)
@@ -40,18 +40,18 @@ class Local:
 
     @asynccontextmanager
     async def loaded(self) -> AsyncIterator[int]:
-        """Gives how many requests keep the engine full: one for each place, and another ready to take it."""
+        """Loads the model. Yields the concurrency that keeps the engine busy: a full batch, and another waiting."""
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         gc.freeze()
         supervising = asyncio.create_task(self._host.run())
-        # If it fails, nothing must go on waiting for it.
+        # If the host fails, stopping it releases everything that waits for the model.
         supervising.add_done_callback(lambda _: self._host.stop())
         try:
             if await self._host.default.supervisor.settle(self._assignment):
                 # The supervisor has logged the cause.
                 raise BatchError("No request was run, because the model did not load.")
-            places = self._host.latest().engine.prepared.plan.max_num_seqs
-            yield places + min(places, self._assignment.server.max_waiting_requests)
+            max_num_seqs = self._host.latest().engine.prepared.plan.max_num_seqs
+            yield max_num_seqs + min(max_num_seqs, self._assignment.server.max_waiting_requests)
         finally:
             self._host.stop()
             await self._host.engines.close("The batch has stopped.")
@@ -72,7 +72,7 @@ class Local:
         try:
             await self._app(scope, receive, send)
         except Exception:
-            # Starlette answers an error that nobody expected, which logs it, and then raises it again.
+            # Starlette answers an unexpected error and then raises it again. The answer has already logged it.
             if not sent:
                 raise
         start, *parts = sent

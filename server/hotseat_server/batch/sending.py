@@ -19,7 +19,7 @@ from hotseat_server.apis.app import make_app
 from hotseat_server.batch import progress
 from hotseat_server.batch.dispatcher import Dispatcher
 from hotseat_server.batch.ledger import Ledger
-from hotseat_server.batch.local import Local
+from hotseat_server.batch.local import LocalServer
 from hotseat_server.batch.remote import RemoteServer, allow_connections
 from hotseat_server.batch.retries import Retries
 from hotseat_server.http.listener import Listener, url_of
@@ -39,7 +39,9 @@ class SendOptions:
     metrics_socket: socket.socket | None
 
 
-def send_remaining(ledger: Ledger, dispatcher: Dispatcher, routes: Local | RemoteServer, options: SendOptions) -> None:
+def send_remaining(
+    ledger: Ledger, dispatcher: Dispatcher, routes: LocalServer | RemoteServer, options: SendOptions
+) -> None:
     """Raises BatchError, or SystemExit with the shell's code for the signal that stopped it."""
     handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
@@ -71,15 +73,17 @@ async def _until_signal(work: Coroutine[Any, Any, None]) -> signal.Signals | Non
     return None
 
 
-async def _send(ledger: Ledger, dispatcher: Dispatcher, routes: Local | RemoteServer, options: SendOptions) -> None:
+async def _send(
+    ledger: Ledger, dispatcher: Dispatcher, routes: LocalServer | RemoteServer, options: SendOptions
+) -> None:
     tally, console = dispatcher.tally, Console(stderr=True)
     # The bar would be drawn over results that go to the same terminal.
     has_bar = console.is_terminal and not dispatcher.writes_to_terminal
     async with contextlib.AsyncExitStack() as stack:
         if options.metrics_socket is not None:
-            render = routes.metrics.render if isinstance(routes, Local) else bytes
+            render = routes.metrics.render if isinstance(routes, LocalServer) else bytes
             await stack.enter_async_context(_in_background(_serve_metrics(options.metrics_socket, tally, render)))
-        if isinstance(routes, Local):
+        if isinstance(routes, LocalServer):
             name, default_concurrency = "The engine", await stack.enter_async_context(routes.loaded())
             stats = log_throughput(routes.metrics.totals, lambda: routes.logs_stats and not has_bar)
             await stack.enter_async_context(_in_background(stats))

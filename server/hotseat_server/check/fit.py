@@ -38,12 +38,12 @@ def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterat
         yield from _context(preview, structs.replace(ample, gpu_bytes=gpu.size), where)
     if gpus:
         return
-    advice = "--gpu checks the card that you have."
+    advice = "--gpu checks the GPU that you have."
     if smallest := next((name for name, size in GPU_GIBIBYTES.items() if size * 2**30 >= plan.min_bytes), None):
-        yield Finding("context", f"All of it fits on {times}{smallest} and larger cards. {advice}")
+        yield Finding("context", f"All of it fits on {times}{smallest} and larger GPUs. {advice}")
     else:
         # This is no failure, since the context may shrink to fit, and there may be a larger GPU than those listed.
-        yield unchecked(f"No known card holds all of it. {advice}")
+        yield unchecked(f"No known GPU holds all of it. {advice}")
 
 
 def _weights(preview: Preview, plan: Plan) -> Finding:

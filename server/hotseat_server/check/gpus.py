@@ -39,13 +39,13 @@ def read_gpu(text: str) -> Gpu:
     """An argparse type for a name or a size. GPUs are sold by the GiB, so G means GiB here."""
     size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([GM])i?B?", text, re.IGNORECASE)
     if size and (amount := int(float(size[1]) * (2**30 if size[2] in "Gg" else 2**20))):
-        return Gpu("a card", amount)
+        return Gpu("a GPU", amount)
     for name, gibibytes in GPU_GIBIBYTES.items():
         if _plain(text) in (_plain(name), _plain(name).removeprefix("RTX")):
             return Gpu(name, int(gibibytes * 2**30))
     alike = [name for name in GPU_GIBIBYTES if name.startswith(f"{text.upper()}-")]
     hint = f" (did you mean {' or '.join(alike)}?)" if alike else did_you_mean(text, GPU_GIBIBYTES)
-    raise argparse.ArgumentTypeError(f"{text} is neither a known card{hint} nor a size such as 24Gi")
+    raise argparse.ArgumentTypeError(f"{text} is neither a known GPU{hint} nor a size such as 24Gi")
 
 
 def _plain(name: str) -> str:

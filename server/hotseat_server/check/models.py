@@ -90,10 +90,10 @@ class ModelChecker:
         for prefix, copy in sorted(self._options.copies, reverse=True):
             if f"{source}/".startswith(f"{prefix}/"):
                 return f"{copy}{source.removeprefix(prefix)}"
-        if claim := split_pvc_source(source):
+        if pvc := split_pvc_source(source):
             if not os.path.exists(folder := str(local_folder(source))):  # noqa: PTH110 (Path.exists can raise)
-                advice = f"If this machine has a copy, give --local pvc://{claim[0]}=FOLDER."
-                raise _OnlyInPodError(f"Only a pod can read the claim of {source}. {advice}")
+                advice = f"If this machine has a copy, give --local pvc://{pvc[0]}=FOLDER."
+                raise _OnlyInPodError(f"Only a pod can read the PVC of {source}. {advice}")
             return folder
         if source.startswith("/") and not os.path.exists(source):  # noqa: PTH110
             raise _OnlyInPodError(f"{source} is not on this machine. If it is in the pods, give a copy with --local.")

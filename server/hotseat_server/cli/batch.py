@@ -9,7 +9,7 @@ import sys
 from hotseat_engine.process.launcher import Launcher
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.job import run_job
-from hotseat_server.batch.local import Local
+from hotseat_server.batch.local import LocalServer
 from hotseat_server.batch.output import Existing, open_output
 from hotseat_server.batch.remote import RemoteServer
 from hotseat_server.batch.sending import SendOptions
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace, launcher: Launcher | None, metrics: socke
         return INCOMPLETE
 
 
-def _local(arguments: argparse.Namespace, launcher: Launcher) -> Local:
+def _local(arguments: argparse.Namespace, launcher: Launcher) -> LocalServer:
     if arguments.api_key is not None:
         raise BatchError("--api-key is for --server. With a model of its own, a batch opens no API.")
     overrides = flags.given_settings(arguments)
@@ -51,7 +51,7 @@ def _local(arguments: argparse.Namespace, launcher: Launcher) -> Local:
         assignment = follow.read_manifest(arguments.file, overrides, has_keys=True)
     else:
         assignment = follow.from_flags(arguments.model or arguments.named_model or "", overrides)
-    return Local(launcher, assignment, arguments.enable_log_requests)
+    return LocalServer(launcher, assignment, arguments.enable_log_requests)
 
 
 def _remote(arguments: argparse.Namespace) -> RemoteServer:
