@@ -68,6 +68,12 @@ def test_why_a_pod_moves_or_waits(state, rollout, rule):
     assert rules(world.edit("org/new", rollout=rollout))["a"] == rule
 
 
+def test_no_pod_switches_while_the_deployment_scales_down():
+    world = World.serving("a", "b")
+    waits = rules(world.edit("org/new", replicas=1))
+    assert (waits["a"], waits["b"]) == ("DEPLOYMENT_REMOVES_PODS",) * 2
+
+
 def test_a_repeated_assignment_is_told_from_a_new_one():
     world = World.serving("a")
     world.edit("org/new")
