@@ -1,12 +1,12 @@
 """Prepares a model from its small files and its weights' headers, with no download of weights and no device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from hotseat_engine.adapters import fetch as adapter_files
-from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
+from hotseat_engine.adapters.convert import convert
+from hotseat_engine.adapters.fetch import adapter_job, fetch_adapter, weights_file
 from hotseat_engine.adapters.options import LoraOptions, read_options
 from hotseat_engine.adapters.read import check_takes_adapters
 from hotseat_engine.api.errors import ModelError
@@ -15,12 +15,11 @@ from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.prepare import config_for, plan_for, prepare
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import FileFilter
+from hotseat_engine.loading.sources.download import FetchJob, FileFilter
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
-from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan
-from hotseat_engine.spec.prepared import Prepared, no_progress
+from hotseat_engine.spec.prepared import Prepared
 from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings
 
 _UNLIMITED_BYTES = 2**60
@@ -59,59 +58,50 @@ class Outlines:
     def preview(self, model: ModelSettings, engine: EngineSettings, on_gpu: bool) -> Preview:
         """Raises the ModelError that a server with any amount of memory would."""
         wanted = FileFilter(pickles=model.allow_pickle, code=model.trust_remote_code)
+        job = FetchJob(wanted, lambda folder: config_for(folder, model, engine))
         with self._naming_sources():
-            folder, commit = self._outline(
-                model.source, model.revision, wanted, lambda at: config_for(at, model, engine)
-            )
+            folder, commit = self._outline(model.source, model.revision, job)
             if commit and not all(map(_has_header, open_checkpoint(folder).weight_files(model.allow_pickle))):
                 config = config_for(folder, model, engine)
                 plan = plan_for(config, _stated_dtype(folder), model, engine, ample_machine(engine, on_gpu))
                 return Preview(model, engine, config, plan.dtype, commit, None)
             tokenizer = None
             if model.tokenizer and model.tokenizer != model.source:
-                only_tokenizer = FileFilter(weights=False, code=wanted.code)
-                tokenizer = str(self._outline(model.tokenizer, None, only_tokenizer, lambda _: None)[0])
+                only_tokenizer = FetchJob(FileFilter(weights=False, code=wanted.code))
+                tokenizer = str(self._outline(model.tokenizer, None, only_tokenizer)[0])
             here = model.model_copy(update={"source": str(folder), "tokenizer": tokenizer})
             prepared = prepare(here, engine, ample_machine(engine, on_gpu))
         return Preview(model, engine, prepared.config, prepared.plan.dtype, commit, prepared)
 
     def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> bool:
         """Raises ModelError unless the adapter fits the model. False for a remote pickle, which has no header."""
-        config = prepared.config
         check_takes_adapters(prepared)
+        job = adapter_job(allow_pickle, WeightCache())
         with self._naming_sources():
             if local_folder(adapter.source) or (is_s3(adapter.source) and adapter.revision):
-                folder, commit = adapter_files.fetch(adapter, None, WeightCache(), allow_pickle, no_progress)
+                folder, commit = fetch_adapter(adapter, None, job)
             else:
-                wanted = adapter_files.AdapterFileFilter(weights=False, pickles=allow_pickle)
-                folder, commit = self._outline(adapter.source, adapter.revision, wanted, read_options)
-            options, file = read_options(folder), adapter_files.weights_file(folder, allow_pickle)
+                folder, commit = self._outline(adapter.source, adapter.revision, job)
+            options, file = read_options(folder), weights_file(folder, allow_pickle)
             if commit and not _has_header(file):
                 return False
-            stored = {tensor.name: tensor for tensor in read_tensors(file)}
-            if isinstance(options, LoraOptions):
-                # An adapter's copy of the embeddings is skipped, since checking it needs values, which outlines lack.
-                table = config.embedding().shape
-                factors = {name: tensor for name, tensor in stored.items() if tensor.shape != table}
-                convert_lora(factors, options, CheckpointWeights(Path(prepared.folder), config))
-            else:
-                convert_soft_prompt(stored, options, prepared)
+            # A LoRA's copy of the embeddings is skipped, since checking it needs values, which outlines lack.
+            skipped = prepared.config.embedding().shape if isinstance(options, LoraOptions) else None
+            convert([tensor for tensor in read_tensors(file) if tensor.shape != skipped], options, prepared)
         return True
 
-    def _outline(
-        self, source: str, revision: str | None, wanted: FileFilter, check: Callable[[Path], object]
-    ) -> tuple[Path, str | None]:
+    def _outline(self, source: str, revision: str | None, job: FetchJob) -> tuple[Path, str | None]:
         if folder := local_folder(source):
             return folder, None
-        if (key := (source, revision, wanted)) not in self._made:
+        if (key := (source, revision, job.wanted)) not in self._made:
             folder = self._scratch / f"{len(self._sources)}.outline"
             self._sources[folder] = source
             if is_s3(source):
                 from hotseat_engine.loading.sources import s3  # boto3 takes a while to import
 
-                self._made[key] = folder, s3.outline(source, folder, check, wanted)
+                self._made[key] = folder, s3.outline(source, folder, job)
             else:
-                self._made[key] = folder, hub.outline(source, revision, folder, check, wanted)
+                self._made[key] = folder, hub.outline(source, revision, folder, job)
         return self._made[key]
 
     @contextmanager

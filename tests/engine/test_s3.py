@@ -6,6 +6,7 @@ import pytest
 from hotseat_engine import LLM, ModelError, SamplingParams
 from hotseat_engine.loading.sources import s3 as source
 from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.download import FetchJob
 from hotseat_engine.spec.prepared import no_progress
 from tests.support.models import write_tiny
 
@@ -16,7 +17,7 @@ def fetch(s3, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
 
     def fetch(url, commit=None, report=no_progress):
-        return source.fetch(url, commit, WeightCache(), lambda folder: None, report)
+        return source.fetch(url, commit, FetchJob(report=report))
 
     return fetch
 

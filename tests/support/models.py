@@ -16,8 +16,7 @@ from hotseat_engine import LLM, ModelError, SamplingParams
 from hotseat_engine.loading.machine import find_machine
 from hotseat_engine.loading.prepare import prepare
 from hotseat_engine.loading.sources import hub
-from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.spec.prepared import no_progress
+from hotseat_engine.loading.sources.download import FetchJob
 from hotseat_spec.settings import EngineSettings, ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,7 +51,7 @@ SHAPES = {
 def real(repo):
     """The model's folder. Away from CI, a machine with no network skips the tests that need it."""
     try:
-        return hub.fetch(repo, None, WeightCache(), lambda folder: None, no_progress)[0]
+        return hub.fetch(repo, None, FetchJob())[0]
     except ModelError as error:
         if os.environ.get("CI") or not error.transient:
             raise

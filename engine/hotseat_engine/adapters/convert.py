@@ -1,6 +1,8 @@
 """Turns PEFT's tensors into the engine's, or says why they do not fit the model."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -31,7 +33,16 @@ class _Target(NamedTuple):
     rows: int
 
 
-def convert_soft_prompt(stored: Tensors, options: SoftPromptOptions, prepared: Prepared) -> dict[str, Tensor]:
+def convert(
+    tensors: Iterable[StoredTensor], options: LoraOptions | SoftPromptOptions, prepared: Prepared
+) -> dict[str, Tensor]:
+    stored = {tensor.name: tensor for tensor in tensors}
+    if isinstance(options, LoraOptions):
+        return _convert_lora(stored, options, CheckpointWeights(Path(prepared.folder), prepared.config))
+    return _convert_soft_prompt(stored, options, prepared)
+
+
+def _convert_soft_prompt(stored: Tensors, options: SoftPromptOptions, prepared: Prepared) -> dict[str, Tensor]:
     if set(stored) != {"prompt_embeddings"}:
         raise bad_adapter(f"A soft prompt is the one tensor prompt_embeddings, and it has {', '.join(stored)[:200]}.")
     count, context = options.num_virtual_tokens, prepared.plan.max_model_len
@@ -40,7 +51,7 @@ def convert_soft_prompt(stored: Tensors, options: SoftPromptOptions, prepared: P
     return {SOFT_PROMPT: _read(stored["prompt_embeddings"], (count, prepared.config.hidden_size))}
 
 
-def convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights) -> dict[str, Tensor]:
+def _convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights) -> dict[str, Tensor]:
     tensors, targets = {}, _targets(base.config)
     for module, (lora_a, lora_b) in _factors(stored, base).items():
         if (target := targets.get(standard_name(f"{module}.weight"))) is None:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from hotseat_engine.adapters.options import CONFIG_FILE, bad_adapter, read_options
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_engine.loading.sources import hub
+from hotseat_engine.loading.prepare import fetch_remote
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import FileFilter
+from hotseat_engine.loading.sources.download import FetchJob, FileFilter
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
-from hotseat_engine.spec.prepared import OnProgress
+from hotseat_engine.spec.prepared import OnProgress, no_progress
 from hotseat_spec.settings import AdapterSettings
 
 _SAFETENSORS = "adapter_model.safetensors"
@@ -34,22 +34,17 @@ class AdapterFileFilter(FileFilter):
         return any(self.may_be_payload(name) and (folder / name).exists() for name in (_SAFETENSORS, _PICKLE))
 
 
-def fetch(
-    adapter: AdapterSettings, commit: str | None, cache: WeightCache, allow_pickle: bool, report: OnProgress
-) -> tuple[Path, str | None]:
+def adapter_job(allow_pickle: bool, cache: WeightCache, report: OnProgress = no_progress) -> FetchJob:
+    return FetchJob(AdapterFileFilter(weights=False, pickles=allow_pickle), read_options, cache, report)
+
+
+def fetch_adapter(adapter: AdapterSettings, commit: str | None, job: FetchJob) -> tuple[Path, str | None]:
     """The adapter's folder, and its commit if it was downloaded."""
-    source, wanted = adapter.source, AdapterFileFilter(weights=False, pickles=allow_pickle)
-    folder = _local_adapter_folder(source)
-    if adapter.revision and (folder or is_s3(source)):
+    folder = _local_adapter_folder(adapter.source)
+    if adapter.revision and (folder or is_s3(adapter.source)):
         advice = "To read another source again, change its nonce."
         raise bad_adapter(f"Only an adapter from the hub has a revision. {advice}")
-    if folder:
-        return folder, None
-    if is_s3(source):
-        from hotseat_engine.loading.sources import s3  # boto3 takes a while to import
-
-        return s3.fetch(source, commit, cache, read_options, report, wanted)
-    return hub.fetch(source, commit or adapter.revision, cache, read_options, report, wanted)
+    return (folder, None) if folder else fetch_remote(adapter.source, adapter.revision, commit, job)
 
 
 def weights_file(folder: Path, allow_pickle: bool) -> Path:

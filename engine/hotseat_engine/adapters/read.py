@@ -2,19 +2,17 @@
 
 import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 
 from torch import Tensor
 
-from hotseat_engine.adapters.convert import convert_lora, convert_soft_prompt
-from hotseat_engine.adapters.fetch import fetch, weights_file
+from hotseat_engine.adapters.convert import convert
+from hotseat_engine.adapters.fetch import adapter_job, fetch_adapter, weights_file
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.adapters.loaded import SOFT_PROMPT
-from hotseat_engine.adapters.options import LoraOptions, bad_adapter, read_options
+from hotseat_engine.adapters.options import bad_adapter, read_options
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_spec.settings import AdapterSettings
 
@@ -30,8 +28,9 @@ def read_adapter(
     """The tensors are for `Engine.load_adapter`. `commit` is what an earlier call resolved the source to."""
     try:
         check_takes_adapters(prepared)
-        folder, commit = fetch(adapter, commit, cache, allow_pickle, on_progress)
-        tensors = _read_folder(folder, prepared, allow_pickle)
+        folder, commit = fetch_adapter(adapter, commit, adapter_job(allow_pickle, cache, on_progress))
+        options = read_options(folder)
+        tensors = convert(read_tensors(weights_file(folder, allow_pickle)), options, prepared)
     except ModelError as error:
         reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
         raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}") from None
@@ -44,14 +43,6 @@ def check_takes_adapters(prepared: Prepared) -> None:
     if not prepared.config.native:
         family = prepared.config.family
         raise bad_adapter(f"A {family} model runs as the code of `transformers`, and takes no adapters.")
-
-
-def _read_folder(folder: Path, prepared: Prepared, allow_pickle: bool) -> dict[str, Tensor]:
-    options = read_options(folder)
-    stored = {tensor.name: tensor for tensor in read_tensors(weights_file(folder, allow_pickle))}
-    if isinstance(options, LoraOptions):
-        return convert_lora(stored, options, CheckpointWeights(Path(prepared.folder), prepared.config))
-    return convert_soft_prompt(stored, options, prepared)
 
 
 def _hash(tensors: Mapping[str, Tensor]) -> str:

@@ -14,8 +14,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.adapters.loaded import SOFT_PROMPT
-from hotseat_engine.adapters.registry import Adapter, AdapterRegistry
+from hotseat_engine.adapters.registry import AdapterRegistry
 from hotseat_engine.api.errors import ModelError, size_text
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Sample, Stats
@@ -62,7 +61,7 @@ class Engine:
         self._matchers = Matchers(self.tokenizer, prepared.config.vocab_size, prepared.eos_tokens)
         self._scheduler = Scheduler(CacheManager(plan.cache), plan.max_num_seqs, plan.max_num_batched_tokens)
         self._speculator = Speculator(plan.speculative_tokens)
-        self._adapters = AdapterRegistry()
+        self._adapters = AdapterRegistry(self._executor.put_adapter)
         self._generations: dict[int, Generation] = {}
         self._in_flight: _InFlightStep | None = None
         try:
@@ -118,10 +117,7 @@ class Engine:
 
     def load_adapter(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         """`key` is a hash of the adapter's content, and LoadedAdapters says what the tensors are. Raises ModelError."""
-        if not self._adapters.revive(key):
-            adapter = Adapter(self._adapters.free_number(), len(tensors.get(SOFT_PROMPT, ())))
-            self._executor.put_adapter(adapter.number, tensors)
-            self._adapters.offer(key, adapter)
+        self._adapters.load(key, tensors)
 
     def unload_adapter(self, key: str) -> None:
         """Requests that use the adapter run to their end."""
@@ -227,8 +223,7 @@ class Engine:
         return deltas
 
     def _release_adapters(self) -> None:
-        for number in self._adapters.release({each.params.adapter for each in self._generations.values()}):
-            self._executor.put_adapter(number, {})
+        self._adapters.release({each.params.adapter for each in self._generations.values()})
 
     @torch.inference_mode()
     def _warm_up(self) -> None:
@@ -241,9 +236,7 @@ class Engine:
             chunk = Chunk(sequence_id=0, start=start, tokens=tokens[start:end], blocks=blocks, num_sampled=1)
             logits = self._run([chunk])
             if not logits.isfinite().all():
-                raise ModelError(
-                    "BadWeights",
-                    f"The model's output is not a number. Its weights are corrupt, or overflow {plan.dtype}.",
-                )
+                problem = f"The model's output is not a number. Its weights are corrupt, or overflow {plan.dtype}."
+                raise ModelError("BadWeights", problem)
         if plan.async_scheduling:
             DevicePicks(self._executor.kernels, logits, [Draw(SamplingParams(logprobs=1), 0, 0)]).result()

@@ -1,7 +1,6 @@
 """Everything that can be done, and can go wrong, before a model is loaded. It takes no GPU memory."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from hotseat_engine.loading.formats.containers import open_checkpoint
 from hotseat_engine.loading.model_config import read_config
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import FileFilter
+from hotseat_engine.loading.sources.download import FetchJob, FileFilter
 from hotseat_engine.loading.sources.locate import check_folder, is_s3, local_folder
 from hotseat_engine.loading.tokenizer import read_tokenizer
 from hotseat_engine.loading.weights import CheckpointWeights
@@ -41,13 +40,13 @@ def prepare(
         # A model that does not fit even in 16 bits is not worth downloading.
         plan_for(config_for(folder, model, engine), "float16", model, engine, machine)
 
-    cache = cache or WeightCache()
     wanted = FileFilter(pickles=model.allow_pickle, code=model.trust_remote_code)
+    job = FetchJob(wanted, check, cache or WeightCache(), on_progress)
     tokenizer_folder = None
     if model.tokenizer and model.tokenizer != model.source:
-        only_tokenizer = FileFilter(weights=False, code=wanted.code)
-        tokenizer_folder, _ = _fetch(model.tokenizer, None, None, cache, lambda _: None, on_progress, only_tokenizer)
-    folder, commit = _fetch(model.source, model.revision, commit, cache, check, on_progress, wanted)
+        only_tokenizer = FetchJob(FileFilter(weights=False, code=wanted.code), cache=job.cache, report=on_progress)
+        tokenizer_folder, _ = _fetch(model.tokenizer, None, None, only_tokenizer)
+    folder, commit = _fetch(model.source, model.revision, commit, job)
     checkpoint, weights = open_checkpoint(folder), CheckpointWeights(folder, config_for(folder, model, engine))
     config = weights.config
     plan = plan_for(config, weights.dtype, model, engine, machine)
@@ -56,15 +55,14 @@ def prepare(
         limits = (plan.max_model_len, config.max_positions)
         logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
     tokenizer, eos = read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
+    eos |= generation_config.eos_tokens(checkpoint)
     return Prepared(
         folder=str(folder),
         commit=commit,
         file_stamps={str(file): stamp(file) for file in weights.files},
         config=config,
         tokenizer=tokenizer,
-        eos_tokens=frozenset(
-            token for token in generation_config.eos_tokens(checkpoint) | eos if 0 <= token < config.vocab_size
-        ),
+        eos_tokens=frozenset(token for token in eos if 0 <= token < config.vocab_size),
         plan=plan,
         sampling_defaults=generation_config.sampling_defaults(checkpoint),
         bad_words=generation_config.bad_words(checkpoint, config.vocab_size),
@@ -74,7 +72,17 @@ def prepare(
 def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> ModelConfig:
     """From the folder's small files. Raises ModelError unless the model is supported with these settings."""
     config = replace(read_config(folder, model.trust_remote_code), allow_pickle=model.allow_pickle)
-    _check_settings(config, model, engine)
+    if config.quantization and model.quantization != "none":
+        problem = f"The checkpoint is already quantized ({config.quantization.method}). Unset model.quantization."
+        raise ModelError("BadConfig", problem)
+    for setting, is_set in (
+        ("model.quantization", model.quantization != "none"),
+        ("engine.tensorParallelSize", engine.tensor_parallel_size > 1),
+        ("engine.pipelineParallelSize", engine.pipeline_parallel_size > 1),
+    ):
+        if is_set and not config.native:
+            problem = f"{setting} is for the native families, and {config.family} is not one."
+            raise ModelError("UnsupportedModel", problem)
     return config
 
 
@@ -85,37 +93,16 @@ def plan_for(
     return make_plan(config, dtype, model.max_model_len, engine, machine, model.quantization == "int8")
 
 
-def _fetch(
-    source: str,
-    revision: str | None,
-    commit: str | None,
-    cache: WeightCache,
-    check: Callable[[Path], object],
-    on_progress: OnProgress,
-    wanted: FileFilter,
-) -> tuple[Path, str | None]:
-    if folder := local_folder(source):
-        commit = None
-    elif is_s3(source):
+def fetch_remote(source: str, revision: str | None, commit: str | None, job: FetchJob) -> tuple[Path, str]:
+    """Downloads a source that is no local folder, and gives its folder and its commit."""
+    if is_s3(source):
         from hotseat_engine.loading.sources import s3  # boto3 takes a while to import
 
-        folder, commit = s3.fetch(source, commit, cache, check, on_progress, wanted)
-    else:
-        folder, commit = hub.fetch(source, commit or revision, cache, check, on_progress, wanted)
-    check_folder(folder, wanted.weights)
+        return s3.fetch(source, commit, job)
+    return hub.fetch(source, commit or revision, job)
+
+
+def _fetch(source: str, revision: str | None, commit: str | None, job: FetchJob) -> tuple[Path, str | None]:
+    folder, commit = (local, None) if (local := local_folder(source)) else fetch_remote(source, revision, commit, job)
+    check_folder(folder, job.wanted.weights)
     return folder, commit
-
-
-def _check_settings(config: ModelConfig, model: ModelSettings, engine: EngineSettings) -> None:
-    if config.quantization and model.quantization != "none":
-        problem = f"The checkpoint is already quantized ({config.quantization.method}). Unset model.quantization."
-        raise ModelError("BadConfig", problem)
-    for setting, is_set in (
-        ("model.quantization", model.quantization != "none"),
-        ("engine.tensorParallelSize", engine.tensor_parallel_size > 1),
-        ("engine.pipelineParallelSize", engine.pipeline_parallel_size > 1),
-    ):
-        if is_set and not config.native:
-            raise ModelError(
-                "UnsupportedModel", f"{setting} is for the native families, and {config.family} is not one."
-            )

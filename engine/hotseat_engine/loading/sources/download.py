@@ -5,14 +5,15 @@ import re
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading import pooling
 from hotseat_engine.loading.formats import quantization
 from hotseat_engine.loading.formats.huggingface import PICKLES, SAFETENSORS, HuggingFaceFolder, weight_file_names
-from hotseat_engine.spec.prepared import OnProgress
+from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.spec.prepared import OnProgress, no_progress
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
 _TOKENIZER_SETTINGS = (
@@ -66,7 +67,15 @@ class FileFilter:
             return False
 
 
-MODEL = FileFilter()
+@dataclass(frozen=True)
+class FetchJob:
+    """What to fetch of a source, and where to."""
+
+    wanted: FileFilter = FileFilter()
+    check: Callable[[Path], object] = lambda folder: None
+    """Sees the folder when it has only the metadata, and may raise ModelError to spare the rest of the download."""
+    cache: WeightCache = field(default_factory=WeightCache)
+    report: OnProgress = no_progress
 
 
 @dataclass(frozen=True)
@@ -80,24 +89,17 @@ class RemoteFiles:
     """Makes the file appear in the model's folder, whole or not at all."""
 
 
-def download(
-    remote: RemoteFiles,
-    folder: Path,
-    make_room: Callable[[int], None],
-    check: Callable[[Path], object],
-    report: OnProgress,
-    wanted: FileFilter = MODEL,
-) -> None:
-    """Fetches what the folder lacks. `check` sees the metadata first, and may raise to spare the download."""
-    _fetch(remote, folder, list(filter(wanted.is_metadata, remote.files)), make_room, report)
-    check(folder)
-    if wanted.weights:
-        rest = weight_file_names(remote.source, remote.files, folder, wanted.pickles)
+def download(remote: RemoteFiles, folder: Path, make_room: Callable[[int], None], job: FetchJob) -> None:
+    """Fetches what the folder lacks."""
+    _fetch(remote, folder, list(filter(job.wanted.is_metadata, remote.files)), make_room, job.report)
+    job.check(folder)
+    if job.wanted.weights:
+        rest = weight_file_names(remote.source, remote.files, folder, job.wanted.pickles)
     else:
-        rest = list(filter(wanted.may_be_payload, remote.files))
+        rest = list(filter(job.wanted.may_be_payload, remote.files))
     if absent := [name for name in rest if name not in remote.files]:
         raise ModelError("BadWeights", f"{remote.source} lacks {absent[0]}, which its index names.")
-    _fetch(remote, folder, rest, make_room, report)
+    _fetch(remote, folder, rest, make_room, job.report)
 
 
 def disk_error(error: Exception, cache: Path | str) -> ModelError | None:

@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,9 @@ from tqdm import tqdm
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.pooling import MODULES_FILE
 from hotseat_engine.loading.sources.cache import WeightCache, require_disk
-from hotseat_engine.loading.sources.download import MODEL, Advance, FileFilter, RemoteFiles, disk_error, download
+from hotseat_engine.loading.sources.download import Advance, FetchJob, FileFilter, RemoteFiles, disk_error, download
 from hotseat_engine.loading.sources.locate import ADAPTER_ADVICE, similar_folder
 from hotseat_engine.loading.sources.outline import write_outline
-from hotseat_engine.spec.prepared import OnProgress
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +28,9 @@ logger = logging.getLogger(__name__)
 _KIND_FILES = ("generation_config.json", MODULES_FILE)
 
 
-def fetch(
-    repo: str,
-    revision: str | None,
-    cache: WeightCache,
-    check: Callable[[Path], object],
-    report: OnProgress,
-    wanted: FileFilter = MODEL,
-) -> tuple[Path, str]:
+def fetch(repo: str, revision: str | None, job: FetchJob) -> tuple[Path, str]:
     """The model's folder and its commit. A commit that is here already needs no network."""
-    folder = None
+    cache, wanted, folder = job.cache, job.wanted, None
     try:
         with _as_model_errors(repo, revision, wanted, cache.root if cache.takes_hub_models else constants.HF_HUB_CACHE):
             if revision and re.fullmatch("[0-9a-f]{40}", revision):
@@ -47,7 +39,7 @@ def fetch(
             is_in_doubt = folder and "config.json" in wanted.marker_files and not cache.takes_hub_models
             if folder and is_in_doubt and not any((folder / name).exists() for name in _KIND_FILES):
                 folder = None
-            folder = folder or _resolve_and_download(repo, revision, cache, check, report, wanted)
+            folder = folder or _resolve_and_download(repo, revision, job)
     except ModelError as error:
         may_fall_back = error.transient and cache.offline_fallback
         if not may_fall_back or (folder := _cached(repo, revision, cache, wanted)) is None:
@@ -56,11 +48,11 @@ def fetch(
     return folder, folder.name
 
 
-def outline(repo: str, revision: str | None, folder: Path, check: Callable[[Path], object], wanted: FileFilter) -> str:
+def outline(repo: str, revision: str | None, folder: Path, job: FetchJob) -> str:
     """Writes an outline in the folder, and gives its commit."""
-    with _as_model_errors(repo, revision, wanted, folder):
-        commit, files, _ = _resolve(repo, revision, wanted)
-        write_outline(repo, files, functools.partial(_read, repo, commit), folder, check, wanted)
+    with _as_model_errors(repo, revision, job.wanted, folder):
+        commit, files, _ = _resolve(repo, revision, job.wanted)
+        write_outline(repo, files, functools.partial(_read, repo, commit), folder, job)
     return commit
 
 
@@ -92,15 +84,9 @@ def _read(repo: str, commit: str, name: str, span: range | None) -> tuple[bytes,
         return start, int(answer.headers["Content-Length"])
 
 
-def _resolve_and_download(
-    repo: str,
-    revision: str | None,
-    cache: WeightCache,
-    check: Callable[[Path], object],
-    report: OnProgress,
-    wanted: FileFilter,
-) -> Path:
-    commit, files, marker = _resolve(repo, revision, wanted)
+def _resolve_and_download(repo: str, revision: str | None, job: FetchJob) -> Path:
+    cache = job.cache
+    commit, files, marker = _resolve(repo, revision, job.wanted)
     # In our own cache each commit is a Hugging Face cache of its own, so that evicting it is deleting one folder.
     entry = cache.hold(repo, commit) if cache.takes_hub_models else None
 
@@ -119,7 +105,7 @@ def _resolve_and_download(
     with cache.downloading(entry) if entry else nullcontext():
         folder = get(marker).parent
         _remove_abandoned_parts(folder.parents[1])
-        download(RemoteFiles(repo, files, size_of, get), folder, make_room, check, report, wanted)
+        download(RemoteFiles(repo, files, size_of, get), folder, make_room, job)
         # Asking by branch makes the cache record its commit, for offline starts. So the files must all be here first.
         if revision != commit:
             get(marker, at=revision)
@@ -177,9 +163,8 @@ def _as_model_errors(repo: str, revision: str | None, wanted: FileFilter, disk: 
     except ModelError:
         raise
     except HFValidationError:
-        raise ModelError(
-            "ModelNotFound", f"{repo} is neither a folder nor a valid hub id. Write it as OWNER/NAME."
-        ) from None
+        problem = f"{repo} is neither a folder nor a valid hub id. Write it as OWNER/NAME."
+        raise ModelError("ModelNotFound", problem) from None
     except GatedRepoError:
         advice = f"Accept its terms on the hub, and give a token of that account as {token}."
         raise ModelError("AccessDenied", f"{named} is gated. {advice}") from None

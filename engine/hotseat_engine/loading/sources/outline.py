@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path, PurePath
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading.sources.download import FileFilter, RemoteFiles, download
-from hotseat_engine.spec.prepared import no_progress
+from hotseat_engine.loading.sources.download import FetchJob, RemoteFiles, download
 
 Read = Callable[[str, range | None], tuple[bytes, int]]
 """Takes a file's name and a range of its bytes, or None for all. Gives those bytes, and the file's whole size."""
@@ -21,9 +20,7 @@ _MAX_HEADER_BYTES = 100_000_000
 _LEAD_BYTES = 32
 
 
-def write_outline(
-    source: str, files: Collection[str], read: Read, folder: Path, check: Callable[[Path], object], wanted: FileFilter
-) -> None:
+def write_outline(source: str, files: Collection[str], read: Read, folder: Path, job: FetchJob) -> None:
     """A pickle has no header, and is left empty."""
 
     def copy(name: str, advance: object) -> None:
@@ -36,7 +33,7 @@ def write_outline(
         else:
             path.write_bytes(b"" if name.endswith(".bin") else read(name, None)[0])
 
-    download(RemoteFiles(source, files, lambda name: 0, copy), folder, lambda size: None, check, no_progress, wanted)
+    download(RemoteFiles(source, files, lambda name: 0, copy), folder, lambda size: None, job)
 
 
 def _copy_header(name: str, read: Read, path: Path) -> None:

@@ -6,7 +6,7 @@ A folder has no commits, so a fingerprint of its files' ETags stands in for one.
 import hashlib
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,10 +17,8 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, NoCredentialsError, ParamValidationError, PartialCredentialsError
 
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_engine.loading.sources.cache import WeightCache
-from hotseat_engine.loading.sources.download import MODEL, Advance, FileFilter, RemoteFiles, disk_error, download
+from hotseat_engine.loading.sources.download import Advance, FetchJob, FileFilter, RemoteFiles, disk_error, download
 from hotseat_engine.loading.sources.outline import write_outline
-from hotseat_engine.spec.prepared import OnProgress
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -30,33 +28,26 @@ logger = logging.getLogger(__name__)
 _FILES = "files"
 
 
-def fetch(
-    source: str,
-    commit: str | None,
-    cache: WeightCache,
-    check: Callable[[Path], object],
-    report: OnProgress,
-    wanted: FileFilter = MODEL,
-) -> tuple[Path, str]:
+def fetch(source: str, commit: str | None, job: FetchJob) -> tuple[Path, str]:
     """The model's folder and its fingerprint. Given a fingerprint, it never fetches other files than those."""
 
     def complete_in(entry: Path) -> Path | None:
-        return entry / _FILES if wanted.is_complete(entry / _FILES) else None
+        return entry / _FILES if job.wanted.is_complete(entry / _FILES) else None
 
     try:
-        with _as_model_errors(source, cache.root):
-            if commit and (folder := complete_in(cache.hold(source, commit))):
+        with _as_model_errors(source, job.cache.root):
+            if commit and (folder := complete_in(job.cache.hold(source, commit))):
                 return folder, commit
-            return _list_and_download(source, commit, cache, check, report, wanted)
+            return _list_and_download(source, commit, job)
     except ModelError as error:
-        may_fall_back = error.transient and cache.offline_fallback and commit is None
-        if not (may_fall_back and (found := cache.find(source, complete_in))):
+        may_fall_back = error.transient and job.cache.offline_fallback and commit is None
+        if not (may_fall_back and (found := job.cache.find(source, complete_in))):
             raise
         logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
         return found
 
 
-def outline(source: str, folder: Path, check: Callable[[Path], object], wanted: FileFilter) -> str:
+def outline(source: str, folder: Path, job: FetchJob) -> str:
     """Writes an outline in the folder, and gives its fingerprint."""
 
     def read(name: str, span: range | None) -> tuple[bytes, int]:
@@ -70,8 +61,8 @@ def outline(source: str, folder: Path, check: Callable[[Path], object], wanted: 
     with _as_model_errors(source, folder):
         client, bucket, prefix = _connect(source)
         listed = _list(client, bucket, prefix)
-        fingerprint = _fingerprint(source, listed, wanted)
-        write_outline(source, listed, read, folder, check, wanted)
+        fingerprint = _fingerprint(source, listed, job.wanted)
+        write_outline(source, listed, read, folder, job)
     return fingerprint
 
 
@@ -92,21 +83,14 @@ def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: FileFi
     return hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
 
 
-def _list_and_download(
-    source: str,
-    pinned: str | None,
-    cache: WeightCache,
-    check: Callable[[Path], object],
-    report: OnProgress,
-    wanted: FileFilter,
-) -> tuple[Path, str]:
+def _list_and_download(source: str, pinned: str | None, job: FetchJob) -> tuple[Path, str]:
     client, bucket, prefix = _connect(source)
     listed = _list(client, bucket, prefix)
-    commit = _fingerprint(source, listed, wanted)
+    commit = _fingerprint(source, listed, job.wanted)
     if pinned and commit != pinned:
         advice = "Change rollout.nonce to move every replica to the new ones."
         raise ModelError("ModelNotFound", f"The files at {source} have changed since this revision began. {advice}")
-    entry = cache.hold(source, commit)
+    entry = job.cache.hold(source, commit)
     folder, parts = entry / _FILES, entry / "parts"
 
     def get(name: str, advance: Advance) -> None:
@@ -117,12 +101,12 @@ def _list_and_download(
             raise ModelError("StorageUnreachable", f"{name} at {source} was overwritten during the download.")
         (parts / name).rename(folder / name)
 
-    with cache.downloading(entry):
+    with job.cache.downloading(entry):
         shutil.rmtree(parts, ignore_errors=True)
         parts.mkdir()
         folder.mkdir(exist_ok=True)
         remote = RemoteFiles(source, listed, lambda name: listed[name][1], get)
-        download(remote, folder, lambda size: cache.make_room(entry, size), check, report, wanted)
+        download(remote, folder, lambda size: job.cache.make_room(entry, size), job)
     return folder, commit
 
 
@@ -134,9 +118,8 @@ def _list(client: "S3Client", bucket: str, prefix: str) -> dict[str, tuple[str, 
             files[item["Key"].removeprefix(prefix)] = (item["ETag"].strip('"'), item["Size"])
         for inner in (each["Prefix"] for each in page.get("CommonPrefixes", ())):
             if inner.endswith("_Pooling/"):
-                files |= {
-                    inner.removeprefix(prefix) + name: facts for name, facts in _list(client, bucket, inner).items()
-                }
+                for name, facts in _list(client, bucket, inner).items():
+                    files[inner.removeprefix(prefix) + name] = facts
     return files
 
 
@@ -152,14 +135,11 @@ def _as_model_errors(source: str, disk: Path) -> Iterator[None]:
     except ParamValidationError:
         raise ModelError("ModelNotFound", f"{source} has no valid bucket name. Write s3://BUCKET/FOLDER.") from None
     except Exception as error:  # boto3, its transfer library and urllib3 each have their own
-        status = (
-            error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(error, ClientError) else 0
-        )
+        status = isinstance(error, ClientError) and error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         if status == 404:
             raise ModelError("ModelNotFound", f"{source} does not exist. {one_line(error)}.") from None
         if status in (400, 401, 403):
-            raise ModelError(
-                "AccessDenied", f"S3 refuses access to {source}. {one_line(error)}. Check {keys}."
-            ) from None
+            problem = f"S3 refuses access to {source}. {one_line(error)}. Check {keys}."
+            raise ModelError("AccessDenied", problem) from None
         unreachable = ModelError("StorageUnreachable", f"S3 cannot be reached to fetch {source}: {one_line(error)}.")
         raise disk_error(error, disk) or unreachable from None
