@@ -48,4 +48,4 @@ def test_ranks_hold_each_row_and_column_once_and_only_kv_heads_more_often(ranks)
             divided.add(key)
     in_layers = {f"{layer}.{key}" for layer in (0, 1) for key in ("qkv", "out", "up", "down")}
     assert divided == {"embedding", "head", *in_layers}
-    assert [state.kv_heads for state in shards[-1].layer_states()] == [1, 1]
+    assert [layer.mixer.state(ranks).kv_heads for layer in config.layers] == [1, 1]

@@ -151,7 +151,7 @@ def test_eviction_takes_the_longest_unused_and_the_ends_of_sequences_first():
     pool.release(first)
     pool.release(second)
     assert pool.take(1) == first[1:]
-    assert (pool.find(b"start"), b"end" in pool) == (first[0], False)
+    assert pool.by_hash == {b"start": first[0], b"other": second[0]}
     assert not pool.can_take(2, shared=second)
     assert pool.num_free == 2
 
@@ -178,7 +178,7 @@ def test_a_prefix_hit_needs_only_the_last_window_in_a_windowed_group():
 def test_a_prefix_hit_is_a_length_that_every_group_can_resume_at():
     scheduler, text = make([40, 40], 1, token_budget=16, windows=(0, 32)), list(range(320))
     read_through(scheduler, first := Sequence(0, text[:]))
-    full, windowed = (group.pool._by_hash for group in scheduler._cache._groups)
+    full, windowed = (group.pool.by_hash for group in scheduler._cache._groups)
     del full[first.hashes[15]], windowed[first.hashes[13]]
     assert read_through(scheduler, Sequence(1, [*text, 0])) == 13 * BLOCK_SIZE
 

@@ -18,8 +18,7 @@ from hotseat_engine.adapters.registry import AdapterRegistry
 from hotseat_engine.api.errors import ModelError, size_text
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Sample, Stats
-from hotseat_engine.decoding.generation import Generation
-from hotseat_engine.decoding.grammar_masks import await_masks
+from hotseat_engine.decoding.generation import Generation, await_masks
 from hotseat_engine.decoding.sampling.batch import Draw, sample
 from hotseat_engine.decoding.sampling.device import DevicePicks
 from hotseat_engine.decoding.sampling.matcher import Matchers

@@ -3,11 +3,13 @@
 import json
 import secrets
 import time
+from collections.abc import Iterable
+from concurrent import futures
 
 from torch import Tensor
 
-from hotseat_engine.adapters.registry import NO_ADAPTER, Adapter
-from hotseat_engine.api.errors import RequestError
+from hotseat_engine.adapters.registry import Adapter
+from hotseat_engine.api.errors import RequestError, one_line
 from hotseat_engine.api.request import Delta, FinishReason, Request, Sample
 from hotseat_engine.decoding.output import OutputProcessor
 from hotseat_engine.decoding.sampling.batch import Draw, score
@@ -21,16 +23,14 @@ from hotseat_engine.tokenization.tokenizer import Tokenizer
 # Banned strings may leave the model nothing to say. A request gets this many rewinds, and some more for each token.
 _REWINDS = 256
 _REWINDS_PER_TOKEN = 16
+# A step waits this long for the masks of grammars. A request whose mask takes longer sits the step out.
+_MASK_SECONDS = 0.005
+_IDLE_SECONDS = 0.02
 
 
 class Generation:
     def __init__(
-        self,
-        request: Request,
-        prepared: Prepared,
-        tokenizer: Tokenizer,
-        matchers: Matchers,
-        adapter: Adapter = NO_ADAPTER,
+        self, request: Request, prepared: Prepared, tokenizer: Tokenizer, matchers: Matchers, adapter: Adapter
     ) -> None:
         params, config = request.params, prepared.config
         # A soft prompt's tokens are numbered on from the vocabulary's.
@@ -176,3 +176,24 @@ class Generation:
             prompt_samples=prompt_samples,
             queue_seconds=self._queue_seconds or 0.0,
         )
+
+
+def await_masks(generations: Iterable[Generation], is_idle: bool) -> list[Delta]:
+    """Pauses the requests whose masks are not ready, and returns a failure for each whose grammar has failed.
+
+    Matchers work out the masks on other threads, so that a slow grammar does not hold up a step. An engine that
+    `is_idle` had nothing else to compute, so it waits longer and does not spin.
+    """
+    masks = {each.matcher.allowed: each for each in generations if each.matcher is not None}
+    if not masks:
+        return []
+    futures.wait([mask for mask, each in masks.items() if not each.sequence.paused], _MASK_SECONDS)
+    if is_idle:
+        futures.wait([mask for mask in masks if not mask.done()], _IDLE_SECONDS, futures.FIRST_COMPLETED)
+    failures = []
+    for mask, generation in masks.items():
+        generation.sequence.paused = not mask.done()
+        if not generation.sequence.paused and (error := mask.exception()):
+            problem = RequestError(f"The grammar cannot be followed: {one_line(error)}.", "grammar")
+            failures.append(generation.fail(problem))
+    return failures

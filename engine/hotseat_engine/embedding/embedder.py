@@ -1,6 +1,5 @@
 """A loaded embedding model. Each step reads as many whole texts as fit, laid end to end with no padding."""
 
-import itertools
 import logging
 import time
 
@@ -37,8 +36,9 @@ class Embedder:
         self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
         # Requests and their times of arrival, by priority and then in order of arrival.
         self._waiting: dict[int, dict[int, tuple[Request, float]]] = {}
-        self.add(Request(0, [0, 0], SamplingParams()))
         self._counts = Stats()
+        # A first text warms the model up, and is not counted.
+        self.add(Request(0, [0, 0], SamplingParams()))
         if self.step()[0].embedding is None:
             problem = f"The model's output is not a number. Its weights are corrupt, or overflow {plan.dtype}."
             raise ModelError("BadWeights", problem)
@@ -89,29 +89,22 @@ class Embedder:
         finite = vectors.isfinite().all(1).tolist()
         for chunk, arrived, vector, is_finite in zip(chunks, arrivals, vectors.numpy(), finite, strict=True):
             self.abort(chunk.sequence_id)
-            done = Delta(
-                chunk.sequence_id, None, "", "stop", 0, queue_seconds=began - arrived, embedding=vector.tobytes()
-            )
+            waited = began - arrived
+            done = Delta(chunk.sequence_id, None, "", "stop", 0, queue_seconds=waited, embedding=vector.tobytes())
             deltas.append(done if is_finite else Delta.failure(chunk.sequence_id, None))
         return deltas
 
     def _next_texts(self) -> tuple[list[Chunk], list[float]]:
         plan, chunks, arrivals, tokens, blocks = self.prepared.plan, list[Chunk](), [], 0, 0
-        for request, arrived in itertools.chain.from_iterable(
-            self._waiting[key].values() for key in sorted(self._waiting)
-        ):
+        for request, arrived in (each for key in sorted(self._waiting) for each in self._waiting[key].values()):
             length = len(request.prompt)
             own = range(blocks, blocks + blocks_for(length))
             tokens, blocks = tokens + length, own.stop
-            is_full = (
-                tokens > plan.max_num_batched_tokens or blocks > plan.num_blocks or len(chunks) == plan.max_num_seqs
-            )
-            if chunks and is_full:
+            has_room = tokens <= plan.max_num_batched_tokens and blocks <= plan.num_blocks
+            if chunks and (not has_room or len(chunks) == plan.max_num_seqs):
                 break
             wanted = {"first": range(1), "last": range(length - 1, length)}.get(self._pooling.mode, range(length))
-            chunks.append(
-                Chunk(sequence_id=request.id, start=0, tokens=request.prompt, blocks=[list(own)], scored=wanted)
-            )
+            chunks += [Chunk(sequence_id=request.id, start=0, tokens=request.prompt, blocks=[[*own]], scored=wanted)]
             arrivals.append(arrived)
         return chunks, arrivals
 

@@ -1,6 +1,7 @@
 """Owns one rank's part of the model and of its KV cache, and turns steps into logits."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -126,7 +127,7 @@ class Runner:
             from hotseat_engine.models.transformers_backend.model import TransformersModel  # it is slow to import
 
             return TransformersModel(config, folder, kernels, plan.torch_compile, on_loaded)
-        with WeightLoader(CheckpointWeights(folder, config), kernels, shard, plan.int8, on_loaded) as weights:
+        with closing(WeightLoader(CheckpointWeights(folder, config), kernels, shard, plan.int8, on_loaded)) as weights:
             return Decoder(config, weights, kernels, self._group, plan.max_model_len)
 
     def _new_caches(self, plan: CachePlan) -> list[LayerCache]:

@@ -19,7 +19,7 @@ _PIECE_BYTES = 4 << 20
 
 
 class WeightLoader:
-    """The decoder's `WeightSource`. Use it as a context manager, which ends its threads."""
+    """The decoder's `WeightSource`. It has threads until it is closed."""
 
     def __init__(
         self, stored: CheckpointWeights, kernels: Kernels, shard: Shard, int8: bool, on_loaded: Callable[[int], None]
@@ -29,10 +29,7 @@ class WeightLoader:
         self._int8, self._on_loaded = int8, on_loaded
         self._threads = ThreadPoolExecutor(_COPY_THREADS, "upload")
 
-    def __enter__(self) -> "WeightLoader":
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._threads.shutdown()
 
     def linear(self, weight: WeightSpec) -> Linear:

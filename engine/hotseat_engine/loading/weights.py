@@ -79,9 +79,8 @@ class CheckpointWeights:
             for _, part in self._all_parts(weight) if weight.column_segment else ():
                 if problem := part.sharding_problem(weight.shape[1], shards):
                     advice = "Use engine.pipelineParallelSize, or another checkpoint."
-                    raise ModelError(
-                        "UnsupportedModel", f"tensorParallelSize {shards} cannot cut this model: {problem}. {advice}"
-                    )
+                    problem = f"tensorParallelSize {shards} cannot cut this model: {problem}."
+                    raise ModelError("UnsupportedModel", f"{problem} {advice}")
 
     def _match(self) -> None:
         config, tensors = self.config, self._tensors

@@ -38,18 +38,13 @@ class BlockPool:
         # A stack, so that memory which was touched before is used again ahead of memory that never was.
         self._blank = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._by_hash: dict[bytes, int] = {}
+        self.by_hash: dict[bytes, int] = {}
+        """The full blocks that a prefix hit can use, whether or not they are free."""
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
-
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._by_hash
-
-    def find(self, name: bytes) -> int:
-        return self._by_hash[name]
 
     def can_take(self, count: int, shared: Sequence[int] = ()) -> bool:
         return count + sum(block in self._evictable for block in shared) <= self.num_free
@@ -64,9 +59,9 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, name: bytes) -> None:
-        """Lets `find` return a block that is full, unless another has the same content."""
-        if name not in self._by_hash:
-            self._by_hash[name] = block
+        """Enters a full block in `by_hash`, unless another has the same content."""
+        if name not in self.by_hash:
+            self.by_hash[name] = block
             self._hash_of[block] = name
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -82,5 +77,5 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(block)]
+        del self.by_hash[self._hash_of.pop(block)]
         return block

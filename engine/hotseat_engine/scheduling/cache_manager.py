@@ -39,7 +39,7 @@ class CacheManager:
         count, wanted = num_cached // BLOCK_SIZE, []
         for group in self._groups:
             first = group.state.first_block(num_cached)
-            shared = [group.pool.find(name) for name in sequence.hashes[first:count]]
+            shared = [group.pool.by_hash[name] for name in sequence.hashes[first:count]]
             new = group.table_length(first, sequence.length) - count
             if not group.pool.can_take(new, shared):
                 return False
@@ -102,7 +102,7 @@ class _PagedGroup:
         """The most leading blocks after which a sequence can resume, because all that it would read are cached."""
         longest = run_start = 0
         for index in range(max_blocks):
-            if hashes[index] not in self.pool:
+            if hashes[index] not in self.pool.by_hash:
                 if not self.state.window:
                     break
                 run_start = index + 1

@@ -28,18 +28,14 @@ class Scheduler:
         self._token_budget = token_budget
         # Both lists are in order of priority.
         self._waiting: list[Sequence] = []
-        self._running: list[Sequence] = []
-
-    @property
-    def running(self) -> list[Sequence]:
-        return self._running
+        self.running: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self._waiting, sequence, key=lambda each: (each.priority, each.id))
 
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence that finished or was aborted."""
-        (self._running if sequence.tables else self._waiting).remove(sequence)
+        (self.running if sequence.tables else self._waiting).remove(sequence)
         self._cache.free(sequence)
 
     def recompute(self, sequence: Sequence) -> None:
@@ -57,11 +53,11 @@ class Scheduler:
         budget, score_budget, place = self._token_budget, MAX_SCORED_TOKENS, 0
         newcomer = self._first_waiting()
         while budget > 0:
-            if newcomer and (place == len(self._running) or newcomer.priority < self._running[place].priority):
+            if newcomer and (place == len(self.running) or newcomer.priority < self.running[place].priority):
                 newcomer = self._first_waiting() if self._admit(newcomer, place) else None
-            if place == len(self._running):
+            if place == len(self.running):
                 break
-            sequence, preemptions = self._running[place], self.counts.preemptions
+            sequence, preemptions = self.running[place], self.counts.preemptions
             if not self._allocate(sequence):
                 break
             # A step that had to preempt has no room for newcomers.
@@ -89,14 +85,14 @@ class Scheduler:
 
     def restart(self) -> None:
         """For a step that was scheduled but not run: forgets the cache's content, and queues every sequence again."""
-        while self._running:
+        while self.running:
             self._preempt()
         self._cache.clear()
 
     def stats(self) -> Stats:
         return replace(
             self.counts,
-            running=len(self._running),
+            running=len(self.running),
             waiting=len(self._waiting),
             cache_usage=self._cache.usage(),
             step_tokens=self.num_scheduled,
@@ -110,10 +106,10 @@ class Scheduler:
         # Tokens whose logits are wanted must be computed, and the last token's logits always are.
         reusable = sequence.to_score.start if sequence.to_score else sequence.length - 1
         cache = self._cache
-        while len(self._running) >= self._max_sequences or not cache.admit(
+        while len(self.running) >= self._max_sequences or not cache.admit(
             sequence, cache.match_prefix(sequence, reusable)
         ):
-            if place == len(self._running):
+            if place == len(self.running):
                 return False
             self._preempt()
         if sequence.num_cached is None:
@@ -121,7 +117,7 @@ class Scheduler:
             self.counts.prompt_tokens += len(sequence.tokens)
             self.counts.cached_tokens += sequence.num_cached
         self._waiting.remove(sequence)
-        self._running.insert(place, sequence)
+        self.running.insert(place, sequence)
         return True
 
     def _allocate(self, sequence: Sequence) -> bool:
@@ -132,7 +128,7 @@ class Scheduler:
         return True
 
     def _preempt(self) -> Sequence:
-        last = self._running.pop()
+        last = self.running.pop()
         self._cache.free(last)
         self.add(last)
         self.counts.preemptions += 1
@@ -140,9 +136,9 @@ class Scheduler:
 
     def _share(self, place: int, budget: int) -> int:
         """A prompt leaves a token of the budget for each decoding sequence behind it, up to half of the budget."""
-        if self._running[place].is_decoding:
+        if self.running[place].is_decoding:
             return budget
-        return budget - min(sum(each.is_decoding for each in self._running[place + 1 :]), budget // 2)
+        return budget - min(sum(each.is_decoding for each in self.running[place + 1 :]), budget // 2)
 
     def _next_chunk(self, sequence: Sequence, budget: int, score_budget: int) -> Chunk:
         start, wanted = sequence.num_computed, sequence.to_score

@@ -50,16 +50,6 @@ class Quantization(Struct, frozen=True, kw_only=True):
         return outputs * (inputs * self.bits // 8 + self.group_bytes * groups) + 4 * inputs * self.act_order
 
 
-class LearnedPositions(Struct, frozen=True, kw_only=True):
-    """A table of position embeddings, which are added to those of the tokens."""
-
-    module: str
-    offset: int = 0
-    """RoBERTa's table starts with this many unused rows."""
-    token_types_module: str | None = None
-    """BERT's table of token types. Every token has the first type."""
-
-
 class TransformersCode(Struct, frozen=True, kw_only=True):
     """What the trial run found out about a model that runs on the transformers back end."""
 
@@ -81,7 +71,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     embedding_module: str = "embed_tokens"
     head_module: str = "lm_head"
     embedding_scale: float = 1.0
-    positions: LearnedPositions | None = None
+    positions: WeightSpec | None = None
+    """A table of learned position embeddings, which are added to those of the tokens."""
     post_norm: bool = False
     """As in BERT, a norm's output also replaces the residual stream."""
     logit_soft_cap: float = 0.0
@@ -120,7 +111,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             return {}
         weights = [self.embedding()]
         if self.positions is not None:
-            weights.append(self._positions_table(self.positions))
+            # An embedding model may allow fewer tokens than it has positions for.
+            shape = (self.max_positions, self.hidden_size)
+            weights.append(replace(self.positions, shape=shape, has_spare_rows=self.pooling is not None))
         if not self.tied_head and self.pooling is None:
             weights.append(self.head())
         for index, layer in enumerate(self.layers):
@@ -151,7 +144,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def activation_size(self) -> int:
         """About how many numbers each token of a step takes, in the layer that needs the most."""
-        return max(layer.activation_size(self.hidden_size) for layer in self.layers)
+        size = self.hidden_size
+        return max(layer.mixer.activation_size(size) + layer.mlp.activation_size(size) for layer in self.layers)
 
     def is_valid(self) -> bool:
         has_sizes = min(len(self.layers), self.max_positions, self.vocab_size) > 0
@@ -159,17 +153,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def _vocabulary_matrix(self, key: str, module: str) -> WeightSpec:
         return linear(key, [module], outputs=[Segment(self.vocab_size)], inputs=self.hidden_size)
-
-    def _positions_table(self, positions: LearnedPositions) -> WeightSpec:
-        return WeightSpec(
-            key=POSITIONS,
-            shape=(self.max_positions, self.hidden_size),
-            names=(f"{positions.module}.weight",),
-            added_row=positions.token_types_module and f"{positions.token_types_module}.weight",
-            skipped_rows=positions.offset,
-            # An embedding model may allow fewer tokens than it has positions for.
-            has_spare_rows=self.pooling is not None,
-        )
 
 
 def unsupported(what: str) -> ModelError:

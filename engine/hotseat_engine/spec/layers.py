@@ -10,7 +10,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.spec.rope import Rope
 from hotseat_engine.spec.state import PagedKV
 from hotseat_engine.spec.weights import Segment, WeightSpec, linear
 
@@ -28,6 +27,30 @@ class NormSpec(Struct, frozen=True, kw_only=True):
     def weight(self, key: str, size: int) -> WeightSpec:
         names = (f"{self.module}.weight",)
         return WeightSpec(key=key, shape=(size,), names=names, has_bias=self.layer_norm, unit_offset=self.unit_offset)
+
+
+class Rope(Struct, frozen=True):
+    """Rotary position embeddings."""
+
+    theta: float
+    partial_rotary_factor: float = 1.0
+    """The fraction of each head that is rotated."""
+    factor: float = 1.0
+    """Divides the frequencies."""
+    wavelength_band: tuple[float, float] | None = None
+    """Llama 3's scaling: wavelengths below this band are not scaled, and those within it only in part."""
+    yarn_ramp: tuple[float, float] | None = None
+    """YaRN: pairs of elements whose index is below this range are not scaled, and those within it only in part."""
+    long_threshold: int | None = None
+    """Long RoPE: a sequence of more tokens than this uses `long_factors` for all of them, and else `short_factors`."""
+    short_factors: tuple[float, ...] = ()
+    """For each pair of elements, what divides its frequency."""
+    long_factors: tuple[float, ...] = ()
+    attention_factor: float = 1.0
+    """Multiplies the cosines and sines."""
+
+    def rotary_size(self, head_size: int) -> int:
+        return int(head_size * self.partial_rotary_factor)
 
 
 class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -60,11 +83,12 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     def weights(self, hidden_size: int) -> list[WeightSpec]:
         queries, keys = self.query_segment, self.kv_segment
-        qkv = linear("qkv", self.qkv_modules, outputs=[queries, keys, keys], inputs=hidden_size, has_bias=self.qkv_bias)
-        out = linear("out", [self.out_module], outputs=hidden_size, inputs=queries, has_bias=self.out_bias)
+        qkv = linear("qkv", self.qkv_modules, outputs=[queries, keys, keys], inputs=hidden_size)
+        out = linear("out", [self.out_module], outputs=hidden_size, inputs=queries)
         norms = zip(("query_norm", "key_norm"), self.qk_norms or (), strict=False)
         return [
-            *(replace(weight, transposed=self.transposed) for weight in (qkv, out)),
+            replace(qkv, has_bias=self.qkv_bias, transposed=self.transposed),
+            replace(out, has_bias=self.out_bias, transposed=self.transposed),
             *(norm.weight(key, self.head_size) for key, norm in norms),
         ]
 
@@ -173,6 +197,3 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     def weights(self, hidden_size: int) -> list[WeightSpec]:
         norms = [norm.weight(key, hidden_size) for key, norm in self.norms().items()]
         return [*norms, *self.mixer.weights(hidden_size), *self.mlp.weights(hidden_size)]
-
-    def activation_size(self, hidden_size: int) -> int:
-        return self.mixer.activation_size(hidden_size) + self.mlp.activation_size(hidden_size)

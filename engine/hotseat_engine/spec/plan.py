@@ -239,7 +239,8 @@ def _plan_cache(
 ) -> CachePlan:
     """A cache of `room` bytes, unless the user set its size or a context that needs more."""
     length, max_sequences = max_model_len or config.max_positions, settings.max_num_seqs
-    states, stages = shards[0].layer_states(), [shard.layers for shard in shards]
+    states = [layer.mixer.state(settings.tensor_parallel_size) for layer in config.layers]
+    stages = [shard.layers for shard in shards]
     if config.pooling:
         # Each text is read in one step, so every layer can reuse the blocks of the layer before it.
         shared = CachePlan.for_layers([replace(states[0], window=0)], stages, item_bytes, step_tokens)

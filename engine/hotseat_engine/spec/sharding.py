@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_engine.spec.state import PagedKV
 from hotseat_engine.spec.weights import Segment, WeightSpec
 
 
@@ -39,10 +38,6 @@ class Shard:
         count = len(self.config.layers)
         return range(count * self.stage // self.stages, count * (self.stage + 1) // self.stages)
 
-    def layer_states(self) -> list[PagedKV]:
-        """For each layer of the whole model, the part of its state that a rank in its stage keeps."""
-        return [layer.mixer.state(self.tensor_size) for layer in self.config.layers]
-
     def units(self, segment: Segment) -> range:
         """This rank's units of a segment, such as its heads."""
         return segment.units_of(self.tensor_rank, self.tensor_size)
@@ -76,9 +71,8 @@ class Shard:
         """Raises ModelError unless the model can be sharded like this."""
         config = self.config
         if self.tensor_size * self.stages > 1 and config.pooling is not None:
-            raise ModelError(
-                "UnsupportedModel", "An embedding model runs on one device. Give it more replicas instead."
-            )
+            problem = "An embedding model runs on one device. Give it more replicas instead."
+            raise ModelError("UnsupportedModel", problem)
         if self.stages > len(config.layers):
             problem = f"pipelineParallelSize is {self.stages}, but the model has only {len(config.layers)} layers."
             raise ModelError("BadConfig", problem)

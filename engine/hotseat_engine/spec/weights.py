@@ -109,28 +109,16 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
         )
 
 
-def linear(
-    key: str,
-    modules: Sequence[str],
-    *,
-    outputs: int | Sequence[Segment],
-    inputs: int | Segment,
-    has_bias: bool = False,
-    transposed: bool = False,
-) -> WeightSpec:
+def linear(key: str, modules: Sequence[str], *, outputs: int | Sequence[Segment], inputs: int | Segment) -> WeightSpec:
     """The matrix of a linear layer, which the checkpoint has as these modules. Ranks divide what is in segments."""
+    rows = outputs if isinstance(outputs, int) else sum(segment.size for segment in outputs)
     return WeightSpec(
         key=key,
-        shape=(
-            outputs if isinstance(outputs, int) else sum(segment.size for segment in outputs),
-            inputs if isinstance(inputs, int) else inputs.size,
-        ),
+        shape=(rows, inputs if isinstance(inputs, int) else inputs.size),
         names=tuple(f"{module}.weight" for module in modules),
-        has_bias=has_bias,
         row_segments=() if isinstance(outputs, int) else tuple(outputs),
         column_segment=None if isinstance(inputs, int) else inputs,
         quantizable=True,
         takes_int8=True,
         takes_lora=True,
-        transposed=transposed,
     )

@@ -36,9 +36,8 @@ def read_tensors(path: Path) -> list[StoredTensor]:
     except OSError as error:
         raise ModelError("BadWeights", f"The weights file {path} cannot be read: {error.strerror or error}.") from None
     except SafetensorError as error:
-        raise ModelError(
-            "BadWeights", f"The weights file {path} is truncated or corrupt ({one_line(error)})."
-        ) from None
+        problem = f"The weights file {path} is truncated or corrupt ({one_line(error)})."
+        raise ModelError("BadWeights", problem) from None
 
 
 def _safetensors(path: Path) -> list[StoredTensor]:
@@ -66,21 +65,19 @@ def _map(path: Path, data: int, entry: Mapping[str, Any]) -> Tensor:
 
 
 def _pickled(path: Path) -> list[StoredTensor]:
+    @functools.cache
     def load(device: str) -> Any:
         return torch.load(path, device, weights_only=True, mmap=zipfile.is_zipfile(path))
 
     def view(name: str) -> Tensor:
-        tensor: Tensor = loaded()[name]
+        tensor: Tensor = load("cpu")[name]
         return tensor.detach()
 
-    loaded = functools.cache(lambda: load("cpu"))
     names = {dtype: name for name, dtype in _DTYPES.items()}
     try:
         return [
-            StoredTensor(
-                name, tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype)), functools.partial(view, name)
-            )
-            for name, tensor in load("meta").items()
+            StoredTensor(name, tuple(each.shape), names.get(each.dtype, str(each.dtype)), functools.partial(view, name))
+            for name, each in load("meta").items()
         ]
     except Exception as error:  # unpickling can raise anything
         problem = f"is corrupt, or holds more than tensors ({type(error).__name__})"

@@ -17,8 +17,8 @@ def is_s3(source: str) -> bool:
 
 def local_folder(source: str) -> Path | None:
     """The folder that a source names, which need not exist, or None for one that must be downloaded."""
-    if claim := split_pvc_source(source):
-        return Path(PVC_MOUNT_FOLDER, *claim)
+    if pvc := split_pvc_source(source):
+        return Path(PVC_MOUNT_FOLDER, *pvc)
     if is_s3(source):
         return None
     if "://" in source:

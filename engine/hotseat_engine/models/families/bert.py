@@ -3,8 +3,9 @@
 from typing import Any
 
 from hotseat_engine.models.families import common
-from hotseat_engine.spec.config import LearnedPositions, ModelConfig, unsupported
+from hotseat_engine.spec.config import POSITIONS, ModelConfig, unsupported
 from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
+from hotseat_engine.spec.weights import WeightSpec
 
 
 def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
@@ -38,23 +39,28 @@ def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
     outputs = [norm(f"encoder.layer.{layer}.output") for layer in range(config.num_hidden_layers)]
     *mixer_norms, final_norm = norm("embeddings"), *outputs
     mlp_norm = norm("encoder.layer.{layer}.attention.output")
+    max_positions = config.max_position_embeddings - position_offset
     return ModelConfig(
         family=config.model_type,
         vocab_size=config.vocab_size,
-        max_positions=config.max_position_embeddings - position_offset,
+        max_positions=max_positions,
         hidden_size=config.hidden_size,
         layers=tuple(LayerSpec(mixer_norm=each, mixer=attention, mlp_norm=mlp_norm, mlp=mlp) for each in mixer_norms),
         final_norm=final_norm,
         tied_head=True,
         embedding_module="embeddings.word_embeddings",
-        positions=LearnedPositions(
-            module="embeddings.position_embeddings",
-            offset=position_offset,
-            token_types_module="embeddings.token_type_embeddings",
+        positions=WeightSpec(
+            key=POSITIONS,
+            shape=(max_positions, config.hidden_size),
+            names=("embeddings.position_embeddings.weight",),
+            skipped_rows=position_offset,
+            # Every token is of the first type.
+            added_row="embeddings.token_type_embeddings.weight",
         ),
         post_norm=True,
     )
 
 
 def read_roberta(config: Any) -> ModelConfig:
+    """Its positions start after the padding token's id."""
     return read_bert(config, position_offset=config.pad_token_id + 1)

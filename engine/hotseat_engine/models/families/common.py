@@ -76,6 +76,7 @@ def llama_like(
     mixer_norm = NormSpec(module="layers.{layer}.input_layernorm", eps=config.rms_norm_eps)
     mlp_norm = replace(mixer_norm, module="layers.{layer}.post_attention_layernorm")
     blocks = zip(mixers, mlps if isinstance(mlps, list) else [mlps] * config.num_hidden_layers, strict=True)
+    layers = (LayerSpec(mixer_norm=mixer_norm, mixer=mixer, mlp_norm=mlp_norm, mlp=mlp) for mixer, mlp in blocks)
     rope, positions = rope or config.rope_parameters, config.max_position_embeddings
     if rope.get("rope_type") == "yarn":
         # Qwen's instructions for a longer context add the scaling, and leave the limit as it was.
@@ -85,9 +86,7 @@ def llama_like(
         vocab_size=config.vocab_size,
         max_positions=positions,
         hidden_size=config.hidden_size,
-        layers=tuple(
-            LayerSpec(mixer_norm=mixer_norm, mixer=mixer, mlp_norm=mlp_norm, mlp=mlp) for mixer, mlp in blocks
-        ),
+        layers=tuple(layers),
         final_norm=replace(mixer_norm, module="norm"),
         tied_head=bool(config.tie_word_embeddings),
     )

@@ -3,8 +3,9 @@
 from typing import Any
 
 from hotseat_engine.models.families import common
-from hotseat_engine.spec.config import LearnedPositions, ModelConfig
+from hotseat_engine.spec.config import POSITIONS, ModelConfig
 from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
+from hotseat_engine.spec.weights import WeightSpec
 
 
 def read_gpt2(config: Any) -> ModelConfig:
@@ -43,5 +44,5 @@ def read_gpt2(config: Any) -> ModelConfig:
         final_norm=norm("ln_f"),
         tied_head=config.tie_word_embeddings,
         embedding_module="wte",
-        positions=LearnedPositions(module="wpe"),
+        positions=WeightSpec(key=POSITIONS, shape=(config.n_positions, config.n_embd), names=("wpe.weight",)),
     )

@@ -21,13 +21,6 @@ _TOKENS = 3
 _SINKS = ("s_aux", "sinks")
 
 
-class _AttentionCalls:
-    """Travels to attention in the trial run, and collects what each call asks for."""
-
-    def __init__(self) -> None:
-        self.specs: list[AttentionSpec] = []
-
-
 class _UnsupportedFeatureError(Exception):
     """Its text names what the model has that would make it compute something else on our attention."""
 
@@ -95,7 +88,7 @@ def _check_model(model: Any) -> None:
 def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> ModelConfig:
     transformers.AttentionInterface.register(_PROBE, _note_attention)
     transformers.AttentionMaskInterface.register(_PROBE, _note_mask)
-    calls = _AttentionCalls()
+    specs: list[AttentionSpec] = []
     maker: Any = transformers.AutoModelForCausalLM
     try:
         with torch.device("meta"):
@@ -111,17 +104,18 @@ def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> Model
                 module.register_forward_pre_hook(_refuse_convolution)
         ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
         mask = _note_mask() if drops_arguments else ids + 1
-        vars(mask)["hotseat"] = calls
+        # Each call of attention finds `specs.append` among its arguments or on the mask, and records what it asks for.
+        vars(mask)["hotseat"] = record = specs.append
         with torch.no_grad():
-            output = model(input_ids=ids, position_ids=ids, attention_mask=mask, use_cache=False, hotseat=calls)
+            output = model(input_ids=ids, position_ids=ids, attention_mask=mask, use_cache=False, hotseat=record)
     except _UnsupportedFeatureError:
         raise
     except Exception as error:  # the model's code can raise anything
         raise _UnsupportedFeatureError(f"failed a trial run ({one_line(error)})") from None
     text = config.get_text_config()
-    if len(calls.specs) < text.num_hidden_layers:
+    if len(specs) < text.num_hidden_layers:
         raise _UnsupportedFeatureError("layers that do not use the attention interface")
-    if len({(spec.heads, spec.kv_heads, spec.head_size) for spec in calls.specs}) > 1:
+    if len({(spec.heads, spec.kv_heads, spec.head_size) for spec in specs}) > 1:
         raise _UnsupportedFeatureError("heads that differ between layers")
     if not (positions := getattr(text, "max_position_embeddings", None)):
         raise _UnsupportedFeatureError("no max_position_embeddings")
@@ -134,7 +128,7 @@ def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> Model
         vocab_size=min(output.logits.shape[-1], text.vocab_size),
         max_positions=positions,
         hidden_size=text.hidden_size,
-        layers=tuple(LayerSpec(mixer_norm=norm, mixer=spec, mlp_norm=norm, mlp=mlp) for spec in calls.specs),
+        layers=tuple(LayerSpec(mixer_norm=norm, mixer=spec, mlp_norm=norm, mlp=mlp) for spec in specs),
         final_norm=norm,
         tied_head=False,
         transformers=TransformersCode(
@@ -161,7 +155,7 @@ def _note_attention(
 ) -> tuple[Tensor, None]:
     if not (options.get("is_causal") or getattr(module, "is_causal", True)):
         raise _UnsupportedFeatureError("attention that is not causal")
-    if (calls := options.get("hotseat") or getattr(attention_mask, "hotseat", None)) is None:
+    if (record := options.get("hotseat") or getattr(attention_mask, "hotseat", None)) is None:
         raise _DropsArgumentsError("layers that do not pass their arguments on to attention")
     if any(options.get(name) is not None for name in _SINKS):
         raise _UnsupportedFeatureError("attention sinks")
@@ -174,5 +168,5 @@ def _note_attention(
         raise _UnsupportedFeatureError("attention over something else than its tokens")
     heads, kv_heads, head_size = query.shape[1], key.shape[1], query.shape[3]
     window = getattr(attention_mask, "window", options.get("sliding_window") or 0)
-    calls.specs.append(AttentionSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=1.0, window=window))
+    record(AttentionSpec(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=1.0, window=window))
     return query.transpose(1, 2).contiguous(), None
