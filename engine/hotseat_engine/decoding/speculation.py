@@ -5,7 +5,7 @@ step, and a rejected one makes a step a little slower.
 """
 
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Protocol
 
 from hotseat_engine.api.request import Sample
@@ -61,13 +61,14 @@ class NgramProposer:
 class Speculator:
     """Keeps a proposer for each sequence that may have drafts, and shares the draft tokens of a step among them."""
 
-    def __init__(self, max_drafts: int, new_proposer: Callable[[], Proposer] = NgramProposer) -> None:
+    def __init__(self, max_drafts: int) -> None:
         self.num_drafted = self.num_accepted = 0
-        self._max_drafts, self._new_proposer = max_drafts, new_proposer
+        self._max_drafts = max_drafts
         self._proposers: dict[int, tuple[Proposer, int]] = {}
+        """By sequence id, each with the length of the sequence's prompt."""
 
     def add(self, sequence: Sequence) -> None:
-        self._proposers[sequence.id] = self._new_proposer(), len(sequence.tokens)
+        self._proposers[sequence.id] = NgramProposer(), len(sequence.tokens)
 
     def remove(self, sequence: Sequence) -> None:
         self._proposers.pop(sequence.id, None)

@@ -19,9 +19,9 @@ def read_tokenizer(
     """The tokenizer, and its own EOS token if it has one."""
     folder = checkpoint.tokenizer_folder()
     try:
-        loaded = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=_runs_code(checkpoint, model)
-        )
+        # trust_remote_code is passed on only if the tokenizer needs it, since it would import the model's code too.
+        runs_code = model.trust_remote_code and "auto_map" in checkpoint.settings("tokenizer_config.json")
+        loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=runs_code)
         backend = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises bare exceptions
         if "trust_remote_code" in str(error):
@@ -47,11 +47,6 @@ def read_tokenizer(
     if data.chat_template is not None:
         _check_template(data)
     return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
-
-
-def _runs_code(checkpoint: Checkpoint, model: ModelSettings) -> bool:
-    """trust_remote_code is passed on only if the tokenizer needs it, since it would import the model's code too."""
-    return model.trust_remote_code and "auto_map" in checkpoint.settings("tokenizer_config.json")
 
 
 def _read_template(setting: str) -> str:

@@ -12,7 +12,7 @@ from hotseat_engine.models.layers import MIXERS, MLPS
 from hotseat_engine.models.layers.attention import rope_table
 from hotseat_engine.models.layers.base import LayerContext, Linear, Mixer, Mlp, Norm, Project, WeightSource, load_norm
 from hotseat_engine.spec.config import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, ModelConfig
-from hotseat_engine.spec.layers import LayerSpec, Rope
+from hotseat_engine.spec.layers import Rope
 from hotseat_kernels.interface import Kernels
 
 
@@ -48,7 +48,10 @@ class Decoder:
         for index in shard.layers:
             spec = config.layers[index]
             own = {weight.key: weight.in_layer(index) for weight in spec.weights(config.hidden_size)}
-            self._layers.append(_load_layer(spec, LayerContext(kernels, shard, source, own, shared_rope_table)))
+            context = LayerContext(kernels, shard, source, own, shared_rope_table)
+            norms = {key: load_norm(source, norm, own[key]) for key, norm in spec.norms().items()}
+            mixer, mlp = MIXERS[type(spec.mixer)](spec.mixer, context), MLPS[type(spec.mlp)](spec.mlp, context)
+            self._layers.append(_Layer(mixer, mlp, **norms))
         self._final_norm = load_norm(source, config.final_norm, weights[FINAL_NORM]) if shard.is_last_stage else None
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
@@ -101,9 +104,8 @@ class Decoder:
     def _receive(self, rows: Tensor) -> Tensor:
         """The previous stage's states, one for each entry of `rows`."""
         shape, kernels = (len(rows), self._config.hidden_size), self._kernels
-        return self._group.receive_from_previous_stage(
-            torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
-        )
+        states = torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
+        return self._group.receive_from_previous_stage(states)
 
     def _projector(self, lora: LoraBatch | None, choices: Tensor | None) -> Project:
         """Applies linear layers to rows that have these adapters."""
@@ -127,8 +129,3 @@ class Decoder:
         """A block's whole output, from this rank's term of it."""
         x = self._group.all_reduce(x)
         return x if output_norm is None else self._kernels.add_norm(x, None, *output_norm)
-
-
-def _load_layer(spec: LayerSpec, context: LayerContext) -> _Layer:
-    norms = {key: load_norm(context.source, norm, context.weights[key]) for key, norm in spec.norms().items()}
-    return _Layer(MIXERS[type(spec.mixer)](spec.mixer, context), MLPS[type(spec.mlp)](spec.mlp, context), **norms)

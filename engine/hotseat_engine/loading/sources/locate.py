@@ -43,7 +43,8 @@ def model_name(source: str) -> str:
 def check_folder(folder: Path, has_model: bool = True) -> None:
     try:
         if not folder.exists():
-            raise ModelError("ModelNotFound", f"The model folder {folder} does not exist. {_advice(folder)}")
+            advice = f"Did you mean {like}?" if (like := similar_folder(folder)) else "Check the path."
+            raise ModelError("ModelNotFound", f"The model folder {folder} does not exist. {advice}")
         if not folder.is_dir():
             held = "config.json" if has_model else "it"
             raise ModelError("ModelNotFound", f"{folder} is a file. Give the folder that holds {held}.")
@@ -63,7 +64,3 @@ def similar_folder(folder: Path) -> Path | None:
     except OSError:
         return None
     return next((folder.parent / name for name in difflib.get_close_matches(folder.name, names, 1, 0.75)), None)
-
-
-def _advice(folder: Path) -> str:
-    return f"Did you mean {like}?" if (like := similar_folder(folder)) else "Check the path."
