@@ -1,15 +1,18 @@
 """A small Gemma 3, whose sliding-window layers keep only their window."""
 
 import random
+import shutil
 
 import pytest
+import torch
+import transformers
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, SamplingParams
 from hotseat_engine.scheduling.blocks import NO_BLOCK
 from hotseat_kernels import BLOCK_SIZE
 from tests.support.gpu_path import as_on_a_gpu
-from tests.support.models import Oracle, greedy, write_tiny
+from tests.support.models import Oracle, greedy, write_pooling, write_tiny
 
 WINDOW = 64
 LENGTH = 20 * WINDOW
@@ -95,3 +98,12 @@ def test_the_same_bits_under_load(gemma, monkeypatch):
         assert llm.stats().cache_usage == 0
     for name in ("cached_tokens", "preemptions", "accepted_tokens"):
         assert sum(getattr(llm.stats(), name) for llm in engines)
+
+
+def test_an_embedding_models_layers_keep_their_windows_in_their_one_shared_cache(gemma, tmp_path):
+    folder = write_pooling(shutil.copytree(gemma, tmp_path / "model"), {"pooling_mode": "mean"})
+    texts = [text(3 * WINDOW), text(5, 1), text(WINDOW + 9, 2)]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(gemma).model
+    for tokens, vector in zip(texts, LLM(folder, device="cpu").embed(texts), strict=True):
+        expected = theirs(torch.tensor([tokens])).last_hidden_state[0].mean(0)
+        assert vector == pytest.approx(expected.tolist(), abs=1e-3)
