@@ -45,6 +45,8 @@ LOCATIONS = {
     "assignment": ["hotseat_spec.assignment:Assignment"],
     "last good": ["hotseat_spec.status:Release"],
     "server status": ["hotseat_spec.server_status:ServerStatus"],
+    "server phase": ["hotseat_spec.server_status:ServerPhase", "hotseat_spec.server_status:Phase"],
+    "ModelServer phase": ["hotseat_spec.status:Phase"],
     "model settings": ["hotseat_spec.settings:ModelSettings"],
     "engine settings": ["hotseat_spec.settings:EngineSettings"],
 }
@@ -175,8 +177,11 @@ def model_server_fields():
 
 def records():
     """What one process writes for another, which may be of another version."""
-    names = ("server status", "assignment", "last good", "operator config")
-    return {path: traits for name in names for path, traits in _fields(locate(name).model_json_schema(), name).items()}
+    found = {}
+    # The phases are listed apart, because a field that holds one may accept any string.
+    for name in "server status", "server phase", "ModelServer phase", "assignment", "last good", "operator config":
+        found |= _fields(pydantic.TypeAdapter(locate(name)).json_schema(), name)
+    return found
 
 
 def chart_values():
