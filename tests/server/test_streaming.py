@@ -7,6 +7,7 @@ to cut a text at random places.
 import asyncio
 import json
 import random
+import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.apis.app import make_app
 from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.chat.formats import TOOL_CALL_FORMATS
+from hotseat_server.generation.admission import AdmissionQueue
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.generation.prompts import build_prompts
@@ -139,3 +141,20 @@ def test_an_error_after_the_first_token_is_the_last_event_in_the_dialects_shape(
     detail = {"msg": "It died.", "type": "service_unavailable"}
     assert events(kobold)[-1] == {"detail": detail, "token": "", "error": {"message": "It died."}}
     assert kobold.text.split("\n\n")[-2].startswith("event: error\n")
+
+
+def test_a_full_server_refuses_a_large_request_that_would_have_to_wait_for_a_thread():
+    pipeline, may_end = Pipeline(None, None, ServerSettings), threading.Event()
+    pipeline.queue = AdmissionQueue(lambda: 1)
+
+    async def run():
+        busy = asyncio.gather(*(pipeline.threads.run(300_000, may_end.wait) for _ in range(2)))
+        try:
+            async with client_of(pipeline) as client, asyncio.timeout(10):
+                with pipeline.queue.enter(1, 0):
+                    return await client.post("/v1/completions", json={"prompt": "a" * 300_000})
+        finally:
+            may_end.set()
+            await busy
+
+    assert asyncio.run(run()).json()["error"]["code"] == "queue_full"

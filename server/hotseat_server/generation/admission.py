@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from hotseat_server.generation.request import MAX_SEQUENCES
-from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.errors import ApiError
 
 T = TypeVar("T")
@@ -52,10 +51,6 @@ class WorkerThreads:
     def __init__(self) -> None:
         self._large = asyncio.Semaphore(2)
         self._waiting_bytes = 0
-
-    async def run_if_large(self, size_bytes: int, work: Callable[[], T]) -> T:
-        """For work that is in proportion to the body, and for a small body costs less than a thread would."""
-        return await self.run(size_bytes, work) if size_bytes > SMALL_BODY_BYTES else work()
 
     async def run(self, size_bytes: int, work: Callable[[], T]) -> T:
         if size_bytes < _LARGE_BYTES:

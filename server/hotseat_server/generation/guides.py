@@ -1,12 +1,11 @@
 """Structured output: what an answer must match, before it is compiled to a grammar."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hotseat_engine.grammars import Kind
-from hotseat_server.chat.messages import ToolDefinition
+from hotseat_server.chat.messages import Conversation
 from hotseat_server.http.errors import ApiError
 
 MAX_GRAMMAR_LENGTH = 256 << 10
@@ -37,9 +36,11 @@ def with_layout(schema: Schema, whitespace: str = "", lenient: bool = False) -> 
     return {"x-guidance": layout | {"coerce_one_of": True, "lenient": lenient}} | schema
 
 
-def tool_call_guide(tools: Sequence[ToolDefinition], parallel: bool) -> Guide:
+def forced_call_guide(conversation: Conversation) -> Guide | None:
     """Forces calls as bare JSON objects, one to a line. Each schema has its own rule, so that its references hold."""
-    more_calls = f' ("\\n" call){{0,{_MAX_FORCED_CALLS - 1}}}' if parallel else ""
+    if not (tools := conversation.forced_tools()):
+        return None
+    more_calls = f' ("\\n" call){{0,{_MAX_FORCED_CALLS - 1}}}' if conversation.parallel_tool_calls else ""
     lines = [f"start: call{more_calls}", "call: " + " | ".join(f"call_{number}" for number in range(len(tools)))]
     for number, tool in enumerate(tools):
         schema: Schema = {"type": "object"}

@@ -33,8 +33,7 @@ class Pipeline:
     async def generate(self, request: GenerationRequest, record: RequestRecord) -> AsyncIterator[RunningGeneration]:
         """Checks the request against the revision that will answer it, which stays loaded until the block ends."""
         with self.queue.enter(request.sequences_per_input, request.priority):
-            guide = await self.threads.run_if_large(request.size_bytes, request.effective_guide)
-            grammar = await self._grammars.compile(guide) if guide else None
+            grammar = await self._grammars.compile(request.guide) if request.guide else None
         checked = time.monotonic()
         async with self.models.acquire(request.model) as (model, name):
             settings, held = self.settings(), time.monotonic() - checked

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hotseat_server.chat.messages import Conversation
-from hotseat_server.generation.guides import Guide, tool_call_guide
+from hotseat_server.generation.guides import Guide
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024
@@ -57,6 +57,7 @@ class GenerationRequest:
     """Turns on dynamic temperature, this far to each side of a temperature that may itself be a default."""
     bans: Bans = Bans()
     guide: Guide | None = None
+    """For a conversation that forces a tool call, this must be its `forced_call_guide`."""
 
     max_tokens: int | None = None
     default_max_tokens: int | None = None
@@ -92,9 +93,3 @@ class GenerationRequest:
         """A chat has a conversation as its only input."""
         first = self.inputs[0]
         return first.content if isinstance(first, PromptInput) and isinstance(first.content, Conversation) else None
-
-    def effective_guide(self) -> Guide | None:
-        """A forced tool call takes the place of the answer that `guide` would shape."""
-        if (conversation := self.conversation) and (tools := conversation.forced_tools()):
-            return tool_call_guide(tools, conversation.parallel_tool_calls)
-        return self.guide

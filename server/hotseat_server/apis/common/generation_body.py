@@ -14,7 +14,7 @@ from hotseat_server.apis.common.sampling_fields import SamplingFields
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.generation.request import MAX_CHOICES, GenerationRequest
-from hotseat_server.http.body import Items, aliased
+from hotseat_server.http.body import SMALL_BODY_BYTES, Items, aliased
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 
@@ -43,9 +43,14 @@ class GenerationBody(SamplingFields, GuideFields):
     @asynccontextmanager
     async def run(self, pipeline: Pipeline, record: RequestRecord, **changes: Any) -> AsyncIterator[RunningGeneration]:
         """Runs the plain request, with `changes`. An error names its field as the client spelled it."""
-        request = replace(await pipeline.threads.run_if_large(self.size, self.to_request), **changes)
+        if self.size <= SMALL_BODY_BYTES:
+            request = self.to_request()
+        else:
+            # The request is counted while it waits for a thread, so that a full server refuses it at once.
+            with pipeline.queue.enter(max(self.n, self.best_of), self.priority or 0):
+                request = await pipeline.threads.run(self.size, self.to_request)
         try:
-            async with pipeline.generate(request, record) as generation:
+            async with pipeline.generate(replace(request, **changes), record) as generation:
                 yield generation
         except ApiError as error:
             error.param = error.param and self.FIELD_NAMES.get(error.param, error.param)
@@ -54,8 +59,8 @@ class GenerationBody(SamplingFields, GuideFields):
             if not error.param:
                 raise ApiError(400, str(error), None, error.code) from None
             name = self.spelled(self.FIELD_NAMES.get(error.param, error.param))
-            if error.param == "grammar" and (guide := request.effective_guide()):
-                name = guide.param
+            if error.param == "grammar" and request.guide:
+                name = request.guide.param
             message = str(error) if error.param in _NAMED_IN_PROSE else str(error).replace(error.param, name, 1)
             raise ApiError(400, message, name, error.code) from None
 

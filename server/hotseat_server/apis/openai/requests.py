@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, StrictInt, WrapValidator, field_vali
 from hotseat_engine.api.params import MAX_LOGPROBS
 from hotseat_server.apis.common.generation_body import GenerationBody
 from hotseat_server.apis.openai.messages import ChatFields
+from hotseat_server.generation.guides import forced_call_guide
 from hotseat_server.generation.request import FIT_CONTEXT, MAX_SEQUENCES, GenerationRequest, PromptInput
 from hotseat_server.http.body import Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
@@ -108,7 +109,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
     def to_request(self) -> GenerationRequest:
         conversation = self.conversation()
         # A forced call leaves no answer for a guide to shape, so those fields are not even checked.
-        guide = None if conversation.tool_choice == "required" else self.guide()
+        guide = forced_call_guide(conversation) or self.guide()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         chat = PromptInput(
