@@ -129,8 +129,8 @@ def test_lite_connects(server):
     ("kind", "fields", "expected"),
     [
         (CompletionRequest, {"rep_pen": 1.2, "rep_pen_range": 0}, {"repetition_penalty": 1.2, "repetition_range": 1}),
-        (CompletionRequest, {"custom_token_bans": "12,34", "seed": -1}, {"custom_token_bans": [12, 34], "seed": None}),
-        (CompletionRequest, {"custom_token_bans": "12", "sampler_seed": 0}, {"custom_token_bans": [12], "seed": 0}),
+        (CompletionRequest, {"custom_token_bans": "12,34", "seed": -1}, {"banned_tokens": [12, 34], "seed": None}),
+        (CompletionRequest, {"custom_token_bans": "12", "sampler_seed": 0}, {"banned_tokens": [12], "seed": 0}),
         (CompletionRequest, {"dry_sequence_breakers": '["\\n", ","]'}, {"dry_sequence_breakers": ["\n", ","]}),
         (CompletionRequest, {"dry_sequence_breakers": ":,*"}, {"dry_sequence_breakers": [":", "*"]}),
         (CompletionRequest, {"dynatemp_low": 1, "dynatemp_high": 2}, {"dynatemp_max": None}),
@@ -150,12 +150,13 @@ def test_lite_connects(server):
         ),
         (GenerateRequest, {"sampler_seed": 0, "dry_penalty_last_n": -1}, {"seed": None, "dry_range": 0}),
         (GenerateRequest, {"temperature": 0.5, "dynatemp_range": 1}, {"dynatemp_min": 0, "dynatemp_max": 1.5}),
+        (GenerateRequest, {"dynatemp_max": 3, "dynatemp_range": 1}, {"dynatemp_min": None, "dynatemp_max": 3}),
         (GenerateRequest, {"logit_bias": {"5": -1000}, "mirostat": 2}, {"logit_bias": {5: -100}, "mirostat_mode": 2}),
     ],
 )
 def test_what_their_fields_mean(kind, fields, expected):
     request = kind.parse(json.dumps({"prompt": "a"} | fields).encode()).to_request()
-    meant = with_defaults(request, {}) | {"custom_token_bans": request.bans.tokens}
+    meant = with_defaults(request, {})
     assert {name: meant.get(name) for name in expected} == expected
 
 

@@ -45,12 +45,13 @@ def tokenizer():
     ],
 )
 def test_bos_is_there_once_and_stays_when_the_prompt_is_cut(tokenizer, kind, fields, expected):
-    (given,) = kind.parse(json.dumps(fields).encode()).to_request().inputs
+    request = kind.parse(json.dumps(fields).encode()).to_request()
+    (given,) = request.inputs
     if isinstance(given, StoryInput):
         tokens = tokenize_story(tokenizer, given, room=10, eos_tokens=frozenset())
     else:
-        special, keep_last = given.add_special_tokens, given.keep_last_tokens
-        tokens = tokenize_text(tokenizer, given.content, add_special_tokens=special, keep_last=keep_last)
+        special, keep_last = request.add_special_tokens, request.keep_last_tokens
+        tokens = tokenize_text(tokenizer, given, add_special_tokens=special, keep_last=keep_last)
     assert "".join(map(tokenizer.backend.id_to_token, tokens)) == expected
 
 

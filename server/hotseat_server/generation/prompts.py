@@ -11,7 +11,7 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_server.chat.messages import Conversation
 from hotseat_server.chat.template import TemplatedChat
 from hotseat_server.generation import limits, sampling
-from hotseat_server.generation.request import FIT_CONTEXT, GenerationRequest, PromptInput, StoryInput
+from hotseat_server.generation.request import FIT_CONTEXT, GenerationRequest, Input, StoryInput
 from hotseat_server.generation.tokenizing import tokenize_story, tokenize_text
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import unknown_model
@@ -35,7 +35,7 @@ class Prompt:
     max_answer_tokens: int
     """What the tokens and the spans leave of the context."""
     text: str | None
-    """The input's own text, unless the input was no text or may have been cut."""
+    """The text that was tokenized, unless there was none or it may have been cut."""
     chat: TemplatedChat | None
 
 
@@ -56,8 +56,8 @@ def build_prompts(
     request: GenerationRequest, model: LoadedModel, adapter_names: Sequence[str | None], grammar: str | None
 ) -> list[Prompt]:
     """Renders, tokenizes and checks every input. This is the slow part of a request, and belongs on a thread."""
-    prepared, conversation = model.engine.prepared, request.conversation
-    chat = TemplatedChat(conversation, model.tokenizer, model.settings) if conversation else None
+    prepared, first = model.engine.prepared, request.inputs[0]
+    chat = TemplatedChat(first, model.tokenizer, model.settings) if isinstance(first, Conversation) else None
     adapters = [model.adapters[name].info if name else None for name in adapter_names]
     spans = [_spans(adapter) for adapter in adapters]
     span_lengths = [sum(span.length for span in each) for each in spans]
@@ -66,13 +66,15 @@ def build_prompts(
     defaults = model.sampling_defaults()
     default_max_tokens = int(defaults.pop("max_tokens", 0)) or request.default_max_tokens
     max_tokens = _max_tokens(request, model, contexts[0])
-    arguments = sampling.with_defaults(request, defaults) | sampling.ban_arguments(request.bans, model)
+    arguments = sampling.with_defaults(request, defaults) | sampling.ban_arguments(request, model)
     arguments |= sampling.chat_arguments(chat, model) if chat else {}
     params = SamplingParams(**arguments, grammar=grammar, max_tokens=max_tokens)
     limits.check_choices(request, params)
 
     tokenized = [
-        _tokenize(given, model, chat, context=_limited(request, context), max_tokens=max_tokens)
+        _tokenize(
+            request, chat.render() if chat else given, model, context=_limited(request, context), max_tokens=max_tokens
+        )
         for given, context in zip(request.inputs, contexts, strict=True)
     ]
     token_lists = [tokens for tokens, _ in tokenized]
@@ -110,22 +112,14 @@ def _max_tokens(request: GenerationRequest, model: LoadedModel, context: int) ->
 
 
 def _tokenize(
-    given: PromptInput | StoryInput,
-    model: LoadedModel,
-    chat: TemplatedChat | None,
-    *,
-    context: int,
-    max_tokens: int | None,
+    request: GenerationRequest, given: Input, model: LoadedModel, *, context: int, max_tokens: int | None
 ) -> tuple[list[int], str | None]:
     """The tokens, and the value of `Prompt.text`."""
     if isinstance(given, StoryInput):
         room, eos_tokens = max(context - (max_tokens or 0), 1), model.engine.prepared.eos_tokens
         return tokenize_story(model.tokenizer, given, room=room, eos_tokens=eos_tokens), None
-    content, keep_last = given.content, given.keep_last_tokens
-    if isinstance(content, Conversation):
-        assert chat is not None
-        content = chat.render()
-    if keep_last == FIT_CONTEXT:
+    assert not isinstance(given, Conversation)
+    if (keep_last := request.keep_last_tokens) == FIT_CONTEXT:
         keep_last = max(context - (context // 5 if max_tokens is None else max_tokens), 1)
-    tokens = tokenize_text(model.tokenizer, content, add_special_tokens=given.add_special_tokens, keep_last=keep_last)
-    return tokens, given.content if isinstance(given.content, str) and len(tokens) != keep_last else None
+    tokens = tokenize_text(model.tokenizer, given, add_special_tokens=request.add_special_tokens, keep_last=keep_last)
+    return tokens, given if isinstance(given, str) and len(tokens) != keep_last else None

@@ -14,16 +14,6 @@ FIT_CONTEXT = -1
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptInput:
-    """A text, a list of token ids, or a conversation for the chat template to render."""
-
-    content: str | list[int] | Conversation
-    add_special_tokens: bool
-    keep_last_tokens: int | None = None
-    """Cuts the prompt's start. With None, a prompt that is too long is refused."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class StoryInput:
     """A text that is always cut to fit the context, after a `memory` that stays when the text's start is cut."""
 
@@ -31,20 +21,17 @@ class StoryInput:
     text: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Bans:
-    """What the answer may not contain. It takes the model's vocabulary to turn these into token ids."""
-
-    strings: Sequence[str] = ()
-    tokens: Sequence[int] = ()
-    eos: bool = False
-    default_bad_words: bool = False
-    """The bad_words_ids of the model's config, or else all tokens with square brackets."""
+Input = str | list[int] | Conversation | StoryInput
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    inputs: Sequence[PromptInput | StoryInput]
+    inputs: Sequence[Input]
+    """A conversation must be the only input."""
+    add_special_tokens: bool = True
+    keep_last_tokens: int | None = None
+    """Cuts each prompt's start. With None, a prompt that is too long is refused."""
+
     model: str | None = None
     adapters: str | list[str | None] | None = None
     """An adapter's name, or one for each input. An adapter that `model` names takes precedence."""
@@ -54,8 +41,10 @@ class GenerationRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for SamplingParams. The rest default to the server's settings, then the model's, then the engine's."""
     temperature_spread: float = 0
-    """Turns on dynamic temperature, this far to each side of a temperature that may itself be a default."""
-    bans: Bans = Bans()
+    """Dynamic temperature, this far to each side of a temperature that may be a default. Given bounds override it."""
+    ban_eos: bool = False
+    ban_bad_words: bool = False
+    """Bans the bad_words_ids of the model's config, or else all tokens with square brackets."""
     guide: Guide | None = None
     """For a conversation that forces a tool call, this must be its `forced_call_guide`."""
 
@@ -87,9 +76,3 @@ class GenerationRequest:
     @property
     def num_sequences(self) -> int:
         return len(self.inputs) * self.sequences_per_input
-
-    @property
-    def conversation(self) -> Conversation | None:
-        """A chat has a conversation as its only input."""
-        first = self.inputs[0]
-        return first.content if isinstance(first, PromptInput) and isinstance(first.content, Conversation) else None

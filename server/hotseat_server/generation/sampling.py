@@ -5,7 +5,7 @@ from typing import Any
 
 from hotseat_engine.api.params import SamplingParams
 from hotseat_server.chat.template import TemplatedChat
-from hotseat_server.generation.request import Bans, GenerationRequest
+from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.hosting.loaded_model import LoadedModel
 
 # A banned string shorter than this also bans the tokens that contain it, which saves the engine from backtracking.
@@ -14,31 +14,28 @@ _SHORT_BAN_BYTES = 12
 
 def with_defaults(request: GenerationRequest, defaults: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {**defaults, **request.sampling}
-    if spread := request.temperature_spread:
+    has_bounds = arguments.get("dynatemp_min") or arguments.get("dynatemp_max")
+    if (spread := request.temperature_spread) and not has_bounds:
         middle = arguments.get("temperature", 1.0)
         arguments |= {"dynatemp_min": max(middle - spread, 0.0), "dynatemp_max": max(middle + spread, 0.0)}
     return arguments
 
 
-def ban_arguments(bans: Bans, model: LoadedModel) -> dict[str, Any]:
+def ban_arguments(request: GenerationRequest, model: LoadedModel) -> dict[str, Any]:
     """This may search the whole vocabulary, and so be slow."""
-    prepared = model.engine.prepared
+    prepared, strings = model.engine.prepared, request.sampling.get("banned_strings", ())
     # The constructor checks the number and the length of the strings, before the search for them.
-    SamplingParams(banned_strings=bans.strings)
-    substrings = [string for string in bans.strings if len(string.encode()) < _SHORT_BAN_BYTES]
-    bad_words = (prepared.bad_words or []) if bans.default_bad_words else []
-    if bans.default_bad_words and prepared.bad_words is None:
+    SamplingParams(banned_strings=strings)
+    substrings = [string for string in strings if len(string.encode()) < _SHORT_BAN_BYTES]
+    bad_words = (prepared.bad_words or []) if request.ban_bad_words else []
+    if request.ban_bad_words and prepared.bad_words is None:
         substrings += ["[", "]"]
     found = model.tokenizer.tokens_containing(substrings) if substrings else ()
     tokens = {token for token in found if token < prepared.config.vocab_size}
-    tokens.update(bans.tokens, (word[0] for word in bad_words if len(word) == 1))
-    if bans.eos:
+    tokens.update(request.sampling.get("banned_tokens", ()), (word[0] for word in bad_words if len(word) == 1))
+    if request.ban_eos:
         tokens |= prepared.eos_tokens
-    return {
-        "banned_strings": bans.strings,
-        "banned_tokens": sorted(tokens),
-        "banned_sequences": [word for word in bad_words if len(word) > 1],
-    }
+    return {"banned_tokens": sorted(tokens), "banned_sequences": [word for word in bad_words if len(word) > 1]}
 
 
 def chat_arguments(chat: TemplatedChat, model: LoadedModel) -> dict[str, Any]:

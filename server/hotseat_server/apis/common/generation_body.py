@@ -66,12 +66,14 @@ class GenerationBody(SamplingFields, GuideFields):
 
     def _request(self, *, logprobs: int | None, prompt_logprobs: int | None = None, **own: Any) -> GenerationRequest:
         """The plain request of the shared fields and a subclass's `own` arguments."""
+        ban_bad_words = self.use_default_badwordsids and self.ban_eos_token is None
         return GenerationRequest(
             model=self.model,
             adapters=self.lora_path,
             sampling=self.sampling() | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs},
-            temperature_spread=self.temperature_spread(),
-            bans=self.bans(),
+            temperature_spread=self.dynatemp_range,
+            ban_eos=ban_bad_words or bool(self.ban_eos_token),
+            ban_bad_words=ban_bad_words,
             n=self.n,
             best_of=self.best_of,
             use_beam_search=self.use_beam_search,

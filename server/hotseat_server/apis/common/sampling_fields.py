@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from hotseat_engine.api.params import SAMPLER_ORDER, SamplingParams
-from hotseat_server.generation.request import Bans
 from hotseat_server.http.body import Body, Items, T, aliased
 from hotseat_server.http.errors import ApiError
 
@@ -112,7 +111,8 @@ class SamplingFields(Body):
     def sampling(self) -> dict[str, Any]:
         """The value of `GenerationRequest.sampling`."""
         arguments = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
-        if self._has_low_and_high() and not (self.dynatemp_min or self.dynatemp_max):
+        has_low_or_high = self.dynamic_temperature and (self.dynatemp_low or self.dynatemp_high)
+        if has_low_or_high and not (self.dynatemp_min or self.dynatemp_max):
             arguments |= {"dynatemp_min": self.dynatemp_low, "dynatemp_max": self.dynatemp_high}
         if self.dry_sequence_breakers:
             arguments["dry_sequence_breakers"] = list(filter(None, self.dry_sequence_breakers))
@@ -123,28 +123,14 @@ class SamplingFields(Body):
         return arguments | {
             "seed": None if self.seed == -1 else self.seed,
             "stop": list(filter(None, self.stop)),
+            "banned_strings": list(filter(None, self.banned_strings)),
+            "banned_tokens": self.custom_token_bans,
             "include_stop_str_in_output": self.include_stop_str_in_output or not self.trim_stop,
             "skip_special_tokens": self.skip_special_tokens and not self.render_special,
             # JSON keeps two different pairs from giving the same salt.
             "cache_salt": json.dumps([self.cache_salt, self.extra_key]) if self.cache_salt or self.extra_key else "",
             "sampler_order": self._order(),
         }
-
-    def temperature_spread(self) -> float:
-        """Of the three ways to ask for dynamic temperature, the two that give both bounds take precedence."""
-        return 0 if self.dynatemp_min or self.dynatemp_max or self._has_low_and_high() else self.dynatemp_range
-
-    def bans(self) -> Bans:
-        by_default = self.use_default_badwordsids and self.ban_eos_token is None
-        return Bans(
-            strings=list(filter(None, self.banned_strings)),
-            tokens=self.custom_token_bans,
-            eos=by_default or bool(self.ban_eos_token),
-            default_bad_words=by_default,
-        )
-
-    def _has_low_and_high(self) -> bool:
-        return self.dynamic_temperature and bool(self.dynatemp_low or self.dynatemp_high)
 
     def _order(self) -> list[str]:
         field, order = ("sampler_priority", self.sampler_priority)
@@ -164,5 +150,5 @@ class SamplingFields(Body):
         return list(dict.fromkeys(names))
 
 
-# These fields have the same name and meaning in SamplingParams. Banned strings go by way of `bans`.
-_PASSED_ON = tuple((SamplingFields.model_fields.keys() & SamplingParams.__struct_fields__) - {"banned_strings"})
+# These fields have the same name and meaning in SamplingParams.
+_PASSED_ON = tuple(SamplingFields.model_fields.keys() & SamplingParams.__struct_fields__)

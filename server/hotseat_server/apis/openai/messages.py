@@ -21,11 +21,6 @@ class Function(Name):
     parameters: dict[str, Any] = {}
     strict: bool = False
 
-    def definition(self) -> ToolDefinition:
-        return ToolDefinition(
-            name=self.name, description=self.description, parameters=self.parameters, strict=self.strict
-        )
-
 
 class Tool(Fields):
     type: Literal["function"] = "function"
@@ -107,7 +102,7 @@ class ChatFields(Body):
         choice = self.tool_choice
         return Conversation(
             messages=[message.neutral() for message in self.messages],
-            tools=[tool.function.definition() for tool in self.tools],
+            tools=[ToolDefinition(**dict(tool.function)) for tool in self.tools],
             tool_choice="required" if isinstance(choice, NamedTool) else choice,
             required_tool=choice.function.name if isinstance(choice, NamedTool) else None,
             parallel_tool_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, Field, StrictInt, WrapValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, WrapValidator
 
 from hotseat_engine.api.params import MAX_LOGPROBS
 from hotseat_server.apis.common.generation_body import GenerationBody
 from hotseat_server.apis.openai.messages import ChatFields
 from hotseat_server.generation.guides import forced_call_guide
-from hotseat_server.generation.request import FIT_CONTEXT, MAX_SEQUENCES, GenerationRequest, PromptInput
+from hotseat_server.generation.request import FIT_CONTEXT, MAX_SEQUENCES, GenerationRequest
 from hotseat_server.http.body import Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
 
@@ -65,35 +65,29 @@ class OpenAIRequest(GenerationBody):
     functions: Unsupported = None
     allowed_token_ids: Unsupported = None
 
-    def _keep_last_tokens(self) -> int | None:
-        return tokens_to_keep(self.truncate_prompt_tokens) or (FIT_CONTEXT if self.truncation_length else None)
+    def _request(self, **own: Any) -> GenerationRequest:
+        keep_last = tokens_to_keep(self.truncate_prompt_tokens) or (FIT_CONTEXT if self.truncation_length else None)
+        return super()._request(
+            keep_last_tokens=keep_last, max_tokens=self.max_tokens, context_limit=self.truncation_length or None, **own
+        )
 
 
 class CompletionRequest(OpenAIRequest):
     prompt: Texts
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, BeforeValidator(lambda value: None if value is False else value)] = None
     add_special_tokens: bool = aliased("add_special_tokens", "add_bos_token", default=True)
 
-    @field_validator("logprobs", mode="before")
-    @classmethod
-    def _false_is_none(cls, value: Any) -> Any:
-        return None if value is False else value
-
     def to_request(self) -> GenerationRequest:
-        guide, prompts, keep_last = self.guide(), as_prompt_list(self.prompt), self._keep_last_tokens()
+        prompts = as_prompt_list(self.prompt)
         if (count := len(prompts)) > MAX_SEQUENCES:
             raise ApiError(400, f"A request may have {MAX_SEQUENCES} prompts, and this one has {count}.", "prompt")
         # An echo comes with the logprobs of the prompt.
         counts = [each for each in (self.prompt_logprobs, self.logprobs if self.echo else None) if each is not None]
         return self._request(
-            inputs=[
-                PromptInput(content=prompt, add_special_tokens=self.add_special_tokens, keep_last_tokens=keep_last)
-                for prompt in prompts
-            ],
-            guide=guide,
-            max_tokens=self.max_tokens,
+            inputs=prompts,
+            add_special_tokens=self.add_special_tokens,
+            guide=self.guide(),
             default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
-            context_limit=self.truncation_length or None,
             logprobs=self.logprobs,
             prompt_logprobs=max(counts, default=None),
         )
@@ -107,19 +101,14 @@ class ChatRequest(OpenAIRequest, ChatFields):
     add_special_tokens: bool = False
 
     def to_request(self) -> GenerationRequest:
-        conversation = self.conversation()
-        # A forced call leaves no answer for a guide to shape, so those fields are not even checked.
-        guide = forced_call_guide(conversation) or self.guide()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        chat = PromptInput(
-            content=conversation, add_special_tokens=self.add_special_tokens, keep_last_tokens=self._keep_last_tokens()
-        )
+        conversation = self.conversation()
         return self._request(
-            inputs=[chat],
-            guide=guide,
-            max_tokens=self.max_tokens,
-            context_limit=self.truncation_length or None,
+            inputs=[conversation],
+            add_special_tokens=self.add_special_tokens,
+            # A forced call leaves no answer for a guide to shape, so those fields are not even checked.
+            guide=forced_call_guide(conversation) or self.guide(),
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
         )
