@@ -1,6 +1,5 @@
 """The events that an answer consists of in any dialect, and how the engine's deltas become them.
 
-Events come in lists. In a stream, a list holds what one token added, and a whole answer is one list for each choice.
 They are msgspec structs, which are cheap enough to make for every token.
 """
 
@@ -18,18 +17,6 @@ from hotseat_server.hosting.loaded_model import LoadedModel
 
 # This many of the prompt's last tokens show whether the template has opened the reasoning.
 _PROMPT_END_TOKENS = 16
-
-
-class PromptScores(Struct):
-    """The prompt's tokens with their logprobs. If they were asked for, this is a choice's first event."""
-
-    samples: list[Sample]
-
-
-class SampledTokens(Struct):
-    """Generated tokens, with their logprobs if those were asked for. Their text may be held back until later."""
-
-    samples: list[Sample]
 
 
 class TextDelta(Struct):
@@ -51,14 +38,27 @@ class ToolCallDelta(Struct):
 
 
 class Finish(Struct):
-    """A choice's last event. The request's token counts are in `RunningGeneration.usage`."""
-
     reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None
     """The stop string or the stop token that ended the choice."""
 
 
-Event = PromptScores | SampledTokens | TextDelta | ReasoningDelta | ToolCallDelta | Finish
+Event = TextDelta | ReasoningDelta | ToolCallDelta
+
+
+class ChoiceUpdate(Struct):
+    """What one token adds to a choice in a stream. A whole answer is one update for each choice."""
+
+    prompt_samples: list[Sample]
+    """The prompt's tokens with their logprobs. If they were asked for, a choice's first update has them."""
+    samples: list[Sample]
+    """Generated tokens, with their logprobs if those were asked for. Their text may be held back until later."""
+    events: list[Event]
+    finish: Finish | None
+
+    @property
+    def text(self) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, TextDelta)])
 
 
 class EventParser:
@@ -77,18 +77,16 @@ class EventParser:
         if chat and (call_format := chat.answer_format()):
             self._calls = ToolCallParser(call_format, {tool.name for tool in chat.conversation.tools})
 
-    def feed(self, deltas: Sequence[Delta]) -> list[Event]:
-        """The events of the next deltas. However the deltas are grouped, the events add up to the same answer."""
-        last, scores = deltas[-1], deltas[0].prompt_samples
-        events: list[Event] = [PromptScores(scores)] if scores else []
-        if samples := [delta.sample for delta in deltas if delta.sample is not None]:
-            events.append(SampledTokens(samples))
-        events += self._parse_text("".join([delta.text for delta in deltas]), last.finish_reason is not None)
+    def feed(self, deltas: Sequence[Delta]) -> ChoiceUpdate:
+        """However the deltas are grouped, the updates add up to the same answer."""
+        last, finish = deltas[-1], None
+        events = self._parse_text("".join([delta.text for delta in deltas]), last.finish_reason is not None)
         if last.finish_reason == "stop":
-            events.append(Finish("tool_calls" if self._num_calls else "stop", last.stop_reason))
+            finish = Finish("tool_calls" if self._num_calls else "stop", last.stop_reason)
         elif last.finish_reason == "length":
-            events.append(Finish("length", last.stop_reason))
-        return events
+            finish = Finish("length", last.stop_reason)
+        samples = [delta.sample for delta in deltas if delta.sample is not None]
+        return ChoiceUpdate(deltas[0].prompt_samples or [], samples, events, finish)
 
     def _parse_text(self, text: str, is_last: bool) -> list[Event]:
         reasoning = ""

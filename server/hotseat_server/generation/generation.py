@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta
 from hotseat_server.generation.beams import search_beams
-from hotseat_server.generation.events import Event, EventParser
+from hotseat_server.generation.events import ChoiceUpdate, EventParser
 from hotseat_server.generation.prompts import Prompt
 from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.hosting.loaded_model import LoadedModel
@@ -19,13 +18,6 @@ from hotseat_server.http.errors import ApiError
 from hotseat_server.metrics.requests import Timer
 
 _IndexedDeltas = AsyncGenerator[tuple[int, Delta], None]
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
 
 
 class RunningGeneration:
@@ -39,21 +31,21 @@ class RunningGeneration:
         """The name to answer under."""
         self.prompts = prompts
         self.finish_reasons: set[str] = set()
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self.completion_tokens = 0
+        """The count so far, over all choices."""
         self._request, self._timer = request, timer
-        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
 
     @property
-    def usage(self) -> Usage:
-        """The counts so far, over all choices."""
-        return Usage(self._prompt_tokens, sum(self._cached_tokens.values()), self._completion_tokens)
+    def cached_tokens(self) -> int:
+        return sum(self._cached_tokens.values())
 
     def prompt_of(self, choice: int) -> Prompt:
         return self.prompts[choice // self._request.n]
 
-    async def stream(self) -> AsyncGenerator[tuple[int, list[Event]], None]:
-        """The events of each token as it comes, with the index of its choice. Closing this aborts the request."""
+    async def stream(self) -> AsyncGenerator[tuple[int, ChoiceUpdate], None]:
+        """The update of each token as it comes, with the index of its choice. Closing this aborts the request."""
         parsers: dict[int, EventParser] = {}
         async with aclosing(self._deltas()) as deltas:
             async for choice, delta in deltas:
@@ -61,8 +53,8 @@ class RunningGeneration:
                     parsers[choice] = EventParser(self.prompt_of(choice), self.model)
                 yield choice, parsers[choice].feed((delta,))
 
-    async def collect(self) -> Iterator[list[Event]]:
-        """Waits for the end, and gives all the events of each choice in order.
+    async def collect(self) -> Iterator[ChoiceUpdate]:
+        """Waits for the end, and gives one update for each choice, in order.
 
         The text is parsed as the iterator is read, so that the caller can do that on a thread.
         """
@@ -90,7 +82,7 @@ class RunningGeneration:
     def _count(self, prompt: int, sequence: int, delta: Delta) -> None:
         # A prompt's later sequences hit the blocks that its first one filled, so the smallest count is the true one.
         self._cached_tokens[prompt] = min(self._cached_tokens.get(prompt, delta.cached_tokens), delta.cached_tokens)
-        self._completion_tokens += delta.sample is not None
+        self.completion_tokens += delta.sample is not None
         self._timer.count(sequence, len(self.prompts[prompt].tokens), delta)
         if delta.finish_reason:
             self.finish_reasons.add(delta.finish_reason)

@@ -59,11 +59,10 @@ class Pipeline:
                         yield generation
                 finally:
                     timer.finish()
-                    usage = generation.usage
                     record.facts.update(
-                        prompt_tokens=usage.prompt_tokens,
-                        cached_tokens=usage.cached_tokens,
-                        completion_tokens=usage.completion_tokens,
+                        prompt_tokens=generation.prompt_tokens,
+                        cached_tokens=generation.cached_tokens,
+                        completion_tokens=generation.completion_tokens,
                         finish_reason=",".join(sorted(generation.finish_reasons)) or "abort",
                         held_seconds=round(held, 3),
                         first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),

@@ -48,9 +48,9 @@ class KoboldGenerator:
             record, soft_prompt = RequestRecord.of(http.scope), self._soft_prompts.chosen(http)
             running = body.run(self._pipeline, record, default_adapter=soft_prompt)
             async with running as generation, aclosing(generation.stream()) as updates:
-                async for index, events in updates:
+                async for index, update in updates:
                     first_token_at = first_token_at or time.monotonic()
-                    if (text := results[index].add(events)) and stream:
+                    if (text := results[index].add(update)) and stream:
                         texts.put_nowait(text)
             self._record(generation, results[0].finish, first_token_at - began, time.monotonic() - first_token_at)
 
@@ -76,14 +76,14 @@ class KoboldGenerator:
     def _record(
         self, generation: RunningGeneration, finish: Finish, prefill_seconds: float, decode_seconds: float
     ) -> None:
-        usage, seed = generation.usage, generation.prompts[0].params.seed
+        seed = generation.prompts[0].params.seed
         stopped_by = _EOS_TOKEN if finish.stop_reason is None else _CUSTOM_STOP
         self._total += 1
         self._latest = {
-            "last_process": round(1000 * prefill_seconds / usage.prompt_tokens, 2),
-            "last_eval": round(1000 * decode_seconds / max(usage.completion_tokens - 1, 1), 2),
-            "last_input_count": usage.prompt_tokens,
-            "last_token_count": usage.completion_tokens,
+            "last_process": round(1000 * prefill_seconds / generation.prompt_tokens, 2),
+            "last_eval": round(1000 * decode_seconds / max(generation.completion_tokens - 1, 1), 2),
+            "last_input_count": generation.prompt_tokens,
+            "last_token_count": generation.completion_tokens,
             "last_seed": -1 if seed is None else seed,
             "stop_reason": _OUT_OF_TOKENS if finish.reason == "length" else stopped_by,
         }

@@ -1,10 +1,8 @@
 """Formats events and errors as KoboldCpp does."""
 
-from collections.abc import Sequence
-
 from hotseat_engine.api.request import Sample
 from hotseat_server.apis.common.logprobs import LogprobWriter
-from hotseat_server.generation.events import Event, Finish, SampledTokens, TextDelta
+from hotseat_server.generation.events import ChoiceUpdate, Finish
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
@@ -30,22 +28,16 @@ class KoboldResult:
     """Collects one choice, which can be read at any time."""
 
     def __init__(self) -> None:
-        # An aborted generation gets no Finish event, and is reported as having reached its length.
+        # An aborted generation never finishes, and is reported as having reached its length.
         self.finish = Finish("length", None)
         self._texts: list[str] = []
         self._samples: list[Sample] = []
 
-    def add(self, events: Sequence[Event]) -> str:
-        """Returns the text that the events add."""
-        text = ""
-        for event in events:
-            if isinstance(event, SampledTokens):
-                self._samples += event.samples
-            elif isinstance(event, TextDelta):
-                text += event.text
-            elif isinstance(event, Finish):
-                self.finish = event
-        self._texts.append(text)
+    def add(self, update: ChoiceUpdate) -> str:
+        """Returns the text that the update adds."""
+        self.finish = update.finish or self.finish
+        self._samples += update.samples
+        self._texts.append(text := update.text)
         return text
 
     def text(self) -> str:
@@ -61,6 +53,6 @@ class KoboldResult:
             "text": self.text(),
             "finish_reason": self.finish.reason,
             "logprobs": logprobs,
-            "prompt_tokens": generation.usage.prompt_tokens if generation else 0,
+            "prompt_tokens": generation.prompt_tokens if generation else 0,
             "completion_tokens": len(self._samples),
         }

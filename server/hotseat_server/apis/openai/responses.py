@@ -1,24 +1,14 @@
 """Formats events and errors as OpenAI does. A whole answer is written like one chunk with all a choice's events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar
 
 from msgspec.structs import replace
 
-from hotseat_engine.api.request import Sample
 from hotseat_server.apis.common.logprobs import LogprobWriter
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
-from hotseat_server.generation.events import (
-    Event,
-    Finish,
-    PromptScores,
-    ReasoningDelta,
-    SampledTokens,
-    TextDelta,
-    ToolCallDelta,
-)
-from hotseat_server.generation.generation import RunningGeneration, Usage
+from hotseat_server.generation.events import ChoiceUpdate, ReasoningDelta, TextDelta, ToolCallDelta
+from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
 
@@ -49,20 +39,19 @@ class ChoiceWriter(ABC):
         )
         self._is_first = True
 
-    def write(self, events: Sequence[Event]) -> Json | None:
-        """The choice for these events, or None if they show the client nothing new."""
-        first, last = events[0], events[-1]
+    def write(self, update: ChoiceUpdate) -> Json | None:
+        """The choice for this update, or None if it shows the client nothing new."""
         choice: Json = {"index": self._index, "finish_reason": None, "stop_reason": None}
-        if isinstance(last, Finish):
-            choice.update(finish_reason=last.reason, stop_reason=last.stop_reason)
-        has_content = self._fill(choice, events)
-        if self._prompt_logprobs is not None and isinstance(first, PromptScores):
-            choice["prompt_logprobs"] = self._logprobs.for_prompt(first.samples, self._prompt_logprobs)
+        if update.finish:
+            choice.update(finish_reason=update.finish.reason, stop_reason=update.finish.stop_reason)
+        has_content = self._fill(choice, update)
+        if self._prompt_logprobs is not None and update.prompt_samples:
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(update.prompt_samples, self._prompt_logprobs)
         was_first, self._is_first = self._is_first, False
         return choice if has_content or was_first or choice["logprobs"] or choice["finish_reason"] else None
 
     @abstractmethod
-    def _fill(self, choice: Json, events: Sequence[Event]) -> bool:
+    def _fill(self, choice: Json, update: ChoiceUpdate) -> bool:
         """Adds the content and the logprobs, and says whether there was content."""
 
 
@@ -79,18 +68,12 @@ class CompletionWriter(ChoiceWriter):
         if body.echo:
             self._echo = generation.model.tokenizer.decode(prompt.tokens) if prompt.text is None else prompt.text
 
-    def _fill(self, choice: Json, events: Sequence[Event]) -> bool:
-        text, count = "", self._num_logprobs
-        samples: list[Sample] = []
+    def _fill(self, choice: Json, update: ChoiceUpdate) -> bool:
+        text, samples, count = update.text, update.samples, self._num_logprobs
         if self._is_first and self._echo is not None:
-            text, scores = self._echo, events[0].samples if isinstance(events[0], PromptScores) else []
-            self._logprobs.expect_prompt(text, len(scores))
-            samples = [replace(score, top_logprobs=score.top_logprobs[:count]) for score in scores]
-        for event in events:
-            if isinstance(event, SampledTokens):
-                samples += event.samples
-            elif isinstance(event, TextDelta):
-                text += event.text
+            self._logprobs.expect_prompt(self._echo, len(update.prompt_samples))
+            echoed = [replace(sample, top_logprobs=sample.top_logprobs[:count]) for sample in update.prompt_samples]
+            text, samples = self._echo + text, echoed + samples
         choice["text"] = text
         choice["logprobs"] = None if count is None else self._logprobs.for_completion(samples, self._hides_special)
         return bool(text)
@@ -109,18 +92,15 @@ class ChatWriter(ChoiceWriter):
         self._echo = last.content if body.echo and last.role == self._role else ""
         self._has_called = False
 
-    def _fill(self, choice: Json, events: Sequence[Event]) -> bool:
+    def _fill(self, choice: Json, update: ChoiceUpdate) -> bool:
         content = reasoning = ""
-        samples: list[Sample] = []
         calls: list[Json] = []
-        for event in events:
-            if isinstance(event, SampledTokens):
-                samples += event.samples
-            elif isinstance(event, TextDelta):
+        for event in update.events:
+            if isinstance(event, TextDelta):
                 content += event.text
             elif isinstance(event, ReasoningDelta):
                 reasoning += event.text
-            elif isinstance(event, ToolCallDelta):
+            else:
                 calls.append(self._write_call(event))
         # Clients join the strings of all deltas, so only the first may have the role.
         message: Json = (
@@ -133,7 +113,7 @@ class ChatWriter(ChoiceWriter):
         if self._has_called:
             message["content"] = message["content"] or None
         choice["delta" if self._is_stream else "message"] = message
-        choice["logprobs"] = self._logprobs.for_chat(samples) if self._wants_logprobs else None
+        choice["logprobs"] = self._logprobs.for_chat(update.samples) if self._wants_logprobs else None
         return bool(reasoning or content or calls)
 
     def _write_call(self, call: ToolCallDelta) -> Json:
@@ -142,10 +122,10 @@ class ChatWriter(ChoiceWriter):
         return position | {"id": call.id, "type": "function", "function": function}
 
 
-def write_usage(usage: Usage) -> Json:
+def write_usage(generation: RunningGeneration) -> Json:
     return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": generation.completion_tokens,
+        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
     }

@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request, Response
 
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.apis.openai.responses import EVENT_STREAM, ChatWriter, ChoiceWriter, CompletionWriter, write_usage
-from hotseat_server.generation.events import PromptScores
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Listing
@@ -61,9 +60,9 @@ async def _whole(
         head = _head(record, generation, writer.id_prefix, writer.whole_object)
         outputs = await generation.collect()
     choices = await asyncio.to_thread(
-        lambda: [writer(body, generation, index).write(events) for index, events in enumerate(outputs)]
+        lambda: [writer(body, generation, index).write(update) for index, update in enumerate(outputs)]
     )
-    answer = head | {"choices": choices, "usage": write_usage(generation.usage)}
+    answer = head | {"choices": choices, "usage": write_usage(generation)}
     if writer is ChatWriter and body.prompt_logprobs is not None and choices[0]:
         # A chat has one prompt, and vLLM puts its logprobs at the top level.
         answer["prompt_logprobs"] = choices[0].get("prompt_logprobs")
@@ -76,19 +75,18 @@ async def _chunks(
     writers: dict[int, ChoiceWriter] = {}
     async with body.run(pipeline, record) as generation, aclosing(generation.stream()) as stream:
         head = _head(record, generation, writer.id_prefix, writer.chunk_object)
-        async for index, events in stream:
+        async for index, update in stream:
             if index not in writers:
                 writers[index] = writer(body, generation, index)
             write = writers[index].write
             # The logprobs of a whole prompt take too long to write on the event loop.
-            is_slow = isinstance(events[0], PromptScores)
-            if choice := await asyncio.to_thread(write, events) if is_slow else write(events):
+            if choice := await asyncio.to_thread(write, update) if update.prompt_samples else write(update):
                 chunk = head | {"choices": [choice]}
                 if body.stream_options.continuous_usage_stats:
-                    chunk["usage"] = write_usage(generation.usage)
+                    chunk["usage"] = write_usage(generation)
                 yield chunk
     if body.stream_options.include_usage:
-        yield head | {"choices": [], "usage": write_usage(generation.usage)}
+        yield head | {"choices": [], "usage": write_usage(generation)}
 
 
 def _head(record: RequestRecord, generation: RunningGeneration, id_prefix: str, kind: str) -> Json:
