@@ -14,9 +14,9 @@ from hotseat_server.apis.admin.errors import ADMIN_ERRORS
 from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.http import stack
-from hotseat_server.http.access import Keys
+from hotseat_server.http.access import Keys, RequireKey
 from hotseat_server.http.errors import ApiError, as_api_error
-from hotseat_server.http.record import RequestRecord
+from hotseat_server.http.record import LogRequests, RequestRecord
 from hotseat_server.http.reply import json_response
 
 _SHAPES = (ADMIN_ERRORS, *(dialect.errors for dialect in DIALECTS))
@@ -39,17 +39,18 @@ class _App(FastAPI):
 def make_api(
     pipeline: Pipeline, other_routers: Sequence[APIRouter], keys: Keys, middleware: Sequence[stack.Middleware]
 ) -> ASGIApp:
-    """What the API port serves: every dialect and the other routes, behind the middleware."""
+    """What the API port serves: every dialect and the other routes, and the middleware from the inside out."""
     routers = [router for dialect in DIALECTS for router in dialect.make_routers(pipeline, keys.is_needed)]
-    return stack.wrap(
-        make_app([*routers, *other_routers], has_docs=True),
-        keys=keys,
-        middleware=middleware,
-        settings=pipeline.settings,
-        keyless_paths=[path for dialect in DIALECTS for path in dialect.keyless_paths],
-        polled_paths=[path for dialect in DIALECTS for path in dialect.polled_paths],
-        error_response=_error_response,
-    )
+    routes, settings = make_app([*routers, *other_routers], has_docs=True), pipeline.settings
+    keyless_paths = [path for dialect in DIALECTS for path in dialect.keyless_paths]
+    polled_paths = [path for dialect in DIALECTS for path in dialect.polled_paths]
+    # Keys are checked last, on the very path that is routed, whatever the owner's middleware has made of it.
+    app: ASGIApp = RequireKey(routes, keys, keyless_paths, _error_response)
+    for each in middleware:
+        app = each(app)
+    # CORS is outside all that can fail, so that a browser may read any error.
+    app = LogRequests(stack.with_cors(app, settings), settings, polled_paths)
+    return stack.under_root(app, routes, settings)
 
 
 def make_app(routers: Sequence[APIRouter], has_docs: bool = False) -> FastAPI:

@@ -102,10 +102,8 @@ class RequireKey:
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
         record.key = next(filter(self._keys.accepts, digests), None)
         record.is_admin = not self._keys.admin.isdisjoint(digests)
-        if record.has_key or not self._keys.is_needed or self._is_keyless(route_path(scope)):
+        path = route_path(scope)
+        if record.has_key or not self._keys.is_needed or path in self._keyless_paths or path.startswith(PAGE_PREFIX):
             return await self._app(scope, receive, send)
         problem = "The API key is not valid." if digests else "Send an API key, as `Authorization: Bearer KEY`."
         return await self._error_response(ApiError(401, problem, code="invalid_api_key"), scope)(scope, receive, send)
-
-    def _is_keyless(self, path: str) -> bool:
-        return path in self._keyless_paths or path.startswith(PAGE_PREFIX)

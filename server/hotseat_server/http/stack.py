@@ -1,9 +1,9 @@
-"""The middleware around the routes. It reads the settings for each request, since they change while the server runs."""
+"""CORS, the root path and the owner's middleware. Settings are read for each request, since they may change."""
 
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import cast
 
 from starlette.applications import Starlette
@@ -13,8 +13,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_engine.api.errors import one_line
-from hotseat_server.http.access import ErrorResponder, Keys, RequireKey
-from hotseat_server.http.record import LogRequests, RequestRecord
+from hotseat_server.http.record import RequestRecord
 from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import ServerSettings
 
@@ -36,25 +35,7 @@ def import_middleware(name: str) -> Middleware:
     raise SpecError(f"--middleware {name} is neither a class nor an async function.")
 
 
-def wrap(
-    routes: Starlette,
-    *,
-    keys: Keys,
-    middleware: Sequence[Middleware],
-    settings: Callable[[], ServerSettings],
-    keyless_paths: Collection[str],
-    polled_paths: Collection[str],
-    error_response: ErrorResponder,
-) -> ASGIApp:
-    """Adds the layers from the inside out. CORS is outside all that can fail, so that a browser may read any error."""
-    # Keys are checked last, on the very path that is routed, whatever the owner's middleware has made of it.
-    app: ASGIApp = RequireKey(routes, keys, keyless_paths, error_response)
-    for each in middleware:
-        app = each(app)
-    return _under_root(LogRequests(_with_cors(app, settings), settings, polled_paths), routes, settings)
-
-
-def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
+def with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
     @functools.lru_cache(maxsize=2)
     def configured(now: ServerSettings, is_named: bool) -> ASGIApp:
         return CORSMiddleware(
@@ -76,7 +57,7 @@ def _with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
     return call
 
 
-def _under_root(app: ASGIApp, routes: Starlette, settings: Callable[[], ServerSettings]) -> ASGIApp:
+def under_root(app: ASGIApp, routes: Starlette, settings: Callable[[], ServerSettings]) -> ASGIApp:
     """Some proxies strip the root path and some do not, so both forms are served."""
 
     def is_route(scope: Scope) -> bool:

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import html
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -54,7 +55,7 @@ def page_routes(settings: Callable[[], ServerSettings], models: Host, needs_key:
             return await _owners_page(ui_file)
         # At /llm, with no slash after it, a relative link would lose the root.
         root = html.escape(quote(request.scope.get("root_path") or "."))
-        return _cached(request, index.replace('"./', f'"{root}/').encode(), "text/html")
+        return await _cached(index.replace('"./', f'"{root}/').encode(), "text/html", request)
 
     @router.get("/page/facts")
     async def facts(request: Request) -> Response:
@@ -64,18 +65,11 @@ def page_routes(settings: Callable[[], ServerSettings], models: Host, needs_key:
 
     for path in _STATIC.iterdir():
         if path.suffix in _TYPES:
-            router.get(f"/page/{path.name}")(_file_route(path.read_bytes(), _TYPES[path.suffix]))
+            router.get(f"/page/{path.name}")(partial(_cached, path.read_bytes(), _TYPES[path.suffix]))
     return router
 
 
-def _file_route(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    async def route(request: Request) -> Response:
-        return _cached(request, content, media_type)
-
-    return route
-
-
-def _cached(request: Request, content: bytes, media_type: str) -> Response:
+async def _cached(content: bytes, media_type: str, request: Request) -> Response:
     tag = f'"{hashlib.sha256(content).hexdigest()[:16]}"'
     headers = {**_OWN_HEADERS, "ETag": tag}
     if tag in request.headers.get("if-none-match", ""):

@@ -74,11 +74,7 @@ def kobold_routes(pipeline: Pipeline, soft_prompts: SoftPrompts) -> APIRouter:
     @router.post("/extra/detokenize", openapi_extra=IdsRequest.openapi())
     async def detokenize_ids(request: Request) -> Response:
         body = await IdsRequest.read(request)
-
-        def work(model: LoadedModel) -> Json:
-            return {"result": decode(model, body.ids, "ids"), "success": True}
-
-        return on_tokenizer(pipeline, body, work)
+        return on_tokenizer(pipeline, body, lambda model: {"result": decode(model, body.ids, "ids"), "success": True})
 
     @router.get("/extra/perf")
     async def performance() -> Json:

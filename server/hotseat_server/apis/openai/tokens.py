@@ -41,11 +41,7 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
                 text = TemplatedChat(body.conversation(), model.tokenizer, model.settings).render()
             special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
             tokens = encode(model, text, special, "messages" if body.messages else "prompt")
-            answer = {
-                "tokens": tokens,
-                "count": len(tokens),
-                "max_model_len": model.engine.prepared.plan.max_model_len,
-            }
+            answer = {"tokens": tokens, "count": len(tokens), "max_model_len": model.engine.prepared.plan.max_model_len}
             if body.return_token_strs:
                 answer["token_strs"] = list(map(model.tokenizer.backend.id_to_token, tokens))
             return answer
