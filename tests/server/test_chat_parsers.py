@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
-from hotseat_server.chat.formats import THINK_TAGS, TOOL_CALL_FORMATS, detect_tool_call_format
+from hotseat_server.chat.formats import TOOL_CALL_FORMATS, detect_tool_call_format
 from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall
 from hotseat_server.chat.reasoning import ReasoningParser
 from hotseat_server.chat.template import TemplatedChat
@@ -111,6 +111,6 @@ def test_the_format_is_detected_from_the_template_unless_it_is_set():
 )
 def test_reasoning_is_split_from_content(prompt, text, reasoning, content):
     for pieces in cuts(text):
-        parser = ReasoningParser(THINK_TAGS, prompt)
+        parser = ReasoningParser(prompt)
         parts = [*map(parser.feed, pieces), parser.finish()]
         assert tuple(map("".join, zip(*parts, strict=True))) == (reasoning, content)

@@ -1,19 +1,8 @@
-"""How each model family marks its reasoning and its tool calls. A new format is one more row."""
+"""How each model family marks its tool calls. A new format is one more row."""
 
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class ReasoningFormat:
-    opener: str
-    closer: str
-
-
-THINK_TAGS = ReasoningFormat("<think>", "</think>")
-REASONING_FORMATS: Mapping[str, ReasoningFormat] = {"auto": THINK_TAGS, "deepseek_r1": THINK_TAGS, "qwen3": THINK_TAGS}
-"""By the values of the reasoning_parser setting, whose "none" has no row."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,14 +2,15 @@
 
 from typing import Literal
 
-from hotseat_server.chat.formats import ReasoningFormat, split_before
+from hotseat_server.chat.formats import split_before
+
+THINK_OPENER, THINK_CLOSER = "<think>", "</think>"
 
 
 class ReasoningParser:
-    def __init__(self, reasoning_format: ReasoningFormat, prompt_end: str) -> None:
+    def __init__(self, prompt_end: str) -> None:
         """`prompt_end` is the last of the prompt's text, since some templates write the opener themselves."""
-        self._opener, self._closer = reasoning_format.opener, reasoning_format.closer
-        is_open = prompt_end.rstrip().endswith(self._opener)
+        is_open = prompt_end.rstrip().endswith(THINK_OPENER)
         # "opened" and "closed" skip the white space that follows a marker.
         self._state: Literal["start", "opened", "reasoning", "closed", "content"] = "opened" if is_open else "start"
         self._text = ""
@@ -20,16 +21,16 @@ class ReasoningParser:
         reasoning = ""
         if self._state == "start":
             rest = self._text.lstrip()
-            if rest.startswith(self._opener):
-                self._state, self._text = "opened", rest.removeprefix(self._opener)
-            elif not self._opener.startswith(rest):
+            if rest.startswith(THINK_OPENER):
+                self._state, self._text = "opened", rest.removeprefix(THINK_OPENER)
+            elif not THINK_OPENER.startswith(rest):
                 self._state = "content"
         if self._state == "opened" and self._text.strip():
             self._state, self._text = "reasoning", self._text.lstrip()
         if self._state == "reasoning":
-            reasoning, self._text = split_before(self._text, self._closer)
-            if self._text.lstrip().startswith(self._closer):
-                self._state, self._text = "closed", self._text.lstrip().removeprefix(self._closer)
+            reasoning, self._text = split_before(self._text, THINK_CLOSER)
+            if self._text.lstrip().startswith(THINK_CLOSER):
+                self._state, self._text = "closed", self._text.lstrip().removeprefix(THINK_CLOSER)
         if self._state == "closed" and self._text.strip():
             self._state, self._text = "content", self._text.lstrip()
         if self._state != "content":

@@ -8,8 +8,9 @@ from typing import Any
 
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.tokenization.tokenizer import Tokenizer
-from hotseat_server.chat.formats import FORCED_CALL_FORMAT, THINK_TAGS, ToolCallFormat, detect_tool_call_format
+from hotseat_server.chat.formats import FORCED_CALL_FORMAT, ToolCallFormat, detect_tool_call_format
 from hotseat_server.chat.messages import ChatMessage, Conversation, ToolDefinition
+from hotseat_server.chat.reasoning import THINK_CLOSER, THINK_OPENER
 from hotseat_spec.settings import ServerSettings
 
 
@@ -34,7 +35,7 @@ class TemplatedChat:
 
     def marker_tokens(self) -> list[int]:
         """The tokens that the parsers must see in the text, although the tokenizer may count them as special."""
-        markers = [THINK_TAGS.opener, THINK_TAGS.closer]
+        markers = [THINK_OPENER, THINK_CLOSER]
         if call_format := self.answer_format():
             markers += [call_format.opener, call_format.closer]
         tokens = (self._tokenizer.backend.token_to_id(marker) for marker in markers if marker)

@@ -9,7 +9,6 @@ from typing import Literal
 from msgspec import Struct
 
 from hotseat_engine.api.request import Delta, Sample
-from hotseat_server.chat.formats import REASONING_FORMATS
 from hotseat_server.chat.reasoning import ReasoningParser
 from hotseat_server.chat.tool_calls import ToolCallParser
 from hotseat_server.generation.prompts import Prompt
@@ -69,11 +68,9 @@ class EventParser:
         self._reasoning: ReasoningParser | None = None
         self._calls: ToolCallParser | None = None
         self._num_calls = 0
-        reasoning_format = REASONING_FORMATS.get(model.settings.reasoning_parser)
         # A grammar applies from the first token, and so leaves no room for reasoning.
-        if chat and reasoning_format and prompt.params.grammar is None:
-            prompt_end = model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:])
-            self._reasoning = ReasoningParser(reasoning_format, prompt_end)
+        if chat and model.settings.reasoning_parser != "none" and prompt.params.grammar is None:
+            self._reasoning = ReasoningParser(model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:]))
         if chat and (call_format := chat.answer_format()):
             self._calls = ToolCallParser(call_format, {tool.name for tool in chat.conversation.tools})
 

@@ -71,11 +71,10 @@ def build_prompts(
     params = SamplingParams(**arguments, grammar=grammar, max_tokens=max_tokens)
     limits.check_choices(request, params)
 
+    inputs = [chat.render()] if chat else request.inputs
     tokenized = [
-        _tokenize(
-            request, chat.render() if chat else given, model, context=_limited(request, context), max_tokens=max_tokens
-        )
-        for given, context in zip(request.inputs, contexts, strict=True)
+        _tokenize(request, given, model, context=_limited(request, context), max_tokens=max_tokens)
+        for given, context in zip(inputs, contexts, strict=True)
     ]
     token_lists = [tokens for tokens, _ in tokenized]
     limits.check_volume(request, token_lists, params)

@@ -14,7 +14,7 @@ def model_facts(models: Host) -> list[Json]:
         listings = models.listings()
     except ApiError:  # the first model is still loading, or has failed
         return []
-    model = _latest(models)
+    model = models.default.gate.latest
     loaded = (*model.names, *model.adapters) if model else ()
     bases = {name for name, listing in listings.items() if listing.parent is None}
     # A model with aliases is offered once, under the last of its names, which comes from its source.
@@ -25,13 +25,6 @@ def model_facts(models: Host) -> list[Json]:
         for name, listing in listings.items()
         if name not in aliases
     ]
-
-
-def _latest(models: Host) -> LoadedModel | None:
-    try:
-        return models.latest()
-    except ApiError:
-        return None
 
 
 def _kind(model: LoadedModel) -> Literal["embedding", "chat", "text"]:
