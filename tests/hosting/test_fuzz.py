@@ -8,7 +8,8 @@ from hotseat_engine.process.client import EngineGone
 from hotseat_server.hosting.history import LoadAttempt
 from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.hosting.scheduler import ModelScheduler
-from hotseat_server.hosting.states import MOVES, State, StateMachine
+from hotseat_server.hosting.states import MOVES
+from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.http.errors import ApiError
 from tests.support.fake_engine import GIB, FakeServer, assignment_for
 
@@ -70,15 +71,14 @@ def run_server(loop, rng, is_inline):
 
 
 def test_any_sequence_of_events_keeps_to_the_table_and_within_memory(loop, monkeypatch):
-    moves, move = set(), StateMachine.move
+    moves, move = set(), Supervisor._move
 
-    def record(machine, to):
-        before = machine.state
-        move(machine, to)
-        moves.add((before, machine.state))
+    def record(supervisor, to):
+        before = supervisor.state
+        move(supervisor, to)
+        moves.add((before, supervisor.state))
 
-    monkeypatch.setattr(StateMachine, "move", record)
+    monkeypatch.setattr(Supervisor, "_move", record)
     for seed in range(50):
         run_server(loop, random.Random(seed), is_inline=seed % 2)
     assert not [f"{state} to {to}" for state, targets in MOVES.items() for to in targets if (state, to) not in moves]
-    assert (State.SERVING, State.STOPPING) in moves

@@ -18,7 +18,8 @@ BAD_WEIGHTS = ModelError("BadWeights", "They are bad.")
 
 
 def holders(server):
-    return [(each.slot, each.plan.host_bytes // GIB) for each in server.host.engines.ledger.reservations]
+    """The models that hold memory, and the GiB that the ledger counts."""
+    return [engine.source for engine in server.loader.engines], server.host.engines.ledger.held_bytes // GIB
 
 
 def metric(metrics, name):
@@ -27,7 +28,7 @@ def metric(metrics, name):
 
 
 def test_slots_are_found_by_name_and_share_the_ledger_and_the_weight_cache(loop, server):
-    second = server.host.add_slot("second", SlotHistory(StateFolder(None)))
+    second = server.host.add_slot(SlotHistory(StateFolder(None)))
     metrics, server.loader.sizes = Metrics(server.host), {B: 60 * GIB, OTHER: 45 * GIB}
     server.supervisor.assign(assignment_for(A, name="first"))
     loop.run(second.supervisor.settle(assignment_for(B, name="second")))
@@ -37,7 +38,7 @@ def test_slots_are_found_by_name_and_share_the_ledger_and_the_weight_cache(loop,
 
     # The new model would fit beside the old one alone, but not beside the other slot's too.
     failure = loop.run(server.supervisor.settle(assignment_for(OTHER, rollout={"strategy": "Overlap"})))
-    assert (failure.reason, holders(server)) == ("OutOfMemory", [("default", 1), ("second", 60)])
+    assert (failure.reason, holders(server)) == ("OutOfMemory", ([A, B], 61))
     assert [revision.model.source for revision in server.loader.kept] == [A, B]
 
 
@@ -62,7 +63,7 @@ def serving(loop, inline):
 
 
 def test_slots_start_empty_and_a_request_loads_its_own(loop, inline):
-    assert (inline.status().phase, inline.status().ready, holders(inline)) == ("Idle", True, [])
+    assert (inline.status().phase, inline.status().ready, holders(inline)) == ("Idle", True, ([], 0))
     with pytest.raises(ApiError, match="Valid names: org/a, org/b, org/large, tuned, sql"):
         loop.run(inline.ask(OTHER))
     waiting = loop.create_task(inline.ask(B))
@@ -70,7 +71,7 @@ def test_slots_start_empty_and_a_request_loads_its_own(loop, inline):
     assert (inline.status().phase, inline.status().ready, inline.status().wanted.source) == ("Preparing", False, B)
     with pytest.raises(ApiError, match="still loading"):
         loop.run(inline.ask())
-    assert (loop.run(waiting), loop.run(inline.ask()), holders(inline)) == (B, B, [("catalog/org/b", 1)])
+    assert (loop.run(waiting), loop.run(inline.ask()), holders(inline)) == (B, B, ([B], 1))
 
 
 @pytest.mark.parametrize(("source", "strategy", "meanwhile"), [(B, "Overlap", A), (LARGE, "Replace", None)])
@@ -82,7 +83,7 @@ def test_a_change_of_slots_reads_as_one_switch(loop, serving, source, strategy, 
     assert (status.serving and status.serving.source) == meanwhile
     assert metric(serving.metrics, "hotseat_held_requests") == {A: 1}
     assert (loop.run(serving.ask()), loop.run(waiting)) == (meanwhile or source, source)
-    assert [slot for slot, _ in holders(serving)] == [f"catalog/{source}"]
+    assert holders(serving)[0] == [source]
     assert metric(serving.metrics, "vllm:generation_tokens_total") == {A: 3}
 
 
@@ -102,7 +103,7 @@ def test_a_model_that_fails_leaves_the_old_one_serving_and_cools_down(loop, serv
             loop.run(serving.ask(source))
         status = serving.status()
         assert (status.serving.source, status.wanted.source, status.error) == (A, A, None)
-    assert (serving.loader.calls["load", source], holders(serving)) == (1, [("catalog/org/a", 1)])
+    assert (serving.loader.calls["load", source], holders(serving)) == (1, ([A], 1))
     serving.loader.faults.clear()
     loop.advance(30)
     assert loop.run(serving.ask(source)) == source
@@ -141,7 +142,7 @@ def test_the_owners_model_joins_the_catalog_and_unloading_empties_the_host(loop,
     assert loop.run(serving.manager.choose(assignment_for(OTHER))) is None
     assert [loop.run(serving.ask(name)) for name in (None, A, OTHER)] == [OTHER, A, OTHER]
     assert loop.run(serving.manager.choose(None)) is None
-    assert (serving.status().phase, holders(serving), OTHER in serving.host.listings()) == ("Idle", [], False)
+    assert (serving.status().phase, holders(serving), OTHER in serving.host.listings()) == ("Idle", ([], 0), False)
 
 
 def test_clients_of_different_models_take_turns_without_starving_thrashing_or_overrunning(loop, inline):

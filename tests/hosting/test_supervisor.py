@@ -6,7 +6,7 @@ import pytest
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process.client import EngineGone
-from hotseat_server.hosting.states import State, StateMachine
+from hotseat_server.hosting.states import State
 from hotseat_server.http.errors import ApiError
 from tests.support.fake_engine import GIB, HANG, FakeServer, assignment_for
 
@@ -44,13 +44,12 @@ def with_fallback(assignment, source):
     return assignment.model_copy(update={"fallback": assignment_for(source).wanted})
 
 
-def test_a_move_that_the_table_lacks_is_refused_and_stopping_is_final():
-    machine = StateMachine()
+def test_a_move_that_the_table_lacks_is_refused_and_stopping_is_final(server):
     with pytest.raises(RuntimeError, match="from STARTING to REPLACING"):
-        machine.move(State.REPLACING)
-    machine.move(State.STOPPING)
-    machine.move(State.SERVING)
-    assert machine.state is State.STOPPING
+        server.supervisor._move(State.REPLACING)
+    server.supervisor.stop()
+    server.supervisor._move(State.SERVING)
+    assert server.supervisor.state is State.STOPPING
 
 
 def test_the_first_model_refuses_requests_until_it_has_loaded_and_passed_its_checks(loop, server):

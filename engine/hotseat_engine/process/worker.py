@@ -88,7 +88,7 @@ def run(connection: socket.socket, files: socket.socket) -> None:
     for package in ("hotseat_engine", "hotseat_kernels"):
         logging.getLogger(package).addHandler(channel)
         logging.getLogger(package).setLevel(logging.INFO)
-    try:
+    with contextlib.suppress(_ServerGone):
         try:
             _run_job(channel.receive(), channel)
         except ModelError as error:
@@ -96,8 +96,6 @@ def run(connection: socket.socket, files: socket.socket) -> None:
         except Exception as error:
             logger.exception("The engine failed")
             channel.send(messages.JobFailed("EngineFailed", f"The engine failed: {one_line(error)}."))
-    except _ServerGone:
-        return
 
 
 def _run_job(job: messages.ToWorker, channel: _Channel) -> None:

@@ -1,8 +1,8 @@
 """Keeps models loaded, and lets one give way to the next without a request noticing.
 
-A `host` has slots. In each `slot`, a `supervisor` moves towards its assignment through the `states` of a `switch`, and
-a `gate` binds each request to one loaded model, or holds it while there is none. All slots take their `engines` from
-one pool, which keeps the `ledger` of memory. The `scheduler` is the policy under which requests choose the model.
+A `host` has slots. In each `slot`, a `supervisor` moves through its `states` towards its assignment, by the `steps` of
+a switch, and a `gate` binds each request to one loaded model, or holds it while there is none. All slots take their
+`engines` from one pool, which keeps the `ledger` of memory. Under the `scheduler` policy, requests choose the model.
 
 This package may not import the APIs or the metrics, and reaches engine processes only through `interfaces`. It reads
 the time from the event loop, so that tests can run it on a simulated clock.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_server.hosting.interfaces import EngineHandle, HostEvents, Loader, MetricLabels
-from hotseat_server.hosting.ledger import MemoryLedger, Reservation
+from hotseat_server.hosting.ledger import MemoryLedger
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.assignment import Revision
 
@@ -15,29 +15,28 @@ class EnginePool:
         self.loader = loader
         self.ledger = MemoryLedger()
         self.events = HostEvents()
-        self._running: dict[EngineHandle, Reservation] = {}
+        self._running: set[EngineHandle] = set()
         self._draining: dict[EngineHandle, asyncio.Task[None]] = {}
-        self._kept_revisions: dict[str, list[Revision]] = {}
+        self._kept_revisions: dict[object, list[Revision]] = {}
 
     @property
     def is_draining(self) -> bool:
         return bool(self._draining)
 
-    def keep_files(self, slot: str, revisions: Iterable[Revision | None]) -> None:
-        """Says which revisions the weight cache must keep for this slot, besides those prepared from now on."""
-        self._kept_revisions[slot] = list(filter(None, revisions))
+    def keep_files(self, owner: object, revisions: Iterable[Revision | None]) -> None:
+        """Says which revisions the weight cache must keep for this owner, besides those prepared from now on."""
+        self._kept_revisions[owner] = list(filter(None, revisions))
         self.loader.keep_only([revision for kept in self._kept_revisions.values() for revision in kept])
 
-    async def start(self, slot: str, labels: MetricLabels, prepared: Prepared, on_progress: OnProgress) -> EngineHandle:
-        reservation = self.ledger.reserve(slot, prepared.plan)
+    async def start(self, prepared: Prepared, labels: MetricLabels, on_progress: OnProgress) -> EngineHandle:
+        self.ledger.reserve(prepared.plan)
         try:
             engine = await self.loader.load(prepared, on_progress)
-        except BaseException:
-            self.ledger.release(reservation)
-            raise
+        finally:
+            self.ledger.release(prepared.plan)
         # On a GPU, the size of the KV cache was an estimate until the engine measured what is free.
-        reservation.plan = engine.prepared.plan
-        self._running[engine] = reservation
+        self.ledger.reserve(engine.prepared.plan)
+        self._running.add(engine)
         self.events.on_engine_start(engine, labels)
         return engine
 
@@ -62,13 +61,14 @@ class EnginePool:
 
     async def stop(self, engine: EngineHandle, why: str) -> None:
         """Returns when the engine's memory is free. Requests that still run on it fail with `why`."""
-        if (reservation := self._running.pop(engine, None)) is None:
+        if engine not in self._running:
             return
+        self._running.remove(engine)
         self.events.on_engine_stop(engine)
         try:
             await engine.stop(why)
         finally:
-            self.ledger.release(reservation)
+            self.ledger.release(engine.prepared.plan)
 
     async def close(self, why: str) -> None:
         """Ends every process, and with them the requests that still run."""

@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from enum import Enum, auto
 
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
@@ -12,72 +11,73 @@ from hotseat_spec.settings import RolloutSettings
 
 STILL_LOADING = "The model is still loading. /status shows how far it is."
 SHUTTING_DOWN = "The server is shutting down."
-_NO_MODEL = "No model is loaded. An admin can load one with POST /v1/model/load."
+NO_MODEL = "No model is loaded. An admin can load one with POST /v1/model/load."
 
-
-class GateState(Enum):
-    OPEN = auto()
-    HOLDING = auto()
-    REFUSING = auto()
-    """A model is wanted, but there is none to wait for."""
-    EMPTY = auto()
-    """No model is wanted. Requests are refused."""
+# Leaving the Service takes two failed readiness probes and kube-proxy's update. It is over once requests stop coming.
+_MIN_LEAVE_SECONDS = 3.5
+_MAX_LEAVE_SECONDS = 15.0
+_QUIET_SECONDS = 1.0
+_LEAVE_POLL_SECONDS = 0.05
 
 
 class Gate:
+    """A gate is open, holds requests, or refuses them. It starts by refusing."""
+
     def __init__(self) -> None:
-        self.state = GateState.REFUSING
         self.limits = RolloutSettings()
         self.model: LoadedModel | None = None
         """Where new requests go. None unless the gate is open."""
         self.latest: LoadedModel | None = None
         """The model that serves or is being replaced."""
-        self.last_arrival = -math.inf
-        """When the latest request came, by the event loop's clock."""
-        self._refusal = STILL_LOADING
+        self._refusal: str | None = STILL_LOADING
+        self._last_arrival = -math.inf
         # The held requests, in order of arrival. Each future gets a model, or the sentence that refuses the request.
         self._held: dict[asyncio.Future[LoadedModel | str], None] = {}
 
     @property
     def accepting(self) -> bool:
-        return self.state in (GateState.OPEN, GateState.HOLDING)
+        return self._refusal is None
 
     @property
     def num_held(self) -> int:
         return len(self._held)
 
     def open(self, model: LoadedModel) -> None:
-        self.state, self.model, self.latest = GateState.OPEN, model, model
+        self.model, self.latest, self._refusal = model, model, None
         self._release_held()
 
     def hold(self) -> None:
-        self.state, self.model = GateState.HOLDING, None
+        self.model, self._refusal = None, None
 
     def refuse(self, why: str) -> None:
-        self.state, self.model, self.latest, self._refusal = GateState.REFUSING, None, None, why
+        self.model, self.latest, self._refusal = None, None, why
         self._release_held()
-
-    def empty(self) -> None:
-        self.refuse(_NO_MODEL)
-        self.state = GateState.EMPTY
 
     def hand_over(self, successor: "Gate") -> None:
         """Passes the held requests on to another gate, which treats them as its own."""
         successor._held |= self._held
         self._held = {}
-        if successor.state is not GateState.HOLDING:
-            successor._release_held()
+        successor._release_held()
 
     def require_latest(self) -> LoadedModel:
         """For questions that need no engine, and so need not wait. Raises a 503 if there is no such model."""
         if self.latest is None:
-            raise unavailable(self._refusal)
+            raise unavailable(self._refusal or STILL_LOADING)
         return self.latest
+
+    async def wait_for_traffic_to_leave(self, is_leaving: Callable[[], bool]) -> None:
+        """While the pod leaves its Service, waits until other replicas get the traffic, so that few must be held."""
+        now = asyncio.get_running_loop().time
+        started = now()
+        while is_leaving() and (elapsed := now() - started) < _MAX_LEAVE_SECONDS:
+            if elapsed >= _MIN_LEAVE_SECONDS and now() - self._last_arrival >= _QUIET_SECONDS:
+                return
+            await asyncio.sleep(_LEAVE_POLL_SECONDS)
 
     @asynccontextmanager
     async def bind(self) -> AsyncIterator[LoadedModel]:
         """The model to answer with. It stays loaded until the block ends or the drain timeout passes."""
-        self.last_arrival = asyncio.get_running_loop().time()
+        self._last_arrival = asyncio.get_running_loop().time()
         if model := self.model:
             model.in_flight.enter()
         else:
@@ -88,7 +88,7 @@ class Gate:
             model.in_flight.leave()
 
     async def _wait(self) -> LoadedModel:
-        if not self.accepting:
+        if self._refusal is not None:
             raise unavailable(self._refusal)
         if self.num_held >= self.limits.max_held_requests:
             raise unavailable(f"The model is being switched, and {self.num_held} requests are waiting already.")
@@ -112,6 +112,8 @@ class Gate:
         return result
 
     def _release_held(self) -> None:
+        if (result := self.model or self._refusal) is None:
+            return  # The gate is holding.
         held, self._held = self._held, {}
         for outcome in held:
             if outcome.cancelled():
@@ -119,7 +121,7 @@ class Gate:
             # The request is bound before it wakes, so a switch that follows at once drains it and cannot hold it again.
             if self.model:
                 self.model.in_flight.enter()
-            outcome.set_result(self.model or self._refusal)
+            outcome.set_result(result)
 
 
 def unavailable(message: str) -> ApiError:

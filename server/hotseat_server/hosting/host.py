@@ -6,7 +6,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
 from hotseat_server.hosting.engines import EnginePool
-from hotseat_server.hosting.gate import GateState
 from hotseat_server.hosting.history import SlotHistory, StateFolder
 from hotseat_server.hosting.interfaces import Loader
 from hotseat_server.hosting.loaded_model import LoadedModel
@@ -34,15 +33,15 @@ class Host:
         self.engines = EnginePool(loader)
         self.events = self.engines.events
         self.slots: list[Slot] = []
-        self.default = self.add_slot("default", SlotHistory(StateFolder(None) if state is None else state))
+        self.default = self.add_slot(SlotHistory(StateFolder(None) if state is None else state))
         """The slot that answers a request which names no model, and that /status describes."""
         self.incoming: Slot | None = None
         """The slot that is being loaded to take the default slot's place."""
         self.policy = HostPolicy(self)
 
-    def add_slot(self, name: str, history: SlotHistory) -> Slot:
+    def add_slot(self, history: SlotHistory) -> Slot:
         """Slots are added before `run`."""
-        self.slots.append(slot := Slot(name, self.engines, history))
+        self.slots.append(slot := Slot(self.engines, history))
         return slot
 
     def find(self, name: str | None) -> Slot:
@@ -115,7 +114,7 @@ class HostPolicy:
         listings: dict[str, Listing] = {}
         for slot in self._host.slots:
             # Only the default slot answers 503 while its first model loads.
-            if slot.gate.latest or (slot is self._host.default and slot.gate.state is not GateState.EMPTY):
+            if slot.gate.latest or (slot is self._host.default and slot.supervisor.state is not State.IDLE):
                 model = slot.gate.require_latest()
                 listings |= dict.fromkeys(model.names, Listing(model.engine.prepared.plan.max_model_len))
                 listings |= list_adapters(model, model.names[0])

@@ -16,7 +16,7 @@ from hotseat_server.hosting.host import Host, HostPolicy, Listing, list_adapters
 from hotseat_server.hosting.loaded_model import LoadedModel, names_of
 from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.hosting.slot import Slot
-from hotseat_server.hosting.switch import can_share_engine
+from hotseat_server.hosting.strategy import can_share_engine
 from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment, Revision
 
@@ -47,9 +47,9 @@ class ModelScheduler(HostPolicy):
         self._manager, self._catalog = manager, catalog
         self._owners_slot = host.default
         self._slots: list[tuple[Revision, Slot]] = []
-        for name, assignment in catalog.items():
+        for assignment in catalog.values():
             if self.slot_for(assignment) is self._owners_slot:
-                self._slots.append((assignment.wanted, host.add_slot(f"catalog/{name}", host.default.history)))
+                self._slots.append((assignment.wanted, host.add_slot(host.default.history)))
         # Both are keyed by revision id. A cooldown is the time at which it ends, and the refusal to give until then.
         self._turns: dict[str, _QueuedTurn] = {}
         self._cooldowns: dict[str, tuple[float, str]] = {}

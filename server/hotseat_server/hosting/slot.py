@@ -1,32 +1,20 @@
 """A place for one model in a host, and what /status says of it."""
 
-from collections.abc import Mapping
-
 from hotseat_server.hosting.engines import EnginePool
-from hotseat_server.hosting.gate import Gate, GateState
+from hotseat_server.hosting.gate import Gate
 from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.states import State
-from hotseat_server.hosting.steps import Steps, SwitchStep
+from hotseat_server.hosting.steps import Steps
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_spec.server_status import ServerPhase, ServerStatus
-
-_PHASE_OF_STEP: Mapping[SwitchStep, ServerPhase] = {
-    SwitchStep.PREPARE: ServerPhase.PREPARING,
-    SwitchStep.DRAIN: ServerPhase.DRAINING,
-    SwitchStep.LOAD: ServerPhase.LOADING,
-    SwitchStep.CHECK: ServerPhase.CHECKING,
-}
 
 
 class Slot:
     """A slot starts empty, and holds a model from when its supervisor is given an assignment."""
 
-    def __init__(self, name: str, engines: EnginePool, history: SlotHistory) -> None:
-        self.name = name
-        """Identifies the slot in the host and its ledger. Requests use the names of its model."""
+    def __init__(self, engines: EnginePool, history: SlotHistory) -> None:
         self.history, self.labels = history, history.labels
-        self.gate = Gate()
-        self.steps = Steps(name, engines, history)
+        self.gate, self.steps = Gate(), Steps(engines, history)
         self.supervisor = Supervisor(self.gate, self.steps)
 
     def answers_to(self, name: str) -> bool:
@@ -56,8 +44,8 @@ class Slot:
         if self.supervisor.state is State.LEAVING:
             return ServerPhase.LEAVING
         if self.steps.current is not None:
-            return _PHASE_OF_STEP[self.steps.current]
-        if self.gate.state in (GateState.OPEN, GateState.EMPTY):
+            return self.steps.current.value
+        if self.gate.model or self.supervisor.state is State.IDLE:
             at_rest = ServerPhase.SERVING if self.gate.model else ServerPhase.IDLE
             return ServerPhase.DRAINING if self.steps.engines.is_draining else at_rest
         return ServerPhase.FAILED if self.supervisor.failure else ServerPhase.STARTING

@@ -50,19 +50,3 @@ MOVES: Mapping[State, set[State]] = {
     State.STOPPING: set(),
 }
 """Besides these moves, every state can go to STOPPING."""
-
-
-class StateMachine:
-    def __init__(self) -> None:
-        self.state = State.STARTING
-
-    def can_move(self, to: State) -> bool:
-        return to is State.STOPPING or to in MOVES[self.state]
-
-    def move(self, to: State) -> None:
-        """STOPPING is final, so work that is still being undone then changes nothing."""
-        if self.state in (to, State.STOPPING):
-            return
-        if not self.can_move(to):
-            raise RuntimeError(f"A supervisor cannot move from {self.state.name} to {to.name}.")
-        self.state = to

@@ -1,11 +1,11 @@
-"""The steps of a slot's switches: prepare, drain, load and check. `switch` and `supervisor` decide their order."""
+"""The steps of a slot's switches: prepare, drain, load and check. The supervisor decides their order."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import Enum
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process.adapters import AdapterFile
@@ -17,17 +17,19 @@ from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel
 from hotseat_spec.assignment import Assignment, Revision
-from hotseat_spec.server_status import Progress
+from hotseat_spec.server_status import Progress, ServerPhase
 from hotseat_spec.settings import Check
 
 logger = logging.getLogger(__name__)
 
 
 class SwitchStep(Enum):
-    PREPARE = auto()
-    DRAIN = auto()
-    LOAD = auto()
-    CHECK = auto()
+    """Each value is the phase that /status shows during the step."""
+
+    PREPARE = ServerPhase.PREPARING
+    DRAIN = ServerPhase.DRAINING
+    LOAD = ServerPhase.LOADING
+    CHECK = ServerPhase.CHECKING
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Artifacts:
 
 
 class Steps:
-    def __init__(self, slot: str, engines: EnginePool, history: SlotHistory) -> None:
-        self.slot, self.engines, self.history = slot, engines, history
+    def __init__(self, engines: EnginePool, history: SlotHistory) -> None:
+        self.engines, self.history = engines, history
         self.current: SwitchStep | None = None
         """The step that was begun last, until the supervisor comes to rest."""
         self.progress: Progress | None = None
@@ -62,6 +64,16 @@ class Steps:
         adapters = await self._prepare_adapters(revision, prepared, assignment.cache_size, must_resolve=must_resolve)
         return Artifacts(prepared, adapters)
 
+    async def ensure_reloadable(self, model: LoadedModel, assignment: Assignment) -> None:
+        """Raises ModelError if the serving model could not be loaded again for a rollback."""
+        if model.engine.prepared.files_intact():
+            return
+        try:
+            await self.prepare(model.revision, assignment)
+        except ModelError as error:
+            problem = "The serving model is not unloaded, because it could not come back if the new one failed."
+            raise ModelError(error.reason, f"{problem} Restore its files, or restart the server. {error}") from None
+
     async def wait_for_drains(self) -> None:
         if self.engines.is_draining:
             self.current = SwitchStep.DRAIN
@@ -77,7 +89,7 @@ class Steps:
         try:
             async with _load_timeout(seconds):
                 with self._reporting_progress() as on_progress:
-                    engine = await self.engines.start(self.slot, labels, artifacts.prepared, on_progress)
+                    engine = await self.engines.start(artifacts.prepared, labels, on_progress)
                 await _load_adapters(engine, artifacts.adapters)
                 model = LoadedModel(
                     revision=artifacts.pin(revision),

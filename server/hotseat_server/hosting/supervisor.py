@@ -1,6 +1,6 @@
 """Moves a slot from the revision that serves to the one that is assigned, and back if that fails.
 
-It is level-triggered: any news wakes one loop, which compares what is with what is wanted.
+The supervisor is level-triggered: any change wakes one loop, which compares what serves with what is wanted.
 """
 
 import asyncio
@@ -8,11 +8,12 @@ import logging
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_server.hosting.checks import checks_of, run_checks
-from hotseat_server.hosting.gate import SHUTTING_DOWN, STILL_LOADING, Gate
-from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_server.hosting.states import State, StateMachine
+from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING, Gate
+from hotseat_server.hosting.history import LoadAttempt
+from hotseat_server.hosting.loaded_model import LoadedModel, check_names
+from hotseat_server.hosting.states import MOVES, State
 from hotseat_server.hosting.steps import Steps, SwitchStep
-from hotseat_server.hosting.switch import SwitchAttempt
+from hotseat_server.hosting.strategy import can_share_engine, choose_strategy
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import Failure
 from hotseat_spec.settings import RolloutSettings
@@ -25,23 +26,19 @@ _MAX_BACKOFF_SECONDS = 60.0
 
 class Supervisor:
     def __init__(self, gate: Gate, steps: Steps) -> None:
+        self.state = State.STARTING
         self.assignment: Assignment | None = None
         self.failure: Failure | None = None
         """The latest failure, which may be of an earlier assignment."""
         self._gate, self._steps, self._engines, self._history = gate, steps, steps.engines, steps.history
-        self._machine = StateMachine()
         # The last model that served. Its engine is gone while the gate is not open.
         self._last_good: LoadedModel | None = None
         self._rejection: Failure | None = None
         self._backoff_seconds = _MIN_BACKOFF_SECONDS
-        self._news, self._settled = asyncio.Event(), asyncio.Event()
+        self._changed, self._settled = asyncio.Event(), asyncio.Event()
         self._work: asyncio.Task[None] | None = None
         # While one slot takes the place of another, these link the two supervisors. Otherwise both are this one.
         self._outgoing = self._incoming = self
-
-    @property
-    def state(self) -> State:
-        return self._machine.state
 
     @property
     def error(self) -> Failure | None:
@@ -85,7 +82,7 @@ class Supervisor:
             return Failure(reason="Stopping", message=SHUTTING_DOWN)
         if self.state is State.FAILED and outgoing is not self:
             # A retry would compete for memory with the outgoing model, which is about to be restored.
-            self._machine.move(State.SUSPENDED)
+            self._move(State.SUSPENDED)
         return self.error
 
     def reject(self, message: str) -> None:
@@ -98,16 +95,16 @@ class Supervisor:
         while self.state is not State.STOPPING:
             retries = self.failure is not None and (self.failure.transient or self._gate.model is None)
             try:
-                await asyncio.wait_for(self._news.wait(), self._backoff_seconds if retries else None)
+                await asyncio.wait_for(self._changed.wait(), self._backoff_seconds if retries else None)
             except TimeoutError:
                 self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
-            if self._news.is_set() or self.state is not State.SUSPENDED:
+            if self._changed.is_set() or self.state is not State.SUSPENDED:
                 await self._do_work()
 
     def stop(self) -> None:
         """Gives up any switch, at any step. Running requests go on, and held requests are refused."""
-        self._machine.move(State.STOPPING)
-        self._news.set()
+        self.state = State.STOPPING
+        self._changed.set()
         self._settled.set()
         if self._work is not None:
             self._work.cancel()
@@ -118,9 +115,17 @@ class Supervisor:
     def _last_good_revision(self) -> Revision | None:
         return self._last_good.revision if self._last_good else None
 
+    def _move(self, to: State) -> None:
+        """STOPPING is final, so work that is still being undone then changes nothing."""
+        if self.state in (to, State.STOPPING):
+            return
+        if to not in MOVES[self.state]:
+            raise RuntimeError(f"A supervisor cannot move from {self.state.name} to {to.name}.")
+        self.state = to
+
     def _wake(self) -> None:
         self._settled.clear()
-        self._news.set()
+        self._changed.set()
 
     async def _wait_until_settled(self) -> None:
         while not self._settled.is_set() and self.state is not State.STOPPING:
@@ -129,7 +134,7 @@ class Supervisor:
     async def _do_work(self) -> None:
         if self.state is State.STOPPING:
             return
-        self._news.clear()
+        self._changed.clear()
         self._settled.clear()
         if self.assignment is None:
             self._unload()
@@ -138,26 +143,26 @@ class Supervisor:
             await asyncio.wait([self._work])
             if not self._work.cancelled():
                 self._work.result()
-        if not self._news.is_set():
+        if not self._changed.is_set():
             self._settled.set()
 
     def _cancel_work(self) -> None:
-        if self._work is not None and self._machine.can_move(State.CANCELLING):
-            self._machine.move(State.CANCELLING)
+        if self._work is not None and State.CANCELLING in MOVES[self.state]:
+            self._move(State.CANCELLING)
             self._work.cancel()
 
     def _come_to_rest(self) -> None:
         self._steps.current = None
         if self._gate.accepting:
-            self._machine.move(State.SERVING if self._gate.model else State.CRASHED)
+            self._move(State.SERVING if self._gate.model else State.CRASHED)
         else:
-            self._machine.move(State.FAILED if self.failure else State.STARTING)
+            self._move(State.FAILED if self.failure else State.STARTING)
 
     def _unload(self) -> None:
-        self._machine.move(State.IDLE)
+        self._move(State.IDLE)
         model, self._last_good, self.failure = self._last_good, None, None
-        self._gate.empty()
-        self._engines.keep_files(self._steps.slot, ())
+        self._gate.refuse(NO_MODEL)
+        self._engines.keep_files(self, ())
         if model is not None:
             logger.info("Unloading %s", _describe(model.revision))
             self._engines.retire(model, self._gate.limits.drain_timeout)
@@ -166,7 +171,7 @@ class Supervisor:
         fallback = self._fail_if_killed_before(assignment) or assignment.fallback
 
         def keep_files() -> None:
-            self._engines.keep_files(self._steps.slot, [self._last_good_revision, fallback])
+            self._engines.keep_files(self, [self._last_good_revision, fallback])
 
         try:
             keep_files()
@@ -195,7 +200,7 @@ class Supervisor:
         """The wanted revision serves. If it fails checks that were added since, all that can be done is to say so."""
         model, checks = self._serve(model, assignment), checks_of(assignment)
         if not set(checks) <= set(model.passed_checks):
-            self._machine.move(State.VERIFYING)
+            self._move(State.VERIFYING)
             try:
                 self._serve(await run_checks(model, checks), assignment)
             except ModelError as error:
@@ -203,7 +208,7 @@ class Supervisor:
 
     async def _switch(self, assignment: Assignment) -> None:
         now, outgoing, wanted = asyncio.get_running_loop().time, self._outgoing, _describe(assignment.wanted)
-        self._machine.move(State.SWITCHING)
+        self._move(State.SWITCHING)
         if self._gate.model is None:
             self._gate.refuse(STILL_LOADING)
         if outgoing is not self:
@@ -213,20 +218,38 @@ class Supervisor:
         if old is None:
             outgoing._evict()
         logger.info("%s %s", "Switching to" if old else "Starting", wanted)
-        switch = SwitchAttempt(
-            assignment=assignment,
-            steps=self._steps,
-            machine=self._machine,
-            old_gate=outgoing._gate,
-            evict_old=outgoing._evict,
-            last_good=outgoing._last_good_revision,
-            is_leaving=lambda: self.is_leaving,
-        )
-        new = self._serve(await switch.run(), assignment)
+        new = self._serve(await self._load_wanted(assignment, old), assignment)
         self._engines.events.on_switch(now() - started)
         logger.info("Serving %s after %.1f s, as: %s", wanted, now() - started, ", ".join((*new.names, *new.adapters)))
         if outgoing is self and old is not None and old.engine is not new.engine:
             self._engines.retire(old, assignment.rollout.drain_timeout)
+
+    async def _load_wanted(self, assignment: Assignment, old: LoadedModel | None) -> LoadedModel:
+        """Loads and checks the wanted revision: on the old model's engine, beside that engine, or in its place."""
+        steps, wanted, checks = self._steps, assignment.wanted, checks_of(assignment)
+        check_names(assignment)
+        if old is not None and can_share_engine(old.revision, wanted):
+            self._write_crash_marker(assignment)
+            return await steps.adapt(old, assignment, checks)
+        has_new_nonce = old is not None and old.revision.nonce != wanted.nonce
+        artifacts = await steps.prepare(wanted, assignment, checks, must_resolve=has_new_nonce)
+        await steps.wait_for_drains()
+        if old is not None:
+            strategy = choose_strategy(assignment.rollout.strategy, self._engines.ledger, artifacts.prepared.plan)
+            self._history.strategy = strategy
+            if strategy == "Replace":
+                await self._stop_old(old, assignment)
+        self._write_crash_marker(assignment)
+        return await steps.load(wanted, artifacts, checks, assignment.rollout.load_timeout)
+
+    async def _stop_old(self, old: LoadedModel, assignment: Assignment) -> None:
+        await self._steps.ensure_reloadable(old, assignment)
+        self._move(State.LEAVING)
+        await self._gate.wait_for_traffic_to_leave(lambda: self.is_leaving)
+        self._move(State.REPLACING)
+        self._outgoing._evict()
+        self._engines.retire(old, assignment.rollout.drain_timeout)
+        await self._steps.wait_for_drains()
 
     def _evict(self) -> None:
         """Holds requests for the model that comes next, or refuses them if none has served."""
@@ -235,13 +258,13 @@ class Supervisor:
         else:
             self._gate.refuse(STILL_LOADING)
         if self._incoming is not self:
-            self._machine.move(State.SUSPENDED)
+            self._move(State.SUSPENDED)
 
     async def _restore(self, assignment: Assignment, fallback: Revision | None) -> None:
         """If no model serves, loads the last good revision, or else the fallback."""
         if self._gate.model is not None:
             return
-        self._machine.move(State.ROLLING_BACK if self.state is State.REPLACING else State.RESTORING)
+        self._move(State.ROLLING_BACK if self.state is State.REPLACING else State.RESTORING)
         last_good = self._last_good
         if last_good is not None:
             await self._engines.stop(last_good.engine, "The engine was restarted.")
@@ -270,7 +293,7 @@ class Supervisor:
                     logger.error("The last good revision, %s, failed too: %s", _describe(revision), problem)
         failure = self._failure_of(assignment)
         self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
-        self._machine.move(State.FAILED)
+        self._move(State.FAILED)
 
     def _serve(self, model: LoadedModel, assignment: Assignment) -> LoadedModel:
         self._last_good = model = model.named_for(assignment, predecessor=self._last_good)
@@ -278,7 +301,7 @@ class Supervisor:
             self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
         model.labels.model_name = assignment.name or model.labels.model_name or model.names[0]
         self._history.remember_vector_space(model.engine.prepared.vector_space)
-        self._machine.move(State.SERVING)
+        self._move(State.SERVING)
         self._gate.open(model)
         model.engine.on_death = self._check_engine
         self._check_engine()
@@ -295,7 +318,7 @@ class Supervisor:
         self._incoming._abort_switch(model.engine.gone)
         self._cancel_work()
         if self.state is State.SERVING:
-            self._machine.move(State.CRASHED)
+            self._move(State.CRASHED)
         self._wake()
 
     def _abort_switch(self, cause_of_death: str) -> None:
@@ -322,6 +345,12 @@ class Supervisor:
     def _failure_of(self, assignment: Assignment) -> Failure | None:
         failure, current = self.failure, (assignment.wanted.id, assignment.attempt)
         return failure if failure and (failure.revision, failure.attempt) == current else None
+
+    def _write_crash_marker(self, assignment: Assignment) -> None:
+        # A revision that is known to be good is worth another try after a kill.
+        if assignment.fallback is None or assignment.fallback.id != assignment.wanted.id:
+            attempt = LoadAttempt(revision=assignment.wanted.id, fallback=self._outgoing._last_good_revision)
+            self._history.write_crash_marker(attempt)
 
     def _fail_if_killed_before(self, assignment: Assignment) -> Revision | None:
         """Fails the wanted revision if the previous process was killed while loading it. Returns what served then."""
