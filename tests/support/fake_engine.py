@@ -157,7 +157,8 @@ class FakeLoader:
         await self.perform("prepare", revision)
         machine = Machine(memory_bytes=self.memory, threads=1)
         fields = {"machine": machine, "device": "cpu", "max_model_len": 64, "host_bytes": size, "gpu_bytes": 0}
-        plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields | {"cache": SimpleNamespace(num_blocks=4)})
+        cache = SimpleNamespace(groups=[SimpleNamespace(num_blocks=4)])
+        plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields | {"cache": cache})
         commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
         return FakePrepared(self, revision, commit, plan, vector_space, self.files_version[source])
 
