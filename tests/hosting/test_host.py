@@ -74,6 +74,13 @@ def test_slots_start_empty_and_a_request_loads_its_own(loop, inline):
     assert (loop.run(waiting), loop.run(inline.ask()), holders(inline)) == (B, B, ([B], 1))
 
 
+def test_an_empty_host_with_an_empty_catalog_is_not_ready(loop, server):
+    manager = ModelManager(server.host, None)
+    server.host.policy = ModelScheduler(server.host, manager, {})
+    loop.run(manager.choose(None))
+    assert (server.status().phase, server.status().ready) == ("Idle", False)
+
+
 @pytest.mark.parametrize(("source", "strategy", "meanwhile"), [(B, "Overlap", A), (LARGE, "Replace", None)])
 def test_a_change_of_slots_reads_as_one_switch(loop, serving, source, strategy, meanwhile):
     waiting = loop.create_task(serving.ask(source))
@@ -136,6 +143,17 @@ def test_a_slot_that_cannot_restart_stops_trying_when_another_takes_its_place(lo
     loop.advance(2.5)
     serving.loader.seconds["load"] = 100
     assert (loop.run(serving.ask(LARGE)), serving.loader.calls["load", A]) == (LARGE, 2)
+
+
+def test_an_old_model_whose_rollback_fails_is_retried_until_it_serves(loop, serving):
+    serving.loader.faults["load", LARGE] = serving.loader.faults["load", A] = BAD_WEIGHTS
+    with pytest.raises(ApiError, match="cannot be loaded"):
+        loop.run(serving.ask(LARGE))
+    status = serving.status()
+    assert (status.phase, status.ready, status.wanted.source, holders(serving)) == ("Failed", False, A, ([], 0))
+    serving.loader.faults.clear()
+    loop.advance(4)
+    assert (loop.run(serving.ask()), serving.loader.calls["load", LARGE]) == (A, 1)
 
 
 def test_the_owners_model_joins_the_catalog_and_unloading_empties_the_host(loop, serving):

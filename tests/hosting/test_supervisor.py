@@ -278,6 +278,12 @@ def test_checks_that_come_after_their_model_are_run_and_the_model_stays(loop, se
     assert (outcome(serving), serving.loader.calls["generate", OLD]) == ((OLD, reason), 1)
 
 
+def test_a_bug_in_a_check_that_comes_after_its_model_is_reported_and_the_model_stays(loop, serving):
+    serving.loader.faults["generate", OLD] = KeyError("a bug")
+    loop.run(serving.supervisor.settle(assignment_for(OLD, rollout={"checks": CHECKS})))
+    assert outcome(serving) == (OLD, "EngineFailed")
+
+
 @pytest.mark.parametrize("overwritten", [False, True])
 def test_a_dead_engine_is_restarted_and_checked_again_only_if_its_files_changed(loop, server, overwritten):
     loop.run(server.supervisor.settle(assignment_for(OLD, rollout={"checks": CHECKS})))

@@ -39,11 +39,10 @@ class _QueuedTurn:
 
 
 class ModelScheduler(HostPolicy):
-    loads_on_demand = True
-
     def __init__(self, host: Host, manager: ModelManager, catalog: Mapping[str, Assignment]) -> None:
         """Adds an empty slot for each model. The host's first slot is left for any other model that the owner loads."""
         super().__init__(host)
+        self.loads_on_demand = bool(catalog)
         self._manager, self._catalog = manager, catalog
         self._owners_slot = host.default
         self._slots: list[tuple[Revision, Slot]] = []

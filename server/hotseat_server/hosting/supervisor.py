@@ -203,8 +203,8 @@ class Supervisor:
             self._move(State.VERIFYING)
             try:
                 self._serve(await run_checks(model, checks), assignment)
-            except ModelError as error:
-                self._fail(assignment, error)
+            except Exception as error:
+                self._fail(assignment, _as_model_error(error))
 
     async def _switch(self, assignment: Assignment) -> None:
         now, outgoing, wanted = asyncio.get_running_loop().time, self._outgoing, _describe(assignment.wanted)
