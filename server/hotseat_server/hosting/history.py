@@ -55,7 +55,7 @@ class SlotHistory:
     def __init__(self, folder: StateFolder) -> None:
         self.labels = MetricLabels()
         self.strategy: Strategy | None = None
-        """How the current or the latest switch went."""
+        """The strategy of the current or the latest switch."""
         self._folder = folder
         self._old_marker, self._vector_space = folder.read(_MARKER_FILE), folder.read(_VECTOR_SPACE_FILE)
 

@@ -1,4 +1,4 @@
-"""Changes the model where no manifest rules: one change at a time, and each undone if it fails."""
+"""Changes the model of a server that follows no manifest: one change at a time, and each undone if it fails."""
 
 import asyncio
 import itertools

@@ -52,7 +52,7 @@ class ModelScheduler(HostPolicy):
         # Both are keyed by revision id. A cooldown is the time at which it ends, and the refusal to give until then.
         self._turns: dict[str, _QueuedTurn] = {}
         self._cooldowns: dict[str, tuple[float, str]] = {}
-        self._has_turns = asyncio.Event()
+        self._queue: asyncio.Queue[_QueuedTurn] = asyncio.Queue()
 
     def slot_for(self, assignment: Assignment) -> Slot:
         """Revisions that differ only in names and adapters have one slot, so going between them loads no engine."""
@@ -92,17 +92,14 @@ class ModelScheduler(HostPolicy):
         now, turn_ends = asyncio.get_running_loop().time, 0.0
         try:
             while True:
-                await self._has_turns.wait()
+                turn = await self._queue.get()
                 await self._let_turn_finish(turn_ends)
-                revision, turn = next(iter(self._turns.items()))
                 # A turn whose clients have all hung up is skipped.
                 if turn.gate.num_held:
                     began = now()
                     await self._load(turn)
                     turn_ends = now() + max(_TURN_PER_LOAD * (now() - began), _MIN_TURN_SECONDS)
-                del self._turns[revision]
-                if not self._turns:
-                    self._has_turns.clear()
+                del self._turns[turn.assignment.wanted.id]
         finally:
             for turn in self._turns.values():
                 turn.gate.refuse(SHUTTING_DOWN)
@@ -132,7 +129,7 @@ class ModelScheduler(HostPolicy):
             turn = self._turns[revision] = _QueuedTurn(assignment, self.slot_for(assignment))
             turn.gate.limits = assignment.rollout
             turn.gate.hold()
-            self._has_turns.set()
+            self._queue.put_nowait(turn)
         return self._turns[revision].gate
 
     async def _let_turn_finish(self, ends: float) -> None:

@@ -18,7 +18,7 @@ from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Progress, ServerPhase
-from hotseat_spec.settings import Check
+from hotseat_spec.settings import Check, RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Steps:
     def __init__(self, engines: EnginePool, history: SlotHistory) -> None:
         self.engines, self.history = engines, history
         self.current: SwitchStep | None = None
-        """The step that was begun last, until the supervisor comes to rest."""
+        """The step that was begun last, or None while the supervisor has no work."""
         self.progress: Progress | None = None
 
     async def prepare(
@@ -123,15 +123,17 @@ class Steps:
             await _load_adapters(engine, fresh)
             return await run_checks(adapted, checks)
 
-    async def reload(self, model: LoadedModel, assignment: Assignment, seconds: float) -> LoadedModel:
-        """Loads a model that has served before. Its checks run again only if its files have changed since."""
-        if model.engine.prepared.files_intact():
-            loaded = await self.load(model.revision, Artifacts(model.engine.asked, model.adapters), (), seconds)
-            return replace(loaded, passed_checks=model.passed_checks)
-        logger.warning("The files of %s have changed since it was loaded.", model.revision.model.source)
-        return await self.load(
-            model.revision, await self.prepare(model.revision, assignment), model.passed_checks, seconds
-        )
+    async def reload(self, revision: Revision, earlier: LoadedModel | None, assignment: Assignment) -> LoadedModel:
+        """Loads a revision that has served before. The checks that `earlier` passed are rerun if its files changed."""
+        # The edit that failed may be the very edit that made the timeout too short.
+        seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
+        checks = earlier.passed_checks if earlier else ()
+        if earlier is not None:
+            if earlier.engine.prepared.files_intact():
+                loaded = await self.load(revision, Artifacts(earlier.engine.asked, earlier.adapters), (), seconds)
+                return replace(loaded, passed_checks=checks)
+            logger.warning("The files of %s have changed since it was loaded.", revision.model.source)
+        return await self.load(revision, await self.prepare(revision, assignment), checks, seconds)
 
     async def _prepare_adapters(
         self,

@@ -16,7 +16,6 @@ from hotseat_server.hosting.steps import Steps, SwitchStep
 from hotseat_server.hosting.strategy import can_share_engine, choose_strategy
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import Failure
-from hotseat_spec.settings import RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Supervisor:
 
     @property
     def is_leaving(self) -> bool:
-        """Whether clients had better go to another replica."""
+        """Whether the server reports itself unready, so that clients go to another replica."""
         if self.state in (State.LEAVING, State.REPLACING, State.ROLLING_BACK):
             return self.assignment is not None and self.assignment.mode == "leave"
         return self.state is State.STOPPING
@@ -151,7 +150,7 @@ class Supervisor:
             self._move(State.CANCELLING)
             self._work.cancel()
 
-    def _come_to_rest(self) -> None:
+    def _finish_work(self) -> None:
         self._steps.current = None
         if self._gate.accepting:
             self._move(State.SERVING if self._gate.model else State.CRASHED)
@@ -194,10 +193,10 @@ class Supervisor:
             if model := self._last_good:
                 model.engine.adapters.keep_only([each.info.key for each in model.adapters.values()])
             self._history.clear_crash_marker()
-            self._come_to_rest()
+            self._finish_work()
 
     async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
-        """The wanted revision serves. If it fails checks that were added since, all that can be done is to say so."""
+        """The wanted revision serves. Runs any checks that were added since it loaded. A failure is only reported."""
         model, checks = self._serve(model, assignment), checks_of(assignment)
         if not set(checks) <= set(model.passed_checks):
             self._move(State.VERIFYING)
@@ -272,17 +271,10 @@ class Supervisor:
         if last_good is None:
             # The wanted revision has just failed, or is tried next by a switch.
             candidates.pop(assignment.wanted.id, None)
-        # The edit that failed may be the very edit that made the timeout too short.
-        seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         for revision in candidates.values():
             try:
-                if last_good is not None and revision is last_good.revision:
-                    model = await self._steps.reload(last_good, assignment, seconds)
-                else:
-                    model = await self._steps.load(
-                        revision, await self._steps.prepare(revision, assignment), (), seconds
-                    )
-                self._serve(model, assignment)
+                earlier = last_good if revision is self._last_good_revision else None
+                self._serve(await self._steps.reload(revision, earlier, assignment), assignment)
                 logger.warning("Serving the last good revision, %s", _describe(revision))
                 return
             except Exception as error:
@@ -365,7 +357,7 @@ class Supervisor:
 
 
 def _as_model_error(error: Exception) -> ModelError:
-    """A bug of our own must end in the last good revision too."""
+    """Wraps an unexpected error, so that a bug in the server is rolled back like a bad model."""
     if isinstance(error, ModelError):
         return error
     logger.error("The switch failed unexpectedly", exc_info=error)

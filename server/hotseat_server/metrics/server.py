@@ -66,7 +66,7 @@ class Metrics(Collector):
         events.on_switch, events.on_failed_switch = self._count_switch, switches.labels("failed").inc
 
     def totals(self, labels: MetricLabels | None = None) -> Stats:
-        """The load of the engines that run, and the counts of all that ever did: of the host, or of one series."""
+        """The load of the engines that run, and the counters of all that ever ran. `labels` selects one series."""
         running = [engine.stats for engine, theirs in self._engines.items() if labels in (None, theirs)]
         stopped = [stats for theirs, stats in self._of_stopped_engines.items() if labels in (None, theirs)]
         serving = [slot.gate.model for slot in self._host.slots if labels in (None, slot.labels)]

@@ -1,4 +1,4 @@
-"""Loading and unloading adapters, as Aphrodite and vLLM spell it. Each makes a new revision of the owner's model."""
+"""Aphrodite's and vLLM's routes that load and unload adapters. Each makes a new revision of the owner's model."""
 
 import uuid
 

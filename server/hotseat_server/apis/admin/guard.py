@@ -1,4 +1,4 @@
-"""What the admin routes have in common: who may use them, and how they end."""
+"""What the admin routes have in common: who may use them, and how they report their outcome."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
