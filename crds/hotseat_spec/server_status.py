@@ -64,8 +64,8 @@ class ServerStatus(Record):
     wanted: RevisionStatus | None = None
     serving: RevisionStatus | None = None
     """The revision that answers new requests. None while they are held or refused."""
-    strategy: Strategy | None = None
-    """How the current or the latest switch went."""
+    strategy: str | None = None
+    """How the current or the latest switch went: a Strategy, or a word from a later release."""
     progress: Progress | None = None
     device: str | None = None
     backend: str | None = None
