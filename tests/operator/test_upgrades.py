@@ -84,5 +84,5 @@ def test_restarted_operator_finds_whose_turn_it_is():
     upgrades = Upgrades()
     asyncio.run(upgrades.load(Listing(), ()))
     assert (upgrades.may_begin(("ml", "first")), upgrades.may_begin(("ml", "second"))) == (True, False)
-    upgrades.end(("ml", "first"))
+    upgrades.under_way.discard(("ml", "first"))
     assert upgrades.may_begin(("ml", "second"))

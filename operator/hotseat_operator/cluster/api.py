@@ -8,21 +8,22 @@ from typing import Any
 from kubernetes.aio import client, config
 
 from hotseat_operator.workloads.names import Object
-from hotseat_spec import API_VERSION, KIND, PLURAL
+from hotseat_spec import GROUP, KIND, PLURAL, VERSION
 
 FIELD_MANAGER = "hotseat-operator"
+# Each kind has its API group, its version and its plural.
+RESOURCES = {
+    KIND: (GROUP, VERSION, PLURAL),
+    "Deployment": ("apps", "v1", "deployments"),
+    "ConfigMap": ("", "v1", "configmaps"),
+    "Event": ("", "v1", "events"),
+    "PersistentVolumeClaim": ("", "v1", "persistentvolumeclaims"),
+    "Pod": ("", "v1", "pods"),
+    "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Service": ("", "v1", "services"),
+}
 
 _TIMEOUT_SECONDS = 30
-_RESOURCES = {
-    KIND: (f"apis/{API_VERSION}", PLURAL),
-    "Deployment": ("apis/apps/v1", "deployments"),
-    "ConfigMap": ("api/v1", "configmaps"),
-    "Event": ("api/v1", "events"),
-    "PersistentVolumeClaim": ("api/v1", "persistentvolumeclaims"),
-    "Pod": ("api/v1", "pods"),
-    "PodDisruptionBudget": ("apis/policy/v1", "poddisruptionbudgets"),
-    "Service": ("api/v1", "services"),
-}
 # Given a bare apply-patch+yaml, the client would encode the body itself, and get emoji wrong.
 _APPLY_PATCH = "application/apply-patch+yaml; charset=utf-8"
 
@@ -60,8 +61,8 @@ class KubernetesApi:
         found = await self._call("GET", _path(kind, namespace), None, "application/json", **selectors)
         return [{"apiVersion": found["apiVersion"], "kind": kind} | item for item in found["items"]]
 
-    async def create(self, body: Object) -> None:
-        await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
+    async def create(self, body: Object, **query: str) -> None:
+        await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body, "application/json", **query)
 
     async def apply(self, body: Object, **query: str) -> None:
         """Server-side apply. It takes fields from other managers only if a UID shows that the object is owned."""
@@ -77,8 +78,7 @@ class KubernetesApi:
                 await self.apply(body, dryRun="All")
             else:
                 # Unlike an apply, a create fails if somebody else has an object of that name.
-                collection = _path(body["kind"], body["metadata"]["namespace"])
-                await self._call("POST", collection, body, dryRun="All", fieldValidation="Strict")
+                await self.create(body, dryRun="All", fieldValidation="Strict")
         except KubernetesError as error:
             # An apply with an unknown field or a value of the wrong type gets a 500, whose message alone tells it
             # from a fault of the API server.
@@ -118,8 +118,9 @@ class KubernetesApi:
 
 
 def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
-    group, plural = _RESOURCES[kind]
-    return "/" + "/".join(filter(None, [group, namespace and f"namespaces/{namespace}", plural, name]))
+    group, version, plural = RESOURCES[kind]
+    root = f"/apis/{group}" if group else "/api"
+    return "/".join(filter(None, [root, version, namespace and f"namespaces/{namespace}", plural, name]))
 
 
 def _path_of(body: Object) -> str:

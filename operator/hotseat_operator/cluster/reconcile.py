@@ -37,17 +37,17 @@ class Reconciler:
         resource = await self._api.get(KIND, *key)
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self.phases.pop(key, None)
-            self._upgrades.end(key)
+            self._upgrades.under_way.discard(key)
             return None
         spec = read_spec(resource.get("spec"))
         status = ModelServerStatus.model_validate(resource.get("status", {}))
         observed = await self._observer.observe(resource, spec if isinstance(spec, ModelServerSpec) else None)
 
-        # Nothing is awaited between may_begin and begin, or two ModelServers could both start an upgrade.
+        # Nothing is awaited between may_begin and taking the turn, or two ModelServers could both start an upgrade.
         observed = replace(observed, may_upgrade=self._upgrades.may_begin(key))
         plan = make_plan(spec, status, observed)
         if plan.status.upgrading:
-            self._upgrades.begin(key)
+            self._upgrades.under_way.add(key)
         if refusal := await self._dry_run(plan):
             plan = make_plan(spec, status, replace(observed, refusal=refusal))
         try:
@@ -59,7 +59,7 @@ class Reconciler:
             return _CONFLICT_RETRY_SECONDS
         self.phases[key] = plan.status.phase or "Starting"
         if not plan.status.upgrading:
-            self._upgrades.end(key)
+            self._upgrades.under_way.discard(key)
         return plan.requeue_after
 
     async def _dry_run(self, plan: ReconcilePlan) -> str | None:

@@ -11,7 +11,7 @@ class Upgrades:
     """The ModelServers whose status says `upgrading`. They are listed once, as only this process writes that field."""
 
     def __init__(self) -> None:
-        self._under_way: set[Key] = set()
+        self.under_way: set[Key] = set()
         self._loaded = False
         self._loading = asyncio.Lock()
 
@@ -22,14 +22,8 @@ class Upgrades:
             for namespace in namespaces or (None,):
                 for resource in await api.find(KIND, namespace):
                     if resource.get("status", {}).get("upgrading"):
-                        self.begin((resource["metadata"]["namespace"], resource["metadata"]["name"]))
+                        self.under_way.add((resource["metadata"]["namespace"], resource["metadata"]["name"]))
             self._loaded = True
 
     def may_begin(self, key: Key) -> bool:
-        return self._under_way <= {key}
-
-    def begin(self, key: Key) -> None:
-        self._under_way.add(key)
-
-    def end(self, key: Key) -> None:
-        self._under_way.discard(key)
+        return self.under_way <= {key}

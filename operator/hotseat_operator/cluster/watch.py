@@ -11,16 +11,11 @@ from typing import Any
 import aiohttp
 import kopf
 
+from hotseat_operator.cluster.api import RESOURCES
 from hotseat_operator.workloads.names import SERVER_LABEL, Key
 from hotseat_spec import GROUP, PLURAL, VERSION
 
-_CHILDREN = (
-    ("apps", "v1", "deployments"),
-    ("", "v1", "services"),
-    ("", "v1", "configmaps"),
-    ("", "v1", "pods"),
-    ("policy", "v1", "poddisruptionbudgets"),
-)
+_CHILDREN = [RESOURCES[kind] for kind in ("Deployment", "Service", "ConfigMap", "Pod", "PodDisruptionBudget")]
 
 
 class Watches:

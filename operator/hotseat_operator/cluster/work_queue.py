@@ -3,29 +3,28 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable
+
+from hotseat_operator.workloads.names import Key
 
 logger = logging.getLogger(__name__)
 
-K = TypeVar("K", bound=Hashable)
+Job = Callable[[Key], Awaitable[float | None]]
 
 
-class WorkQueue(Generic[K]):
-    def __init__(
-        self, job: Callable[[K], Awaitable[float | None]], first_backoff: float = 0.5, max_backoff: float = 60
-    ) -> None:
+class WorkQueue:
+    def __init__(self, job: Job, first_backoff: float = 0.5, max_backoff: float = 60) -> None:
         """`job` returns the seconds until it wants to run again for that key, or None."""
         self._job = job
         self._first_backoff = first_backoff
         self._max_backoff = max_backoff
-        self._runnable: asyncio.Queue[K] = asyncio.Queue()
-        self._pending: set[K] = set()
-        self._running: dict[K, float] = {}
-        self._timers: dict[K, asyncio.TimerHandle] = {}
-        self._backoffs: dict[K, float] = {}
+        self._runnable: asyncio.Queue[Key] = asyncio.Queue()
+        self._pending: set[Key] = set()
+        self._running: dict[Key, float] = {}
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._backoffs: dict[Key, float] = {}
 
-    def add(self, key: K) -> None:
+    def add(self, key: Key) -> None:
         """Asks for a run that starts after this call. Several requests that wait for a key make one run."""
         if timer := self._timers.pop(key, None):
             timer.cancel()
@@ -37,7 +36,7 @@ class WorkQueue(Generic[K]):
         """How many keys wait for a worker."""
         return self._runnable.qsize()
 
-    def running(self) -> dict[K, float]:
+    def running(self) -> dict[Key, float]:
         """The seconds that each job in progress has taken so far."""
         return {key: time.monotonic() - start for key, start in self._running.items()}
 
@@ -58,7 +57,7 @@ class WorkQueue(Generic[K]):
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
-    async def _attempt(self, key: K) -> float | None:
+    async def _attempt(self, key: Key) -> float | None:
         try:
             delay = await self._job(key)
         except Exception:

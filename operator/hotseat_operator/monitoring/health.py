@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from hotseat_operator.cluster.watch import Watches
 from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.monitoring.metrics import OperatorMetrics
-from hotseat_operator.workloads.names import Key
 
 # Three periods let a watch lose one connection, and then prove that the next one works.
 _MAX_SILENT_PERIODS = 3
@@ -17,7 +16,7 @@ _MAX_SILENT_PERIODS = 3
 _STUCK_SECONDS = 600
 
 
-def problems(watches: Watches, queue: WorkQueue[Key], stuck_after: float = _STUCK_SECONDS) -> list[str]:
+def problems(watches: Watches, queue: WorkQueue, stuck_after: float = _STUCK_SECONDS) -> list[str]:
     """The faults that restarting the operator might fix, each as a sentence."""
     silent = [
         f"The watch of {plural} in {namespace or 'all namespaces'} has been silent for {seconds:.0f} s."
@@ -34,7 +33,7 @@ def problems(watches: Watches, queue: WorkQueue[Key], stuck_after: float = _STUC
 
 @asynccontextmanager
 async def serve(
-    host: str | None, port: int, watches: Watches, queue: WorkQueue[Key], metrics: OperatorMetrics
+    host: str | None, port: int, watches: Watches, queue: WorkQueue, metrics: OperatorMetrics
 ) -> AsyncIterator[None]:
     """Answers GET /health and GET /metrics. No host means every address, IPv4 and IPv6."""
 
@@ -43,9 +42,8 @@ async def serve(
         return _closing(web.Response(status=503 if found else 200, text="\n".join(found) or "ok"))
 
     async def scrape(_: web.Request) -> web.Response:
-        return _closing(
-            web.Response(body=metrics.render(watches, queue), headers={"Content-Type": CONTENT_TYPE_LATEST})
-        )
+        body = metrics.render(watches, queue)
+        return _closing(web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST}))
 
     app = web.Application()
     app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])

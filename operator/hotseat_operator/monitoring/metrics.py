@@ -1,14 +1,12 @@
 """The operator's Prometheus metrics."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from hotseat_operator.cluster.watch import Watches
-from hotseat_operator.cluster.work_queue import WorkQueue
+from hotseat_operator.cluster.work_queue import Job, WorkQueue
 from hotseat_operator.workloads.names import Key
-
-Job = Callable[[Key], Awaitable[float | None]]
 
 
 class OperatorMetrics:
@@ -43,7 +41,7 @@ class OperatorMetrics:
 
         return job
 
-    def render(self, watches: Watches, queue: WorkQueue[Key]) -> bytes:
+    def render(self, watches: Watches, queue: WorkQueue) -> bytes:
         self._phase.clear()
         for (namespace, name), phase in self._phases.items():
             self._phase.labels(namespace, name, phase).set(1)
