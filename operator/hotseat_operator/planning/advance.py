@@ -143,10 +143,10 @@ def _promotion(rollout: Rollout, observed: Observed) -> Promotion | None:
 def _promote(rollout: Rollout, rule: Promotion, observed: Observed) -> Rollout:
     previous = rollout.previous
     if rollout.last_good and rollout.changes_revision:
-        names = rollout.last_good.revision.model.model_dump(include={"source", "aliases"}, exclude_unset=True)
-        previous = ModelSettings.model_validate(names)
+        model_names = rollout.last_good.revision.model.model_dump(include={"source", "aliases"}, exclude_unset=True)
+        previous = ModelSettings.model_validate(model_names)
     spaces = {pod.server.vector_space for pod in observed.replicas if pod.server and rollout.passed(pod)}
-    is_news = rollout.last_good is None or rollout.changes_revision or rollout.changes_template
+    is_new_release = rollout.last_good is None or rollout.changes_revision or rollout.changes_template
     return replace(
         rollout,
         last_good=rollout.wanted,
@@ -155,7 +155,7 @@ def _promote(rollout: Rollout, rule: Promotion, observed: Observed) -> Rollout:
         vector_space=(spaces.pop() if len(spaces) == 1 else None) or rollout.vector_space,
         failure=None,
         upgrading=False,
-        transitions=(*rollout.transitions, rule) if is_news else rollout.transitions,
+        transitions=(*rollout.transitions, rule) if is_new_release else rollout.transitions,
     )
 
 

@@ -45,19 +45,16 @@ class Resend(Rule):
 def assign_pods(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignPod], dict[str, Rule]]:
     """The assignments to write, and why other pods wait, both by pod name."""
     target = rollout.assignment(observed.owner.name, rollout.target)
-    turns = _turns(target, rollout, observed)
+    pods, turns = observed.replicas, _turns(target, rollout, observed)
     due = {name: AssignPod(target, rule) for name, rule in turns.items() if isinstance(rule, PodTurn)}
-    for pod in observed.replicas:
+    for pod in pods:
         if pod.name not in due and (release := _release_to_wait_on(pod, rollout)):
             due[pod.name] = AssignPod(rollout.assignment(observed.owner.name, release), PodTurn.ABANDONED_SWITCH)
 
-    keep_serving = {
-        pod.name
-        for pod in observed.replicas
-        if pod.takes_requests and (pod.name not in due or pod.serves(due[pod.name].assignment.wanted))
-    }
+    will_switch = {pod.name for pod in pods if pod.name in due and not pod.serves(due[pod.name].assignment.wanted)}
+    keep_serving = {pod.name for pod in pods if pod.takes_requests} - will_switch
     writes = {}
-    for pod in observed.replicas:
+    for pod in pods:
         if write := _write(pod, due.get(pod.name), observed.now, others_serve=bool(keep_serving - {pod.name})):
             writes[pod.name] = write
     return writes, {name: rule for name, rule in turns.items() if isinstance(rule, PodWait)}

@@ -1,5 +1,6 @@
 """Finds out whether the release that is being tried has failed."""
 
+from dataclasses import asdict
 from datetime import datetime
 
 from hotseat_operator.planning.observed import Observed
@@ -19,24 +20,21 @@ def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Fai
     pods = [pod for pod in observed.replicas if pod.template == template]
     for pod in pods:
         # A new pod has replaced a pod that served, so even a transient fault cannot be waited out for ever.
-        is_late = rollout.changes_template and _seconds(pod.created, observed.now) > rollout.spec.rollout.switch_timeout
+        is_late = rollout.changes_template and observed.seconds_since(pod.created) > rollout.spec.rollout.switch_timeout
         if (error := rollout.error_of(pod)) and (is_late or not error.transient):
             return error.model_copy(update={"transient": False})
     faults = [_eviction(rollout, status, observed)]
     if rollout.changes_template:
         grace = min(_START_GRACE_SECONDS, rollout.spec.rollout.load_timeout)
-        faults += [pod.fault for pod in pods if pod.started or _seconds(pod.created, observed.now) > grace]
+        faults += [pod.fault for pod in pods if pod.started or observed.seconds_since(pod.created) > grace]
         faults += [observed.pods_refused(template, rollout.quota_grace_seconds), _not_started(pods, rollout, observed)]
-    faults += [_switch_fault(pod, rollout, status, observed.now) for pod in pods]
-    fault = next(filter(None, faults), None)
-    if fault is None:
-        return None
-    return Failure(
-        revision=rollout.wanted.revision.id, attempt=rollout.attempt, reason=fault.reason, message=fault.message
-    )
+    faults += [_switch_fault(pod, rollout, status, observed) for pod in pods]
+    if fault := next(filter(None, faults), None):
+        return Failure(revision=rollout.wanted.revision.id, attempt=rollout.attempt, **asdict(fault))
+    return None
 
 
-def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> SwitchStatus | None:
+def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, observed: Observed) -> SwitchStatus | None:
     """The record of the pod's switch, if any. A switch begins when the pod is first seen with its assignment."""
     wanted = rollout.wanted
     is_assigned = pod.started and pod.template == wanted.template.id and pod.wants(wanted.revision)
@@ -50,23 +48,21 @@ def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: dateti
             return known.switch
     # A pod that served nothing may crash for an earlier cause, so its exits do not count against the revision.
     deaths = pod.deaths if pod.serving or rollout.changes_template else None
-    return SwitchStatus(attempt=rollout.attempt, since=timestamp(now), deaths=deaths)
+    return SwitchStatus(attempt=rollout.attempt, since=timestamp(observed.now), deaths=deaths)
 
 
-def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, now: datetime) -> Explanation | None:
+def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Explanation | None:
     """The faults that a server cannot be relied on to report itself: it died, or it hangs."""
-    switch = switch_of(pod, rollout, status, now)
+    switch = switch_of(pod, rollout, status, observed)
     if switch is None:
         return None
     source, limit = rollout.wanted.revision.model.source, rollout.spec.rollout.switch_timeout
     if switch.deaths is not None and pod.deaths > switch.deaths:
-        return Explanation(
-            "Killed", f"While it switched to {source}, the container of pod {pod.name} died {pod.last_exit}"
-        )
-    if _seconds(datetime.fromisoformat(switch.since), now) > limit and not pod.fault:
-        return Explanation(
-            "Timeout", f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s)."
-        )
+        message = f"While it switched to {source}, the container of pod {pod.name} died {pod.last_exit}"
+        return Explanation("Killed", message)
+    if observed.seconds_since(datetime.fromisoformat(switch.since)) > limit and not pod.fault:
+        message = f"Pod {pod.name} did not switch to {source} within rollout.switchTimeout ({limit:g} s)."
+        return Explanation("Timeout", message)
     return None
 
 
@@ -82,14 +78,9 @@ def _eviction(rollout: Rollout, status: ModelServerStatus, observed: Observed) -
 
 def _not_started(pods: list[Pod], rollout: Rollout, observed: Observed) -> Explanation | None:
     limit = rollout.spec.rollout.load_timeout
-    late = [pod for pod in pods if not pod.started and _seconds(pod.created, observed.now) > limit]
+    late = [pod for pod in pods if not pod.started and observed.seconds_since(pod.created) > limit]
     for pod in late:
         if not pod.unschedulable:
-            return Explanation(
-                "PodNotStarted", f"Pod {pod.name} did not start within rollout.loadTimeout ({limit:g} s)."
-            )
+            message = f"Pod {pod.name} did not start within rollout.loadTimeout ({limit:g} s)."
+            return Explanation("PodNotStarted", message)
     return late[0].unschedulable if min(len(late), observed.pods_without_room) > rollout.excess_replicas else None
-
-
-def _seconds(start: datetime, end: datetime) -> float:
-    return (end - start).total_seconds()

@@ -44,6 +44,9 @@ class Observed:
     def deployment(self) -> Object | None:
         return self.child("Deployment", self.owner.name)
 
+    def seconds_since(self, time: datetime) -> float:
+        return (self.now - time).total_seconds()
+
     def child(self, kind: str, name: str) -> Object | None:
         return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
 
@@ -59,8 +62,8 @@ class Observed:
             if (condition["type"], condition["status"]) == ("ReplicaFailure", "True"):
                 # Every refusal has the reason FailedCreate, so only the message tells a quota from the rest.
                 if quota_grace and "exceeded quota" in condition.get("message", ""):
-                    lasted = self.now - datetime.fromisoformat(condition["lastTransitionTime"])
-                    if lasted.total_seconds() < quota_grace or any(pod.terminating for pod in self.pods):
+                    lasted = self.seconds_since(datetime.fromisoformat(condition["lastTransitionTime"]))
+                    if lasted < quota_grace or any(pod.terminating for pod in self.pods):
                         return None
                 return Explanation("PodsRefused", f"Pods cannot be created: {condition.get('message')}")
         return None

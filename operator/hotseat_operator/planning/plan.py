@@ -1,5 +1,7 @@
 """The pure function from a ModelServer's spec, its status and what was observed to the actions of one reconcile."""
 
+from dataclasses import replace
+
 from hotseat_operator.config import policy
 from hotseat_operator.planning import objects, polling, report
 from hotseat_operator.planning.actions import ReconcilePlan
@@ -33,7 +35,7 @@ def make_plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, obse
     if conflict := _name_conflict(observed):
         phase, why = conflict
         # The other owner's object may not be watched, so its deletion would wake nobody.
-        return _stand_still(status, observed, why, phase=phase, requeue_after=polling.WAITING_SECONDS)
+        return replace(_stand_still(status, observed, why, phase=phase), requeue_after=polling.WAITING_SECONDS)
     if observed.refusal:
         return _stand_still(status, observed, Explanation("Refused", observed.refusal))
 
@@ -68,13 +70,9 @@ def _name_conflict(observed: Observed) -> tuple[Phase, Explanation] | None:
 
 
 def _stand_still(
-    status: ModelServerStatus,
-    observed: Observed,
-    why: Explanation,
-    *,
-    phase: Phase = "Stalled",
-    requeue_after: float = polling.SETTLED_SECONDS,
+    status: ModelServerStatus, observed: Observed, why: Explanation, *, phase: Phase = "Stalled"
 ) -> ReconcilePlan:
     """Reports what is wrong, and leaves whatever runs alone."""
     new_status = report.status_of(status, observed, phase=phase, why=why, rollout=None)
-    return ReconcilePlan(status=new_status, events=report.events(status, new_status), requeue_after=requeue_after)
+    events = report.events(status, new_status)
+    return ReconcilePlan(status=new_status, events=events, requeue_after=polling.SETTLED_SECONDS)

@@ -57,11 +57,8 @@ def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Explanation | None:
     count, limit, wanted = rollout.spec.replicas, rollout.max_updated, rollout.wanted
     if limit is None or not count or not (rollout.changes_revision or rollout.changes_template):
         return None
-    new = [
-        pod
-        for pod in pods
-        if pod.template == wanted.template.id and (rollout.changes_template or pod.wants(wanted.revision))
-    ]
+    of_template = [pod for pod in pods if pod.template == wanted.template.id]
+    new = [pod for pod in of_template if rollout.changes_template or pod.wants(wanted.revision)]
     passed = sum(_is_settled(pod, rollout) for pod in new)
     if passed < limit or any(pod.wants(wanted.revision) and not _is_settled(pod, rollout) for pod in new):
         return None
@@ -125,7 +122,7 @@ def status_of(
         ready=f"{ready}/{rollout.spec.replicas}",
         updated_replicas=sum(map(rollout.passed, pods)),
         wanted=rollout.wanted.revision.status(),
-        pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed.now)) for pod in pods),
+        pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed)) for pod in pods),
         last_good=rollout.last_good,
         previous=rollout.previous,
         vector_space=rollout.vector_space,
@@ -170,15 +167,14 @@ def _conditions(
     def condition(type: str, holds: bool, explanation: Explanation) -> Condition:
         old = before.condition(type)
         status: Literal["True", "False"] = "True" if holds else "False"
+        since = old.last_transition_time if old and old.status == status else timestamp(observed.now)
         return Condition(
             type=type,
             status=status,
             reason=explanation.reason,
             message=explanation.message,
             observed_generation=observed.generation,
-            last_transition_time=(
-                old.last_transition_time if old and old.status == status else timestamp(observed.now)
-            ),
+            last_transition_time=since,
         )
 
     stalled, reconciling, quiet = phase == "Stalled", phase not in ("Ready", "Stalled"), Explanation(phase, "")

@@ -100,9 +100,6 @@ def covers(live: object, wanted: object) -> bool:
         return all(any(covers(item, value) for item in items) for value in wanted)
     if live is None:
         return not wanted
-    return _same_quantity(live, wanted)
-
-
-def _same_quantity(live: object, wanted: object) -> bool:
+    # The API server respells a quantity, such as 0.5 as 500m.
     amount = parse_quantity(live)
     return amount is not None and amount == parse_quantity(str(wanted).strip())

@@ -80,15 +80,8 @@ def _pod_spec(spec: ModelServerSpec, pod: PodSettings, image: str, config_map: s
     if spec.cache.claim_name:
         # A new volume belongs to root. OnRootMismatch saves the kubelet from walking a full cache at each start.
         security |= {"fsGroup": _GROUP_ID, "fsGroupChangePolicy": "OnRootMismatch"}
-    passed_on = {
-        "nodeSelector": pod.node_selector,
-        "tolerations": pod.tolerations,
-        "affinity": pod.affinity,
-        "imagePullSecrets": pod.image_pull_secrets,
-        "runtimeClassName": pod.runtime_class_name,
-        "priorityClassName": pod.priority_class_name,
-        "serviceAccountName": pod.service_account_name,
-    }
+    merged_elsewhere = {"env", "volumes", "volume_mounts", "labels", "annotations", "security_context"}
+    passed_on = pod.model_dump(mode="json", exclude=merged_elsewhere)
     # A long grace period costs nothing, since the server exits once it has drained. The minimum leaves room to raise
     # drainTimeout without replacing the pods.
     grace = max(_MIN_GRACE_SECONDS, math.ceil(spec.rollout.drain_timeout) + _PRE_STOP_SECONDS + 25)
@@ -152,12 +145,8 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
 
 
 def _probe(path: str, period: int, failures: int) -> Object:
-    return {
-        "httpGet": {"path": path, "port": "status"},
-        "periodSeconds": period,
-        "timeoutSeconds": 5,
-        "failureThreshold": failures,
-    }
+    request = {"path": path, "port": "status"}
+    return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
 def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[list[Object], list[Object]]:
@@ -180,9 +169,8 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
     ]
     if spec.auth.secret_name:
         # The volume is optional. Until the Secret exists, the server starts, refuses all requests and says why.
-        managed.append(
-            ("keys", _KEYS_FOLDER, True, {"secret": {"secretName": spec.auth.secret_name, "optional": True}})
-        )
+        secret = {"secretName": spec.auth.secret_name, "optional": True}
+        managed.append(("keys", _KEYS_FOLDER, True, {"secret": secret}))
     for index, pvc in enumerate(source_pvcs(spec)):
         path = str(PVC_MOUNT_FOLDER / pvc)
         if pvc == cache_pvc:
