@@ -40,14 +40,12 @@ _METADATA = {
 def refusals(manifest: Mapping[str, Any], spec: ModelServerSpec) -> list[str]:
     """Why a cluster would refuse the manifest, whose parsed spec is `spec`. The chart's policy is not known here."""
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
-    shapes = [
-        *_schema_errors(manifest["metadata"], _METADATA, "metadata"),
-        *_schema_errors(manifest["spec"], schema, "spec"),
-    ]
-    return shapes or [*broken_rules(manifest["metadata"]["name"], spec), *_bad_amounts(spec), *operator_refusals(spec)]
+    errors = list(_schema_errors(manifest["metadata"], _METADATA, "metadata"))
+    errors += _schema_errors(manifest["spec"], schema, "spec")
+    return errors or [*_broken_rules(manifest["metadata"]["name"], spec), *_bad_amounts(spec), *operator_refusals(spec)]
 
 
-def broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
+def _broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
     """Checks the CRD's CEL rules in Python. A test makes sure that none is missing."""
     scheme, is_url, place = spec.model.source.partition("://")
     if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):

@@ -48,10 +48,17 @@ class Revision(Record):
 
     @classmethod
     def of(cls, spec: ModelServerSpec) -> Self:
-        return cls._of(spec.model, spec.adapters, spec.engine, spec.rollout.nonce)
+        return cls(id="", model=spec.model, engine=spec.engine, nonce=spec.rollout.nonce).with_adapters(spec.adapters)
 
     def with_adapters(self, adapters: Iterable[AdapterSettings]) -> Self:
-        return self._of(self.model, adapters, self.engine, self.nonce)
+        """The unpinned revision that has these adapters in place of its own, with the id that follows from that."""
+        ordered = tuple(sorted(adapters, key=lambda adapter: adapter.name))
+        sections: dict[str, object] = {"model": self.model.as_set(), "engine": self.engine.as_set()}
+        sections |= {"adapters": [adapter.as_set() for adapter in ordered], "nonce": self.nonce}
+        text = json.dumps({name: fields for name, fields in sections.items() if fields}, sort_keys=True)
+        optional = {name: value for name, value in (("adapters", ordered), ("nonce", self.nonce)) if value}
+        id = hashlib.sha256(text.encode()).hexdigest()[:12]
+        return type(self)(id=id, model=self.model, engine=self.engine, **optional)
 
     def pinned(self, commit: str | None, adapter_commits: dict[str, str]) -> Self:
         """A copy with the commits that the sources were resolved to."""
@@ -61,17 +68,6 @@ class Revision(Record):
     def status(self) -> RevisionStatus:
         commits = self.adapter_commits or None
         return RevisionStatus(id=self.id, source=self.model.source, commit=self.commit, adapter_commits=commits)
-
-    @classmethod
-    def _of(
-        cls, model: ModelSettings, adapters: Iterable[AdapterSettings], engine: EngineSettings, nonce: str | None
-    ) -> Self:
-        ordered = tuple(sorted(adapters, key=lambda adapter: adapter.name))
-        listed = [adapter.as_set() for adapter in ordered]
-        sections = {"model": model.as_set(), "adapters": listed, "engine": engine.as_set(), "nonce": nonce}
-        text = json.dumps({name: fields for name, fields in sections.items() if fields}, sort_keys=True)
-        optional = {name: value for name, value in (("adapters", ordered), ("nonce", nonce)) if value}
-        return cls(id=hashlib.sha256(text.encode()).hexdigest()[:12], model=model, engine=engine, **optional)
 
 
 def same_revision(one: Revision | RevisionStatus, other: Revision | RevisionStatus) -> bool:

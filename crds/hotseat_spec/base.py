@@ -9,6 +9,8 @@ from pydantic.alias_generators import to_camel
 
 from hotseat_spec.quantity import MULTIPLIERS
 
+INT_OR_STRING = {"x-kubernetes-int-or-string": True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
+
 
 class Record(BaseModel):
     """One Hotseat program writes this for another. Unknown fields are ignored, as their versions may differ."""
@@ -65,8 +67,7 @@ def _with_units(units: dict[str, float], *, whole: bool, examples: str) -> tuple
             raise ValueError("is too large")
         return int(amount) if whole else amount
 
-    schema = {"x-kubernetes-int-or-string": True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
-    return BeforeValidator(parse), WithJsonSchema({**schema, "pattern": pattern})
+    return BeforeValidator(parse), WithJsonSchema({**INT_OR_STRING, "pattern": pattern})
 
 
 _SECONDS = _with_units({"ms": 0.001, "s": 1, "m": 60, "h": 3600}, whole=False, examples="30, 30s or 5m")

@@ -73,6 +73,7 @@ def definition() -> dict[str, Any]:
             }
         ],
     }
+    ready_message = '.status.conditions[?(@.type=="Ready")].message'
     version = {
         "name": VERSION,
         "served": True,
@@ -90,12 +91,7 @@ def definition() -> dict[str, Any]:
             {"name": "Ready", "type": "string", "jsonPath": ".status.ready"},
             {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
             {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
-            {
-                "name": "Message",
-                "type": "string",
-                "jsonPath": '.status.conditions[?(@.type=="Ready")].message',
-                "priority": 1,
-            },
+            {"name": "Message", "type": "string", "jsonPath": ready_message, "priority": 1},
         ],
         "schema": {"openAPIV3Schema": schema},
     }

@@ -68,13 +68,9 @@ class _KubectlLoader(yaml.SafeLoader):
         return node
 
 
-def _as_text(loader: _KubectlLoader, node: yaml.Node) -> str:
-    return str(node.value)
-
-
 # To kubectl a date and a lone = are text, and 1e-3 is a number.
-_KubectlLoader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
-_KubectlLoader.add_constructor("tag:yaml.org,2002:value", _as_text)
+for _tag in "timestamp", "value":
+    _KubectlLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: str(node.value))
 _KubectlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}$"), "-+0123456789"
 )

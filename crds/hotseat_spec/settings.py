@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
-from hotseat_spec.base import Bytes, Flag, NoFlag, Seconds, Settings
+from hotseat_spec.base import INT_OR_STRING, Bytes, Flag, NoFlag, Seconds, Settings
 
 
 class ModelSettings(Settings):
@@ -119,12 +119,7 @@ class Check(Settings):
 
 
 _PERCENTAGE = "^([1-9][0-9]?|100)%$"
-_COUNT_OR_PERCENTAGE = {
-    "x-kubernetes-int-or-string": True,
-    "anyOf": [{"type": "integer"}, {"type": "string"}],
-    "minimum": 1,
-    "pattern": _PERCENTAGE,
-}
+_COUNT_OR_PERCENTAGE = {**INT_OR_STRING, "minimum": 1, "pattern": _PERCENTAGE}
 
 
 class RolloutSettings(Settings):
