@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotseat_spec import crd
-from hotseat_spec.assignment import split_pvc_source
+from hotseat_spec import assignment, crd
 from hotseat_spec.manifest import did_you_mean
 from hotseat_spec.quantity import parse_quantity
 from hotseat_spec.resources import GPU, count_gpus
@@ -92,7 +91,7 @@ def pvcs_by_field(spec: ModelServerSpec) -> dict[str, str]:
     """The PersistentVolumeClaim of each pvc:// source, by the path of its field."""
     sources = {"spec.model.source": spec.model.source, "spec.model.tokenizer": spec.model.tokenizer or ""}
     sources |= {f"spec.adapters[{index}].source": adapter.source for index, adapter in enumerate(spec.adapters)}
-    return {field: found[0] for field, source in sources.items() if (found := split_pvc_source(source))}
+    return {field: found[0] for field, source in sources.items() if (found := assignment.split_pvc_source(source))}
 
 
 def _schema_errors(value: Any, schema: Mapping[str, Any], path: str) -> Iterator[str]:

@@ -8,16 +8,9 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from hotseat_spec import settings
 from hotseat_spec.base import Record
 from hotseat_spec.server_status import RevisionStatus
-from hotseat_spec.settings import (
-    AdapterSettings,
-    EngineSettings,
-    ModelServerSpec,
-    ModelSettings,
-    RolloutSettings,
-    ServerSettings,
-)
 
 PVC_MOUNT_FOLDER = PurePosixPath("/mnt/claims")
 """In a pod, the PVC of pvc://CLAIM/FOLDER is mounted at PVC_MOUNT_FOLDER/CLAIM."""
@@ -36,9 +29,9 @@ class Revision(Record):
 
     id: str
     """A hash of the fields that the user set, so a new default in a later release reloads nothing."""
-    model: ModelSettings
-    adapters: tuple[AdapterSettings, ...] = ()
-    engine: EngineSettings = EngineSettings()
+    model: settings.ModelSettings
+    adapters: tuple[settings.AdapterSettings, ...] = ()
+    engine: settings.EngineSettings = settings.EngineSettings()
     nonce: str | None = None
     commit: str | None = None
     """The hub commit or the S3 folder's fingerprint to load, once some server has resolved the source. It is
@@ -47,10 +40,10 @@ class Revision(Record):
     """The commit or fingerprint of each downloaded adapter, by name."""
 
     @classmethod
-    def of(cls, spec: ModelServerSpec) -> Self:
+    def of(cls, spec: settings.ModelServerSpec) -> Self:
         return cls(id="", model=spec.model, engine=spec.engine, nonce=spec.rollout.nonce).with_adapters(spec.adapters)
 
-    def with_adapters(self, adapters: Iterable[AdapterSettings]) -> Self:
+    def with_adapters(self, adapters: Iterable[settings.AdapterSettings]) -> Self:
         """The unpinned revision that has these adapters in place of its own, with the id that follows from that."""
         ordered = tuple(sorted(adapters, key=lambda adapter: adapter.name))
         sections: dict[str, object] = {"model": self.model.as_set(), "engine": self.engine.as_set()}
@@ -85,14 +78,14 @@ class Assignment(Record):
     wanted: Revision
     fallback: Revision | None = None
     """The last good revision: served, with no checks, if the wanted one fails and nothing else serves."""
-    previous: ModelSettings | None = None
+    previous: settings.ModelSettings | None = None
     """The source and aliases of the last good revision's predecessor, whose names a new pod answers to as well."""
     vector_space: str | None = None
     """The last good embedding model's vector space, so that a server that never ran that model can guard it too."""
     attempt: int = 0
     """A server tries a failed revision again when this changes, and echoes the number in its status."""
-    rollout: RolloutSettings = RolloutSettings()
-    server: ServerSettings = ServerSettings()
+    rollout: settings.RolloutSettings = settings.RolloutSettings()
+    server: settings.ServerSettings = settings.ServerSettings()
     cache_size: int | None = None
     """In bytes."""
     mode: Literal["hold", "leave"] = "hold"

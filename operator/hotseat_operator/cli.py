@@ -12,10 +12,8 @@ import yaml
 from kubernetes.aio.config.config_exception import ConfigException
 from pydantic import ValidationError
 
+from hotseat_operator.cluster import reconcile, watch, work_queue
 from hotseat_operator.cluster.api import KubernetesApi, KubernetesError, connect
-from hotseat_operator.cluster.reconcile import Reconciler
-from hotseat_operator.cluster.watch import Watches
-from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.monitoring import health
 from hotseat_operator.monitoring.metrics import OperatorMetrics
@@ -84,12 +82,12 @@ async def _run(config: OperatorConfig, health_port: int | None) -> None:
         await _check_access(api, config.namespaces)
         where = ", ".join(config.namespaces) or "all namespaces"
         logger.info("Watching ModelServers in %s; the default server image is %s", where, config.server_image)
-        await _operate(Reconciler(api, http, config), Watches(config.namespaces), health_port)
+        await _operate(reconcile.Reconciler(api, http, config), watch.Watches(config.namespaces), health_port)
 
 
-async def _operate(reconciler: Reconciler, watches: Watches, health_port: int | None) -> None:
+async def _operate(reconciler: reconcile.Reconciler, watches: watch.Watches, health_port: int | None) -> None:
     metrics = OperatorMetrics(reconciler.phases)
-    queue = WorkQueue(metrics.counted(reconciler.reconcile))
+    queue = work_queue.WorkQueue(metrics.counted(reconciler.reconcile))
     async with AsyncExitStack() as stack:
         if health_port:
             try:

@@ -13,8 +13,7 @@ from hotseat_operator.cluster.api import KubernetesApi
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.planning import pods
 from hotseat_operator.planning.observed import Observed
-from hotseat_operator.workloads import templates
-from hotseat_operator.workloads.children import Owner
+from hotseat_operator.workloads import children, templates
 from hotseat_operator.workloads.names import STATUS_PORT, Object
 from hotseat_spec.admission import PVC_NAME
 from hotseat_spec.server_status import ServerStatus
@@ -45,7 +44,7 @@ class Observer:
 
     async def observe(self, resource: Object, spec: ModelServerSpec | None) -> Observed:
         metadata = resource["metadata"]
-        owner = Owner(namespace=metadata["namespace"], name=metadata["name"], uid=metadata["uid"])
+        owner = children.Owner(namespace=metadata["namespace"], name=metadata["name"], uid=metadata["uid"])
         kinds = ["Deployment", "Service", *(["PodDisruptionBudget"] if spec and spec.replicas else [])]
         named, config_maps, pod_objects, missing_pvc = await asyncio.gather(
             asyncio.gather(*(self.api.get(kind, owner.namespace, owner.name) for kind in kinds)),

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from hotseat_operator.planning import failures
+from hotseat_operator.planning import failures, template_choice
 from hotseat_operator.planning.observed import Observed, template_of
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Rule
 from hotseat_operator.planning.rollout import Rollout
-from hotseat_operator.planning.template_choice import choose_template
-from hotseat_operator.workloads import templates
-from hotseat_operator.workloads.names import digest
+from hotseat_operator.workloads import names, templates
 from hotseat_spec.assignment import Revision
 from hotseat_spec.settings import ModelServerSpec, ModelSettings
 from hotseat_spec.status import ModelServerStatus, Release
@@ -57,7 +55,7 @@ def _resume(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
     """The rollout that the status remembers, or a new attempt if something else is wanted now."""
     last_good, spec_hash = status.last_good, _spec_hash(spec)
     edited = spec_hash != status.spec_hash
-    template, template_rule = choose_template(spec, status, observed, edited=edited)
+    template, template_rule = template_choice.choose_template(spec, status, observed, edited=edited)
     chart_changed = last_good is not None and template.id != (status.next_template or last_good.template).id
     new_attempt = NewAttempt.SPEC_EDITED if edited else NewAttempt.CHART_CHANGED if chart_changed else None
     is_retry = new_attempt is not None and status.failure is not None
@@ -81,7 +79,7 @@ def _resume(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
 def _spec_hash(spec: ModelServerSpec) -> str:
     """Leaves out `replicas` and `rollout.paused`: neither is a reason to try a failed revision again."""
     fields = spec.model_dump(mode="json", exclude_unset=True, exclude={"replicas": True, "rollout": {"paused"}})
-    return digest({name: value for name, value in fields.items() if value})
+    return names.digest({name: value for name, value in fields.items() if value})
 
 
 def _pinned(revision: Revision, status: ModelServerStatus, observed: Observed, *, is_retry: bool) -> Revision:

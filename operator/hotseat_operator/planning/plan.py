@@ -3,13 +3,10 @@
 from dataclasses import replace
 
 from hotseat_operator.config import policy
-from hotseat_operator.planning import objects, polling, report
+from hotseat_operator.planning import advance, assignments, objects, polling, report, template_choice
 from hotseat_operator.planning.actions import ReconcilePlan
-from hotseat_operator.planning.advance import advance
-from hotseat_operator.planning.assignments import assign_pods
 from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.reasons import Explanation
-from hotseat_operator.planning.template_choice import UpgradeWait
 from hotseat_spec.admission import operator_refusals
 from hotseat_spec.manifest import SpecError, parse_spec
 from hotseat_spec.settings import ModelServerSpec
@@ -39,11 +36,11 @@ def make_plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, obse
     if observed.refusal:
         return _stand_still(status, observed, Explanation("Refused", observed.refusal))
 
-    rollout = advance(spec, status, observed)
+    rollout = advance.advance(spec, status, observed)
     phase, why = report.describe(rollout, observed)
     new_status = report.status_of(status, observed, phase=phase, why=why, rollout=rollout)
-    assign, waiting = assign_pods(rollout, observed)
-    if rollout.held_back or isinstance(rollout.template_rule, UpgradeWait):
+    assign, waiting = assignments.assign_pods(rollout, observed)
+    if rollout.held_back or isinstance(rollout.template_rule, template_choice.UpgradeWait):
         waiting[observed.owner.name] = rollout.held_back or rollout.template_rule
     return ReconcilePlan(
         status=new_status,

@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-from hotseat_operator.planning import failures
-from hotseat_operator.planning.actions import PostEvent
+from hotseat_operator.planning import actions, failures
 from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Explanation
@@ -187,7 +186,7 @@ def _conditions(
     )
 
 
-def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[PostEvent, ...]:
+def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[actions.PostEvent, ...]:
     """An Event when the phase, the attempt or the Ready condition's reason changes, but not for a new message."""
     old, new = before.condition("Ready"), after.condition("Ready")
     assert new is not None
@@ -197,4 +196,4 @@ def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[PostEve
     if after.failure and after.last_good and not before.failure:
         message = f"Returning to {after.last_good.revision.model.source}: {message}"
     warn = after.phase == "Stalled" or new.reason in ("ReplacingPods", "Unschedulable", "PodUnreachable")
-    return (PostEvent("Warning" if warn else "Normal", new.reason, message[:_MAX_MESSAGE_LENGTH]),)
+    return (actions.PostEvent("Warning" if warn else "Normal", new.reason, message[:_MAX_MESSAGE_LENGTH]),)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from hotseat_operator.workloads import templates
 from hotseat_operator.workloads.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, Object, digest
-from hotseat_spec import API_VERSION, KIND
+from hotseat_spec import API_VERSION, KIND, quantity
 from hotseat_spec.assignment import Assignment
-from hotseat_spec.quantity import parse_quantity
 from hotseat_spec.status import Template
 
 
@@ -101,5 +100,5 @@ def covers(live: object, wanted: object) -> bool:
     if live is None:
         return not wanted
     # The API server respells a quantity, such as 0.5 as 500m.
-    amount = parse_quantity(live)
-    return amount is not None and amount == parse_quantity(str(wanted).strip())
+    amount = quantity.parse_quantity(live)
+    return amount is not None and amount == quantity.parse_quantity(str(wanted).strip())

@@ -6,9 +6,7 @@ import math
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.workloads import names
 from hotseat_operator.workloads.names import Object, digest
-from hotseat_spec.admission import pvcs_by_field
-from hotseat_spec.assignment import PVC_MOUNT_FOLDER
-from hotseat_spec.resources import count_gpus
+from hotseat_spec import admission, assignment, resources
 from hotseat_spec.settings import ModelServerSpec, PodSettings
 from hotseat_spec.status import Template
 
@@ -26,7 +24,7 @@ def config_map_name(name: str, template_id: str) -> str:
 
 
 def source_pvcs(spec: ModelServerSpec) -> tuple[str, ...]:
-    return tuple(sorted(set(pvcs_by_field(spec).values())))
+    return tuple(sorted(set(admission.pvcs_by_field(spec).values())))
 
 
 def needed_pvcs(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
@@ -109,7 +107,7 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
     if spec.auth.secret_name:
         args.append(f"--api-keys-dir={_KEYS_FOLDER}")
     env: list[Object] = [{"name": "HOME", "value": "/tmp"}]
-    if count_gpus(spec) != 0:
+    if resources.count_gpus(spec) != 0:
         args.append("--require-gpu")
     else:
         # Some container runtimes show every GPU of the node to a pod that asked for none.
@@ -156,7 +154,7 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
     cache_pvc = spec.cache.claim_name
     cache: Object = {"persistentVolumeClaim": {"claimName": cache_pvc}} if cache_pvc else {"emptyDir": {}}
     # NCCL needs some hundred megabytes for each rank. A size limit reserves no memory.
-    shm_limit = {"sizeLimit": f"{gpus}Gi"} if (gpus := count_gpus(spec) or 0) > 1 else {}
+    shm_limit = {"sizeLimit": f"{gpus}Gi"} if (gpus := resources.count_gpus(spec) or 0) > 1 else {}
     # Each row has a volume's name, its mount path, whether the mount is read-only, and the volume's source.
     managed: list[tuple[str, str, bool, Object | None]] = [
         ("current", "/etc/hotseat/current", True, {"downwardAPI": downward}),
@@ -172,7 +170,7 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
         secret = {"secretName": spec.auth.secret_name, "optional": True}
         managed.append(("keys", _KEYS_FOLDER, True, {"secret": secret}))
     for index, pvc in enumerate(source_pvcs(spec)):
-        path = str(PVC_MOUNT_FOLDER / pvc)
+        path = str(assignment.PVC_MOUNT_FOLDER / pvc)
         if pvc == cache_pvc:
             # A pod that names one PVC in two volumes never starts, so the cache's volume is mounted a second time.
             managed.append(("cache", path, True, None))
