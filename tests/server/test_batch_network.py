@@ -139,3 +139,30 @@ def test_a_refused_connection_is_named_for_a_host_with_several_addresses(capsys,
         f"hotseat: {url} cannot be reached: Connection refused. Check --server.",
         f"hotseat: GET {url}/in failed: Connection refused.",
     ]
+
+
+@pytest.mark.parametrize("is_proxied", [False, True])
+def test_a_url_reaches_the_store_as_it_was_signed(monkeypatch, is_proxied):
+    calls, target = [], '/a/../b/./{c}`?sig="d"'
+    with faulty(store_and_server(calls)) as url:
+        if is_proxied:
+            monkeypatch.setenv("http_proxy", url)
+        assert batch(url, source=f"{url}/in{target}", output=f"{url}/out{target}") == 0
+    paths = [call.path.removeprefix(url) for call in calls if call.command != "POST"]
+    assert paths == [f"/in{target}", f"/out{target}"]
+
+
+def test_a_tls_error_after_the_handshake_is_an_outage(monkeypatch, capsys, request):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path("ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+    transport._tls.cache_clear()
+    request.addfinalizer(transport._tls.cache_clear)
+
+    def corrupt(call):
+        os.write(call.connection.fileno(), b"This is no TLS record.")
+
+    with faulty(corrupt, tls) as url:
+        assert batch(url, "--retry-timeout", 0) == 1
+    assert "has answered no request for 0 s: [SSL" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import ssl
 
 import httpx
 
@@ -30,7 +31,8 @@ class RemoteServer:
         client = httpx.AsyncClient(transport=transport.UnpooledTransport(), timeout=self._timeout)
         try:
             response = await client.post(self.url.with_path(self._root + route), content=body, headers=self._headers)
-        except httpx.HTTPError as error:
+        # httpx's async client does not wrap a TLS error that comes after the handshake.
+        except (httpx.HTTPError, ssl.SSLError) as error:
             raise Unreachable(transport.describe(error), transport.was_connected(error)) from None
         return Answer.of(response.status_code, response.content, response.headers.get)
 

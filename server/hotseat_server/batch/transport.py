@@ -45,7 +45,7 @@ def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     return httpx.Proxy(proxy, ssl_context=_tls() if proxy.scheme == "https" else None)
 
 
-def describe(error: httpx.HTTPError) -> str:
+def describe(error: Exception) -> str:
     """The cause in a few words. It never has a protocol error's own text, which may quote a key or a signature."""
     if isinstance(error, httpx.TimeoutException):
         return "timed out"
@@ -61,7 +61,7 @@ def describe(error: httpx.HTTPError) -> str:
     return type(error).__name__
 
 
-def was_connected(error: httpx.HTTPError) -> bool:
+def was_connected(error: Exception) -> bool:
     """Whether something listens at the address, even if it hung up during the TLS handshake."""
     is_reset = any(isinstance(cause, BrokenPipeError | ConnectionResetError) for cause in _causes(error))
     return is_reset or not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)

@@ -9,7 +9,7 @@ import os
 import re
 import string
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 from urllib.parse import quote, unquote, urlsplit
 
@@ -36,6 +36,18 @@ def is_url(text: str) -> bool:
     return re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", text) is not None
 
 
+class _VerbatimUrl(httpx.URL):
+    """httpx would resolve `..` and escape more characters, which names another object and breaks a signature."""
+
+    def __init__(self, origin: str, target: str) -> None:
+        super().__init__(origin + target)
+        self._target = target.encode()
+
+    @property
+    def raw_path(self) -> bytes:
+        return self._target
+
+
 class Url:
     def __init__(self, text: str, flag: str) -> None:
         try:
@@ -45,7 +57,7 @@ class Url:
             self._base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
             self._query = _escaped(f"?{parts.query}") if parts.query else ""
             self.path = _escaped(parts.path)
-            self._whole = self.with_path(self.path)
+            self._whole = _VerbatimUrl(self._base, (self.path or "/") + self._query)
         except (ValueError, httpx.InvalidURL):
             raise BatchError(f"{flag} is not an http:// or https:// URL with a valid host and port.") from None
         self.headers = dict(transport.HEADERS)
@@ -61,43 +73,25 @@ class Url:
         """A key that is the same for two URLs of one object, even if they have different signatures."""
         return str(self) + ("" if re.search(r"[?&][^=&]*(sig|token)", self._query, re.IGNORECASE) else self._query)
 
-    def with_path(self, path: str) -> httpx.URL:
-        return httpx.URL(self._base + path + self._query)
+    def with_path(self, path: str) -> str:
+        return self._base + path + self._query
 
     def get(self) -> Iterator[bytes]:
         """Raises TransferError: at once for a bad status, and at the end if the content was cut short."""
-
-        def send(client: httpx.Client) -> httpx.Response:
-            response = client.send(client.build_request("GET", self._whole, headers=self.headers), stream=True)
-            for _ in range(_MAX_REDIRECTS):
-                if response.next_request is None:
-                    break
-                response.close()
-                # A redirect often leads to a signed URL, and a store refuses a password beside a signature.
-                response.next_request.headers.pop("Authorization", None)
-                response = client.send(response.next_request, stream=True)
-            return response
-
-        return self._content(self._transfer("GET", send, successes=(200,)))
+        return self._content(self._transfer("GET", self.headers, successes=(200,)))
 
     def put(self, file: IO[bytes], may_replace: bool) -> None:
-        """Follows no redirect, since that could turn the PUT into a GET that seems to succeed."""
         # Azure needs the kind of blob, and other stores ignore that header.
         headers = self.headers | {"x-ms-blob-type": "BlockBlob"} | ({} if may_replace else {"If-None-Match": "*"})
-
-        def send(client: httpx.Client) -> httpx.Response:
-            file.seek(0)
-            return client.send(client.build_request("PUT", self._whole, content=file, headers=headers), stream=True)
-
-        self._transfer("PUT", send, successes=(200, 201, 202, 204)).close()
+        self._transfer("PUT", headers, successes=(200, 201, 202, 204), file=file).close()
 
     def _transfer(
-        self, method: str, send: Callable[[httpx.Client], httpx.Response], successes: tuple[int, ...]
+        self, method: str, headers: dict[str, str], successes: tuple[int, ...], file: IO[bytes] | None = None
     ) -> httpx.Response:
         pauses = iter(_PAUSES)
         while True:
             try:
-                response = send(httpx.Client(transport=transport.UnpooledTransport(), timeout=_TIMEOUT_SECONDS))
+                response = self._send(method, headers, file)
                 if (status := response.status_code) in successes:
                     return response
                 response.close()
@@ -107,6 +101,23 @@ class Url:
             if status not in (None, *_TRANSIENT_STATUSES) or (pause := next(pauses, None)) is None:
                 raise TransferError(f"{method} {self} failed: {problem}.", status)
             time.sleep(pause)
+
+    def _send(self, method: str, headers: dict[str, str], file: IO[bytes] | None) -> httpx.Response:
+        """Only a GET follows redirects, since a redirect could turn a PUT into a GET that seems to succeed."""
+        client = httpx.Client(transport=transport.UnpooledTransport(), timeout=_TIMEOUT_SECONDS)
+        if file is not None:
+            file.seek(0)
+        request = client.build_request(method, self._whole, content=file, headers=headers)
+        request.url = self._whole  # The request has made a plain httpx.URL of it.
+        response = client.send(request, stream=True)
+        for _ in range(_MAX_REDIRECTS):
+            if method != "GET" or response.next_request is None:
+                break
+            response.close()
+            # A redirect often leads to a signed URL, and a store refuses a password beside a signature.
+            response.next_request.headers.pop("Authorization", None)
+            response = client.send(response.next_request, stream=True)
+        return response
 
     def _content(self, response: httpx.Response) -> Iterator[bytes]:
         with contextlib.closing(response):
