@@ -1,4 +1,4 @@
-"""Finds the ModelServers in files and folders, validates each, and has its model checked."""
+"""Finds the ModelServers in files and folders, and validates each."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from hotseat_server.check.findings import Finding, failure
-from hotseat_server.check.options import CheckOptions
 from hotseat_spec import KIND
 from hotseat_spec.admission import refusals
 from hotseat_spec.manifest import SpecError, find_manifests, parse_object
@@ -16,28 +15,19 @@ from hotseat_spec.settings import ModelServerSpec
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def check_files(paths: Iterable[Path], options: CheckOptions, scratch: Path) -> Iterator[tuple[str, list[Finding]]]:
-    """Yields a title and the findings for each ModelServer, and for each file that cannot be read."""
-    models = None
+def check_manifests(paths: Iterable[Path]) -> Iterator[tuple[str, ModelServerSpec | None, list[Finding]]]:
+    """Yields a title, the spec if it is valid, and the findings, for each ModelServer and each unreadable file."""
     for path in (file for given in paths for file in _files(given)):
         is_piped = str(path) == "-"
         shown = "stdin" if is_piped else str(path)
         try:
             manifests = find_manifests(sys.stdin.buffer.read() if is_piped else path.read_bytes())
         except (OSError, SpecError) as error:
-            yield (
-                shown,
-                [failure(f"It cannot be read: {error.strerror}." if isinstance(error, OSError) else str(error))],
-            )
+            problem = f"It cannot be read: {error.strerror}." if isinstance(error, OSError) else str(error)
+            yield shown, None, [failure(problem)]
             continue
         for number, manifest in enumerate(manifests, 1):
-            spec, findings = _validate(manifest)
-            if spec and not options.offline:
-                from hotseat_server.check.models import ModelChecker  # It imports torch, which takes seconds.
-
-                models = models or ModelChecker(options, scratch)
-                findings += models.check(spec)
-            yield f"{shown}: {_name(manifest) or f'{KIND} {number}'}", findings
+            yield f"{shown}: {_name(manifest) or f'{KIND} {number}'}", *_validate(manifest)
 
 
 def _files(given: Path) -> list[Path]:
@@ -48,7 +38,6 @@ def _files(given: Path) -> list[Path]:
 
 
 def _validate(manifest: dict[Any, Any]) -> tuple[ModelServerSpec | None, list[Finding]]:
-    """Returns the spec if it is valid, and the findings."""
     try:
         _, spec = parse_object(manifest)
     except SpecError as error:

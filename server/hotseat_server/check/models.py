@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError, UntrustedCodeError
@@ -11,7 +12,7 @@ from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.check import fit
 from hotseat_server.check.findings import Finding, of_error, unchecked
-from hotseat_server.check.options import CheckOptions
+from hotseat_server.check.gpus import Gpu
 from hotseat_server.hosting.checks import check_kinds
 from hotseat_spec.assignment import split_pvc_source
 from hotseat_spec.resources import GPU, count_gpus, memory_limit
@@ -22,10 +23,17 @@ class _OnlyInPodError(Exception):
     """A pod can read something that this machine cannot. The message says why."""
 
 
+@dataclass
 class ModelChecker:
-    def __init__(self, options: CheckOptions, scratch: Path) -> None:
-        self._options = options
-        self._outlines = Outlines(scratch)
+    scratch: Path
+    gpus: Sequence[Gpu]
+    memory_limit: int | None
+    copies: Sequence[tuple[str, Path]]
+    """Pairs of a source and the folder on this machine that has a copy of it."""
+    trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        self._outlines = Outlines(self.scratch)
         # That logger would warn about the context on this machine, which is not the machine being checked.
         logging.getLogger("hotseat_engine.loading.prepare").setLevel(logging.ERROR)
 
@@ -49,10 +57,10 @@ class ModelChecker:
         yield from notes
         if preview.prepared is None:
             yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
-        if self._options.gpus and not on_gpu and spec.engine.device == "auto":
+        if self.gpus and not on_gpu and spec.engine.device == "auto":
             yield Finding("warning", f"--gpu does not apply, since spec.resources asks for no {GPU}.")
-        memory = memory_limit(spec) or self._options.memory_limit
-        yield from fit.on_gpus(preview, self._options.gpus, memory) if on_gpu else fit.on_cpu(preview, memory)
+        memory = memory_limit(spec) or self.memory_limit
+        yield from fit.on_gpus(preview, self.gpus, memory) if on_gpu else fit.on_cpu(preview, memory)
         if preview.prepared:
             yield from (self._check_adapter(adapter, spec, preview.prepared) for adapter in spec.adapters)
 
@@ -81,13 +89,13 @@ class ModelChecker:
             "tokenizer": model.tokenizer and self._source_here(model.tokenizer, spec),
             "chat_template": template,
             # Without the flag as well, whoever can propose a manifest could run code with the secrets of CI.
-            "trust_remote_code": model.trust_remote_code and self._options.trust_remote_code,
+            "trust_remote_code": model.trust_remote_code and self.trust_remote_code,
         }
         return model.model_copy(update=changes), notes
 
     def _source_here(self, source: str, spec: ModelServerSpec) -> str:
         """Translates a source as a pod sees it into the source that this machine can read."""
-        for prefix, copy in sorted(self._options.copies, reverse=True):
+        for prefix, copy in sorted(self.copies, reverse=True):
             if f"{source}/".startswith(f"{prefix}/"):
                 return f"{copy}{source.removeprefix(prefix)}"
         if pvc := split_pvc_source(source):

@@ -5,12 +5,12 @@ import io
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from hotseat_server.check.findings import Finding, Outcome, unchecked, worst
-from hotseat_server.check.manifests import check_files
-from hotseat_server.check.options import CheckOptions
+from hotseat_server.check.manifests import check_manifests
 from hotseat_spec import KIND
 
 
@@ -18,21 +18,29 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     # The report quotes manifests, and a CI runner's locale may be ASCII.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = CheckOptions(
-        offline=arguments.offline,
-        gpus=arguments.gpus,
-        memory_limit=arguments.memory_limit,
-        copies=arguments.copies,
-        trust_remote_code=arguments.trust_remote_code,
-    )
-    outcomes: Counter[Outcome] = Counter()
-    with tempfile.TemporaryDirectory(prefix="hotseat-check-") as scratch:
-        for title, findings in check_files(arguments.files, options, Path(scratch)):
-            outcomes[_show(title, findings)] += 1
+    outcomes = Counter(_show(title, findings) for title, findings in _check(arguments))
     if not outcomes:
         outcomes[_show(", ".join(map(str, arguments.files)), [unchecked(f"There is no {KIND} in this.")])] += 1
     print(", ".join(f"{outcomes[each]} {each.name.lower()}" for each in reversed(Outcome) if outcomes[each]))
     sys.exit(worst(outcomes).value)
+
+
+def _check(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Finding]]]:
+    models = None
+    with tempfile.TemporaryDirectory(prefix="hotseat-check-") as scratch:
+        for title, spec, findings in check_manifests(arguments.files):
+            if spec and not arguments.offline:
+                from hotseat_server.check.models import ModelChecker  # It imports torch, which takes seconds.
+
+                models = models or ModelChecker(
+                    Path(scratch),
+                    gpus=arguments.gpus,
+                    memory_limit=arguments.memory_limit,
+                    copies=arguments.copies,
+                    trust_remote_code=arguments.trust_remote_code,
+                )
+                findings.extend(models.check(spec))
+            yield title, findings
 
 
 def _show(title: str, findings: list[Finding]) -> Outcome:
