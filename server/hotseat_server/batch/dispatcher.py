@@ -19,8 +19,7 @@ _MAX_LOGGED_FAILURES = 5
 
 class Dispatcher:
     def __init__(self, output: BatchOutput, tally: Tally) -> None:
-        self._output, self.tally = output, tally
-        self.writes_to_terminal = output.is_terminal
+        self.output, self.tally = output, tally
         self._count = self._bytes = self._failures = 0
         self._has_room = asyncio.Event()
 
@@ -45,7 +44,7 @@ class Dispatcher:
             raise errors.exceptions[0] from None
 
     def write(self, result: results.Result) -> None:
-        self._output.write(result.encode())
+        self.output.write(result.encode())
         self.tally.count(result.error is not None)
         if result.error is None:
             return

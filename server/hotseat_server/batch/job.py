@@ -5,23 +5,21 @@ import logging
 import sqlite3
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from hotseat_server.batch import results
 from hotseat_server.batch.dispatcher import Dispatcher
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.ledger import Ledger
-from hotseat_server.batch.local import LocalServer
 from hotseat_server.batch.output import BatchOutput
 from hotseat_server.batch.progress import Tally
-from hotseat_server.batch.remote import RemoteServer
-from hotseat_server.batch.sending import SendOptions, send_remaining
+from hotseat_server.batch.sending import run_until_signal
 from hotseat_server.batch.source import Source
 
 logger = logging.getLogger(__name__)
 
 
-def run_job(source: Source, output: BatchOutput, routes: LocalServer | RemoteServer, options: SendOptions) -> Tally:
+def run_job(source: Source, output: BatchOutput, send: Callable[[Ledger, Dispatcher], Awaitable[None]]) -> Tally:
     """Raises BatchError, or SystemExit after a signal. Bad files are refused before a model loads."""
     try:
         with contextlib.closing(Ledger()) as ledger:
@@ -29,7 +27,7 @@ def run_job(source: Source, output: BatchOutput, routes: LocalServer | RemoteSer
             with _reporting(output, tally):
                 dispatcher = Dispatcher(output, tally)
                 if ledger.needs_model():
-                    send_remaining(ledger, dispatcher, routes, options)
+                    run_until_signal(send(ledger, dispatcher))
                 else:
                     for request in ledger.remaining():
                         dispatcher.write(results.refused(request))

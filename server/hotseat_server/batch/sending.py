@@ -6,8 +6,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import uvloop
@@ -28,72 +27,60 @@ from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
+def run_until_signal(work: Awaitable[None]) -> None:
+    """If a signal comes, cancels the work and raises SystemExit with the shell's code for that signal."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    received: list[int] = []
 
-@dataclass(frozen=True)
-class SendOptions:
-    max_concurrency: int | None
-    """None leaves the number to the routes."""
-    retry_timeout: float
-    metrics_socket: socket.socket | None
+    def stop(task: asyncio.Future[None], number: int) -> None:
+        if not received and task.cancel():
+            received.append(number)
 
+    async def main() -> None:
+        task = asyncio.ensure_future(work)
+        for number in handlers:
+            asyncio.get_running_loop().add_signal_handler(number, stop, task, number)
+        await task
 
-def send_remaining(
-    ledger: Ledger, dispatcher: Dispatcher, routes: LocalServer | RemoteServer, options: SendOptions
-) -> None:
-    """Raises BatchError, or SystemExit with the shell's code for the signal that stopped it."""
-    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
-        received = uvloop.run(_until_signal(_send(ledger, dispatcher, routes, options)))
+        uvloop.run(main())
+    except asyncio.CancelledError:
+        sys.exit(128 + received[0])
     finally:
         # The loop restores the default handlers. With those, process 1 of a container would ignore a signal during
         # the upload.
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if received:
-        sys.exit(128 + received)
 
 
-async def _until_signal(work: Coroutine[Any, Any, None]) -> signal.Signals | None:
-    """Returns the signal that cancelled the work, if there was one."""
-    received: list[signal.Signals] = []
-    task = asyncio.create_task(work)
-
-    def stop(number: signal.Signals) -> None:
-        if not received and task.cancel():
-            received.append(number)
-
-    for number in _STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    await asyncio.wait([task])
-    if task.cancelled():
-        return received[0]
-    task.result()
-    return None
-
-
-async def _send(
-    ledger: Ledger, dispatcher: Dispatcher, routes: LocalServer | RemoteServer, options: SendOptions
+async def send_remaining(
+    ledger: Ledger,
+    dispatcher: Dispatcher,
+    *,
+    routes: LocalServer | RemoteServer,
+    max_concurrency: int | None,
+    retry_timeout: float,
+    metrics_socket: socket.socket | None,
 ) -> None:
     tally, console = dispatcher.tally, Console(stderr=True)
     # The bar would be drawn over results that go to the same terminal.
-    has_bar = console.is_terminal and not dispatcher.writes_to_terminal
+    has_bar = console.is_terminal and not dispatcher.output.is_terminal
     async with contextlib.AsyncExitStack() as stack:
-        if options.metrics_socket is not None:
+        if metrics_socket is not None:
             render = routes.metrics.render if isinstance(routes, LocalServer) else bytes
-            await stack.enter_async_context(_in_background(_serve_metrics(options.metrics_socket, tally, render)))
+            await stack.enter_async_context(_in_background(_serve_metrics(metrics_socket, tally, render)))
         if isinstance(routes, LocalServer):
             name, default_concurrency = "The engine", await stack.enter_async_context(routes.loaded())
             stats = log_throughput(routes.metrics.totals, lambda: routes.logs_stats and not has_bar)
             await stack.enter_async_context(_in_background(stats))
         else:
             name, default_concurrency = str(routes.url), routes.default_concurrency
-            allow_connections(options.max_concurrency or default_concurrency)
+            allow_connections(max_concurrency or default_concurrency)
         showing = progress.draw_bar(tally, console) if has_bar else progress.log_lines(tally)
         await stack.enter_async_context(_in_background(showing))
-        retries = Retries(routes.send, server_name=name, timeout=options.retry_timeout, tally=tally)
-        await dispatcher.run(ledger.remaining(), retries.answer, options.max_concurrency or default_concurrency)
+        retries = Retries(routes.send, server_name=name, timeout=retry_timeout, tally=tally)
+        await dispatcher.run(ledger.remaining(), retries.answer, max_concurrency or default_concurrency)
 
 
 @contextlib.asynccontextmanager

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -12,7 +13,7 @@ from hotseat_server.batch.job import run_job
 from hotseat_server.batch.local import LocalServer
 from hotseat_server.batch.output import Existing, open_output
 from hotseat_server.batch.remote import RemoteServer
-from hotseat_server.batch.sending import SendOptions
+from hotseat_server.batch.sending import send_remaining
 from hotseat_server.batch.source import Source
 from hotseat_server.cli import setup
 from hotseat_server.cli.arguments.batch import SERVER_CONCURRENCY
@@ -29,14 +30,17 @@ def run(arguments: argparse.Namespace, launcher: Launcher | None, metrics: socke
     """`launcher` is None with --server. `stdout` is the descriptor that `-o -` writes to. Raises SpecError."""
     console.set_up_logging("warning")
     existing: Existing = "resume" if arguments.resume else "overwrite" if arguments.overwrite else "refuse"
-    options = SendOptions(
-        max_concurrency=arguments.max_concurrency, retry_timeout=arguments.retry_timeout, metrics_socket=metrics
-    )
     try:
-        routes = _local(arguments, launcher) if launcher else _remote(arguments)
+        send = functools.partial(
+            send_remaining,
+            routes=_local(arguments, launcher) if launcher else _remote(arguments),
+            max_concurrency=arguments.max_concurrency,
+            retry_timeout=arguments.retry_timeout,
+            metrics_socket=metrics,
+        )
         source, state = Source(arguments.input_file), arguments.state_dir or setup.state_root()
         with contextlib.closing(open_output(arguments.output_file, source, existing, state, stdout)) as output:
-            return SOME_FAILED if run_job(source, output, routes, options).failed else SUCCEEDED
+            return SOME_FAILED if run_job(source, output, send).failed else SUCCEEDED
     except BatchError as error:
         print(f"hotseat: {error}", file=sys.stderr)
         return INCOMPLETE
