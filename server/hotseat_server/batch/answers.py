@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import httpx
 import msgspec
 
 
@@ -19,14 +20,15 @@ class Answer:
     retry_after: str
 
     @classmethod
-    def of(cls, status: int, content: bytes, header: Callable[[str], str | None]) -> Self:
-        text, is_json = content.decode(errors="replace"), True
+    def of(cls, response: httpx.Response) -> Self:
+        status, headers = response.status_code, response.headers
+        text, is_json = response.content.decode(errors="replace"), True
         try:
             body = msgspec.json.format(text, indent=-1).encode()
         except (ValueError, RecursionError):
             quote = {"message": " ".join(text[:300].split()) or f"Status {status}, with no body."}
             body, is_json = msgspec.json.encode({"error": quote}), False
-        return cls(status, body, is_json, header("x-request-id") or "", header("retry-after") or "")
+        return cls(status, body, is_json, headers.get("x-request-id", ""), headers.get("retry-after", ""))
 
     @cached_property
     def error(self) -> dict[str, Any]:

@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from starlette.datastructures import Headers
-from starlette.types import Message
+import httpx
 
 from hotseat_engine.process.launcher import Launcher
 from hotseat_server.apis.app import make_app
@@ -36,7 +35,9 @@ class LocalServer:
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
         pipeline = Pipeline(self._host, self.metrics, lambda: settings)
-        self._app = LogRequests(make_app([openai_routes(pipeline), embedding_routes(pipeline)]), lambda: settings)
+        app = LogRequests(make_app([openai_routes(pipeline), embedding_routes(pipeline)]), lambda: settings)
+        # Starlette answers an unexpected error and then raises it again. The answer has already logged it.
+        self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)
 
     @asynccontextmanager
     async def loaded(self) -> AsyncIterator[int]:
@@ -57,23 +58,8 @@ class LocalServer:
             await self._host.engines.close("The batch has stopped.")
             await supervising
 
-    async def send(self, url: str, body: bytes) -> Answer:
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-        sent: list[Message] = []
-
-        async def receive() -> Message:
-            # This client never hangs up.
-            return unread.pop() if unread else await asyncio.Future()
-
-        async def send(message: Message) -> None:
-            sent.append(message)
-
-        scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": []}
-        try:
-            await self._app(scope, receive, send)
-        except Exception:
-            # Starlette answers an unexpected error and then raises it again. The answer has already logged it.
-            if not sent:
-                raise
-        start, *parts = sent
-        return Answer.of(start["status"], b"".join(part["body"] for part in parts), Headers(raw=start["headers"]).get)
+    async def send(self, route: str, body: bytes) -> Answer:
+        request = httpx.Request("POST", f"http://localhost{route}", content=body)
+        response = await self._transport.handle_async_request(request)
+        await response.aread()
+        return Answer.of(response)
