@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from hotseat_server.cli.arguments import make_parser
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         signal.signal(number, lambda number, _: sys.exit(0 if is_server else 128 + number))
     arguments = make_parser().parse_args(argv)
     has_engine = is_server or (arguments.command == "batch" and arguments.server is None)
-    if has_engine and _is_worker_rank(os.environ):
+    if has_engine and _is_worker_rank():
         _become_worker_rank(arguments)
     try:
         if arguments.command == "batch":
@@ -43,17 +43,17 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(f"hotseat: {error}")
 
 
-def _is_worker_rank(environment: Mapping[str, str]) -> bool:
+def _is_worker_rank() -> bool:
     """torchrun runs the same command for every rank, and only the first serves HTTP."""
-    rank = environment.get("RANK", "")
-    return "WORLD_SIZE" in environment and rank.isdecimal() and int(rank) > 0
+    rank = os.environ.get("RANK", "")
+    return "WORLD_SIZE" in os.environ and rank.isdecimal() and int(rank) > 0
 
 
 def _become_worker_rank(arguments: argparse.Namespace) -> NoReturn:
     from hotseat_engine.loading.sources.cache import WeightCache
     from hotseat_engine.process.environment import Environment
 
-    environment = Environment(WeightCache(arguments.cache_dir and arguments.cache_dir.absolute()).kernels)
+    environment = Environment(WeightCache(arguments.cache_dir).kernels)
     command = [sys.executable, "-P", "-m", "hotseat_engine.execution.worker_rank"]
     os.execve(sys.executable, command, environment.variables)
 
@@ -99,9 +99,7 @@ def _launch(arguments: argparse.Namespace) -> "Launcher":
     """Starts the standby process. Call this early, so that its imports overlap those of this process."""
     from hotseat_engine.process.launcher import Launcher
 
-    return Launcher(
-        arguments.require_gpu, arguments.memory_limit, arguments.cache_dir and arguments.cache_dir.absolute()
-    )
+    return Launcher(arguments.require_gpu, arguments.memory_limit, arguments.cache_dir)
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

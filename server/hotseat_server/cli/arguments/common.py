@@ -10,7 +10,7 @@ from hotseat_spec.base import Bytes
 def add_loading(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--cache-dir",
-        type=Path,
+        type=lambda text: Path(text).absolute(),
         metavar="FOLDER",
         help="Keep downloads here, within cache.size. Without it, hub models go to the Hugging Face cache, which is "
         "not bounded, and S3 models to ~/.cache/hotseat.",
