@@ -2,33 +2,24 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import httpx
 import msgspec
 
 
-@dataclass(frozen=True)
 class Answer:
-    status: int
-    body: bytes
-    """JSON on one line. Content that is not JSON is replaced by an error object that quotes its start."""
-    is_json: bool
-    request_id: str
-    retry_after: str
+    """`body` is JSON on one line. Content that is not JSON is replaced by an error object that quotes its start."""
 
-    @classmethod
-    def of(cls, response: httpx.Response) -> Self:
-        status, headers = response.status_code, response.headers
-        text, is_json = response.content.decode(errors="replace"), True
+    def __init__(self, response: httpx.Response) -> None:
+        self.status, self.headers = response.status_code, response.headers
+        text = response.content.decode(errors="replace")
         try:
-            body = msgspec.json.format(text, indent=-1).encode()
+            self.body, self.is_json = msgspec.json.format(text, indent=-1).encode(), True
         except (ValueError, RecursionError):
-            quote = {"message": " ".join(text[:300].split()) or f"Status {status}, with no body."}
-            body, is_json = msgspec.json.encode({"error": quote}), False
-        return cls(status, body, is_json, headers.get("x-request-id", ""), headers.get("retry-after", ""))
+            quote = {"message": " ".join(text[:300].split()) or f"Status {self.status}, with no body."}
+            self.body, self.is_json = msgspec.json.encode({"error": quote}), False
 
     @cached_property
     def error(self) -> dict[str, Any]:

@@ -52,9 +52,8 @@ def _fill_ledger(source: Source, output: BatchOutput, ledger: Ledger) -> Tally:
             problem = f"Line {number} of {output}{which} answers a request that {why}."
             raise BatchError(f"{problem} Delete that line, or give another output if this is another batch.")
         tally.count(result.has_failed)
-    tally.earlier = tally.done
-    if tally.earlier:
-        logger.info("Resuming: %d of %d requests have a result in %s", tally.earlier, tally.total, output)
+    if tally.done:
+        logger.info("Resuming: %d of %d requests have a result in %s", tally.done, tally.total, output)
     return tally
 
 

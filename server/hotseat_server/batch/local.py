@@ -62,4 +62,4 @@ class LocalServer:
         request = httpx.Request("POST", f"http://localhost{route}", content=body)
         response = await self._transport.handle_async_request(request)
         await response.aread()
-        return Answer.of(response)
+        return Answer(response)

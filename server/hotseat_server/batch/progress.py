@@ -25,8 +25,6 @@ class Tally(Collector):
     total: int
     succeeded: int = 0
     failed: int = 0
-    earlier: int = 0
-    """How many of the succeeded and failed requests an earlier run did."""
     retries: int = 0
 
     @property
@@ -59,10 +57,10 @@ async def draw_bar(tally: Tally, console: Console) -> NoReturn:
 
 
 async def log_lines(tally: Tally, seconds: float = STATS_SECONDS) -> NoReturn:
-    began = time.monotonic()
+    began, done_earlier = time.monotonic(), tally.done
     logger.info("%s", tally)
     while True:
         await asyncio.sleep(seconds)
-        rate = (tally.done - tally.earlier) / (time.monotonic() - began)
+        rate = (tally.done - done_earlier) / (time.monotonic() - began)
         left = f", about {timedelta(seconds=round((tally.total - tally.done) / rate))} to go" if rate else ""
         logger.info("%s; %.1f a second%s", tally, rate, left)

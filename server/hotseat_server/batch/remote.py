@@ -34,7 +34,7 @@ class RemoteServer:
         # httpx's async client does not wrap a TLS error that comes after the handshake.
         except (httpx.HTTPError, ssl.SSLError) as error:
             raise Unreachable(transport.describe(error), transport.was_connected(error)) from None
-        return Answer.of(response)
+        return Answer(response)
 
 
 def allow_connections(count: int) -> None:

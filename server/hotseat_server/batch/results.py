@@ -59,7 +59,7 @@ def answered(request: BatchRequest, answer: Answer) -> Result:
         code = answer.error.get("code")
         usual = "invalid_request" if answer.status < 500 else "server_error"
         failure = _failure(request, code if isinstance(code, str) else usual, answer.message)
-    response = Response(answer.status, answer.request_id, msgspec.Raw(answer.body))
+    response = Response(answer.status, answer.headers.get("x-request-id", ""), msgspec.Raw(answer.body))
     return Result(request.id, request.custom_id, response, failure)
 
 

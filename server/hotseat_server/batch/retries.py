@@ -44,7 +44,7 @@ class Retries:
                 ambiguous_tries = ambiguous_tries + 1 if answer.status in _AMBIGUOUS_STATUSES else 0
                 # A request that fails alone gets one more try, since the server may have only just recovered.
                 fails_alone = ambiguous_tries >= _MAX_AMBIGUOUS_TRIES - 1 and await self._answers_others(request)
-                problem, retry_after = f"status {answer.status}: {answer.message}", _seconds(answer.retry_after)
+                problem, retry_after = f"status {answer.status}: {answer.message}", _retry_after(answer)
             except Unreachable as error:
                 if not self._was_reached:
                     raise BatchError(f"{self._name} cannot be reached: {error}. Check --server.") from None
@@ -108,8 +108,9 @@ class Retries:
             logger.warning("Retrying after %s.", problem)
 
 
-def _seconds(retry_after: str) -> float:
-    """Reads a Retry-After header, which is a number of seconds or a date."""
+def _retry_after(answer: Answer) -> float:
+    """The seconds to wait. The header has either their number or a date."""
+    retry_after = answer.headers.get("retry-after", "")
     if retry_after.strip().isdecimal():
         return float(retry_after)
     try:

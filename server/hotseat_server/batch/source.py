@@ -12,11 +12,11 @@ from hotseat_server.batch.urls import CHUNK_BYTES, TransferError, Url, is_url
 
 class Source:
     def __init__(self, given: str) -> None:
-        self._given = given
         self._url = Url(given, "--input-file") if is_url(given) else None
         self._name = "standard input" if given == "-" else str(self._url or given)
         try:
-            self.identity = self._url.identity if self._url else identity_of(self._file())
+            self._file = sys.stdin.fileno() if given == "-" else given
+            self.identity = self._url.identity if self._url else identity_of(self._file)
         except OSError as error:
             raise self._unreadable(error) from None
 
@@ -33,11 +33,8 @@ class Source:
         except BatchError as error:
             raise BatchError(f"Nothing was run, because {self} cannot be cut into requests: {error}") from None
 
-    def _file(self) -> int | str:
-        return sys.stdin.fileno() if self._given == "-" else self._given
-
     def _chunks(self) -> Iterator[bytes]:
-        with open(self._file(), "rb", closefd=self._given != "-") as file:
+        with open(self._file, "rb", closefd=isinstance(self._file, str)) as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
