@@ -17,14 +17,15 @@ def read_tokenizer(
     checkpoint: Checkpoint, model: ModelSettings, pooling: Pooling | None
 ) -> tuple[TokenizerData, frozenset[int]]:
     """The tokenizer, and its own EOS token if it has one."""
-    folder = checkpoint.tokenizer_folder()
+    folder, has_code = checkpoint.tokenizer_folder(), False
     try:
+        has_code = "auto_map" in checkpoint.settings("tokenizer_config.json")
         # trust_remote_code is passed on only if the tokenizer needs it, since it would import the model's code too.
-        runs_code = model.trust_remote_code and "auto_map" in checkpoint.settings("tokenizer_config.json")
+        runs_code = model.trust_remote_code and has_code
         loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=runs_code)
         backend = loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises bare exceptions
-        if "trust_remote_code" in str(error):
+        if has_code and not model.trust_remote_code:
             problem = f"The tokenizer in {folder} is Python code. If you trust it, set model.trustRemoteCode."
             raise UntrustedCodeError("BadTokenizer", problem) from None
         raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None

@@ -58,6 +58,8 @@ def main(control: socket.socket) -> None:
             channel.close()
             files.close()
             lifelines[pid] = lifeline
+    # The signals of these workers may come after the socket that they would be written to has been closed.
+    signal.set_wakeup_fd(-1)
     for pid in lifelines:
         os.kill(pid, signal.SIGKILL)
 
