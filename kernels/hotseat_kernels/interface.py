@@ -35,6 +35,17 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True)
+class Mixture:
+    """One layer's experts, and how a row chooses among them."""
+
+    up: Experts
+    down: Experts
+    activation: Activation
+    top_k: int
+    renormalize: bool
+
+
+@dataclass(frozen=True, slots=True)
 class LowRank:
     """A LoRA update, which adds x @ down.T @ up.T to a linear layer's outputs from `start` on."""
 
@@ -193,16 +204,7 @@ class Kernels(ABC):
         """To `out`, which `linear` or `logits` made of x, add the updates of each row's adapter."""
 
     @abstractmethod
-    def mix_experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        up: Experts,
-        down: Experts,
-        activation: Activation,
-        top_k: int,
-        renormalize: bool,
-    ) -> Tensor:
+    def mix_experts(self, x: Tensor, scores: Tensor, mixture: Mixture) -> Tensor:
         """For each row, the sum of down(gated activation of up(x)) over the `top_k` experts with its best scores.
 
         Each expert is weighted by the softmax of the row's scores: of the top k if `renormalize`, else of all. A tie

@@ -10,11 +10,11 @@ from hotseat_kernels.interface import (
     Activation,
     Adapters,
     Attention,
-    Experts,
     HeadNorms,
     Kernels,
     KVCache,
     Matrix,
+    Mixture,
     Rotation,
     Routes,
     Sequences,
@@ -44,24 +44,15 @@ class ReferenceKernels(Kernels):
                 columns = slice(update.start, update.start + update.up.out_features)
                 out[rows, columns] += self.linear(self.linear(x[rows], update.down), update.up)
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        up: Experts,
-        down: Experts,
-        activation: Activation,
-        top_k: int,
-        renormalize: bool,
-    ) -> Tensor:
-        best = scores.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    def mix_experts(self, x: Tensor, scores: Tensor, mixture: Mixture) -> Tensor:
+        best = scores.argsort(dim=-1, descending=True, stable=True)[:, : mixture.top_k]
         weights = scores.float().softmax(-1).gather(1, best)
-        if renormalize:
+        if mixture.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
         out = torch.zeros(x.shape, device=x.device)
-        for number, (first, second) in enumerate(zip(up.matrices, down.matrices, strict=True)):
+        for number, (first, second) in enumerate(zip(mixture.up.matrices, mixture.down.matrices, strict=True)):
             rows, places = torch.where(best == number)
-            hidden = self.activate(self.linear(x[rows], first), activation, gated=True)
+            hidden = self.activate(self.linear(x[rows], first), mixture.activation, gated=True)
             out[rows] += self.linear(hidden, second) * weights[rows, places, None]
         return out.to(x.dtype)
 

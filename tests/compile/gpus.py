@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hotseat_kernels.interface import Attention, HeadNorms, Rotation, Sequences
+from hotseat_kernels.interface import Attention, HeadNorms, Mixture, Rotation, Sequences
 from hotseat_kernels.quantized import Quantized
 from hotseat_kernels.triton.backend import TritonKernels
 
@@ -88,7 +88,7 @@ def experts(kernels, count, kind):
     )
     for rows in (count, 128 + count, 4096 + count):
         x, scores = (empty(rows, width, dtype=kernels.dtype) for width in (2048, 8))
-        kernels.mix_experts(x, scores, up, down, "silu", 2, True)
+        kernels.mix_experts(x, scores, Mixture(up, down, "silu", 2, True))
 
 
 def lora(kernels, count):

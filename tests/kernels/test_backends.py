@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hotseat_kernels import BLOCK_SIZE
-from hotseat_kernels.interface import Attention, HeadNorms, Rotation, Sequences
+from hotseat_kernels.interface import Attention, HeadNorms, Mixture, Rotation, Sequences
 from hotseat_kernels.reference import ReferenceKernels
 from hotseat_kernels.sampling import NO_TOKEN
 from tests.support.kernels import CPU, TRITON_DEVICE, assert_close, attend, draw, ints, random_weight, rows, triton_pair
@@ -92,17 +92,12 @@ def test_mixture_of_experts(pair, kind, experts, top_k, tokens):
     # Rounded, so that some tie.
     x, scores = rows(kernels, tokens + 1, 96), rows(kernels, tokens + 1, experts).mul_(2).round_()
     x[-1] = scores[-1] = torch.nan
-    actual, expected = (
-        each.mix_experts(
-            x,
-            scores,
-            *(each.pack_experts([*map(each.pack, half)]) for half in weights),
-            "silu",
-            top_k,
-            tokens % 2 == 0,
-        )
-        for each in pair
-    )
+
+    def mix(each):
+        up, down = (each.pack_experts([*map(each.pack, half)]) for half in weights)
+        return each.mix_experts(x, scores, Mixture(up, down, "silu", top_k, tokens % 2 == 0))
+
+    actual, expected = map(mix, pair)
     assert_close(actual[:-1], expected[:-1], 3e-4)
 
 

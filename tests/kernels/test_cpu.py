@@ -7,7 +7,7 @@ import torch
 
 from hotseat_kernels import BLOCK_SIZE, MAX_RANK
 from hotseat_kernels.cpu.backend import CpuKernels
-from hotseat_kernels.interface import Attention, Rotation, Sequences
+from hotseat_kernels.interface import Attention, Mixture, Rotation, Sequences
 from hotseat_kernels.quantized import Quantized
 from hotseat_kernels.reference import ReferenceKernels
 
@@ -239,7 +239,7 @@ def test_experts_are_right_and_the_same_in_any_batch(dtype, renormalize, portabl
 
     def compute(kernels):
         packed = experts(kernels, up), experts(kernels, down)
-        return lambda some: kernels.mix_experts(x[some], scores[some], *packed, "silu", 3, renormalize)
+        return lambda some: kernels.mix_experts(x[some], scores[some], Mixture(*packed, "silu", 3, renormalize))
 
     actual = assert_same_bits_in_any_batch(compute, len(x), portable)
     assert_close(actual, compute(REFERENCE)(slice(None)), 5e-4 if dtype == torch.uint8 else 2e-5)
@@ -255,7 +255,9 @@ def test_a_replay_computes_on_what_its_inputs_hold_by_then():
     def work(x, indices, choices):
         # This view outlives its base tensor, whose buffer must then not be reused.
         kept = kernels.linear(x, weight)[1:]
-        others = kernels.mix_experts(kernels.linear(x, weight), kernels.linear(x, router), up, down, "silu", 2, True)
+        others = kernels.mix_experts(
+            kernels.linear(x, weight), kernels.linear(x, router), Mixture(up, down, "silu", 2, True)
+        )
         kernels.add_low_rank(others, x, updates, kernels.route(choices, 3))
         return kernels.add_norm(
             kernels.take(kept, indices), kernels.take(others, indices), weight_row, None, 1e-5, False
@@ -319,9 +321,9 @@ def test_a_shape_that_would_corrupt_memory_is_refused():
         (lambda: update(1, 8, 8, 2), "does not fit"),
         (lambda: update(0, 8, 9, 2), "does not fit"),
         (lambda: update(0, 8, 8, MAX_RANK + 1), "no low-rank update"),
-        (lambda: kernels.mix_experts(x, x[:, :2], up, up, "silu", 1, True), "do not fit"),
-        (lambda: kernels.mix_experts(x, x[:, :2], up, down, "silu", 3, True), "cannot choose"),
-        (lambda: kernels.mix_experts(x, x, up, down, "silu", 1, True), "rows of 2"),
+        (lambda: kernels.mix_experts(x, x[:, :2], Mixture(up, up, "silu", 1, True)), "do not fit"),
+        (lambda: kernels.mix_experts(x, x[:, :2], Mixture(up, down, "silu", 3, True)), "cannot choose"),
+        (lambda: kernels.mix_experts(x, x, Mixture(up, down, "silu", 1, True)), "rows of 2"),
         (lambda: kernels.pack(Quantized(values, torch.ones(2, 1), 32)), "expected scales"),
         (lambda: kernels.pack(Quantized(values, torch.ones(2, 4), 16)), "a group of 16"),
         (lambda: kernels.pack(Quantized(values.byte(), torch.ones(2, 1), 64)), "without zeros"),

@@ -23,6 +23,7 @@ from hotseat_kernels.interface import (
     KVCache,
     LowRank,
     Matrix,
+    Mixture,
     Rotation,
     Routes,
     Sequences,
@@ -150,16 +151,8 @@ class CpuKernels(Kernels):
             rows, addresses.ints(routes.choices, rows), routes.count,
         )  # fmt: skip
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        up: Experts,
-        down: Experts,
-        activation: Activation,
-        top_k: int,
-        renormalize: bool,
-    ) -> Tensor:
+    def mix_experts(self, x: Tensor, scores: Tensor, mixture: Mixture) -> Tensor:
+        up, down, top_k = mixture.up, mixture.down, mixture.top_k
         assert isinstance(up, _CpuExperts)
         assert isinstance(down, _CpuExperts)
         (rows, _), experts, first, second = x.shape, len(up.matrices), up.matrices[0], down.matrices[0]
@@ -174,7 +167,7 @@ class CpuKernels(Kernels):
             down.native,
             *addresses.rows(x, rows, width),
             *addresses.rows(scores, rows, experts),
-            rows, _native.Activation[activation], top_k, renormalize, out.data_ptr(),
+            rows, _native.Activation[mixture.activation], top_k, mixture.renormalize, out.data_ptr(),
         )  # fmt: skip
         return out
 

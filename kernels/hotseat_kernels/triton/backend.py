@@ -7,17 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotseat_kernels.interface import (
-    Activation,
     Adapters,
-    Attention,
     Experts,
-    HeadNorms,
-    KVCache,
     LowRank,
     Matrix,
-    Rotation,
+    Mixture,
     Routes,
-    Sequences,
 )
 from hotseat_kernels.quantized import Quantized, Weight
 from hotseat_kernels.reference import ReferenceKernels
@@ -40,6 +35,12 @@ class TritonKernels(ReferenceKernels):
     """Inherits the reference's layouts of float weights and of the KV cache. cuBLAS runs the dense matmuls."""
 
     name = "triton"
+    # These need nothing of the back end's state.
+    add_norm = staticmethod(add_norm)
+    activate = staticmethod(activate)
+    write_kv = staticmethod(write_kv)
+    attention = staticmethod(attention)
+    sample = staticmethod(sample)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -88,49 +89,14 @@ class TritonKernels(ReferenceKernels):
         assert isinstance(routes, low_rank.GroupedRoutes)
         low_rank.add_low_rank(out, x, adapters, routes.groups)
 
-    def mix_experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        up: Experts,
-        down: Experts,
-        activation: Activation,
-        top_k: int,
-        renormalize: bool,
-    ) -> Tensor:
-        return experts.mix_experts(x, scores, up, down, activation, top_k, renormalize, self._split_counters)
+    def mix_experts(self, x: Tensor, scores: Tensor, mixture: Mixture) -> Tensor:
+        return experts.mix_experts(x, scores, mixture, self._split_counters)
 
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
         if not isinstance(weight, packed.PackedQuantized):
             return super().embed(ids, weight, scale)
         rows = packed.unpack(weight, self.activation_dtype, ids)
         return rows if scale == 1 else rows * scale
-
-    def add_norm(
-        self, residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
-    ) -> Tensor:
-        return add_norm(residual, x, weight, bias, eps, centre)
-
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        return activate(x, activation, gated)
-
-    def write_kv(
-        self,
-        cache: KVCache,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        slots: Tensor,
-        rotation: Rotation | None = None,
-        norms: HeadNorms | None = None,
-    ) -> None:
-        write_kv(cache, queries, keys, values, slots, rotation, norms)
-
-    def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
-        return attention(queries, cache, sequences, kind)
-
-    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        return sample(logits, settings)
 
     def _multiply(self, x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         data = weight.data

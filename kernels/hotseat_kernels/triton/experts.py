@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, Experts, Matrix
+from hotseat_kernels.interface import Experts, Matrix, Mixture
 from hotseat_kernels.triton.activate import activate
 from hotseat_kernels.triton.groups import find_groups
 from hotseat_kernels.triton.launch import await_inputs, ceil_div, kernel, next_power_of_2, rows_per_program
@@ -23,17 +23,8 @@ def stack(matrices: Sequence[Matrix]) -> Experts:
     return Experts((dataclasses.replace(first, **stacked),))  # type: ignore[arg-type]
 
 
-def mix_experts(
-    x: Tensor,
-    scores: Tensor,
-    up: Experts,
-    down: Experts,
-    activation: Activation,
-    top_k: int,
-    renormalize: bool,
-    counters: Tensor,
-) -> Tensor:
-    (tokens, width), count = x.shape, scores.shape[1]
+def mix_experts(x: Tensor, scores: Tensor, mixture: Mixture, counters: Tensor) -> Tensor:
+    (tokens, width), count, top_k = x.shape, scores.shape[1], mixture.top_k
     out = x.new_empty(tokens, width)
     if not tokens:
         return out
@@ -48,14 +39,14 @@ def mix_experts(
         tokens,
         EXPERTS=count,
         TOP_K=top_k,
-        RENORMALIZE=renormalize,
+        RENORMALIZE=mixture.renormalize,
         TILE_ROWS=tile_rows,
         TILE_EXPERTS=next_power_of_2(count),
         TILE_TOP_K=next_power_of_2(top_k),
     )
-    groups = find_groups(choices, count)
-    hidden = activate(matmul(x, up.matrices[0], None, x.dtype, counters, groups), activation, gated=True)
-    results = matmul(hidden, down.matrices[0], None, x.dtype, counters, groups)
+    groups, (up,), (down,) = find_groups(choices, count), mixture.up.matrices, mixture.down.matrices
+    hidden = activate(matmul(x, up, None, x.dtype, counters, groups), mixture.activation, gated=True)
+    results = matmul(hidden, down, None, x.dtype, counters, groups)
     tile_columns = min(next_power_of_2(width), 1024)
     tile_rows = rows_per_program(tokens, tile_columns)
     _combine[ceil_div(tokens, tile_rows), ceil_div(width, tile_columns)](

@@ -14,8 +14,8 @@ def write_kv(
     keys: Tensor,
     values: Tensor,
     slots: Tensor,
-    rotation: Rotation | None,
-    norms: HeadNorms | None,
+    rotation: Rotation | None = None,
+    norms: HeadNorms | None = None,
 ) -> None:
     tokens, kv_heads, head_size = keys.shape
     half = (head_size if rotation is None else rotation.table.shape[1]) // 2

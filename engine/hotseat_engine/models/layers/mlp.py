@@ -4,6 +4,7 @@ from torch import Tensor
 
 from hotseat_engine.models.layers.base import LayerContext, Project
 from hotseat_engine.spec.layers import DenseMlpSpec, ExpertsSpec
+from hotseat_kernels.interface import Mixture
 
 
 class DenseMlp:
@@ -18,9 +19,9 @@ class DenseMlp:
 
 class MixtureOfExperts:
     def __init__(self, spec: ExpertsSpec, context: LayerContext) -> None:
-        self._spec, self._kernels = spec, context.kernels
-        self._router, self._up, self._down = context.linear("router"), context.experts("up"), context.experts("down")
+        self._kernels, self._router = context.kernels, context.linear("router")
+        up, down = context.experts("up"), context.experts("down")
+        self._mixture = Mixture(up, down, spec.activation, top_k=spec.top_k, renormalize=spec.renormalize)
 
     def forward(self, x: Tensor, project: Project) -> Tensor:
-        spec, scores = self._spec, project(x, self._router)
-        return self._kernels.mix_experts(x, scores, self._up, self._down, spec.activation, spec.top_k, spec.renormalize)
+        return self._kernels.mix_experts(x, project(x, self._router), self._mixture)
