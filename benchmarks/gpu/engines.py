@@ -12,6 +12,7 @@ import transformers
 
 from hotseat_engine import LLM, SamplingParams
 from hotseat_engine.process.launcher import Launcher
+from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_spec.assignment import Revision
 from hotseat_spec.manifest import parse_spec
@@ -72,7 +73,7 @@ def switch_seconds(folder: Path) -> float:
 
     async def switch(launcher: Launcher) -> float:
         revision = Revision.of(parse_spec({"model": {"source": str(folder)}}))
-        prepared = await launcher.prepare(revision, None, False, no_progress)
+        prepared = await launcher.prepare(revision, FetchOptions(), no_progress)
         old = await launcher.load(prepared, no_progress)
         began = time.perf_counter()
         await old.stop("It is being replaced.")

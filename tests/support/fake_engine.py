@@ -150,7 +150,7 @@ class FakeLoader:
         if fault is not None:
             raise fault
 
-    async def prepare(self, revision, cache_size, must_resolve, on_progress):
+    async def prepare(self, revision, fetch, on_progress):
         source = revision.model.source
         size = self.sizes.get(source, GIB)
         on_progress("Downloading", 0, size)
@@ -162,7 +162,8 @@ class FakeLoader:
         commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
         return FakePrepared(self, revision, commit, plan, vector_space, self.files_version[source])
 
-    async def prepare_adapter(self, adapter, revision, prepared, cache_size, must_resolve, on_progress):
+    async def prepare_adapter(self, name, revision, prepared, fetch, on_progress):
+        adapter = next(each for each in revision.adapters if each.name == name)
         await self.perform("prepare_adapter", revision)
         return SimpleNamespace(info=AdapterInfo(key=adapter.source, soft_tokens=0, commit=None))
 

@@ -17,17 +17,16 @@ from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.process.connection import WorkerConnection
 from hotseat_engine.process.environment import Environment
+from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_spec.assignment import Revision
-from hotseat_spec.settings import AdapterSettings
 
 
 class Launcher:
     """Starts the standby at once, so make it early: the imports then overlap with the server's own start.
 
     `prepare`, `prepare_adapter` and `load` raise ModelError, also when their worker dies. Cancelling one kills its
-    worker. `cache_size` limits the weight cache, in bytes. With `must_resolve`, an earlier download does not stand in
-    for a source that cannot be reached.
+    worker.
     """
 
     def __init__(
@@ -40,15 +39,12 @@ class Launcher:
         self._memory_limit = memory_limit
         self._start_standby()
 
-    async def prepare(
-        self, revision: Revision, cache_size: int | None, must_resolve: bool, on_progress: OnProgress
-    ) -> Prepared:
+    async def prepare(self, revision: Revision, fetch: FetchOptions, on_progress: OnProgress) -> Prepared:
         """Fetches and checks a model, and plans its memory. Its files stay cached until `keep_only` leaves it out."""
         job = messages.PrepareModel(
             revision_json=revision.model_dump_json(exclude_unset=True),
             cache_folder=self._cache_folder,
-            cache_size=cache_size,
-            must_resolve=must_resolve,
+            fetch=fetch,
             require_gpu=self._require_gpu,
             memory_limit=self._memory_limit,
         )
@@ -64,23 +60,17 @@ class Launcher:
             await worker.end()
 
     async def prepare_adapter(
-        self,
-        adapter: AdapterSettings,
-        revision: Revision,
-        prepared: Prepared,
-        cache_size: int | None,
-        must_resolve: bool,
-        on_progress: OnProgress,
+        self, name: str, revision: Revision, prepared: Prepared, fetch: FetchOptions, on_progress: OnProgress
     ) -> AdapterFile:
         """Fetches, checks and converts one of the revision's adapters, while any engine goes on with its steps."""
+        adapter = next(each for each in revision.adapters if each.name == name)
         job = messages.PrepareAdapter(
             settings_json=adapter.model_dump_json(exclude_unset=True),
-            commit=revision.adapter_commits.get(adapter.name),
+            commit=revision.adapter_commits.get(name),
             prepared=prepared,
             allow_pickle=revision.model.allow_pickle,
             cache_folder=self._cache_folder,
-            cache_size=cache_size,
-            must_resolve=must_resolve,
+            fetch=fetch,
         )
         with contextlib.ExitStack() as undo:
             file = undo.enter_context(tempfile.TemporaryFile())

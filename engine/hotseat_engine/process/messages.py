@@ -13,13 +13,19 @@ class WorkerMessage(Struct, tag=True, frozen=True, array_like=True):
     pass
 
 
+class FetchOptions(Struct, frozen=True):
+    cache_size: int | None = None
+    """The weight cache's limit in bytes."""
+    must_resolve: bool = False
+    """An earlier download does not stand in for a source that cannot be reached."""
+
+
 class PrepareModel(WorkerMessage, frozen=True):
     """A job. The worker answers ModelPrepared, and keeps the files in the weight cache until it is ended."""
 
     revision_json: str
     cache_folder: str | None
-    cache_size: int | None
-    must_resolve: bool
+    fetch: FetchOptions
     require_gpu: bool
     memory_limit: int | None
 
@@ -32,8 +38,7 @@ class PrepareAdapter(WorkerMessage, frozen=True):
     prepared: Prepared
     allow_pickle: bool
     cache_folder: str | None
-    cache_size: int | None
-    must_resolve: bool
+    fetch: FetchOptions
 
 
 class StartEngine(WorkerMessage, frozen=True):

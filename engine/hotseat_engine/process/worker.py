@@ -110,7 +110,8 @@ def _run_job(job: messages.ToWorker, channel: _Channel) -> None:
 
 
 def _weight_cache(job: messages.PrepareModel | messages.PrepareAdapter) -> WeightCache:
-    return WeightCache(Path(job.cache_folder) if job.cache_folder else None, job.cache_size, not job.must_resolve)
+    folder = Path(job.cache_folder) if job.cache_folder else None
+    return WeightCache(folder, job.fetch.cache_size, not job.fetch.must_resolve)
 
 
 def _prepare_model(job: messages.PrepareModel, channel: _Channel) -> None:

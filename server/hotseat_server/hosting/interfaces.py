@@ -8,10 +8,10 @@ from typing import Protocol
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Stats
 from hotseat_engine.process.adapters import AdapterFile
+from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_spec.assignment import Revision
 from hotseat_spec.server_status import Progress
-from hotseat_spec.settings import AdapterSettings
 
 
 class AdapterManager(Protocol):
@@ -44,17 +44,9 @@ class EngineHandle(Protocol):
 class Loader(Protocol):
     """Fetches models and starts engines. `Launcher` is the real one. A cancelled call leaves nothing running."""
 
-    async def prepare(
-        self, revision: Revision, cache_size: int | None, must_resolve: bool, on_progress: OnProgress
-    ) -> Prepared: ...
+    async def prepare(self, revision: Revision, fetch: FetchOptions, on_progress: OnProgress) -> Prepared: ...
     async def prepare_adapter(
-        self,
-        adapter: AdapterSettings,
-        revision: Revision,
-        prepared: Prepared,
-        cache_size: int | None,
-        must_resolve: bool,
-        on_progress: OnProgress,
+        self, name: str, revision: Revision, prepared: Prepared, fetch: FetchOptions, on_progress: OnProgress
     ) -> AdapterFile: ...
     async def load(self, prepared: Prepared, on_progress: OnProgress) -> EngineHandle: ...
     def keep_only(self, revisions: Iterable[Revision]) -> None: ...

@@ -9,6 +9,7 @@ from enum import Enum
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process.adapters import AdapterFile
+from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.hosting.checks import check_kinds, run_checks
@@ -55,14 +56,12 @@ class Steps:
     async def prepare(
         self, revision: Revision, assignment: Assignment, checks: Sequence[Check] = (), must_resolve: bool = False
     ) -> Artifacts:
-        """With `must_resolve`, an earlier download does not stand in for a source that cannot be reached."""
-        self.current = SwitchStep.PREPARE
+        self.current, fetch = SwitchStep.PREPARE, FetchOptions(assignment.cache_size, must_resolve)
         with self._reporting_progress() as on_progress:
-            prepared = await self.engines.loader.prepare(revision, assignment.cache_size, must_resolve, on_progress)
+            prepared = await self.engines.loader.prepare(revision, fetch, on_progress)
         self.history.check_vector_space(prepared, revision.model.source, assignment)
         check_kinds(prepared, checks)
-        adapters = await self._prepare_adapters(revision, prepared, assignment.cache_size, must_resolve=must_resolve)
-        return Artifacts(prepared, adapters)
+        return Artifacts(prepared, await self._prepare_adapters(revision, prepared, fetch))
 
     async def ensure_reloadable(self, model: LoadedModel, assignment: Assignment) -> None:
         """Raises ModelError if the serving model could not be loaded again for a rollback."""
@@ -109,8 +108,8 @@ class Steps:
 
     async def adapt(self, model: LoadedModel, assignment: Assignment, checks: Sequence[Check]) -> LoadedModel:
         """The wanted revision on the engine of `model`, which goes on serving meanwhile. Only adapters are loaded."""
-        engine, wanted = model.engine, assignment.wanted
-        adapters = await self._prepare_adapters(wanted, engine.prepared, assignment.cache_size, reusing=model)
+        engine, wanted, fetch = model.engine, assignment.wanted, FetchOptions(assignment.cache_size)
+        adapters = await self._prepare_adapters(wanted, engine.prepared, fetch, reusing=model)
         fresh = {name: adapter for name, adapter in adapters.items() if adapter is not model.adapters.get(name)}
         adapted = replace(
             model,
@@ -136,12 +135,7 @@ class Steps:
         return await self.load(revision, await self.prepare(revision, assignment), checks, seconds)
 
     async def _prepare_adapters(
-        self,
-        revision: Revision,
-        prepared: Prepared,
-        cache_size: int | None,
-        must_resolve: bool = False,
-        reusing: LoadedModel | None = None,
+        self, revision: Revision, prepared: Prepared, fetch: FetchOptions, reusing: LoadedModel | None = None
     ) -> dict[str, AdapterFile]:
         """An adapter that the model `reusing` has, with the same settings and commit, is not read again."""
         adapters, earlier = {}, {each.name: each for each in reusing.revision.adapters} if reusing else {}
@@ -151,11 +145,9 @@ class Steps:
                 adapters[name] = reusing.adapters[name]
                 continue
             self.current = SwitchStep.PREPARE
-            resolve = must_resolve or (had is not None and had.nonce != wanted.nonce)
+            own = FetchOptions(fetch.cache_size, fetch.must_resolve or (had is not None and had.nonce != wanted.nonce))
             with self._reporting_progress() as on_progress:
-                adapters[name] = await self.engines.loader.prepare_adapter(
-                    wanted, revision, prepared, cache_size=cache_size, must_resolve=resolve, on_progress=on_progress
-                )
+                adapters[name] = await self.engines.loader.prepare_adapter(name, revision, prepared, own, on_progress)
         return adapters
 
     @contextmanager
