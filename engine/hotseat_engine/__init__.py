@@ -1,11 +1,9 @@
 """A continuous-batching inference engine.
 
-    from hotseat_engine import LLM, SamplingParams
+from hotseat_engine import LLM, SamplingParams
 
-    llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
-    print(llm.generate(["The capital of France is"], SamplingParams(temperature=0, max_tokens=8))[0].text)
-
-`prepare` fetches and checks a model, `engine` runs it a step at a time, and `process` does both in other processes.
+llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+print(llm.generate(["The capital of France is"], SamplingParams(temperature=0, max_tokens=8))[0].text)
 """
 
 from typing import TYPE_CHECKING

@@ -10,7 +10,7 @@ from hotseat_engine.adapters.fetch import adapter_job, fetch_adapter, weights_fi
 from hotseat_engine.adapters.options import LoraOptions, read_options
 from hotseat_engine.adapters.read import check_takes_adapters
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading.formats.containers import open_checkpoint
+from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.prepare import config_for, plan_for, prepare
 from hotseat_engine.loading.sources import hub

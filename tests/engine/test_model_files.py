@@ -8,7 +8,7 @@ import sentencepiece
 from huggingface_hub import constants
 
 from hotseat_engine import LLM, SamplingParams
-from hotseat_engine.loading.formats.containers import open_checkpoint
+from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.generation_config import eos_tokens
 from hotseat_engine.loading.sources.cache import WeightCache
 from tests.support.hub import FaultyHub

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from transformers import AutoConfig
 
 from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
-from hotseat_engine.loading.formats.containers import open_checkpoint
 from hotseat_engine.loading.formats.quantization import read_quantization
 from hotseat_engine.loading.pooling import MODULES_FILE, with_pooling
 from hotseat_engine.models.families import FAMILIES

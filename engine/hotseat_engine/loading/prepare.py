@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading import generation_config
-from hotseat_engine.loading.formats.containers import open_checkpoint
+from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.model_config import read_config
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache

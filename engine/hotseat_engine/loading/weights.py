@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.base import Move, StoredWeight
 from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor, Tensors, find_tensor
-from hotseat_engine.loading.formats.containers import open_checkpoint
 from hotseat_engine.loading.formats.quantization import correct_quantization, find_weight, has_weight
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.weights import WeightSpec

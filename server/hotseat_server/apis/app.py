@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Scope
 
 from hotseat_engine.api.errors import RequestError
-from hotseat_server.apis.admin.errors import ADMIN_ERRORS
+from hotseat_server.apis.admin.guard import ADMIN_ERRORS
 from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.http import stack

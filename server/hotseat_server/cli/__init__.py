@@ -1,4 +1,1 @@
-"""The `hotseat` command: it parses the arguments, wires the packages below together, and picks the exit code.
-
-No other package imports this one.
-"""
+"""The `hotseat` command: it parses the arguments, wires the packages below together, and picks the exit code."""

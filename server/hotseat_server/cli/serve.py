@@ -10,13 +10,12 @@ from fastapi import APIRouter
 from starlette.types import ASGIApp
 
 from hotseat_engine.process.launcher import Launcher
-from hotseat_server.apis.about import about_routes
+from hotseat_server.apis.about import about_routes, status_routes
 from hotseat_server.apis.admin.adapters import adapter_routes
 from hotseat_server.apis.admin.guard import AdminGuard
 from hotseat_server.apis.admin.routes import admin_routes
 from hotseat_server.apis.app import make_api, make_app
 from hotseat_server.apis.dialects import DIALECTS
-from hotseat_server.apis.status import status_routes
 from hotseat_server.cli.setup import Setup
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline

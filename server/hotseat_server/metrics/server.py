@@ -14,8 +14,7 @@ from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.interfaces import EngineHandle, MetricLabels
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.record import RequestRecord
-from hotseat_server.metrics.adapters import AdapterUse
-from hotseat_server.metrics.requests import SECONDS, TOKENS, RequestMetrics, Timer
+from hotseat_server.metrics.requests import SECONDS, TOKENS, AdapterUse, RequestMetrics, Timer
 from hotseat_spec.settings import ServerSettings
 
 _LABELS = ("model_name",)

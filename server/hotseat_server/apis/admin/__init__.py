@@ -1,4 +1,1 @@
-"""The admin routes, which change the model or the adapters of a server that follows no manifest.
-
-They only turn a request into an assignment. Loading it is the job of `hosting.manager`.
-"""
+"""The admin routes. Each turns a request into an assignment for `hosting.manager`, if no manifest is followed."""

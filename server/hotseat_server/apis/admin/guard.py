@@ -5,10 +5,17 @@ from dataclasses import dataclass
 
 from fastapi import Request
 
+from hotseat_server.apis.common.dialect import ErrorShape
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 from hotseat_spec.server_status import Failure
+
+# This is Aphrodite's error shape. The adapter routes that vLLM named keep OpenAI's.
+ADMIN_ERRORS = ErrorShape(
+    lambda error: {"status": "error", "message": str(error)}, ("/v1/model/", "/v1/lora/", "/v1/soft_prompt/")
+)
+
 
 # The HTTP status for each reason of a failure. Any other reason is a 400: the model cannot be used as it was asked for.
 _STATUS_OF: Mapping[str, int] = {
