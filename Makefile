@@ -14,7 +14,7 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(VENV)/bin/pytest -m 'not slow' --numprocesses=2 --dist=loadfile $(ARGS)
 
-# Interpret the Triton kernels, compile them for four kinds of card, and serve one model from two network namespaces.
+# Interpret the Triton kernels, compile them for four kinds of GPU, and serve one model from two network namespaces.
 slow: $(INSTALLED)
 	$(VENV)/bin/pytest -m slow --timeout=1500 $(ARGS)
 

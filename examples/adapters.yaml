@@ -1,5 +1,5 @@
 # Two LoRA adapters that PEFT saved to a PersistentVolumeClaim named adapters. A request's `model` chooses one.
-# Adding another from the same claim, the hub or S3 keeps the pods and does not reload the model.
+# Adding another from the same PVC, the hub or S3 keeps the pods and does not reload the model.
 apiVersion: hotseat.dev/v1alpha1
 kind: ModelServer
 metadata:

@@ -1,5 +1,5 @@
 # Weights in the folder smollm2-135m of an existing PersistentVolumeClaim named models. Needs no route to a hub.
-# Switching to another folder of the same claim keeps the pods.
+# Switching to another folder of the same PVC keeps the pods.
 apiVersion: hotseat.dev/v1alpha1
 kind: ModelServer
 metadata:

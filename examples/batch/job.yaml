@@ -36,7 +36,7 @@ spec:
             - --output-file=/data/results.jsonl
             - --resume
             - --model=HuggingFaceTB/SmolLM2-135M-Instruct
-            # On the claim, so that the next pod downloads nothing.
+            # On the PVC, so that the next pod downloads nothing.
             - --cache-dir=/data/cache
             - --memory-limit=$(MEMORY_LIMIT)
             - --enable-metrics

@@ -46,8 +46,8 @@ NB_MODULE(_native, m) {
   using namespace hotseat;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
-  m.attr("LEAST_SPAN") = kMinSpan;
-  m.attr("MOST_SPAN") = kMaxSpan;
+  m.attr("MIN_SPAN") = kMinSpan;
+  m.attr("MAX_SPAN") = kMaxSpan;
   m.attr("MAX_RANK") = kMaxRank;
   nb::enum_<Type>(m, "Type")
       .value("float32", Type::float32)

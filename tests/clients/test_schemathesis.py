@@ -24,8 +24,8 @@ def small(tmp_path_factory, tiny):
 
 
 # A negative body gets a 200 where the server is more lenient than its schema, or the hook left out the wrong field.
-@pytest.mark.parametrize(("mode", "least_share"), [("positive", 0.4), ("negative", 0.2)])
-def test_no_server_error(small, tmp_path, mode, least_share):
+@pytest.mark.parametrize(("mode", "min_share"), [("positive", 0.4), ("negative", 0.2)])
+def test_no_server_error(small, tmp_path, mode, min_share):
     engines, start = small.workers(), len(small.log)
     run_tool(
         *("schemathesis", "run", f"{small.url}/openapi.json", "--header", "Authorization: Bearer root"),
@@ -44,7 +44,7 @@ def test_no_server_error(small, tmp_path, mode, least_share):
     assert max(line["status"] for line in lines) < 500
     # Over all routes, since one route's share swings with any change to the schema.
     answered = sum(counts[200] for counts in statuses.values())
-    assert answered >= least_share * EXAMPLES * len(GENERATING), "too few requests reached the engine"
+    assert answered >= min_share * EXAMPLES * len(GENERATING), "too few requests reached the engine"
     assert all(counts[200] and counts[400] for counts in statuses.values()), statuses
     assert "Traceback" not in log
     assert small.workers() == engines

@@ -15,7 +15,7 @@ from tests.support.server import Server, wait_for
 SEED, WARM_UP, REQUESTS, CONNECTIONS = 1, 2000, 2000, 200
 SENT_ALONE = 500
 # About 2 KiB for each request, since the bounded caches of connections and JSON strings are still filling.
-MOST_GROWTH = 4 << 20
+MAX_GROWTH = 4 << 20
 # Too small for 200 requests, so that they wait, preempt and evict, and the warm-up touches all of it.
 LIMITS = ("--kv-cache-memory-bytes", "2Mi", "--max-num-seqs", 64, "--cpu-threads", 1)
 
@@ -194,7 +194,7 @@ def test_soak(tmp_path, tiny):
         # Or the load was too light to test anything.
         assert min(counts["abandoned", "left in the stream"], counts["abandoned", "left while waiting"], preemptions)
         for name in processes:
-            assert after[name] - before[name] < MOST_GROWTH, name
+            assert after[name] - before[name] < MAX_GROWTH, name
 
         sample = good[-SENT_ALONE:]
         alone = asyncio.run(send_all(server.url, [request for request, _ in sample], 1))

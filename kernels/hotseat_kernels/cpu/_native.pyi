@@ -3,8 +3,8 @@ import enum
 
 PANEL: int
 GROUP: int
-LEAST_SPAN: int
-MOST_SPAN: int
+MIN_SPAN: int
+MAX_SPAN: int
 MAX_RANK: int
 
 class Type(enum.Enum):

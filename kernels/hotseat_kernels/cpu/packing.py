@@ -25,7 +25,7 @@ _FORMATS = {
     torch.float8_e4m3fn: (_native.Type.float8, 4),
 }
 # How many inputs may share a stored scale. A longer group is cut into spans, so that integer sums cannot overflow.
-_SPANS = range(_native.MOST_SPAN, 0, -_native.LEAST_SPAN)
+_SPANS = range(_native.MAX_SPAN, 0, -_native.MIN_SPAN)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,9 +17,9 @@ from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ServerSettings
 
 
-def about_routes(settings: Callable[[], ServerSettings], models: Host, needs_key: bool) -> APIRouter:
+def about_routes(settings: Callable[[], ServerSettings], host: Host, needs_key: bool) -> APIRouter:
     router, own_version = APIRouter(tags=["Server"]), version("hotseat")
-    router.include_router(page_routes(settings, models, needs_key))
+    router.include_router(page_routes(settings, host, needs_key))
 
     @router.get("/version")
     async def get_version() -> Json:

@@ -115,7 +115,7 @@ def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, status: APIRou
     routers = [
         admin_routes(manager, setup.overrides, guard),
         adapter_routes(manager, guard),
-        about_routes(pipeline.settings, pipeline.models, setup.keys.is_needed),
+        about_routes(pipeline.settings, pipeline.host, setup.keys.is_needed),
         status,
     ]
     return make_api(pipeline, routers, setup.keys, setup.middleware)

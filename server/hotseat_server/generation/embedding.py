@@ -38,7 +38,7 @@ class Embeddings:
 
 async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRecord) -> Embeddings:
     params, checked = SamplingParams(priority=request.priority), time.monotonic()
-    async with pipeline.models.acquire(request.model) as (model, name):
+    async with pipeline.host.acquire(request.model) as (model, name):
         held = time.monotonic() - checked
         record.facts.update(model=name, revision=model.revision.id, held_seconds=round(held, 3))
         if model.engine.prepared.config.pooling is None:

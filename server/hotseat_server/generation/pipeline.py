@@ -21,8 +21,8 @@ from hotseat_spec.settings import ServerSettings
 
 
 class Pipeline:
-    def __init__(self, models: Host, metrics: Metrics, settings: Callable[[], ServerSettings]) -> None:
-        self.models = models
+    def __init__(self, host: Host, metrics: Metrics, settings: Callable[[], ServerSettings]) -> None:
+        self.host = host
         self.settings = settings
         self.queue = AdmissionQueue(self._max_sequences)
         self.threads = WorkerThreads()
@@ -35,7 +35,7 @@ class Pipeline:
         with self.queue.enter(request.sequences_per_input, request.priority):
             grammar = await self._grammars.compile(request.guide) if request.guide else None
         checked = time.monotonic()
-        async with self.models.acquire(request.model) as (model, name):
+        async with self.host.acquire(request.model) as (model, name):
             settings, held = self.settings(), time.monotonic() - checked
             record.facts.update(model=name, revision=model.revision.id)
             if model.engine.prepared.config.pooling is not None:
@@ -75,5 +75,5 @@ class Pipeline:
 
     def _max_sequences(self) -> float:
         """While no model serves, the gate bounds the requests that wait."""
-        model = self.models.serving
+        model = self.host.serving
         return model.engine.prepared.plan.max_num_seqs + self.settings().max_waiting_requests if model else math.inf

@@ -8,13 +8,13 @@ from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
 
 
-def model_facts(models: Host) -> list[Json]:
+def model_facts(host: Host) -> list[Json]:
     """One entry for each model and adapter that a request may name, with the loaded one first."""
     try:
-        listings = models.listings()
+        listings = host.listings()
     except ApiError:  # the first model is still loading, or has failed
         return []
-    model = models.default.gate.latest
+    model = host.default.gate.latest
     loaded = (*model.names, *model.adapters) if model else ()
     bases = {name for name, listing in listings.items() if listing.parent is None}
     # A model with aliases is offered once, under the last of its names, which comes from its source.

@@ -41,7 +41,7 @@ _OWN_HEADERS: Mapping[str, str] = {
 }
 
 
-def page_routes(settings: Callable[[], ServerSettings], models: Host, needs_key: bool) -> APIRouter:
+def page_routes(settings: Callable[[], ServerSettings], host: Host, needs_key: bool) -> APIRouter:
     async def require_ui() -> None:
         if settings().no_ui:
             raise HTTPException(404)
@@ -60,7 +60,7 @@ def page_routes(settings: Callable[[], ServerSettings], models: Host, needs_key:
     @router.get("/page/facts")
     async def facts(request: Request) -> Response:
         is_admitted = RequestRecord.of(request.scope).has_key or not needs_key
-        body = {"isAdmitted": is_admitted, "models": model_facts(models) if is_admitted else []}
+        body = {"isAdmitted": is_admitted, "models": model_facts(host) if is_admitted else []}
         return json_response(body, headers={"Cache-Control": "no-store"})
 
     for path in _STATIC.iterdir():

@@ -22,7 +22,7 @@ def on_tokenizer(pipeline: Pipeline, body: TokenizerBody, work: Callable[[Loaded
     """Runs `work` on a thread, with the model that the body names, and answers with its result."""
 
     async def answer() -> AsyncGenerator[Json, None]:
-        async with pipeline.models.acquire(body.model) as (model, _):
+        async with pipeline.host.acquire(body.model) as (model, _):
             result = await pipeline.threads.run(body.size, lambda: work(model))
         yield result
 

@@ -14,11 +14,11 @@ _EXTRA_INFO = ("version", "true_max_context_length", "preloadstory")
 
 
 def _routers(pipeline: Pipeline, needs_key: bool) -> list[APIRouter]:
-    soft_prompts = SoftPrompts(pipeline.models)
+    soft_prompts = SoftPrompts(pipeline.host)
     return [
         kobold_routes(pipeline, soft_prompts),
         soft_prompt_routes(soft_prompts),
-        kobold_info_routes(pipeline.models, pipeline.settings, needs_key),
+        kobold_info_routes(pipeline.host, pipeline.settings, needs_key),
     ]
 
 

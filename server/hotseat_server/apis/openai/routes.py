@@ -33,11 +33,11 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
 
     @router.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [describe(*pair) for pair in pipeline.models.listings().items()]}
+        return {"object": "list", "data": [describe(*pair) for pair in pipeline.host.listings().items()]}
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Json:
-        listings = pipeline.models.listings()
+        listings = pipeline.host.listings()
         if name not in listings:
             raise unknown_model(name, listings)
         return describe(name, listings[name])

@@ -55,7 +55,7 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
-        data = pipeline.models.latest().tokenizer.data
+        data = pipeline.host.latest().tokenizer.data
         return {**data.special_tokens, "chat_template": data.chat_template}
 
     return router
