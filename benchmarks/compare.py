@@ -111,7 +111,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", choices=models.SOURCES, default="135M")
     parser.add_argument("--quantization", choices=WEIGHTS, nargs="+", default=list(WEIGHTS))
     parser.add_argument("--workloads", choices=loadgen.WORKLOADS, nargs="+", default=list(loadgen.WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="for each start")
+    # Where a process's memory happens to lie changes its speed by a percent or two, for as long as it runs.
+    parser.add_argument("--starts", type=int, default=1, help="how often to start both servers afresh")
     parser.add_argument("--no-speculation", "--no-guesses", action="store_true", help="run with no draft tokens")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     options = parser.parse_args()
@@ -139,22 +141,26 @@ def main() -> None:
     columns = ["Weights", "Workload", "Hotseat", peer.name, "Ratio", "Of the ceiling", "Accepted drafts"]
     print(f"{ceiling}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
     for kind in options.quantization:
-        with peer.start(kind) as theirs, servers.hotseat(folder, "--quantization", kind, *flags) as ours:
-            asyncio.run(take_turns(ours.url, theirs.url, loadgen.WARM_UP, 1))
-            for name in options.workloads:
-                workload = loadgen.WORKLOADS[name]
-                before = ours.count(_ACCEPTED_TOKENS)
-                rounds = asyncio.run(take_turns(ours.url, theirs.url, workload, options.rounds))
-                tokens = options.rounds * workload.requests * workload.output_tokens
-                result = Result(
-                    quantization=kind,
-                    workload=name,
-                    rounds=rounds,
-                    ceiling=ceiling.rate(folder, workload, kind == "int8"),
-                    accepted=(ours.count(_ACCEPTED_TOKENS) - before) / tokens,
-                )
-                results.append(result)
-                print(result.row(peer), flush=True)
+        rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in options.workloads}
+        accepted = dict.fromkeys(options.workloads, 0.0)
+        for _ in range(options.starts):
+            with peer.start(kind) as theirs, servers.hotseat(folder, "--quantization", kind, *flags) as ours:
+                asyncio.run(take_turns(ours.url, theirs.url, loadgen.WARM_UP, 1))
+                for name in options.workloads:
+                    workload, before = loadgen.WORKLOADS[name], ours.count(_ACCEPTED_TOKENS)
+                    rounds[name] += asyncio.run(take_turns(ours.url, theirs.url, workload, options.rounds))
+                    accepted[name] += ours.count(_ACCEPTED_TOKENS) - before
+        for name in options.workloads:
+            workload = loadgen.WORKLOADS[name]
+            result = Result(
+                quantization=kind,
+                workload=name,
+                rounds=rounds[name],
+                ceiling=ceiling.rate(folder, workload, kind == "int8"),
+                accepted=accepted[name] / (len(rounds[name]) * workload.requests * workload.output_tokens),
+            )
+            results.append(result)
+            print(result.row(peer), flush=True)
     if options.chart:
         title = f"{models.SOURCES[options.model].rpartition('/')[2]} on {ceiling.threads} cores"
         draw(results, peer, title, options.chart)
