@@ -12,7 +12,7 @@ run: $(INSTALLED)
 	exec $(VENV)/bin/hotseat serve -f examples/chat.yaml $(ARGS)
 
 test: $(INSTALLED)
-	$(VENV)/bin/pytest -m 'not slow' --numprocesses=2 --dist=loadfile $(ARGS)
+	$(VENV)/bin/pytest -m 'not slow' --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 # Interpret the Triton kernels, compile them for four kinds of GPU, and serve one model from two network namespaces.
 slow: $(INSTALLED)

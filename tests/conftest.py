@@ -10,6 +10,11 @@ if not os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_collection_modifyitems(items):
+    """A long file that started last would leave the other worker idle. The rest keep their order, to share servers."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small random Llama. Copy it before damaging it."""

@@ -14,6 +14,8 @@ from hotseat_spec.manifest import parse_spec
 from tests.support.hub import FaultyHub
 from tests.support.server import Server, manifest, wait_for
 
+pytestmark = pytest.mark.long
+
 
 def run(*arguments):
     command = [sys.executable, "-m", "hotseat_server", "serve", *map(str, arguments)]

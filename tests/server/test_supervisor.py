@@ -21,6 +21,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.hub import COMMIT, FaultyHub
 from tests.support.server import Server, Traffic, manifest, wait_for
 
+pytestmark = pytest.mark.long
+
 NEVER = [{"prompt": "Hello", "expect": "^no model says this$"}]
 
 

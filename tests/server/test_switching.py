@@ -2,8 +2,12 @@
 
 import time
 
+import pytest
+
 from tests.support.models import BIGGER_SMOL, SMOL, real
 from tests.support.server import Server, Traffic, manifest
+
+pytestmark = pytest.mark.long
 
 CHECKS = [{"prompt": "The capital of France is", "expect": "Paris", "maxTokens": 4}]
 
