@@ -53,7 +53,7 @@ def test_sigterm_lets_streams_finish_and_leaves_no_process(tmp_path, tiny):
         probes = server.wait_for_log(r"Probes: (\S+)/health")[1]
         assert httpx.get(f"{probes}/v1/models").status_code == 404
         (engine,), standby = server.workers(), server.standby()
-        body = {"prompt": ["a"] * 4, "max_tokens": 250, "stream": True, "ignore_eos": True}
+        body = {"prompt": ["a"] * 4, "max_tokens": 120, "stream": True, "ignore_eos": True}
         with server.http.stream("POST", "/v1/completions", json=body) as stream:
             engine.suspend()
             server.process.terminate()

@@ -233,7 +233,7 @@ def test_metrics_count_a_request_and_throughput_is_logged(server):
         "request_success_total",
         "e2e_request_latency_seconds_count",
     ]
-    before = [server.metric(f"vllm:{name}", model_name="chat") for name in names]
+    before = [server.metric(f"vllm:{name}") for name in names]
     complete(server, prompt=[1, 2, 3], max_tokens=5, extra_body={"ignore_eos": True})
     assert [server.metric(f"vllm:{name}") - was for name, was in zip(names, before, strict=True)] == [3, 5, 1, 1]
     server.wait_for_log(r"Throughput: [\d.]+ prompt tokens/s .* output tokens/s; \d+ running")

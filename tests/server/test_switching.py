@@ -1,15 +1,15 @@
-"""Editing the manifest switches between real models, under clients that never retry."""
+"""Editing the manifest switches models, under clients that never retry. The cluster tests do so with real models."""
 
+import shutil
 import time
 
 import pytest
 
-from tests.support.models import BIGGER_SMOL, SMOL, real
 from tests.support.server import Server, Traffic, manifest
 
 pytestmark = pytest.mark.long
 
-CHECKS = [{"prompt": "The capital of France is", "expect": "Paris", "maxTokens": 4}]
+CHECKS = [{"prompt": "The capital of France is", "expect": "", "maxTokens": 4}]
 
 
 def save_in_place(server, path, text):
@@ -36,19 +36,20 @@ def save_half_then_the_rest(server, path, text):
     path.write_text(text)
 
 
-def test_there_and_back_with_both_strategies_and_any_way_of_saving(tmp_path):
-    real(SMOL), real(BIGGER_SMOL)
+def test_there_and_back_with_both_strategies_and_any_way_of_saving(tmp_path, tiny, other_tiny):
+    first = str(shutil.copytree(tiny, tmp_path / "model-Instruct"))
+    second = str(shutil.copytree(other_tiny, tmp_path / "model"))
     path = tmp_path / "chat.yaml"
-    path.write_text(manifest(SMOL))
+    path.write_text(manifest(first))
     with Server(tmp_path, "-f", path, "--gpu-memory-utilization", "0.4") as server:
-        fingerprints = {SMOL: server.settled()["serving"]["id"]}
+        fingerprints = {first: server.settled()["serving"]["id"]}
         with Traffic(server, clients=8) as traffic:
-            traffic.wait_for_answers(fingerprints[SMOL])
+            traffic.wait_for_answers(fingerprints[first])
             for source, strategy, save in (
-                (BIGGER_SMOL, "Overlap", save_in_place),
-                (SMOL, "Overlap", save_by_rename),
-                (BIGGER_SMOL, "Replace", save_by_rename),
-                (SMOL, "Replace", save_half_then_the_rest),
+                (second, "Overlap", save_in_place),
+                (first, "Overlap", save_by_rename),
+                (second, "Replace", save_by_rename),
+                (first, "Replace", save_half_then_the_rest),
             ):
                 save(server, path, manifest(source, rollout={"strategy": strategy, "checks": CHECKS}))
                 status = server.wait_until(

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -21,7 +21,8 @@ def faulty(answer, tls=None):
             for name, value in ({"Content-Length": len(content)} | dict(*headers)).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(content)
+            with suppress(ConnectionError):  # A client may hang up once it has seen the status.
+                self.wfile.write(content)
 
         do_CONNECT = do_GET = do_POST = do_PUT = respond
 

@@ -20,7 +20,6 @@ from hotseat_engine.loading.sources.download import FetchJob
 from hotseat_spec.settings import EngineSettings, ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BIGGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 
 
