@@ -82,6 +82,8 @@ class Assignment(Record):
     """The source and aliases of the last good revision's predecessor, whose names a new pod answers to as well."""
     vector_space: str | None = None
     """The last good embedding model's vector space, so that a server that never ran that model can guard it too."""
+    capabilities: tuple[str, ...] = ()
+    """What the last good revision offers, so that a server that never ran it can say what a switch loses."""
     attempt: int = 0
     """A server tries a failed revision again when this changes, and echoes the number in its status."""
     rollout: settings.RolloutSettings = settings.RolloutSettings()

@@ -53,6 +53,16 @@ class Failure(Record):
     """The fault may go away, as when the hub is unreachable, so the server keeps trying by itself."""
 
 
+class ServerEvent(Record):
+    """Something that the model's owner should hear of. The operator passes each on as a Warning Event."""
+
+    time: str
+    """When it happened, in RFC 3339. A server's events have increasing times."""
+    reason: str
+    """One CamelCase word, such as EngineDied."""
+    message: str
+
+
 class ServerStatus(Record):
     phase: str
     """A ServerPhase, or a word from a later release. After a failed switch it is Serving again, and Failed means that
@@ -74,5 +84,9 @@ class ServerStatus(Record):
     """The names of the adapters that answer."""
     vector_space: str | None = None
     """Set while an embedding model serves. Two models that give the same vectors have the same value."""
+    capabilities: tuple[str, ...] = ()
+    """What the serving model offers: chat, completions or embeddings, or a word from a later release."""
     error: Failure | None = None
     """Stays until the wanted revision serves, or another attempt is asked for."""
+    events: tuple[ServerEvent, ...] = ()
+    """The latest events since the server started, oldest first."""

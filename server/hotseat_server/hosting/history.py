@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+from collections import deque
+from datetime import UTC, datetime
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError
@@ -9,12 +11,13 @@ from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.hosting.interfaces import MetricLabels
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.base import Record
-from hotseat_spec.server_status import Strategy
+from hotseat_spec.server_status import ServerEvent, Strategy
 
 logger = logging.getLogger(__name__)
 
 _MARKER_FILE = "loading.json"
 _VECTOR_SPACE_FILE = "vector-space"
+_MAX_EVENTS = 10
 
 
 class StateFolder:
@@ -56,8 +59,14 @@ class SlotHistory:
         self.labels = MetricLabels()
         self.strategy: Strategy | None = None
         """The strategy of the current or the latest switch."""
+        self.events: deque[ServerEvent] = deque(maxlen=_MAX_EVENTS)
         self._folder = folder
         self._old_marker, self._vector_space = folder.read(_MARKER_FILE), folder.read(_VECTOR_SPACE_FILE)
+
+    def record_event(self, reason: str, message: str) -> None:
+        """Keeps an event for /status, where the operator finds it."""
+        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        self.events.append(ServerEvent(time=now, reason=reason, message=message))
 
     def write_crash_marker(self, attempt: LoadAttempt) -> None:
         """Running out of memory kills the whole container. The marker stops the next process from repeating that."""

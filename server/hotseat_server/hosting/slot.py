@@ -35,6 +35,7 @@ class Slot:
             adapters=tuple(model.adapters) if model else (),
             vector_space=model and model.engine.prepared.vector_space,
             error=self.supervisor.error,
+            events=tuple(self.history.events),
         )
 
     def _phase(self) -> ServerPhase:
