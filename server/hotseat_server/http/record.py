@@ -36,6 +36,8 @@ class RequestRecord:
     id: str
     path: str
     headers: Headers
+    address: str = ""
+    """The peer's IP address."""
     arrived: float = field(default_factory=time.monotonic)
     key: bytes | None = None
     """The digest of the valid key that it came with."""
@@ -47,6 +49,11 @@ class RequestRecord:
     def has_key(self) -> bool:
         return self.key is not None
 
+    @property
+    def client(self) -> str:
+        """Who sent the request, so that clients can take turns: the digest of its valid key, or else its address."""
+        return self.key.hex() if self.key is not None else self.address
+
     def note_error(self, error: ApiError) -> None:
         # The message may quote the prompt, so the log does not get it.
         self.facts["error"] = error.code or error.param or error.status
@@ -57,7 +64,8 @@ class RequestRecord:
             headers = Headers(scope=scope)
             given = headers.get("x-request-id", "")
             name = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
-            scope[_KEY] = RequestRecord(name, route_path(scope), headers)
+            address, _ = scope.get("client") or ("", 0)
+            scope[_KEY] = RequestRecord(name, route_path(scope), headers, address)
         record: RequestRecord = scope[_KEY]
         return record
 
