@@ -1,5 +1,4 @@
 # Scales the ModelServer chat of the namespace default by its queue. Needs KEDA, and a Prometheus that scrapes the pods.
-# Requests that are held during a switch count in neither query, so a switch asks for no GPU.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -15,11 +14,13 @@ spec:
       behavior:
         scaleDown: {stabilizationWindowSeconds: 600}
   triggers:
-    # One replica for every 8 requests that wait.
+    # One replica for every 8 requests that wait. Those held by a switch are left out, so a switch asks for no GPU.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: sum(avg_over_time(vllm:num_requests_waiting{namespace="default", model_name="chat"}[1m]))
+        query: >-
+          sum(avg_over_time(vllm:num_requests_waiting{namespace="default", model_name="chat"}[1m]))
+          - sum(avg_over_time(hotseat_held_requests{namespace="default", model_name="chat"}[1m]))
         threshold: "8"
     # Enough replicas empty the queue. This keeps them for as long as they are busy; set it to what one can run.
     - type: prometheus

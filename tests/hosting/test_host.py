@@ -91,7 +91,7 @@ def test_a_change_of_slots_reads_as_one_switch(loop, serving, source, strategy, 
     assert metric(serving.metrics, "hotseat_held_requests") == {A: 1}
     assert (loop.run(serving.ask()), loop.run(waiting)) == (meanwhile or source, source)
     assert holders(serving)[0] == [source]
-    assert metric(serving.metrics, "vllm:generation_tokens_total") == {A: 3}
+    assert metric(serving.metrics, "vllm:generation_tokens_total") == ({A: 2, B: 1} if meanwhile else {A: 1, LARGE: 2})
 
 
 def test_manifests_that_differ_only_in_adapters_share_a_slot_and_its_engine(loop, serving):

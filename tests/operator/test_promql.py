@@ -16,6 +16,13 @@ PHASE = 'hotseat_modelserver_phase{{namespace="a", name="chat", phase="{}"}}'
 SERVER = '{namespace="a", model_name="chat"}'
 RECONCILES = 'hotseat_operator_reconciles_total{{result="{}"}}'
 ONE, ZERO, RISING = "1+0x90", "0+0x90", "0+1x90"
+
+
+def load(waiting, held, running):
+    gauges = {"vllm:num_requests_waiting": waiting, "hotseat_held_requests": held, "vllm:num_requests_running": running}
+    return {name + SERVER: f"{value}+0x90" for name, value in gauges.items()}
+
+
 # Each alert has a minute at which it fires, series that make it fire, and series that must not.
 CASES = {
     "HotseatModelServerStalled": (6, {PHASE.format("Stalled"): ONE}, {PHASE.format("Ready"): ONE}),
@@ -29,11 +36,7 @@ CASES = {
         {f"hotseat_held_requests{SERVER}": ONE},
         {f"hotseat_held_requests{SERVER}": "9 9 0 0 0"},
     ),
-    "HotseatRequestsQueued": (
-        16,
-        {f"vllm:num_requests_waiting{SERVER}": ONE},
-        {f"vllm:num_requests_waiting{SERVER}": ZERO, f"hotseat_held_requests{SERVER}": ONE},
-    ),
+    "HotseatRequestsQueued": (16, load(waiting=8, held=0, running=64), load(waiting=12, held=9, running=40)),
     "HotseatKVCacheTooSmall": (
         17,
         {f"vllm:num_preemptions_total{SERVER}": RISING},

@@ -20,7 +20,10 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.model_name }} holds requests, which fail at rollout.holdTimeout."
       - alert: HotseatRequestsQueued
-        expr: sum by (namespace, model_name) (vllm:num_requests_waiting) > 0
+        # A busy server always has a few requests on their way to the engine. Held requests have their own alert.
+        expr: >-
+          sum by (namespace, model_name) (vllm:num_requests_waiting - hotseat_held_requests)
+          > 0.1 * sum by (namespace, model_name) (vllm:num_requests_running)
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -16,8 +16,9 @@ from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.http import stack
 from hotseat_server.http.access import Keys, RequireKey
 from hotseat_server.http.errors import ApiError, as_api_error
-from hotseat_server.http.record import LogRequests, RequestRecord
+from hotseat_server.http.record import HUNG_UP, LogRequests, RequestRecord
 from hotseat_server.http.reply import json_response
+from hotseat_server.metrics.responses import CountResponses
 
 _SHAPES = (ADMIN_ERRORS, *(dialect.errors for dialect in DIALECTS))
 _SHAPE_BY_PREFIX = {prefix: shape for shape in _SHAPES for prefix in shape.path_prefixes}
@@ -50,6 +51,8 @@ def make_api(
         app = each(app)
     # CORS is outside all that can fail, so that a browser may read any error.
     app = LogRequests(stack.with_cors(app, settings), settings, polled_paths)
+    model_paths = [path for dialect in DIALECTS for path in dialect.model_paths]
+    app = CountResponses(app, routes, pipeline.metrics.responses, model_paths)
     return stack.under_root(app, routes, settings)
 
 
@@ -71,7 +74,7 @@ def _error_response(error: ApiError, scope: Scope) -> Response:
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=400)
+        return Response(status_code=HUNG_UP)
     if not isinstance(error, HTTPException):
         return _error_response(as_api_error(error), request.scope)
     problem = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")

@@ -10,6 +10,7 @@ import httpx
 
 from hotseat_engine.process.launcher import Launcher
 from hotseat_server.apis.app import make_app
+from hotseat_server.apis.openai.dialect import OPENAI
 from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.batch.answers import Answer
@@ -18,6 +19,7 @@ from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.record import LogRequests
+from hotseat_server.metrics.responses import CountResponses
 from hotseat_server.metrics.server import Metrics
 from hotseat_server.terminal.console import ProgressDisplay
 from hotseat_spec.assignment import Assignment
@@ -35,7 +37,8 @@ class LocalServer:
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
         pipeline = Pipeline(self._host, self.metrics, lambda: settings)
-        app = LogRequests(make_app([openai_routes(pipeline), embedding_routes(pipeline)]), lambda: settings)
+        routes = make_app([openai_routes(pipeline), embedding_routes(pipeline)])
+        app = CountResponses(LogRequests(routes, lambda: settings), routes, self.metrics.responses, OPENAI.model_paths)
         # Starlette answers an unexpected error and then raises it again. The answer has already logged it.
         self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)
 

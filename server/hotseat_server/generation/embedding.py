@@ -46,8 +46,9 @@ async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRec
             problem = f"The model {name} generates text, and gives no embeddings. {advice}"
             raise ApiError(400, problem, "model", "wrong_route")
         with pipeline.queue.enter(len(request.inputs), request.priority):
-            prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model))
-            await pipeline.log_prompts(record, model, prompts)
+            with pipeline.metrics.preparing(model):
+                prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model))
+                await pipeline.log_prompts(record, model, prompts)
             prompt_tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
             timer = pipeline.metrics.time_request(model, record, pipeline.settings(), held)
             try:

@@ -32,7 +32,7 @@ class Pipeline:
     @asynccontextmanager
     async def generate(self, request: GenerationRequest, record: RequestRecord) -> AsyncIterator[RunningGeneration]:
         """Checks the request against the revision that will answer it, which stays loaded until the block ends."""
-        with self.queue.enter(request.sequences_per_input, request.priority):
+        with self.queue.enter(request.sequences_per_input, request.priority), self.metrics.preparing():
             grammar = await self._grammars.compile(request.guide) if request.guide else None
         checked = time.monotonic()
         async with self.host.acquire(request.model) as (model, name):
@@ -48,10 +48,11 @@ class Pipeline:
             keys = [model.adapters[adapter].info.key for adapter in adapters]
             check_sequences(request)
             with self.queue.enter(request.num_sequences, request.priority), model.engine.adapters.using(keys):
-                prompts = await self.threads.run(
-                    request.size_bytes, lambda: build_prompts(request, model, adapter_names, grammar)
-                )
-                await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
+                with self.metrics.preparing(model):
+                    prompts = await self.threads.run(
+                        request.size_bytes, lambda: build_prompts(request, model, adapter_names, grammar)
+                    )
+                    await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
                 timer = self.metrics.time_request(model, record, settings, held)
                 generation = RunningGeneration(request, model, name, prompts, timer)
                 try:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from hotseat_engine.spec.prepared import OnProgress, Prepared
-from hotseat_server.hosting.interfaces import EngineHandle, HostEvents, Loader, MetricLabels
+from hotseat_server.hosting.interfaces import EngineHandle, HostEvents, Loader
 from hotseat_server.hosting.ledger import MemoryLedger
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.assignment import Revision
@@ -28,7 +28,7 @@ class EnginePool:
         self._kept_revisions[owner] = list(filter(None, revisions))
         self.loader.keep_only([revision for kept in self._kept_revisions.values() for revision in kept])
 
-    async def start(self, prepared: Prepared, labels: MetricLabels, on_progress: OnProgress) -> EngineHandle:
+    async def start(self, prepared: Prepared, on_progress: OnProgress) -> EngineHandle:
         self.ledger.reserve(prepared.plan)
         try:
             engine = await self.loader.load(prepared, on_progress)
@@ -37,7 +37,6 @@ class EnginePool:
         # On a GPU, the size of the KV cache was an estimate until the engine measured what is free.
         self.ledger.reserve(engine.prepared.plan)
         self._running.add(engine)
-        self.events.on_engine_start(engine, labels)
         return engine
 
     def retire(self, model: LoadedModel, drain_seconds: float) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Stats
@@ -12,6 +12,9 @@ from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_spec.assignment import Revision
 from hotseat_spec.server_status import Progress
+
+if TYPE_CHECKING:
+    from hotseat_server.hosting.loaded_model import LoadedModel
 
 
 class AdapterManager(Protocol):
@@ -58,14 +61,14 @@ class MetricLabels:
     """The labels of a slot's metrics. Slots that share this object count into the same series."""
 
     model_name: str = ""
-    """The ModelServer's name, or else the first model's, so that a switch does not start new series."""
+    """The ModelServer's name, or else the name of the model that served last."""
 
 
 @dataclass
 class HostEvents:
     """The callbacks through which the metrics and the terminal observe a host."""
 
-    on_engine_start: Callable[[EngineHandle, MetricLabels], None] = lambda engine, labels: None
+    on_serve: Callable[["LoadedModel"], None] = lambda model: None
     on_engine_stop: Callable[[EngineHandle], None] = lambda engine: None
     on_engine_death: Callable[[], None] = lambda: None
     on_switch: Callable[[float], None] = lambda seconds: None

@@ -88,7 +88,7 @@ class Steps:
         try:
             async with _load_timeout(seconds):
                 with self._reporting_progress() as on_progress:
-                    engine = await self.engines.start(artifacts.prepared, labels, on_progress)
+                    engine = await self.engines.start(artifacts.prepared, on_progress)
                 await _load_adapters(engine, artifacts.adapters)
                 model = LoadedModel(
                     revision=artifacts.pin(revision),

@@ -59,6 +59,7 @@ class Supervisor:
             self._cancel_work()
             return
         self._gate.limits = assignment.rollout
+        self._history.labels.model_name = self._history.labels.model_name or assignment.name or ""
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
             self._backoff_seconds = _MIN_BACKOFF_SECONDS
         if before and (before.wanted.id, before.rollout) != (assignment.wanted.id, assignment.rollout):
@@ -291,7 +292,8 @@ class Supervisor:
         self._last_good = model = model.named_for(assignment, predecessor=self._last_good)
         if model.revision.id == assignment.wanted.id:
             self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
-        model.labels.model_name = assignment.name or model.labels.model_name or model.names[0]
+        model.labels.model_name = assignment.name or model.names[0]
+        self._engines.events.on_serve(model)
         self._history.remember_vector_space(model.engine.prepared.vector_space)
         self._move(State.SERVING)
         self._gate.open(model)

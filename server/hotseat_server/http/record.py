@@ -23,8 +23,8 @@ PAGE_PREFIX = "/page/"
 _KEY = "hotseat.record"
 # Probes and scrapers call these many times a minute, so they are not logged.
 _POLLED_PATHS = ("/health", "/ready", "/status", "/metrics")
-# This is nginx's status for a client that left before it had an answer.
-_HUNG_UP = 499
+HUNG_UP = 499
+"""This is nginx's status for a client that left before it had an answer."""
 
 
 def route_path(scope: Scope) -> str:
@@ -44,6 +44,8 @@ class RequestRecord:
     is_admin: bool = False
     facts: dict[str, object] = field(default_factory=dict)
     """These go into the request's log line."""
+    error_status: int | None = None
+    """The status of the error that ended it, even if a stream had sent 200 by then."""
 
     @property
     def has_key(self) -> bool:
@@ -55,6 +57,7 @@ class RequestRecord:
         return self.key.hex() if self.key is not None else self.address
 
     def note_error(self, error: ApiError) -> None:
+        self.error_status = error.status
         # The message may quote the prompt, so the log does not get it.
         self.facts["error"] = error.code or error.param or error.status
 
@@ -81,7 +84,7 @@ class LogRequests:
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record, status = RequestRecord.of(scope), _HUNG_UP
+        record, status = RequestRecord.of(scope), HUNG_UP
 
         async def send_with_id(message: Message) -> None:
             nonlocal status

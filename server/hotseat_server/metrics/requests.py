@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -67,6 +67,13 @@ class RequestMetrics:
                 {reason: self._finished.labels(*labels, reason) for reason in ("stop", "length", "abort")},
             )
         return self._series[labels]
+
+    def keep_only(self, model_names: Collection[str]) -> None:
+        for labels in [labels for labels in self._series if labels[0] not in model_names]:
+            for reason in self._series.pop(labels).finished:
+                self._finished.remove(*labels, reason)
+            for histogram in self._histograms.values():
+                histogram.remove(*labels)
 
 
 @dataclass(frozen=True)

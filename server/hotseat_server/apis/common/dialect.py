@@ -28,6 +28,8 @@ class Dialect:
     make_routers: Callable[[Pipeline, bool], Sequence[APIRouter]]
     """The second argument says whether the server needs an API key."""
     errors: ErrorShape
+    model_paths: tuple[str, ...]
+    """The routes that run the model."""
     keyless_paths: tuple[str, ...] = ()
     polled_paths: tuple[str, ...] = ()
     """Clients call these many times a minute, so they are left out of the request log."""

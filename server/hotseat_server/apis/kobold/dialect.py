@@ -29,6 +29,7 @@ KOBOLD = Dialect(
     base_path="/api",
     make_routers=_routers,
     errors=ErrorShape(error_body, ("/api/", "/props")),
+    model_paths=("/api/v1/generate", "/api/latest/generate", "/api/extra/generate/stream"),
     # KoboldAI Lite calls these before it knows that it needs a key.
     keyless_paths=(
         *(f"/api/{version}/{path}" for version in ("v1", "latest") for path in _VERSIONED_INFO),

@@ -25,4 +25,5 @@ OPENAI = Dialect(
     make_routers=_routers,
     # The empty prefix makes this the shape of every path that no other API claims.
     errors=ErrorShape(error_body, ("",)),
+    model_paths=("/v1/chat/completions", "/v1/completions", "/v1/embeddings"),
 )
