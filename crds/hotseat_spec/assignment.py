@@ -93,6 +93,8 @@ class Assignment(Record):
     mode: Literal["hold", "leave"] = "hold"
     """What to do when the model must stop serving for a while. hold: stay ready, and hold requests. leave: go unready,
     serve until traffic stops, and hold only stragglers."""
+    others_serve: bool = False
+    """Another replica answers requests, so this one goes unready if its engine dies, and need not wait to be told."""
 
     def to_json(self) -> str:
         """Leaves out what nobody set, so that a server of an older version can read it."""

@@ -6,6 +6,10 @@ from typing import Literal
 from hotseat_spec.base import Record
 
 Strategy = Literal["Overlap", "Replace"]
+MAX_EVENTS = 10
+"""How many events a server keeps."""
+CAPABILITY_LOST = "CapabilityLost"
+"""The reason of an event that concerns the revision, so that every replica reports the same."""
 
 
 class ServerPhase(StrEnum):
@@ -69,6 +73,10 @@ class ServerStatus(Record):
     no model serves."""
     ready: bool
     """What /ready says."""
+    restarting: bool = False
+    """The serving engine has died, and requests are held for the next one."""
+    others_serve: bool | None = None
+    """What the assignment that the server last read says. None from a server that is too old to know the field."""
     attempt: int = 0
     """The attempt number of the assignment that the server last read."""
     wanted: RevisionStatus | None = None

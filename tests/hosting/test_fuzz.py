@@ -46,6 +46,7 @@ def run_server(loop, rng, is_inline):
                 tasks.append(loop.create_task(manager.choose(assignment)))
             else:
                 extras = {"mode": rng.choice(["hold", "leave"]), "fallback": assignment_for("org/a").wanted}
+                extras["others_serve"] = extras["mode"] == "leave"
                 server.supervisor.assign(assignment and assignment.model_copy(update=rng.choice([{}, extras])))
         elif action == "ask":
             tasks.append(loop.create_task(ask(server, rng.choice([None, source]) if is_inline else None)))

@@ -329,7 +329,7 @@ def test_a_load_that_got_the_server_killed_is_not_tried_again(loop, serving):
     loop.advance(2)
     restarted = FakeServer(loop, state=serving.kill())
     loop.run(restarted.supervisor.settle(assignment_for(NEW)))
-    assert (outcome(restarted), restarted.loader.calls["load", NEW], restarted.state) == ((OLD, "Killed"), 0, {})
+    assert (outcome(restarted), restarted.loader.calls["load", NEW]) == ((OLD, "Killed"), 0)
 
 
 def test_a_first_load_that_got_the_server_killed_is_tried_again(loop, server):

@@ -1,7 +1,8 @@
 """The ways to give a supervisor its assignments: flags, a manifest that is edited, or the operator's file.
 
 Files are polled. Unlike notifications, polling sees a save by rename, a swapped symlink, a bind mount and a network
-file system alike, and ten stat calls a second cost nothing.
+file system alike, and ten stat calls a second cost nothing. They run on a thread, since a network file system may
+stall.
 """
 
 import asyncio
@@ -38,11 +39,9 @@ def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
     read_manifest(path, overrides, has_keys)
 
     async def follow(supervisor: Supervisor) -> None:
-        async for number in _changes(
-            path, lambda: _REST_POLLS if _read(path).endswith(b"\n") else _MID_LINE_REST_POLLS
-        ):
+        async for number, content in _changes(path, _rest_polls):
             try:
-                supervisor.assign(read_manifest(path, overrides, has_keys, number))
+                supervisor.assign(await asyncio.to_thread(_parse, path, content, overrides, has_keys, number))
             except Exception as error:  # Nothing in the file may end the server.
                 supervisor.reject(f"{error} Nothing changes until it is saved again.")
 
@@ -53,11 +52,12 @@ def assignments(path: Path, initial: Path | None) -> Follow:
     """`initial` counts only if `path` is empty at the start, when a new pod has not been told anything yet."""
 
     async def follow(supervisor: Supervisor) -> None:
-        async for number in _changes(path, lambda: 0):
-            content = _read(path) or (_read(initial) if number == 0 and initial else b"")
+        async for number, content in _changes(path, lambda content: 0):
+            is_empty = isinstance(content, OSError) or not content
+            text = await asyncio.to_thread(_read, initial) if is_empty and number == 0 and initial else content
             try:
-                if content:
-                    supervisor.assign(Assignment.model_validate_json(content))
+                if isinstance(text, bytes) and text:
+                    supervisor.assign(Assignment.model_validate_json(text))
             except Exception as error:
                 supervisor.reject(f"The server cannot read its assignment, and may be too old: {one_line(error)}.")
 
@@ -85,15 +85,19 @@ def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int =
 
 
 def read_manifest(path: Path, overrides: Overrides, has_keys: bool, attempt: int = 0) -> Assignment:
+    return _parse(path, _read(path), overrides, has_keys, attempt)
+
+
+def _parse(path: Path, content: bytes | OSError, overrides: Overrides, has_keys: bool, attempt: int) -> Assignment:
+    if isinstance(content, OSError):
+        raise SpecError(f"{path} cannot be read: {content.strerror}.")
     try:
-        name, spec = parse_manifest(path.read_bytes())
+        name, spec = parse_manifest(content)
         if spec.auth.secret_name and not has_keys:
             raise SpecError(
                 "auth.secretName asks for API keys. With no cluster, they must come from --api-keys-dir or --api-keys"
             )
         return assignment_of(_spec_of(spec.as_set(), overrides), name, attempt)
-    except OSError as error:
-        raise SpecError(f"{path} cannot be read: {error.strerror}.") from None
     except SpecError as error:
         raise SpecError(f"{path} is not a usable manifest: {str(error).rstrip('.')}.") from None
 
@@ -104,18 +108,30 @@ def _spec_of(fields: Mapping[str, Any], overrides: Overrides) -> ModelServerSpec
     return parse_spec(merged | {"adapters": list(merged["adapters"].values())})
 
 
-async def _changes(path: Path, rest_polls: Callable[[], int]) -> AsyncIterator[int]:
-    """Yields 0 at once, and the next number each time that the file has changed and come to rest."""
-    reported = latest = _signature(path)
-    numbers, quiet_polls = itertools.count(), 0
-    yield next(numbers)
+def _rest_polls(content: bytes | OSError) -> int:
+    return _REST_POLLS if isinstance(content, bytes) and content.endswith(b"\n") else _MID_LINE_REST_POLLS
+
+
+async def _changes(
+    path: Path, rest_polls: Callable[[bytes | OSError], int]
+) -> AsyncIterator[tuple[int, bytes | OSError]]:
+    """Yields 0 and the content at once, and the next number each time that the file has changed and come to rest.
+
+    A file that could not be read is tried until it can be, or a passing lack of descriptors would lose an edit.
+    """
+    reported = latest = await asyncio.to_thread(_signature, path)
+    numbers, quiet_polls, content = itertools.count(), 0, await asyncio.to_thread(_read, path)
+    yield next(numbers), content
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        now = _signature(path)
+        now = await asyncio.to_thread(_signature, path)
         latest, quiet_polls = now, quiet_polls + 1 if now == latest else 0
-        if latest != reported and quiet_polls >= rest_polls():
-            reported = latest
-            yield next(numbers)
+        if latest == reported and isinstance(content, bytes):
+            continue
+        found = await asyncio.to_thread(_read, path)
+        if quiet_polls >= rest_polls(found) and (latest != reported or isinstance(found, bytes)):
+            reported, content = latest, found
+            yield next(numbers), content
 
 
 def _signature(path: Path) -> tuple[int, ...] | None:
@@ -126,8 +142,8 @@ def _signature(path: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> bytes | OSError:
     try:
         return path.read_bytes()
-    except OSError:
-        return b""
+    except OSError as error:
+        return error

@@ -11,13 +11,12 @@ from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.hosting.interfaces import MetricLabels
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.base import Record
-from hotseat_spec.server_status import ServerEvent, Strategy
+from hotseat_spec.server_status import MAX_EVENTS, ServerEvent, Strategy
 
 logger = logging.getLogger(__name__)
 
 _MARKER_FILE = "loading.json"
 _VECTOR_SPACE_FILE = "vector-space"
-_MAX_EVENTS = 10
 
 
 class StateFolder:
@@ -50,6 +49,11 @@ class StateFolder:
 class LoadAttempt(Record):
     revision: str
     fallback: Revision | None = None
+    strategy: str | None = None
+    """rollout.strategy, which is the one setting outside a revision that changes how much memory its load takes."""
+
+    def is_repeated_by(self, assignment: Assignment) -> bool:
+        return self.revision == assignment.wanted.id and self.strategy in (None, assignment.rollout.strategy)
 
 
 class SlotHistory:
@@ -59,7 +63,7 @@ class SlotHistory:
         self.labels = MetricLabels()
         self.strategy: Strategy | None = None
         """The strategy of the current or the latest switch."""
-        self.events: deque[ServerEvent] = deque(maxlen=_MAX_EVENTS)
+        self.events: deque[ServerEvent] = deque(maxlen=MAX_EVENTS)
         self._folder = folder
         self._old_marker, self._vector_space = folder.read(_MARKER_FILE), folder.read(_VECTOR_SPACE_FILE)
 
@@ -69,7 +73,7 @@ class SlotHistory:
         self.events.append(ServerEvent(time=now, reason=reason, message=message))
 
     def write_crash_marker(self, attempt: LoadAttempt) -> None:
-        """Running out of memory kills the whole container. The marker stops the next process from repeating that."""
+        """Running out of memory kills the whole container. The marker stops later processes from repeating that."""
         warning = "If this load gets the server killed, it will not know after a restart"
         self._folder.write(_MARKER_FILE, attempt.model_dump_json(exclude_unset=True), warning)
 
@@ -77,7 +81,7 @@ class SlotHistory:
         self._folder.remove(_MARKER_FILE)
 
     def take_interrupted_load(self) -> LoadAttempt | None:
-        """The load during which the previous process was killed. Only the first call returns it."""
+        """The load during which an earlier process was killed. Only the first call returns it."""
         text, self._old_marker = self._old_marker, None
         try:
             return LoadAttempt.model_validate_json(text) if text else None

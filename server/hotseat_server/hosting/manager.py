@@ -25,6 +25,8 @@ class ModelManager:
             failure = await self._settle(self._host.default, self.chosen)
         if failure is None:
             await asyncio.Future()
+        # Running the command again asks for the model anew, even if it once got the server killed.
+        self._host.default.history.clear_crash_marker()
 
     async def choose(self, assignment: Assignment | None) -> Failure | None:
         """Loads the owner's model. None unloads."""

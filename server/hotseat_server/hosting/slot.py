@@ -25,6 +25,8 @@ class Slot:
         return ServerStatus(
             phase=self._phase().value,
             ready=self.gate.accepting and not self.supervisor.is_leaving,
+            restarting=self.supervisor.is_restarting,
+            others_serve=assignment is not None and assignment.others_serve,
             attempt=assignment.attempt if assignment else 0,
             wanted=assignment and assignment.wanted.status(),
             serving=model and model.revision.status(),

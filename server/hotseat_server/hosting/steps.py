@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -17,9 +17,9 @@ from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel
+from hotseat_server.hosting.requirements import Requirements
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Progress, ServerPhase
-from hotseat_spec.settings import Check, RolloutSettings
 
 logger = logging.getLogger(__name__)
 
@@ -53,22 +53,21 @@ class Steps:
         """The step that was begun last, or None while the supervisor has no work."""
         self.progress: Progress | None = None
 
-    async def prepare(
-        self, revision: Revision, assignment: Assignment, checks: Sequence[Check] = (), must_resolve: bool = False
-    ) -> Artifacts:
-        self.current, fetch = SwitchStep.PREPARE, FetchOptions(assignment.cache_size, must_resolve)
+    async def prepare(self, revision: Revision, requirements: Requirements, must_resolve: bool = False) -> Artifacts:
+        self.current, fetch = SwitchStep.PREPARE, FetchOptions(requirements.assignment.cache_size, must_resolve)
         with self._reporting_progress() as on_progress:
             prepared = await self.engines.loader.prepare(revision, fetch, on_progress)
-        self.history.check_vector_space(prepared, revision.model.source, assignment)
-        check_kinds(prepared, checks)
+        self.history.check_vector_space(prepared, revision.model.source, requirements.assignment)
+        check_kinds(prepared, requirements.checks)
+        fetch = FetchOptions(requirements.assignment.cache_size, must_resolve)
         return Artifacts(prepared, await self._prepare_adapters(revision, prepared, fetch))
 
     async def ensure_reloadable(self, model: LoadedModel, assignment: Assignment) -> None:
         """Raises ModelError if the serving model could not be loaded again for a rollback."""
-        if model.engine.prepared.files_intact():
+        if await asyncio.to_thread(model.engine.prepared.files_intact):
             return
         try:
-            await self.prepare(model.revision, assignment)
+            await self.prepare(model.revision, Requirements.for_reload(assignment))
         except ModelError as error:
             problem = "The serving model is not unloaded, because it could not come back if the new one failed."
             raise ModelError(error.reason, f"{problem} Restore its files, or restart the server. {error}") from None
@@ -78,15 +77,13 @@ class Steps:
             self.current = SwitchStep.DRAIN
             await self.engines.wait_for_drains()
 
-    async def load(
-        self, revision: Revision, artifacts: Artifacts, checks: Sequence[Check], seconds: float
-    ) -> LoadedModel:
+    async def load(self, revision: Revision, artifacts: Artifacts, requirements: Requirements) -> LoadedModel:
         """A model that has loaded and passed the checks within the time. If this raises, nothing stays loaded."""
         self.current = SwitchStep.LOAD
         engine, labels = None, self.history.labels
         tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, artifacts.prepared))
         try:
-            async with _load_timeout(seconds):
+            async with requirements.load_timeout():
                 with self._reporting_progress() as on_progress:
                     engine = await self.engines.start(artifacts.prepared, on_progress)
                 await _load_adapters(engine, artifacts.adapters)
@@ -99,15 +96,19 @@ class Steps:
                     in_flight=InFlightRequests(idle_since=asyncio.get_running_loop().time()),
                 )
                 self.current = SwitchStep.CHECK
-                return await run_checks(model, checks)
+                model = await _run_latest_checks(model, requirements)
+            if requirements.is_amended:
+                self.history.check_vector_space(artifacts.prepared, revision.model.source, requirements.assignment)
+            return model
         except BaseException:
             tokenizer.cancel()
             if engine is not None:
                 await self.engines.stop(engine, "The model failed to start.")
             raise
 
-    async def adapt(self, model: LoadedModel, assignment: Assignment, checks: Sequence[Check]) -> LoadedModel:
+    async def adapt(self, model: LoadedModel, requirements: Requirements) -> LoadedModel:
         """The wanted revision on the engine of `model`, which goes on serving meanwhile. Only adapters are loaded."""
+        assignment = requirements.assignment
         engine, wanted, fetch = model.engine, assignment.wanted, FetchOptions(assignment.cache_size)
         adapters = await self._prepare_adapters(wanted, engine.prepared, fetch, reusing=model)
         fresh = {name: adapter for name, adapter in adapters.items() if adapter is not model.adapters.get(name)}
@@ -118,21 +119,21 @@ class Steps:
             passed_checks=tuple(check for check in model.passed_checks if check.adapter not in fresh),
         )
         self.current = SwitchStep.LOAD if fresh else None
-        async with _load_timeout(assignment.rollout.load_timeout):
+        async with requirements.load_timeout():
             await _load_adapters(engine, fresh)
-            return await run_checks(adapted, checks)
+            return await _run_latest_checks(adapted, requirements)
 
     async def reload(self, revision: Revision, earlier: LoadedModel | None, assignment: Assignment) -> LoadedModel:
         """Loads a revision that has served before. The checks that `earlier` passed are rerun if its files changed."""
-        # The edit that failed may be the very edit that made the timeout too short.
-        seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         checks = earlier.passed_checks if earlier else ()
         if earlier is not None:
-            if earlier.engine.prepared.files_intact():
-                loaded = await self.load(revision, Artifacts(earlier.engine.asked, earlier.adapters), (), seconds)
+            if await asyncio.to_thread(earlier.engine.prepared.files_intact):
+                artifacts = Artifacts(earlier.engine.asked, earlier.adapters)
+                loaded = await self.load(revision, artifacts, Requirements.for_reload(assignment))
                 return replace(loaded, passed_checks=checks)
             logger.warning("The files of %s have changed since it was loaded.", revision.model.source)
-        return await self.load(revision, await self.prepare(revision, assignment), checks, seconds)
+        requirements = Requirements.for_reload(assignment, checks)
+        return await self.load(revision, await self.prepare(revision, requirements), requirements)
 
     async def _prepare_adapters(
         self, revision: Revision, prepared: Prepared, fetch: FetchOptions, reusing: LoadedModel | None = None
@@ -162,14 +163,17 @@ class Steps:
             report(None)
 
 
-@asynccontextmanager
-async def _load_timeout(seconds: float) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        problem = f"The model was not loaded and checked within rollout.loadTimeout, {seconds:g} s."
-        raise ModelError("Timeout", problem) from None
+async def _run_latest_checks(model: LoadedModel, requirements: Requirements) -> LoadedModel:
+    """If an edit changes the checks while they run, only the new checks decide."""
+    while True:
+        checks = requirements.checks
+        try:
+            model = await run_checks(model, checks)
+        except ModelError:
+            if checks == requirements.checks:
+                raise
+        if checks == requirements.checks:
+            return model
 
 
 async def _load_adapters(engine: EngineHandle, adapters: Mapping[str, AdapterFile]) -> None:

@@ -11,6 +11,8 @@ from hotseat_server.hosting.checks import checks_of, run_checks
 from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING, Gate
 from hotseat_server.hosting.history import LoadAttempt
 from hotseat_server.hosting.loaded_model import LoadedModel, check_names
+from hotseat_server.hosting.requirements import Requirements
+from hotseat_server.hosting.restarts import RestartBackoff
 from hotseat_server.hosting.states import MOVES, State
 from hotseat_server.hosting.steps import Steps, SwitchStep
 from hotseat_server.hosting.strategy import can_share_engine, choose_strategy
@@ -34,6 +36,10 @@ class Supervisor:
         self._last_good: LoadedModel | None = None
         self._rejection: Failure | None = None
         self._backoff_seconds = _MIN_BACKOFF_SECONDS
+        self._restarts = RestartBackoff()
+        # The wanted revision's load that got an earlier process killed, until that revision is asked for anew.
+        self._fatal_load: LoadAttempt | None = None
+        self._requirements: Requirements | None = None
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
         self._work: asyncio.Task[None] | None = None
         # While one slot takes the place of another, these link the two supervisors. Otherwise both are this one.
@@ -45,10 +51,18 @@ class Supervisor:
         return self._rejection or (self._failure_of(self.assignment) if self.assignment else None)
 
     @property
+    def is_restarting(self) -> bool:
+        """Whether requests are held because the serving engine has died."""
+        is_holding = self._gate.accepting and self._gate.model is None
+        return is_holding and self.state in (State.CRASHED, State.CANCELLING, State.RESTORING)
+
+    @property
     def is_leaving(self) -> bool:
         """Whether the server reports itself unready, so that clients go to another replica."""
         if self.state in (State.LEAVING, State.REPLACING, State.ROLLING_BACK):
             return self.assignment is not None and self.assignment.mode == "leave"
+        if self.is_restarting:
+            return self.assignment is not None and self.assignment.others_serve
         return self.state is State.STOPPING
 
     def assign(self, assignment: Assignment | None) -> None:
@@ -56,13 +70,17 @@ class Supervisor:
         before, self.assignment, self._rejection = self.assignment, assignment, None
         self._wake()
         if assignment is None:
+            self._restarts.skip()
             self._cancel_work()
             return
         self._gate.limits = assignment.rollout
         self._history.labels.model_name = self._history.labels.model_name or assignment.name or ""
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
-            self._backoff_seconds = _MIN_BACKOFF_SECONDS
-        if before and (before.wanted.id, before.rollout) != (assignment.wanted.id, assignment.rollout):
+            self._backoff_seconds, self._fatal_load = _MIN_BACKOFF_SECONDS, None
+            self._restarts.skip()
+        if self._requirements and same_revision(self._requirements.assignment.wanted, assignment.wanted):
+            self._requirements.amend(assignment)
+        else:
             self._cancel_work()
 
     async def settle(self, assignment: Assignment | None, outgoing: "Supervisor | None" = None) -> Failure | None:
@@ -74,6 +92,8 @@ class Supervisor:
         outgoing = outgoing or self
         self._outgoing, outgoing._incoming = outgoing, self
         self.assign(assignment)
+        # The switch waits for the outgoing slot, whose backoff would only hold it up.
+        outgoing._restarts.skip()
         try:
             await self._wait_until_settled()
         finally:
@@ -98,6 +118,8 @@ class Supervisor:
                 await asyncio.wait_for(self._changed.wait(), self._backoff_seconds if retries else None)
             except TimeoutError:
                 self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
+            if self.state is State.CRASHED:
+                await self._restarts.wait()
             if self._changed.is_set() or self.state is not State.SUSPENDED:
                 await self._do_work()
 
@@ -106,6 +128,7 @@ class Supervisor:
         self.state = State.STOPPING
         self._changed.set()
         self._settled.set()
+        self._restarts.skip()
         if self._work is not None:
             self._work.cancel()
         if self._gate.model is None:
@@ -139,7 +162,8 @@ class Supervisor:
         if self.assignment is None:
             self._unload()
         else:
-            self._work = asyncio.create_task(self._reconcile(self.assignment))
+            self._requirements = Requirements(self.assignment)
+            self._work = asyncio.create_task(self._reconcile(self._requirements))
             await asyncio.wait([self._work])
             if not self._work.cancelled():
                 self._work.result()
@@ -167,8 +191,11 @@ class Supervisor:
             logger.info("Unloading %s", _describe(model.revision))
             self._engines.retire(model, self._gate.limits.drain_timeout)
 
-    async def _reconcile(self, assignment: Assignment) -> None:
-        fallback = self._fail_if_killed_before(assignment) or assignment.fallback
+    async def _reconcile(self, requirements: Requirements) -> None:
+        """`requirements.assignment` is read anew after each wait, since an edit may have amended it."""
+        assignment = requirements.assignment
+        self._fail_if_killed_before(assignment)
+        fallback = (self._fatal_load and self._fatal_load.fallback) or assignment.fallback
 
         def keep_files() -> None:
             self._engines.keep_files(self, [self._last_good_revision, fallback])
@@ -177,23 +204,27 @@ class Supervisor:
             keep_files()
             if self._last_good is not None or self._failure_of(assignment):
                 await self._restore(assignment, fallback)
+                if requirements.assignment is not self.assignment:
+                    return  # Another revision was assigned meanwhile, which has woken the loop again.
             if self.state is State.CRASHED:
                 return  # The restored engine has died at once, which has woken the loop again.
+            assignment = requirements.assignment
             failure = self._failure_of(assignment)
             if self._last_good is not None and same_revision(self._last_good.revision, assignment.wanted):
                 if self._gate.model is not None:
                     await self._keep_serving(self._gate.model, assignment)
             elif failure is None or failure.transient:
                 try:
-                    await self._switch(assignment)
+                    await self._switch(requirements)
                 except Exception as error:
-                    self._fail(assignment, _as_model_error(error))
-                    await self._restore(assignment, fallback)
+                    self._fail(requirements.assignment, _as_model_error(error))
+                    await self._restore(requirements.assignment, fallback)
         finally:
             keep_files()
             if model := self._last_good:
                 model.engine.adapters.keep_only([each.info.key for each in model.adapters.values()])
-            self._history.clear_crash_marker()
+            if self._fatal_load is None:
+                self._history.clear_crash_marker()
             self._finish_work()
 
     async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
@@ -206,7 +237,8 @@ class Supervisor:
             except Exception as error:
                 self._fail(assignment, _as_model_error(error))
 
-    async def _switch(self, assignment: Assignment) -> None:
+    async def _switch(self, requirements: Requirements) -> None:
+        assignment = requirements.assignment
         now, outgoing, wanted = asyncio.get_running_loop().time, self._outgoing, _describe(assignment.wanted)
         self._move(State.SWITCHING)
         if self._gate.model is None:
@@ -218,37 +250,37 @@ class Supervisor:
         if old is None:
             outgoing._evict()
         logger.info("%s %s", "Switching to" if old else "Starting", wanted)
-        new = self._serve(await self._load_wanted(assignment, old), assignment)
+        new = self._serve(await self._load_wanted(requirements, old), requirements.assignment)
         self._engines.events.on_switch(now() - started)
         logger.info("Serving %s after %.1f s, as: %s", wanted, now() - started, ", ".join((*new.names, *new.adapters)))
         if outgoing is self and old is not None and old.engine is not new.engine:
-            self._engines.retire(old, assignment.rollout.drain_timeout)
+            self._engines.retire(old, requirements.assignment.rollout.drain_timeout)
 
-    async def _load_wanted(self, assignment: Assignment, old: LoadedModel | None) -> LoadedModel:
+    async def _load_wanted(self, requirements: Requirements, old: LoadedModel | None) -> LoadedModel:
         """Loads and checks the wanted revision: on the old model's engine, beside that engine, or in its place."""
-        steps, wanted, checks = self._steps, assignment.wanted, checks_of(assignment)
-        check_names(assignment)
+        steps, wanted = self._steps, requirements.assignment.wanted
+        check_names(requirements.assignment)
         if old is not None and can_share_engine(old.revision, wanted):
-            self._write_crash_marker(assignment)
-            return await steps.adapt(old, assignment, checks)
+            self._write_crash_marker(requirements.assignment)
+            return await steps.adapt(old, requirements)
         has_new_nonce = old is not None and old.revision.nonce != wanted.nonce
-        artifacts = await steps.prepare(wanted, assignment, checks, must_resolve=has_new_nonce)
+        artifacts = await steps.prepare(wanted, requirements, must_resolve=has_new_nonce)
         await steps.wait_for_drains()
         if old is not None:
-            strategy = choose_strategy(assignment.rollout.strategy, self._engines.ledger, artifacts.prepared.plan)
-            self._history.strategy = strategy
+            asked = requirements.assignment.rollout.strategy
+            self._history.strategy = strategy = choose_strategy(asked, self._engines.ledger, artifacts.prepared.plan)
             if strategy == "Replace":
-                await self._stop_old(old, assignment)
-        self._write_crash_marker(assignment)
-        return await steps.load(wanted, artifacts, checks, assignment.rollout.load_timeout)
+                await self._stop_old(old, requirements)
+        self._write_crash_marker(requirements.assignment)
+        return await steps.load(wanted, artifacts, requirements)
 
-    async def _stop_old(self, old: LoadedModel, assignment: Assignment) -> None:
-        await self._steps.ensure_reloadable(old, assignment)
+    async def _stop_old(self, old: LoadedModel, requirements: Requirements) -> None:
+        await self._steps.ensure_reloadable(old, requirements.assignment)
         self._move(State.LEAVING)
         await self._gate.wait_for_traffic_to_leave(lambda: self.is_leaving)
         self._move(State.REPLACING)
         self._outgoing._evict()
-        self._engines.retire(old, assignment.rollout.drain_timeout)
+        self._engines.retire(old, requirements.assignment.rollout.drain_timeout)
         await self._steps.wait_for_drains()
 
     def _evict(self) -> None:
@@ -289,6 +321,8 @@ class Supervisor:
         self._move(State.FAILED)
 
     def _serve(self, model: LoadedModel, assignment: Assignment) -> LoadedModel:
+        if self._last_good is None or self._last_good.engine is not model.engine:
+            self._restarts.engine_started()
         self._last_good = model = model.named_for(assignment, predecessor=self._last_good)
         if model.revision.id == assignment.wanted.id:
             self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
@@ -306,7 +340,10 @@ class Supervisor:
         model = self._gate.model
         if model is None or model.engine.gone is None or self.state is State.STOPPING:
             return
-        logger.error("%s Starting another.", model.engine.gone)
+        delay = self._restarts.engine_died()
+        message = f"{model.engine.gone} Starting another{f' in {delay} s' if delay else ''}."
+        logger.error("%s", message)
+        self._history.record_event("EngineDied", message)
         self._engines.events.on_engine_death()
         self._gate.hold()
         self._incoming._abort_switch(model.engine.gone)
@@ -343,19 +380,21 @@ class Supervisor:
     def _write_crash_marker(self, assignment: Assignment) -> None:
         # A revision that is known to be good is worth another try after a kill.
         if assignment.fallback is None or assignment.fallback.id != assignment.wanted.id:
-            attempt = LoadAttempt(revision=assignment.wanted.id, fallback=self._outgoing._last_good_revision)
+            fallback, strategy = self._outgoing._last_good_revision, assignment.rollout.strategy
+            attempt = LoadAttempt(revision=assignment.wanted.id, fallback=fallback, strategy=strategy)
             self._history.write_crash_marker(attempt)
 
-    def _fail_if_killed_before(self, assignment: Assignment) -> Revision | None:
-        """Fails the wanted revision if the previous process was killed while loading it. Returns what served then."""
+    def _fail_if_killed_before(self, assignment: Assignment) -> None:
+        """Fails the wanted revision if an earlier process was killed while loading it in the same way."""
         attempt = self._history.take_interrupted_load()
-        if attempt is None or attempt.revision != assignment.wanted.id:
-            return None
+        if attempt is None or not attempt.is_repeated_by(assignment):
+            return
         fallback = attempt.fallback or assignment.fallback
         problem = "The server was killed while it loaded this model, most likely because memory ran out."
         # With nothing else to serve, another try costs nothing.
-        self._fail(assignment, ModelError("Killed", problem), transient=not fallback or fallback.id == attempt.revision)
-        return fallback
+        is_fatal = fallback is not None and fallback.id != attempt.revision
+        self._fail(assignment, ModelError("Killed", problem), transient=not is_fatal)
+        self._fatal_load = attempt if is_fatal else None
 
 
 def _as_model_error(error: Exception) -> ModelError:
