@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, SamplingParams
+from hotseat_engine.api.request import Request
 from hotseat_engine.decoding.speculation import NgramProposer
 from hotseat_engine.execution import replay
 from hotseat_kernels.cpu import backend
@@ -73,6 +74,23 @@ def test_any_batch_chunk_size_thread_count_prefix_hit_preemption_or_draft(model,
         sum(getattr(each, name) for each in totals) for name in ("cached_tokens", "preemptions", "accepted_tokens")
     )
     assert any(each.draft_tokens > each.accepted_tokens for each in totals)
+
+
+def test_clients_that_take_turns_and_prompts_that_overtake(model):
+    rng = random.Random(1)
+    stems = [rng.choices(range(count), k=90) for count in (3, 256)]
+    requests = [Request(at, *random_request(rng, stems), client="aaab"[at % 4] * (at > 9)) for at in range(24)]
+    alone = LLM(model, device="cpu", **ALONE)
+    expected = {each.id: alone.generate([each.prompt], each.params)[0].samples for each in requests}
+    engine = LLM(model, device="cpu", max_num_seqs=5, max_num_batched_tokens=16, kv_cache_memory_bytes=80_000)._engine
+    found = {each.id: [] for each in requests}
+    while requests or not engine.idle:
+        if requests and rng.random() < 0.5:
+            engine.add(requests.pop(0))
+        for delta in engine.step():
+            found[delta.request_id].append(delta.sample)
+    assert found == expected
+    assert engine.stats().preemptions
 
 
 def test_blocks_that_drafts_filled_are_found_again_and_hold_the_right_keys(model):

@@ -207,7 +207,11 @@ def test_random_traffic_always_reads_its_own_tokens_and_leaks_nothing(seed, wind
         while arrivals and rng.random() < 0.3:
             prompt = rng.choice(stems)[: rng.randint(1, 80)]
             sequence = Sequence(
-                arrivals.pop(), prompt, rng.choice([0, 0, 1, 2]), limit=len(prompt) + rng.randint(1, 48)
+                arrivals.pop(),
+                prompt,
+                rng.choice([0, 0, 1, 2]),
+                rng.choice("aaabc"),
+                limit=len(prompt) + rng.randint(1, 48),
             )
             sequence.to_score = range(rng.choice([0, 0, len(prompt) - 1]))
             live[sequence.id] = sequence

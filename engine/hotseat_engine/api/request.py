@@ -13,9 +13,11 @@ FinishReason = Literal["stop", "length", "error"]
 
 class Request(Struct, frozen=True):
     id: int
-    """Among requests of one priority, the lower id goes first."""
+    """Among one client's requests of one priority, the lower id goes first."""
     prompt: list[int]
     params: SamplingParams
+    client: str = ""
+    """At equal priority, clients take turns."""
 
 
 class Sample(Struct, frozen=True, array_like=True):

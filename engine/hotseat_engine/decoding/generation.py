@@ -37,7 +37,7 @@ class Generation:
         prompt = [*range(config.vocab_size, config.vocab_size + adapter.soft_tokens), *request.prompt]
         self.params = params
         self.finished = False
-        self.sequence = Sequence(request.id, prompt, priority=params.priority, adapter=adapter.number)
+        self.sequence = Sequence(request.id, prompt, params.priority, request.client, adapter=adapter.number)
         self.matcher = None if params.grammar is None else Matcher(matchers, params.grammar)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self._tokenizer = tokenizer

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,8 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.execution.executor import Executor, OnLoss
 from hotseat_engine.execution.layout import lay_out
-from hotseat_engine.scheduling.sequence import Chunk
+from hotseat_engine.scheduling.sequence import Chunk, Sequence
+from hotseat_engine.scheduling.waiting import Load, WaitingQueue
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_engine.spec.state import blocks_for
 from hotseat_engine.tokenization.tokenizer import Tokenizer
@@ -34,8 +36,9 @@ class Embedder:
         self.prepared = replace(prepared, plan=self._executor.plan)
         plan = self.prepared.plan
         self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
-        # Requests and their times of arrival, by priority and then in order of arrival.
-        self._waiting: dict[int, dict[int, tuple[Request, float]]] = {}
+        self._waiting = WaitingQueue()
+        # The waiting texts and their times of arrival, by request id.
+        self._texts: dict[int, tuple[Sequence, float]] = {}
         self._counts = Stats()
         # A first text warms the model up, and is not counted.
         self.add(Request(0, [0, 0], SamplingParams()))
@@ -58,20 +61,20 @@ class Embedder:
 
     @property
     def idle(self) -> bool:
-        return not any(self._waiting.values())
+        return not self._waiting
 
     def stats(self) -> Stats:
-        return replace(self._counts, waiting=sum(map(len, self._waiting.values())))
+        return replace(self._counts, waiting=len(self._waiting))
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises RequestError."""
         self.prepared.check(request.prompt, request.params)
-        self._waiting.setdefault(request.params.priority, {})[request.id] = request, time.monotonic()
+        self._waiting.add(text := Sequence(request.id, request.prompt, request.params.priority, request.client))
+        self._texts[request.id] = text, time.monotonic()
 
     def abort(self, request_id: int) -> None:
-        for priority, requests in list(self._waiting.items()):
-            if requests.pop(request_id, None) and not requests:
-                del self._waiting[priority]
+        if request_id in self._texts:
+            self._waiting.remove(self._texts.pop(request_id)[0])
 
     def close(self) -> None:
         self._executor.close()
@@ -88,7 +91,6 @@ class Embedder:
         deltas = []
         finite = vectors.isfinite().all(1).tolist()
         for chunk, arrived, vector, is_finite in zip(chunks, arrivals, vectors.numpy(), finite, strict=True):
-            self.abort(chunk.sequence_id)
             waited = began - arrived
             done = Delta(chunk.sequence_id, None, "", "stop", 0, queue_seconds=waited, embedding=vector.tobytes())
             deltas.append(done if is_finite else Delta.failure(chunk.sequence_id, None))
@@ -96,16 +98,20 @@ class Embedder:
 
     def _next_texts(self) -> tuple[list[Chunk], list[float]]:
         plan, chunks, arrivals, tokens, blocks = self.prepared.plan, list[Chunk](), [], 0, 0
-        for request, arrived in (each for key in sorted(self._waiting) for each in self._waiting[key].values()):
-            length = len(request.prompt)
+        load: Load = Counter()
+        while text := self._waiting.first(load):
+            length = text.length
             own = range(blocks, blocks + blocks_for(length))
             tokens, blocks = tokens + length, own.stop
             has_room = tokens <= plan.max_num_batched_tokens and blocks <= plan.num_blocks
             if chunks and (not has_room or len(chunks) == plan.max_num_seqs):
                 break
             wanted = {"first": range(1), "last": range(length - 1, length)}.get(self._pooling.mode, range(length))
-            chunks += [Chunk(sequence_id=request.id, start=0, tokens=request.prompt, blocks=[[*own]], scored=wanted)]
-            arrivals.append(arrived)
+            chunks += [Chunk(sequence_id=text.id, start=0, tokens=text.tokens, blocks=[[*own]], scored=wanted)]
+            arrivals.append(self._texts.pop(text.id)[1])
+            self._waiting.remove(text)
+            self._waiting.end_turn(text)
+            load[text.priority, text.client] += 1
         return chunks, arrivals
 
     def _pool(self, states: Tensor, counts: list[int]) -> Tensor:

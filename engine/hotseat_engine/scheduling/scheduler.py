@@ -1,19 +1,39 @@
 """Decides which tokens each step computes.
 
 There is no prefill phase and no decode phase. A sequence has some tokens, of which some are computed, and each step
-spends one budget on the rest, by priority and then by age. Chunked prefill is a budget that runs out, a prefix hit is a
-head start, and preemption sets the count back to zero.
+spends one budget on the rest. Chunked prefill is a budget that runs out, a prefix hit is a head start, and preemption
+sets the count back to zero.
+
+Sequences go by priority, and then in turns: every client's first, then every client's second, and so on. That order
+hands out the budget, and the last in it is the first to be preempted. The one exception is a prompt too long for a
+step, which lets much shorter ones go ahead of it.
 """
 
-import bisect
+import itertools
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from hotseat_engine.api.request import Stats
 from hotseat_engine.scheduling.cache_manager import CacheManager
 from hotseat_engine.scheduling.sequence import Chunk, Sequence
+from hotseat_engine.scheduling.waiting import Load, WaitingQueue, shortest_first
 from hotseat_engine.spec.plan import MAX_SCORED_TOKENS
+
+# Each try to admit a sequence searches the prefix cache, so only this many may try to overtake in one step.
+_MAX_OVERTAKERS = 16
+
+
+@dataclass(slots=True)
+class _PlannedStep:
+    budget: int
+    score_budget: int = MAX_SCORED_TOKENS
+    place: int = 0
+    """The running sequences before this index have been dealt with, and cannot be preempted in this step."""
+    may_admit: bool = True
+    chunks: list[tuple[Sequence, Chunk]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -23,20 +43,26 @@ class Scheduler:
         self.num_scheduled = 0
         """Tokens in the latest step."""
         self.counts = Stats()
+        self.running: list[Sequence] = []
         self._cache = cache
         self._max_sequences = max_sequences
         self._token_budget = token_budget
-        # Both lists are in order of priority.
-        self._waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
+        self._waiting = WaitingQueue()
+        self._load: Load = Counter()
+        self._admissions = itertools.count()
+        self._is_sorted = True
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self._waiting, sequence, key=lambda each: (each.priority, each.id))
+        sequence.num_uncached = sequence.length - self._cache.match_prefix(sequence, sequence.num_reusable)
+        self._waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence that finished or was aborted."""
-        (self.running if sequence.tables else self._waiting).remove(sequence)
-        self._cache.free(sequence)
+        if sequence.tables:
+            self._stop_running(sequence)
+            self._waiting.end_turn(sequence)
+        else:
+            self._waiting.remove(sequence)
 
     def recompute(self, sequence: Sequence) -> None:
         """Queues a sequence again whose tokens or salt have changed. The prefix cache gives back what still holds."""
@@ -49,34 +75,26 @@ class Scheduler:
 
         `drafts` has tokens that may come next, by sequence id. They count as computed only after `confirm`.
         """
-        scheduled: list[tuple[Sequence, Chunk]] = []
-        budget, score_budget, place = self._token_budget, MAX_SCORED_TOKENS, 0
-        newcomer = self._first_waiting()
-        while budget > 0:
-            if newcomer and (place == len(self.running) or newcomer.priority < self.running[place].priority):
-                newcomer = self._first_waiting() if self._admit(newcomer, place) else None
-            if place == len(self.running):
+        self._sort_running()
+        step, running = _PlannedStep(self._token_budget), self.running
+        newcomer = self._waiting.first(self._load)
+        while step.budget > 0:
+            is_last = step.place == len(running)
+            if newcomer and step.may_admit and (is_last or self._rank(newcomer) < self._rank(running[step.place])):
+                newcomer = self._waiting.first(self._load) if self._start_newcomer(newcomer, step) else None
+            if step.place == len(running) or not self._allocate(sequence := running[step.place], step):
                 break
-            sequence, preemptions = self.running[place], self.counts.preemptions
-            if not self._allocate(sequence):
-                break
-            # A step that had to preempt has no room for newcomers.
-            if self.counts.preemptions > preemptions:
-                newcomer = None
-            if sequence.can_step and (score_budget or not sequence.to_score):
-                chunk = self._next_chunk(sequence, self._share(place, budget), score_budget)
-                budget, score_budget = budget - len(chunk.tokens), score_budget - len(chunk.scored)
-                scheduled.append((sequence, chunk))
-            place += 1
-        # Draft tokens come last, so that they get only the budget and the blocks that no sequence needs.
-        for sequence, chunk in scheduled:
-            own = drafts.get(sequence.id, [])[:budget]
-            if own and chunk.num_sampled and self._cache.allocate(sequence, chunk.start, sequence.length + len(own)):
-                chunk.tokens += own
-                chunk.num_sampled += len(own)
-                budget -= len(own)
-        self.num_scheduled = self._token_budget - budget
-        return [chunk for _, chunk in scheduled]
+            step.place += 1
+            if sequence.is_decoding:
+                self._add_chunk(sequence, step, 1, step.score_budget)
+                continue
+            if sequence.can_step and sequence.num_unread > self._token_budget:
+                self._let_shorter_overtake(sequence, step)
+                newcomer = newcomer and self._waiting.first(self._load)
+            self._add_chunk(sequence, step, self._prompt_budget(step), step.score_budget)
+        self._add_drafts(drafts, step)
+        self.num_scheduled = self._token_budget - step.budget
+        return [chunk for _, chunk in step.chunks]
 
     def confirm(self, sequence: Sequence) -> None:
         """Ends a step that had draft tokens. Those that the caller has appended to the sequence count as computed."""
@@ -86,7 +104,7 @@ class Scheduler:
     def restart(self) -> None:
         """For a step that was scheduled but not run: forgets the cache's content, and queues every sequence again."""
         while self.running:
-            self._preempt()
+            self._preempt(self.running[-1])
         self._cache.clear()
 
     def stats(self) -> Stats:
@@ -98,57 +116,133 @@ class Scheduler:
             step_tokens=self.num_scheduled,
         )
 
-    def _first_waiting(self) -> Sequence | None:
-        return next((sequence for sequence in self._waiting if sequence.can_step), None)
+    def _rank(self, sequence: Sequence) -> tuple[int, int]:
+        """Its priority and its turn. A waiting sequence would come after all that its client runs."""
+        return sequence.priority, sequence.turn if sequence.tables else self._load[sequence.priority, sequence.client]
 
-    def _admit(self, sequence: Sequence, place: int) -> bool:
-        """Starts a sequence ahead of the running ones from `place` on, and preempts those if it needs their room."""
-        # Tokens whose logits are wanted must be computed, and the last token's logits always are.
-        reusable = sequence.to_score.start if sequence.to_score else sequence.length - 1
+    def _sort_running(self) -> None:
+        if self._is_sorted:
+            return
+        self._is_sorted, self._load = True, Counter()
+        self.running.sort(key=lambda sequence: sequence.admission)
+        for sequence in self.running:
+            sequence.turn = self._load[sequence.priority, sequence.client]
+            self._load[sequence.priority, sequence.client] += 1
+        self.running.sort(key=self._rank)
+
+    def _start_newcomer(self, newcomer: Sequence, step: _PlannedStep) -> bool:
+        """If the first waiting sequence finds no room, the room that comes free is kept for it."""
+        if self._prompt_budget(step) <= 0:
+            return False
+        if self._admit(newcomer, step):
+            return True
+        # Short prompts may use the room meanwhile, but only until all that came before the long one have finished.
+        is_long = newcomer.length > self._token_budget and len(self.running) < self._max_sequences
+        if is_long and any(each.id < newcomer.id for each in self.running):
+            self._let_shorter_overtake(newcomer, step)
+        return False
+
+    def _let_shorter_overtake(self, long: Sequence, step: _PlannedStep) -> None:
+        """Gives up to half of the budget to prompts of less than half the length, shortest first and in turns.
+
+        Prompts of similar length gain nothing from sharing steps, and would each compute a prefix that they share.
+        """
+        budget, score_budget = self._prompt_budget(step) // 2, step.score_budget // 2
+        for sequence in self._overtakers(long, step) if budget > 0 else ():
+            if sequence.tables:
+                self.running.remove(sequence)
+                self.running.insert(step.place, sequence)
+                self._is_sorted = False
+            else:
+                # A long prompt that waits for room would preempt a sequence of a later turn again at once.
+                may_start = step.may_admit and (long.tables or self._rank(sequence) <= self._rank(long))
+                if not (may_start and self._admit(sequence, step)):
+                    continue
+            if not self._allocate(sequence, step):
+                return
+            step.place += 1
+            if chunk := self._add_chunk(sequence, step, budget, score_budget):
+                budget, score_budget = budget - len(chunk.tokens), score_budget - len(chunk.scored)
+            if budget == 0:
+                return
+
+    def _overtakers(self, long: Sequence, step: _PlannedStep) -> list[Sequence]:
+        limit = (long.num_unread if long.tables else long.length) // 2
+        begun = (each for each in self.running[step.place :] if each.priority == long.priority and not each.is_decoding)
+        others = itertools.chain(begun, self._waiting.with_priority(long.priority))
+        shorter = (each for each in others if each.num_unread < limit and each is not long and each.can_step)
+        return shortest_first(shorter)[:_MAX_OVERTAKERS]
+
+    def _admit(self, sequence: Sequence, step: _PlannedStep) -> bool:
+        """Starts a sequence at the step's place, and preempts sequences of a later rank if it needs their room."""
         cache = self._cache
         while len(self.running) >= self._max_sequences or not cache.admit(
-            sequence, cache.match_prefix(sequence, reusable)
+            sequence, cache.match_prefix(sequence, sequence.num_reusable)
         ):
-            if place == len(self.running):
+            if (victim := self._victim_for(sequence, step)) is None:
                 return False
-            self._preempt()
+            self._preempt(victim)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
             self.counts.prompt_tokens += len(sequence.tokens)
             self.counts.cached_tokens += sequence.num_cached
+        sequence.admission, sequence.turn = next(self._admissions), self._load[sequence.priority, sequence.client]
+        self._load[sequence.priority, sequence.client] += 1
         self._waiting.remove(sequence)
-        self.running.insert(place, sequence)
+        self.running.insert(step.place, sequence)
+        self._is_sorted = False
         return True
 
-    def _allocate(self, sequence: Sequence) -> bool:
+    def _victim_for(self, newcomer: Sequence, step: _PlannedStep) -> Sequence | None:
+        rank = self._rank(newcomer)
+        later = [each for each in reversed(self.running[step.place :]) if self._rank(each) > rank]
+        if not later or later[0].priority > newcomer.priority or len(self.running) >= self._max_sequences:
+            return next(iter(later), None)
+        # Blocks are short. They come from the client that holds the most tokens, if it is left with no fewer than the
+        # newcomer's, so that one long prompt cannot stall many short streams.
+        held = Counter[str]()
+        for each in self.running:
+            held[each.client] += each.length
+        victim = max(later, key=lambda each: held[each.client])
+        return victim if held[victim.client] - victim.length >= held[newcomer.client] + newcomer.length else None
+
+    def _allocate(self, sequence: Sequence, step: _PlannedStep) -> bool:
         """Makes room for a running sequence's next step by preempting the last ones. False if it is among them."""
         while not self._cache.allocate(sequence, sequence.num_computed, sequence.length):
-            if self._preempt() is sequence:
+            # A step that had to preempt has no room for newcomers.
+            step.may_admit = False
+            self._preempt(last := self.running[-1])
+            if last is sequence:
                 return False
         return True
 
-    def _preempt(self) -> Sequence:
-        last = self.running.pop()
-        self._cache.free(last)
-        self.add(last)
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.add(sequence)
         self.counts.preemptions += 1
-        return last
 
-    def _share(self, place: int, budget: int) -> int:
-        """A prompt leaves a token of the budget for each decoding sequence behind it, up to half of the budget."""
-        if self.running[place].is_decoding:
-            return budget
-        return budget - min(sum(each.is_decoding for each in self.running[place + 1 :]), budget // 2)
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._cache.free(sequence)
+        self._load[sequence.priority, sequence.client] -= 1
+        self._is_sorted = False
 
-    def _next_chunk(self, sequence: Sequence, budget: int, score_budget: int) -> Chunk:
+    def _prompt_budget(self, step: _PlannedStep) -> int:
+        """Prompts leave a token for each decoding sequence behind them, up to half of the whole budget."""
+        decoding = sum(each.is_decoding and each.can_step for each in self.running[step.place :])
+        return step.budget - min(decoding, self._token_budget // 2)
+
+    def _add_chunk(self, sequence: Sequence, step: _PlannedStep, budget: int, score_budget: int) -> Chunk | None:
         start, wanted = sequence.num_computed, sequence.to_score
+        if budget <= 0 or not sequence.can_step or (wanted and not score_budget):
+            return None
         end = min(sequence.length, start + budget)
         if len(wanted) > score_budget:
             end = min(end, wanted.start + score_budget)
         self._cache.commit(sequence, end)
         reaches_end = end == sequence.length
         pending = sequence.pending if reaches_end else None
-        return Chunk(
+        chunk = Chunk(
             sequence_id=sequence.id,
             start=start,
             tokens=sequence.tokens[start:end] + [0] * (pending is not None),
@@ -159,3 +253,16 @@ class Scheduler:
             adapter=sequence.adapter,
             long_rope=sequence.long_rope,
         )
+        step.chunks.append((sequence, chunk))
+        step.budget -= len(chunk.tokens)
+        step.score_budget -= len(chunk.scored)
+        return chunk
+
+    def _add_drafts(self, drafts: Mapping[int, list[int]], step: _PlannedStep) -> None:
+        """Draft tokens come last, so that they get only the budget and the blocks that no sequence needs."""
+        for sequence, chunk in step.chunks:
+            own = drafts.get(sequence.id, [])[: step.budget]
+            if own and chunk.num_sampled and self._cache.allocate(sequence, chunk.start, sequence.length + len(own)):
+                chunk.tokens += own
+                chunk.num_sampled += len(own)
+                step.budget -= len(own)

@@ -13,6 +13,8 @@ class Sequence:
     tokens: list[int]
     """The prompt and the output so far. The engine appends each token that it samples."""
     priority: int = 0
+    client: str = ""
+    """At equal priority, clients take turns."""
     salt: str = ""
     """Only sequences with the same salt share blocks."""
     to_score: range = range(0)
@@ -26,6 +28,12 @@ class Sequence:
     adapter: int = -1
     long_rope: bool = False
     """The sequence is past the length at which long RoPE changes its frequencies."""
+    admission: int = 0
+    """Orders the running sequences by when they last started to run."""
+    turn: int = 0
+    """While it runs, how many sequences of its client and priority were admitted before it and still run."""
+    num_uncached: int = 0
+    """The tokens that the prefix cache lacked when the sequence was queued."""
     num_computed: int = 0
     num_published: int = 0
     """How many leading blocks the prefix cache has been told of."""
@@ -38,6 +46,16 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + (self.pending is not None)
+
+    @property
+    def num_unread(self) -> int:
+        """The tokens to compute before the next is sampled. While the sequence waits, it is an estimate."""
+        return self.length - self.num_computed if self.tables else self.num_uncached
+
+    @property
+    def num_reusable(self) -> int:
+        """The most tokens that may come from the prefix cache. Those whose logits are wanted must be computed."""
+        return self.to_score.start if self.to_score else self.length - 1
 
     @property
     def is_decoding(self) -> bool:
