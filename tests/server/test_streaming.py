@@ -8,7 +8,6 @@ import asyncio
 import json
 import random
 import threading
-from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import httpx
@@ -51,10 +50,9 @@ class ScriptedPipeline(Pipeline):
             revision=SimpleNamespace(id="revision"),
         )
 
-    @asynccontextmanager
-    async def generate(self, request, record):
+    def generate(self, request, record, write):
         prompts = build_prompts(request, self._model, [None], None)
-        yield RunningGeneration(request, self._model, "tiny", prompts, SimpleNamespace(count=lambda *_: None))
+        return write(RunningGeneration(request, self._model, "tiny", prompts, SimpleNamespace(count=lambda *_: None)))
 
     async def _deltas(self, sequences):
         places = sorted(self._rng.choices(range(len(self.text) + 1), k=15))

@@ -206,7 +206,7 @@ class FakeEngine:
         self.source = prepared.revision.model.source
         self.stats, self.adapters, self.gone = Stats(), FakeAdapters(self), None
         self.on_death, self.on_step = lambda: None, lambda stats: None
-        self._loader = loader
+        self._loader, self._has_died = loader, False
         self._ended = asyncio.get_running_loop().create_future()
 
     def perform(self, step):
@@ -219,7 +219,7 @@ class FakeEngine:
         finally:
             work.cancel()
         if self.gone is not None:
-            raise EngineGone(self.gone)
+            raise EngineGone(self.gone, self._has_died)
         work.result()
         for index in range(len(prompts)):
             self.stats.generated_tokens += 1
@@ -227,6 +227,7 @@ class FakeEngine:
 
     def die(self):
         if self._end("The engine's process was killed."):
+            self._has_died = True
             self.on_death()
 
     async def stop(self, why):

@@ -18,6 +18,11 @@ from hotseat_engine.spec.prepared import Prepared
 class EngineGone(Exception):
     """The engine died or was stopped before it finished the request."""
 
+    def __init__(self, why: str | None, has_died: bool = False) -> None:
+        super().__init__(why)
+        self.has_died = has_died
+        """False if the engine was stopped on purpose."""
+
 
 class EngineClient:
     """Comes from `Launcher.load`. Call `stop` even after the engine has died, to wait until its memory is free."""
@@ -38,6 +43,7 @@ class EngineClient:
         """Called if the engine ends without being stopped, before its requests get EngineGone."""
         self.on_step: Callable[[Stats], None] = lambda stats: None
         """Called after each step, before its deltas are handed out."""
+        self._has_died = False
         self._worker = worker
         self._ids = itertools.count()
         # By request id. None in an inbox means that the engine has ended.
@@ -52,7 +58,7 @@ class EngineClient:
         A prompt that `prepared.check` would refuse ends with an error delta. Raises EngineGone.
         """
         if self.gone is not None:
-            raise EngineGone(self.gone)
+            raise EngineGone(self.gone, self._has_died)
         inbox: asyncio.Queue[Delta | None] = asyncio.Queue()
         unfinished: dict[int, int] = {}
         try:
@@ -62,7 +68,7 @@ class EngineClient:
                 self._inboxes[request.id], unfinished[request.id] = inbox, index
             while unfinished:
                 if (delta := await inbox.get()) is None:
-                    raise EngineGone(self.gone)
+                    raise EngineGone(self.gone, self._has_died)
                 index = unfinished.pop(delta.request_id) if delta.finish_reason else unfinished[delta.request_id]
                 yield index, delta
         finally:
@@ -91,7 +97,7 @@ class EngineClient:
                     if inbox := take(delta.request_id, None):
                         inbox.put_nowait(delta)
         except ModelError as error:
-            self.gone = str(error)
+            self.gone, self._has_died = str(error), True
             self.on_death()
             self._fail_requests(self.gone)
 

@@ -1,7 +1,6 @@
 """The plain request for embeddings, and its way through the pipeline."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.embedding import vectors
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.generation.request import FIT_CONTEXT
+from hotseat_server.generation.rerun import Binding
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
@@ -37,25 +37,24 @@ class Embeddings:
 
 
 async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRecord) -> Embeddings:
-    params, checked = SamplingParams(priority=request.priority), time.monotonic()
-    async with pipeline.host.acquire(request.model) as (model, name):
-        held = time.monotonic() - checked
-        record.facts.update(model=name, revision=model.revision.id, held_seconds=round(held, 3))
+    params = SamplingParams(priority=request.priority)
+
+    async def run_once(binding: Binding) -> AsyncGenerator[Embeddings, None]:
+        model, name = binding.model, binding.model_name
         if model.engine.prepared.config.pooling is None:
             advice = "Use /v1/chat/completions or /v1/completions, or serve an embedding model."
             problem = f"The model {name} generates text, and gives no embeddings. {advice}"
             raise ApiError(400, problem, "model", "wrong_route")
-        with pipeline.queue.enter(len(request.inputs), request.priority):
-            with pipeline.metrics.preparing(model):
-                prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model))
-                await pipeline.log_prompts(record, model, prompts)
-            prompt_tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
-            timer = pipeline.metrics.time_request(model, record, pipeline.settings(), held)
-            try:
-                found = await _run(model, prompts, params, timer)
-            finally:
-                timer.finish()
-    return Embeddings(model=model, model_name=name, vectors=found, prompt_tokens=prompt_tokens)
+        binding.admit(pipeline.queue.enter(len(request.inputs), request.priority))
+        with pipeline.metrics.preparing(model):
+            prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model))
+            await pipeline.log_prompts(record, model, prompts)
+        prompt_tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
+        found = await _run(model, prompts, params, pipeline.start_timer(binding, record))
+        yield Embeddings(model=model, model_name=name, vectors=found, prompt_tokens=prompt_tokens)
+
+    (embeddings,) = [each async for each in pipeline.rerunner.run(request.model, record, run_once)]
+    return embeddings
 
 
 def _tokenize(request: EmbeddingInputs, model: LoadedModel) -> list[list[int]]:

@@ -75,28 +75,33 @@ class Gate:
             await asyncio.sleep(_LEAVE_POLL_SECONDS)
 
     @asynccontextmanager
-    async def bind(self) -> AsyncIterator[LoadedModel]:
-        """The model to answer with. It stays loaded until the block ends or the drain timeout passes."""
+    async def bind(self, held_since: float | None = None) -> AsyncIterator[LoadedModel]:
+        """The model to answer with. It stays loaded until the block ends or the drain timeout passes.
+
+        A request that is back after its engine died gives the loop's time of that death as `held_since`. Its hold
+        timeout runs from then, and it is held however many others are.
+        """
         self._last_arrival = asyncio.get_running_loop().time()
         if model := self.model:
             model.in_flight.enter()
         else:
-            model = await self._wait()
+            model = await self._wait(held_since)
         try:
             yield model
         finally:
             model.in_flight.leave()
 
-    async def _wait(self) -> LoadedModel:
+    async def _wait(self, held_since: float | None) -> LoadedModel:
         if self._refusal is not None:
             raise unavailable(self._refusal)
-        if self.num_held >= self.limits.max_held_requests:
+        if held_since is None and self.num_held >= self.limits.max_held_requests:
             raise unavailable(f"The model is being switched, and {self.num_held} requests are waiting already.")
         timeout = self.limits.hold_timeout
+        spent = 0 if held_since is None else asyncio.get_running_loop().time() - held_since
         outcome: asyncio.Future[LoadedModel | str] = asyncio.get_running_loop().create_future()
         self._held[outcome] = None
         try:
-            await asyncio.wait([outcome], timeout=timeout)
+            await asyncio.wait([outcome], timeout=timeout - spent)
         except asyncio.CancelledError:
             if outcome.done() and isinstance(model := outcome.result(), LoadedModel):
                 model.in_flight.leave()

@@ -48,9 +48,11 @@ class Host:
         """The slot whose model has this name. Any other name is for the default slot, whose next model may have it."""
         return next((slot for slot in self.slots if name and slot.answers_to(name)), self.default)
 
-    def acquire(self, name: str | None) -> AbstractAsyncContextManager[tuple[LoadedModel, str]]:
-        """The model to answer with, which stays loaded until the block ends, and the name to answer under."""
-        return self.policy.acquire(name)
+    def acquire(
+        self, name: str | None, held_since: float | None = None
+    ) -> AbstractAsyncContextManager[tuple[LoadedModel, str]]:
+        """The model to answer with, and the name to answer under. `Gate.bind` has the rules."""
+        return self.policy.acquire(name, held_since)
 
     def listings(self) -> dict[str, Listing]:
         """The models and adapters that a request may name."""
@@ -106,8 +108,8 @@ class HostPolicy:
         return self._host.default
 
     @asynccontextmanager
-    async def acquire(self, name: str | None) -> AsyncIterator[tuple[LoadedModel, str]]:
-        async with self._host.find(name).gate.bind() as model:
+    async def acquire(self, name: str | None, held_since: float | None) -> AsyncIterator[tuple[LoadedModel, str]]:
+        async with self._host.find(name).gate.bind(held_since) as model:
             yield model, model.name_for(name)
 
     def listings(self) -> dict[str, Listing]:

@@ -12,14 +12,20 @@ logger = logging.getLogger(__name__)
 class ApiError(Exception):
     """The message is shown to the client."""
 
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, *, should_retry: bool = True
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
+        self._should_retry = should_retry
 
     @property
     def headers(self) -> dict[str, str]:
+        if not self._should_retry:
+            # Without this header, OpenAI's SDKs send a request again after any 5xx.
+            return {"x-should-retry": "false"}
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "5"} if self.status in (429, 503) else {}

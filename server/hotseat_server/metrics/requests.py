@@ -95,12 +95,15 @@ class _SequenceTiming:
 class Timer:
     """Follows one request from the moment that it goes to the engine. Times are by time.monotonic."""
 
-    def __init__(self, series: Series, arrived: float, held_seconds: float) -> None:
+    def __init__(self, series: Series, arrived: float, held_seconds: float, first_run: "Timer | None") -> None:
+        """`first_run` is the request's timer on an engine that died. What it has counted is not counted again."""
         self.first_token_seconds: float | None = None
         self._series, self._arrived, self._submitted = series, arrived, time.monotonic()
         self._sequences: dict[int, _SequenceTiming] = {}
-        series.histograms["hotseat_request_validation_seconds"].observe(self._submitted - arrived - held_seconds)
-        series.histograms["hotseat_request_held_seconds"].observe(held_seconds)
+        self._counted: dict[int, _SequenceTiming] = first_run._sequences if first_run else {}
+        self._held_seconds = held_seconds
+        if first_run is None:
+            series.histograms["hotseat_request_validation_seconds"].observe(self._submitted - arrived - held_seconds)
 
     def count(self, sequence: int, prompt_tokens: int, delta: Delta) -> None:
         now = time.monotonic()
@@ -110,11 +113,14 @@ class Timer:
         else:
             timing = self._sequences[sequence] = _SequenceTiming(now, now)
             self.first_token_seconds = self.first_token_seconds or now - self._arrived
-            self._observe("time_to_first_token_seconds", now - self._arrived)
+            if sequence not in self._counted:
+                self._observe("time_to_first_token_seconds", now - self._arrived)
         timing.last_at, timing.tokens = now, timing.tokens + (delta.sample is not None)
         if delta.finish_reason is None:
             return
         timing.is_finished = True
+        if sequence in self._counted and self._counted[sequence].is_finished:
+            return
         began, decoding = self._submitted + delta.queue_seconds, now - timing.first_at
         self._series.finished[delta.finish_reason].inc()
         self._observe("e2e_request_latency_seconds", now - self._arrived)
@@ -128,6 +134,7 @@ class Timer:
             self._observe("request_time_per_output_token_seconds", decoding / (timing.tokens - 1))
 
     def finish(self) -> None:
+        self._series.histograms["hotseat_request_held_seconds"].observe(self._held_seconds)
         begun = self._sequences.values()
         if begun and all(timing.is_finished for timing in begun):
             self._observe("request_max_num_generation_tokens", max(timing.tokens for timing in begun))

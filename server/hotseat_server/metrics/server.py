@@ -107,14 +107,19 @@ class Metrics(Collector):
             self._preparing[labels] -= 1
 
     def time_request(
-        self, model: LoadedModel, record: RequestRecord, settings: ServerSettings, held_seconds: float
+        self,
+        model: LoadedModel,
+        record: RequestRecord,
+        settings: ServerSettings,
+        held_seconds: float,
+        first_run: Timer | None = None,
     ) -> Timer:
         # A metric's label names are fixed, so the request metrics start afresh if the owner allows other names.
         if self._requests.custom != settings.metric_labels:
             self._requests = RequestMetrics(settings.metric_labels)
         model_name = self._engines.get(model.engine, model.labels).model_name
         series = self._requests.series(model_name, record.headers.get(settings.metric_labels_header, ""))
-        return Timer(series, record.arrived, held_seconds)
+        return Timer(series, record.arrived, held_seconds, first_run)
 
     def render(self) -> bytes:
         # The series exist before their first request, so that a dashboard's rate includes it.

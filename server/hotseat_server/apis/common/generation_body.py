@@ -1,22 +1,23 @@
 """The fields that OpenAI and KoboldAI bodies share, since front ends send the same ones to both."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
 from hotseat_engine.api.errors import RequestError
 from hotseat_server.apis.common.guide_fields import GuideFields
 from hotseat_server.apis.common.sampling_fields import SamplingFields
-from hotseat_server.generation.generation import RunningGeneration
-from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.generation.pipeline import Pipeline, Writer
 from hotseat_server.generation.request import MAX_CHOICES, GenerationRequest
 from hotseat_server.http.body import SMALL_BODY_BYTES, Items, aliased
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
+
+T = TypeVar("T")
 
 # In messages about these fields, the name is an ordinary word of the sentence, and stays.
 _NAMED_IN_PROSE = ("prompt", "grammar")
@@ -40,9 +41,10 @@ class GenerationBody(SamplingFields, GuideFields):
     def to_request(self) -> GenerationRequest:
         """Raises ApiError."""
 
-    @asynccontextmanager
-    async def run(self, pipeline: Pipeline, record: RequestRecord, **changes: Any) -> AsyncIterator[RunningGeneration]:
-        """Runs the plain request, with `changes`. An error names its field as the client spelled it."""
+    async def run(
+        self, pipeline: Pipeline, record: RequestRecord, write: Writer[T], **changes: Any
+    ) -> AsyncGenerator[T, None]:
+        """Calls `Pipeline.generate`, with `changes`. An error names its field as the client spelled it."""
         if self.size <= SMALL_BODY_BYTES:
             request = self.to_request()
         else:
@@ -50,8 +52,9 @@ class GenerationBody(SamplingFields, GuideFields):
             with pipeline.queue.enter(max(self.n, self.best_of), self.priority or 0):
                 request = await pipeline.threads.run(self.size, self.to_request)
         try:
-            async with pipeline.generate(replace(request, **changes), record) as generation:
-                yield generation
+            async with aclosing(pipeline.generate(replace(request, **changes), record, write)) as outputs:
+                async for output in outputs:
+                    yield output
         except ApiError as error:
             error.param = error.param and self.FIELD_NAMES.get(error.param, error.param)
             raise

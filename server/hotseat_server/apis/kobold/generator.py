@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 from fastapi import Request
 
+from hotseat_engine.process.client import EngineGone
 from hotseat_server.apis.kobold.jobs import KoboldJob, KoboldJobs
 from hotseat_server.apis.kobold.requests import GenerateRequest
 from hotseat_server.apis.kobold.results import KoboldResult
@@ -14,6 +15,7 @@ from hotseat_server.apis.kobold.soft_prompts import SoftPrompts
 from hotseat_server.generation.events import Finish
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.http.errors import as_api_error
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json
 
@@ -41,18 +43,30 @@ class KoboldGenerator:
         # A stream's text passes through this queue, and None marks the job's end.
         texts: asyncio.Queue[str | None] = asyncio.Queue()
         generation: RunningGeneration | None = None
+        began = time.monotonic()
+
+        async def write(running: RunningGeneration) -> AsyncGenerator[str, None]:
+            nonlocal generation
+            generation, first_token_at = running, 0.0
+            try:
+                async with aclosing(running.stream()) as updates:
+                    async for index, update in updates:
+                        first_token_at = first_token_at or time.monotonic()
+                        if (text := results[index].add(update)) and stream:
+                            yield text
+            except EngineGone as error:
+                if job.has_shown_text:
+                    # A poll has sent text as a stream would, and a second run might contradict it.
+                    raise as_api_error(error) from None
+                results[:] = [KoboldResult() for _ in results]
+                job.result = results[0]
+                raise
+            self._record(running, results[0].finish, first_token_at - began, time.monotonic() - first_token_at)
 
         async def run() -> None:
-            nonlocal generation
-            began, first_token_at = time.monotonic(), 0.0
             record, soft_prompt = RequestRecord.of(http.scope), self._soft_prompts.chosen(http)
-            running = body.run(self._pipeline, record, default_adapter=soft_prompt)
-            async with running as generation, aclosing(generation.stream()) as updates:
-                async for index, update in updates:
-                    first_token_at = first_token_at or time.monotonic()
-                    if (text := results[index].add(update)) and stream:
-                        texts.put_nowait(text)
-            self._record(generation, results[0].finish, first_token_at - began, time.monotonic() - first_token_at)
+            async for text in body.run(self._pipeline, record, write, default_adapter=soft_prompt):
+                texts.put_nowait(text)
 
         # The job has a task of its own, so that an abort can end it wherever it waits.
         job = KoboldJob(asyncio.create_task(run()), results[0])

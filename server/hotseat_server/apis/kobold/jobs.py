@@ -24,6 +24,13 @@ class KoboldJob:
     result: KoboldResult
     """The first choice, as far as it has come."""
     is_ambiguous: bool = False
+    has_shown_text: bool = False
+
+    def show_text(self) -> str:
+        """The text so far, for a client that polls."""
+        text = self.result.text()
+        self.has_shown_text |= bool(text)
+        return text
 
 
 class KoboldJobs:

@@ -53,7 +53,7 @@ def kobold_routes(pipeline: Pipeline, soft_prompts: SoftPrompts) -> APIRouter:
     @router.post("/extra/generate/check", openapi_extra=Genkey.openapi())
     async def check(request: Request) -> Json:
         job = generator.jobs.find(request, await Genkey.of(request))
-        return {"results": [{"text": job.result.text() if job else ""}]}
+        return {"results": [{"text": job.show_text() if job else ""}]}
 
     @router.post("/extra/abort", openapi_extra=Genkey.openapi())
     async def abort(request: Request) -> Json:

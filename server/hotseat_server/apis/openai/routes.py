@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.apis.openai.responses import EVENT_STREAM, ChatWriter, ChoiceWriter, CompletionWriter, write_usage
+from hotseat_server.generation.events import ChoiceUpdate
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Listing
@@ -29,7 +31,8 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
         record = RequestRecord.of(request.scope)
         if not body.stream:
             return Reply(_whole(pipeline, record, body, writer))
-        return Reply(_chunks(pipeline, record, body, writer), EVENT_STREAM, pipeline.settings().send_timeout)
+        chunks = body.run(pipeline, record, partial(_chunks, record, body, writer))
+        return Reply(chunks, EVENT_STREAM, pipeline.settings().send_timeout)
 
     @router.get("/models")
     async def list_models() -> Json:
@@ -56,9 +59,13 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
 async def _whole(
     pipeline: Pipeline, record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter]
 ) -> AsyncGenerator[Json, None]:
-    async with body.run(pipeline, record) as generation:
-        head = _head(record, generation, writer.id_prefix, writer.whole_object)
-        outputs = await generation.collect()
+    async def collect(
+        generation: RunningGeneration,
+    ) -> AsyncGenerator[tuple[RunningGeneration, Json, Iterator[ChoiceUpdate]], None]:
+        yield generation, _head(record, generation, writer.id_prefix, writer.whole_object), await generation.collect()
+
+    # Running the generator to its end lets go of the model before the answer is written and sent.
+    ((generation, head, outputs),) = [each async for each in body.run(pipeline, record, collect)]
     choices = await asyncio.to_thread(
         lambda: [writer(body, generation, index).write(update) for index, update in enumerate(outputs)]
     )
@@ -70,10 +77,10 @@ async def _whole(
 
 
 async def _chunks(
-    pipeline: Pipeline, record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter]
+    record: RequestRecord, body: OpenAIRequest, writer: type[ChoiceWriter], generation: RunningGeneration
 ) -> AsyncGenerator[Json, None]:
     writers: dict[int, ChoiceWriter] = {}
-    async with body.run(pipeline, record) as generation, aclosing(generation.stream()) as stream:
+    async with aclosing(generation.stream()) as stream:
         head = _head(record, generation, writer.id_prefix, writer.chunk_object)
         async for index, update in stream:
             if index not in writers:

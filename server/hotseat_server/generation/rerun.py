@@ -1,0 +1,175 @@
+"""Binds a request to a model, and runs it again, once, if that model's engine dies before the client has had anything.
+
+One of the requests that were on a dead engine may have killed it. So their second runs take turns on the next engine,
+the likeliest culprit first, and a request that kills it again takes none of the others with it.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager, contextmanager
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from hotseat_engine.process.client import EngineGone
+from hotseat_server.hosting.host import Host
+from hotseat_server.hosting.interfaces import EngineHandle
+from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.http.errors import ApiError
+from hotseat_server.http.record import RequestRecord
+from hotseat_server.metrics.requests import Timer
+from hotseat_server.metrics.server import Metrics
+
+T = TypeVar("T")
+
+DIED_TWICE = "engine_died_twice"
+"""The error code after a second death. The status is 500 for the request that is blamed, and otherwise 503."""
+
+# After this long, the second runs that still wait all start, since hundreds of turns would outlast their clients.
+_TURNS_SECONDS = 10.0
+_STEP_POLL_SECONDS = 0.05
+
+# Whether a request had got a token, and when it arrived. The lowest rank has the first turn, since an engine most often
+# dies on a prompt that it is reading, and that is the oldest one without a token.
+_Rank = tuple[bool, float]
+
+
+class Binding(ExitStack):
+    """The model that a request runs on now, and what the request keeps from its first run to its second."""
+
+    model: LoadedModel
+    model_name: str
+    """The name to answer under."""
+
+    def __init__(self, record: RequestRecord) -> None:
+        super().__init__()
+        self.held_seconds = 0.0
+        self.timer: Timer | None = None
+        """The latest run's timer. Only the last one is finished, so the request counts once."""
+        self._record = record
+        self._is_admitted = False
+        self.callback(lambda: self.timer.finish() if self.timer else None)
+
+    def bind(self, model: LoadedModel, model_name: str, held_seconds: float) -> None:
+        self.model, self.model_name = model, model_name
+        self.held_seconds += held_seconds
+        self._record.facts.update(model=model_name, revision=model.revision.id)
+        self._record.facts["held_seconds"] = round(self.held_seconds, 3)
+
+    def admit(self, place_in_queue: AbstractContextManager[object]) -> None:
+        """A request keeps its place until it ends, so its second run cannot be refused."""
+        if not self._is_admitted:
+            self.enter_context(place_in_queue)
+            self._is_admitted = True
+
+
+class _Turns:
+    """Lets the second runs on one engine start one at a time."""
+
+    def __init__(self, engine: EngineHandle) -> None:
+        self.started: set[asyncio.Event] = set()
+        """The second runs that are on the engine, or that were when it ended."""
+        self._waiting: dict[asyncio.Event, _Rank] = {}
+        self._ending = asyncio.create_task(self._end_turns(engine))
+
+    @contextmanager
+    def line_up(self, engine: EngineHandle, rank: _Rank, deadline: float) -> Iterator[asyncio.Event]:
+        """The event is set when it is the request's turn, when the engine has ended, or at the deadline."""
+        self._waiting[turn := asyncio.Event()] = rank
+        # The gate wakes its requests together, so by the loop's next pass all have lined up.
+        asyncio.get_running_loop().call_soon(self._pass_on, engine)
+        overdue = asyncio.get_running_loop().call_at(deadline, self._start, turn)
+        try:
+            yield turn
+        finally:
+            overdue.cancel()
+            self._waiting.pop(turn, None)
+            if engine.gone is None:
+                self.started.discard(turn)
+            self._pass_on(engine)
+
+    def _start(self, turn: asyncio.Event) -> None:
+        if self._waiting.pop(turn, None):
+            self.started.add(turn)
+            turn.set()
+
+    def _pass_on(self, engine: EngineHandle) -> None:
+        if engine.gone is not None:
+            for turn in self._waiting:
+                turn.set()
+            self._waiting.clear()
+        elif self._waiting and not self.started:
+            self._start(min(self._waiting, key=self._waiting.__getitem__))
+
+    async def _end_turns(self, engine: EngineHandle) -> None:
+        await asyncio.sleep(_TURNS_SECONDS)
+        # The request whose turn it is may have frozen the engine, so the others wait until a step shows that it runs.
+        stats = engine.stats
+        while self._waiting and engine.stats is stats:  # noqa: ASYNC110
+            await asyncio.sleep(_STEP_POLL_SECONDS)
+        for turn in list(self._waiting):
+            self._start(turn)
+
+
+class Rerunner:
+    def __init__(self, host: Host, metrics: Metrics) -> None:
+        self._host, self._metrics = host, metrics
+        self._turns: WeakKeyDictionary[EngineHandle, _Turns] = WeakKeyDictionary()
+
+    async def run(
+        self, name: str | None, record: RequestRecord, run_once: Callable[[Binding], AsyncGenerator[T, None]]
+    ) -> AsyncGenerator[T, None]:
+        """Yields what `run_once` yields on the model of this name. Whatever is yielded counts as sent to the client."""
+        now, has_sent = asyncio.get_running_loop().time, False
+        with Binding(record) as binding:
+            arrived = now()
+            try:
+                async with self._host.acquire(name) as (model, model_name):
+                    binding.bind(model, model_name, now() - arrived)
+                    async with aclosing(run_once(binding)) as outputs:
+                        async for output in outputs:
+                            has_sent = True
+                            yield output
+                return
+            except EngineGone as error:
+                if has_sent or not error.has_died:
+                    raise
+            record.facts["rerun"] = True
+            async with self._bind_again(name, record, binding), aclosing(run_once(binding)) as outputs:
+                async for output in outputs:
+                    yield output
+
+    @asynccontextmanager
+    async def _bind_again(self, name: str | None, record: RequestRecord, binding: Binding) -> AsyncIterator[None]:
+        """Waits for the next engine and for a turn on it. An engine that dies during that wait costs nothing."""
+        now = asyncio.get_running_loop().time
+        died_at, dead = now(), binding.model.engine
+        deadline = died_at + self._host.default.gate.limits.hold_timeout
+        rank = (binding.timer is not None and binding.timer.first_token_seconds is not None, record.arrived)
+        while True:
+            async with self._host.acquire(name, held_since=died_at) as (model, model_name):
+                if (engine := model.engine) is dead:
+                    raise EngineGone(engine.gone)  # A server that is shutting down starts no other engine.
+                turns = self._turns[engine] = self._turns.get(engine) or _Turns(engine)
+                with turns.line_up(engine, rank, deadline) as turn:
+                    with self._metrics.preparing(model):
+                        await turn.wait()
+                    if engine.gone is not None:
+                        dead = engine
+                        continue
+                    binding.bind(model, model_name, now() - died_at)
+                    try:
+                        yield
+                    except EngineGone as error:
+                        if error.has_died:
+                            raise _died_twice(error, is_blamed=len(turns.started) == 1) from None
+                        raise
+                    return
+
+
+def _died_twice(error: EngineGone, *, is_blamed: bool) -> ApiError:
+    """The blame goes to a request if no other was there at both deaths. Any other deserves its client's retry."""
+    said = f"The engine died twice while it ran this request. {error}"
+    if not is_blamed:
+        return ApiError(503, f"{said} Other requests ran beside it both times, so try it again.", code=DIED_TWICE)
+    advice = "The request is the likely cause, so do not send it again as it is."
+    return ApiError(500, f"{said} {advice}", code=DIED_TWICE, should_retry=False)
