@@ -117,6 +117,8 @@ class ModelServerStatus(Record):
     """The source and aliases of the revision that was good before lastGood. These names still answer."""
     vector_space: str | None = None
     """A fingerprint of the last good embedding model. A switch to another needs rollout.allowEmbeddingChange."""
+    capabilities: tuple[str, ...] | None = None
+    """What the last good revision offers, such as chat. A switch that loses some of it gets a Warning Event."""
     next_template: Annotated[Template, _OPAQUE] | None = None
     """The wanted pod template, while it is not the last good one."""
     upgrading: bool = False
@@ -129,6 +131,8 @@ class ModelServerStatus(Record):
     """Goes up with each such edit and each failure. Pods echo it to confirm their latest assignment."""
     spec_hash: str | None = None
     """A hash of what the current attempt asks for, by which the next edit is noticed."""
+    last_events: dict[str, str] | None = None
+    """By pod, the time of its latest event that has been posted as an Event of the ModelServer."""
 
     def condition(self, type: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

@@ -20,6 +20,8 @@ class Cluster:
         self.loop, self.random, self.gpus, self.hub = loop, random, gpus, Hub()
         self.status, self.now, self.generation, self.config = ModelServerStatus(), START, 0, chart()
         self.children, self.pods = {}, []
+        self.events = {}
+        """The Events that came from the servers, by key."""
         self._names = itertools.count()
         # These hold the image and the size of each template's ReplicaSet.
         self._images, self._sizes = {}, {}
@@ -43,6 +45,9 @@ class Cluster:
             pass
 
     def _writes(self, plan):
+        for event in plan.server_events:
+            self.events.setdefault(event.key, event)
+            yield
         self.status = plan.status
         yield
         for change in plan.apply:

@@ -20,6 +20,7 @@ ROUNDS, EVENTS_PER_ROUND = 4, 15
 SOURCES = ["good"] * 6 + ["missing", "bad", "bad", "huge", "endless", "flaky"]
 EDITS = ["model"] * 5 + ["revert", "scale", "settings", "template", "pause", "partition", "invalid"]
 FAULTS = ["delete_pod", "kill_container", "kill_engine", "delete_child", "operator_down", "hub_down", "push_commit"]
+FAULTS += ["kill_engine", "kill_all_engines"]
 
 
 class Run:
@@ -38,6 +39,7 @@ class Run:
         self.history = [self.first]
         # These pods had been taken out by a fault when they got their current assignment, so they use no budget.
         self.excused = set()
+        self.deaths = Counter()
 
     def edit(self, pace=None, **changes):
         spec = self.cluster.spec
@@ -69,7 +71,11 @@ class Run:
             case "kill_container" if pod:
                 pod.kill()
             case "kill_engine" if pod and pod.serving:
-                pod.server.engine.die()
+                self.kill_engine(pod)
+            case "kill_all_engines":
+                for each in cluster.replicas:
+                    if each.serving:
+                        self.kill_engine(each)
             case "delete_child" if cluster.children:
                 del cluster.children[random.choice(list(cluster.children))]
             case "operator_down":
@@ -79,6 +85,10 @@ class Run:
                 cluster.hub.is_up = not cluster.hub.is_up
             case "push_commit":
                 cluster.hub.commit = f"c{next(self.numbers)}"
+
+    def kill_engine(self, pod):
+        self.deaths[pod.name] += 1
+        pod.server.engine.die()
 
     def tick(self):
         plan = None
@@ -94,6 +104,7 @@ class Run:
     def decide(self):
         plan = self.cluster.decide()
         self.check_assignments(plan)
+        self.check_dead_engines(plan)
         for pod in self.cluster.replicas:
             if pod.name in plan.assign and pod.ready and pod.is_at_rest:
                 self.excused.discard(pod.name)
@@ -134,6 +145,23 @@ class Run:
             proven = any(pod.serving and pod.serving.id == revision for pod in template)
             assert proven or len(sent) == 1
 
+    def check_dead_engines(self, plan):
+        """A pod whose engine is down is told to stay out of the Service if, and only if, another pod answers."""
+        pods = self.cluster.replicas
+        if plan.status.condition("Ready").reason == "InvalidSpec":
+            return
+        for pod in pods:
+            assignment = plan.assign[pod.name].assignment if pod.name in plan.assign else pod.annotation
+            if assignment and pod.server and pod.server.supervisor.is_restarting:
+                answering = [each for each in pods if each.ready and each.serving and each.server.status().ready]
+                assert assignment.others_serve == bool(answering)
+
+    def check_events(self):
+        """No death has two Events, and each has one unless its container has died too."""
+        for pod in self.cluster.replicas:
+            posted = sum(each.message.startswith(f"Pod {pod.name}: ") for each in self.cluster.events.values())
+            assert (len(pod.server.status().events) if pod.server else 0) <= posted <= self.deaths[pod.name]
+
     def check_budget(self, stopped_before, replaced):
         """Faults may take any number of pods out. Switches and replacements together keep within the budget."""
         pods = self.cluster.replicas
@@ -156,7 +184,9 @@ class Run:
         cluster, quiet = self.cluster, 0
         for _ in range(400):
             before, plan = cluster.status, self.tick()
-            still = plan and plan.status == before and not (plan.apply or plan.assign or plan.delete)
+            still = (
+                plan and plan.status == before and not (plan.apply or plan.assign or plan.delete or plan.server_events)
+            )
             at_rest = all(pod.ready and pod.answers and pod.is_at_rest for pod in cluster.pods if pod.placed)
             full = sum(pod.placed for pod in cluster.pods) == min(cluster.spec["replicas"], cluster.gpus)
             is_replacing = cluster.status.next_template and not cluster.status.failure
@@ -182,6 +212,7 @@ class Run:
         self.edit(model={"source": f"good/{next(self.numbers)}"}, image=self.random.choice([None, "server:2"]))
         self.settle()
         self.check_all_serve(Revision.of(cluster.parsed), [pod for pod in cluster.pods if pod.placed])
+        self.check_events()
         fits = cluster.spec["replicas"] <= cluster.gpus
         assert cluster.status.condition("Ready").reason == ("Serving" if fits else "Unschedulable")
 

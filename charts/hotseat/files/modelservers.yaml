@@ -817,6 +817,12 @@ spec:
               vectorSpace:
                 description: A fingerprint of the last good embedding model. A switch to another needs rollout.allowEmbeddingChange.
                 type: string
+              capabilities:
+                description: What the last good revision offers, such as chat. A switch that loses some of it gets a Warning
+                  Event.
+                items:
+                  type: string
+                type: array
               nextTemplate:
                 description: The wanted pod template, while it is not the last good one.
                 type: object
@@ -856,6 +862,11 @@ spec:
               specHash:
                 description: A hash of what the current attempt asks for, by which the next edit is noticed.
                 type: string
+              lastEvents:
+                description: By pod, the time of its latest event that has been posted as an Event of the ModelServer.
+                type: object
+                additionalProperties:
+                  type: string
             type: object
             default:
               observedGeneration: -1

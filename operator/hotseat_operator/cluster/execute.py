@@ -11,6 +11,10 @@ from hotseat_spec import API_VERSION, KIND
 
 logger = logging.getLogger(__name__)
 
+# The API server refuses an Event with a longer message or reason.
+_MAX_MESSAGE_LENGTH = 1024
+_MAX_REASON_LENGTH = 128
+
 
 async def execute(api: KubernetesApi, plan: ReconcilePlan, resource: Object, observed: Observed) -> None:
     owner = observed.owner
@@ -18,16 +22,27 @@ async def execute(api: KubernetesApi, plan: ReconcilePlan, resource: Object, obs
     def log(message: str, level: int = logging.INFO) -> None:
         logger.log(level, "%s/%s: %s", owner.namespace, owner.name, message)
 
-    if (status := plan.status.to_fields()) != resource.get("status"):
-        await api.write_status(resource, status)
-        for reason in plan.status_reasons:
-            log(f"wrote the status of attempt {plan.status.attempt}, because {reason}")
-    for event in plan.events:
+    async def post(event: PostEvent) -> bool:
+        """Whether the Event exists afterwards. No rollout waits for one."""
         log(f"{event.reason}: {event.message}")
         try:
             await api.create(_event_object(event, observed))
         except KubernetesError as error:
-            log(f"could not post an Event: {error}", logging.WARNING)
+            if error.code != 409:
+                log(f"could not post an Event: {error}", logging.WARNING)
+                return False
+        return True
+
+    new_status = plan.status
+    if not all([await post(event) for event in plan.server_events]):
+        # The next reconcile posts them again.
+        new_status = new_status.model_copy(update={"last_events": resource.get("status", {}).get("lastEvents")})
+    if (status := new_status.to_fields()) != resource.get("status"):
+        await api.write_status(resource, status)
+        for reason in plan.status_reasons:
+            log(f"wrote the status of attempt {plan.status.attempt}, because {reason}")
+    for event in plan.events:
+        await post(event)
     for change in plan.apply:
         await api.apply(change.child)
         log(f"applied {change.child['kind']} {change.child['metadata']['name']}, because {change.reason}")
@@ -46,14 +61,15 @@ async def execute(api: KubernetesApi, plan: ReconcilePlan, resource: Object, obs
 def _event_object(event: PostEvent, observed: Observed) -> Object:
     owner, now = observed.owner, timestamp(observed.now)
     subject = {"namespace": owner.namespace, "name": owner.name, "uid": owner.uid}
+    name = {"name": f"{owner.name}-{event.key}"} if event.key else {"generateName": f"{owner.name}-"}
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"namespace": owner.namespace, "generateName": f"{owner.name}-"},
+        "metadata": {"namespace": owner.namespace} | name,
         "involvedObject": {"apiVersion": API_VERSION, "kind": KIND} | subject,
         "type": event.type,
-        "reason": event.reason,
-        "message": event.message,
+        "reason": event.reason[:_MAX_REASON_LENGTH],
+        "message": event.message[:_MAX_MESSAGE_LENGTH],
         "source": {"component": FIELD_MANAGER},
         "firstTimestamp": now,
         "lastTimestamp": now,

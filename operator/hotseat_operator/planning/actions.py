@@ -14,6 +14,8 @@ class PostEvent:
     type: Literal["Normal", "Warning"]
     reason: str
     message: str
+    key: str | None = None
+    """It goes into the Event's name, so that the API server refuses a second Event with the same key."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class AssignPod:
 
 @dataclass(frozen=True, kw_only=True)
 class ReconcilePlan:
-    """The actions run in this order. The status comes first, since a pod forgets its failure once it is reassigned."""
+    """The actions run in this order. The status precedes assignments, since a reassigned pod forgets its failure."""
 
+    server_events: tuple[PostEvent, ...] = ()
+    """These precede the status that records them as posted, so that none is lost if the operator dies in between."""
     status: ModelServerStatus
     status_reasons: tuple[Rule, ...] = ()
     """The new attempt, promotion or rollback that the status records. With none, it only reports what was observed."""

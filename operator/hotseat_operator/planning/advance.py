@@ -69,6 +69,7 @@ def _resume(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
         failure=None if new_attempt else status.failure,
         previous=status.previous,
         vector_space=status.vector_space,
+        capabilities=status.capabilities,
         room=_room(spec, status, observed),
         upgrading=last_good is not None and new_template and templates.fits(last_good.template, spec),
         template_rule=template_rule,
@@ -143,7 +144,8 @@ def _promote(rollout: Rollout, rule: Promotion, observed: Observed) -> Rollout:
     if rollout.last_good and rollout.changes_revision:
         model_names = rollout.last_good.revision.model.model_dump(include={"source", "aliases"}, exclude_unset=True)
         previous = ModelSettings.model_validate(model_names)
-    spaces = {pod.server.vector_space for pod in observed.replicas if pod.server and rollout.passed(pod)}
+    servers = [pod.server for pod in observed.replicas if pod.server and rollout.passed(pod)]
+    spaces = {server.vector_space for server in servers}
     is_new_release = rollout.last_good is None or rollout.changes_revision or rollout.changes_template
     return replace(
         rollout,
@@ -151,6 +153,7 @@ def _promote(rollout: Rollout, rule: Promotion, observed: Observed) -> Rollout:
         previous=previous,
         # A generative model has no vector space. The old one is kept then, since the users' indexes still have it.
         vector_space=(spaces.pop() if len(spaces) == 1 else None) or rollout.vector_space,
+        capabilities=servers[0].capabilities or None,
         failure=None,
         upgrading=False,
         transitions=(*rollout.transitions, rule) if is_new_release else rollout.transitions,

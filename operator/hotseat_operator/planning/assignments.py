@@ -23,6 +23,7 @@ class PodTurn(Rule):
     CANARY = "it is the canary, which tries the revision alone"
     WITHIN_BUDGET = "the revision is proven, and rollout.maxUnavailable allows another switch"
     ABANDONED_SWITCH = "it was switching for an earlier edit, and waits for its turn on the last good revision"
+    NEVER_ASSIGNED = "it waits on the last good revision, and has no annotation to tell it that other pods serve"
 
 
 class PodWait(Rule):
@@ -39,6 +40,8 @@ class Resend(Rule):
 
     LEAVE_SERVICE = "other pods can take its requests while it switches"
     STAY_IN_SERVICE = "its switch is over, or no other pod can take its requests"
+    OTHERS_SERVE = "other pods can take its requests whenever its engine is down"
+    NO_OTHER_SERVES = "no other pod can take its requests if its engine is down"
     OVERDUE = "it has not confirmed its assignment in time"
 
 
@@ -50,12 +53,18 @@ def assign_pods(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignP
     for pod in pods:
         if pod.name not in due and (release := _release_to_wait_on(pod, rollout)):
             due[pod.name] = AssignPod(rollout.assignment(observed.owner.name, release), PodTurn.ABANDONED_SWITCH)
+        elif pod.name not in due and rollout.last_good and _needs_annotation(pod, rollout.last_good):
+            due[pod.name] = AssignPod(
+                rollout.assignment(observed.owner.name, rollout.last_good), PodTurn.NEVER_ASSIGNED
+            )
 
     will_switch = {pod.name for pod in pods if pod.name in due and not pod.serves(due[pod.name].assignment.wanted)}
     keep_serving = {pod.name for pod in pods if pod.takes_requests} - will_switch
+    answering = {pod.name for pod in pods if pod.answers}
     writes = {}
     for pod in pods:
-        if write := _write(pod, due.get(pod.name), observed.now, others_serve=bool(keep_serving - {pod.name})):
+        may_leave, others_serve = bool(keep_serving - {pod.name}), bool(answering - {pod.name})
+        if write := _write(pod, due.get(pod.name), observed.now, may_leave=may_leave, others_serve=others_serve):
             writes[pod.name] = write
     return writes, {name: rule for name, rule in turns.items() if isinstance(rule, PodWait)}
 
@@ -68,6 +77,12 @@ def _release_to_wait_on(pod: Pod, rollout: Rollout) -> Release | None:
     # A pod of a new template has never served the last good revision, so it is not sent there.
     has_new_template = pod.template == rollout.target.template.id and pod.template != last_good.template.id
     return None if has_new_template else last_good
+
+
+def _needs_annotation(pod: Pod, last_good: Release) -> bool:
+    """Whether the pod started during a rollout, still follows its ConfigMap, and could use `others_serve`."""
+    is_on_last_good = pod.template == last_good.template.id and pod.serves(last_good.revision)
+    return pod.assignment is None and is_on_last_good and pod.server is not None and pod.server.others_serve is not None
 
 
 def _turns(assignment: Assignment, rollout: Rollout, observed: Observed) -> dict[str, PodTurn | PodWait]:
@@ -130,23 +145,42 @@ def _pods_to_come(rollout: Rollout, observed: Observed) -> int:
     return max(0, rollout.spec.replicas - placed - observed.pods_without_room)
 
 
-def _write(pod: Pod, due: AssignPod | None, now: datetime, *, others_serve: bool) -> AssignPod | None:
-    """The write that the pod's annotation needs, if any. `due` is None if the pod is to keep its assignment."""
+def _write(pod: Pod, due: AssignPod | None, now: datetime, *, may_leave: bool, others_serve: bool) -> AssignPod | None:
+    """The write that the pod's annotation needs, if any. `due` is None if the pod is to keep its assignment.
+
+    A switch may leave the Service only for a pod that will go on serving. For a dead engine, any that answers will do.
+    """
     current = pod.assignment
     assignment = due.assignment if due else current
     if assignment is None:
         return None
     will_stop = pod.serving is not None and not pod.serves(assignment.wanted)
-    if others_serve and (will_stop or pod.has_left):
+    # A restarting pod first restores the revision that it had, and then stops that for the new one.
+    will_stop |= pod.is_restarting and not pod.wants(assignment.wanted)
+    if may_leave and (will_stop or pod.has_left):
         assignment = assignment.model_copy(update={"mode": "leave"})
     elif assignment.mode == "leave":
         assignment = assignment.model_copy(update={"mode": "hold"})
+    if pod.server is None:
+        others_serve = current is not None and current.others_serve
+    elif pod.server.others_serve is None:
+        # The server is too old to know the field, so a write would gain nothing.
+        others_serve = False
+    if assignment.others_serve != others_serve:
+        assignment = assignment.model_copy(update={"others_serve": others_serve})
 
     if assignment == current:
         return AssignPod(assignment, Resend.OVERDUE) if _is_overdue(pod, now) else None
-    if due and (current is None or assignment.model_copy(update={"mode": current.mode}) != current):
+    if due and (current is None or _without_peers(assignment) != _without_peers(current)):
         return AssignPod(assignment, due.reason)
+    if current and current.mode == assignment.mode:
+        return AssignPod(assignment, Resend.OTHERS_SERVE if others_serve else Resend.NO_OTHER_SERVES)
     return AssignPod(assignment, Resend.LEAVE_SERVICE if assignment.mode == "leave" else Resend.STAY_IN_SERVICE)
+
+
+def _without_peers(assignment: Assignment) -> Assignment:
+    """Resets the fields that depend on what the other pods do."""
+    return assignment.model_copy(update={"mode": "hold", "others_serve": False})
 
 
 def _is_overdue(pod: Pod, now: datetime) -> bool:
@@ -158,4 +192,4 @@ def _is_overdue(pod: Pod, now: datetime) -> bool:
     if pod.rejects_assignment or (server.ready and not pod.ready):
         return False
     is_unread = (server.wanted.id, server.attempt) != (assignment.wanted.id, assignment.attempt)
-    return is_unread and now - pod.assigned_at > _MAX_DELIVERY_TIME
+    return (is_unread or not pod.has_read_others_serve) and now - pod.assigned_at > _MAX_DELIVERY_TIME

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hotseat_operator.config import policy
-from hotseat_operator.planning import advance, assignments, objects, polling, report, template_choice
+from hotseat_operator.planning import advance, assignments, objects, polling, report, server_events, template_choice
 from hotseat_operator.planning.actions import ReconcilePlan
 from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.reasons import Explanation
@@ -23,6 +23,12 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
 
 
 def make_plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> ReconcilePlan:
+    plan = _plan_rollout(spec, status, observed)
+    new_status = plan.status.model_copy(update={"last_events": server_events.last_seen(status, observed)})
+    return replace(plan, status=new_status, server_events=server_events.to_post(status, observed))
+
+
+def _plan_rollout(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> ReconcilePlan:
     if isinstance(spec, SpecError):
         # Dropping the hash makes even a return to the spec before this one count as an edit.
         status = status.model_copy(update={"spec_hash": None})

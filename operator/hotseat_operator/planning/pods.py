@@ -118,6 +118,11 @@ class Pod:
         return self.has_failed or (self.server is not None and self.server.phase == ServerPhase.SERVING)
 
     @property
+    def is_restarting(self) -> bool:
+        """Whether the server's engine has died, and the next does not serve yet."""
+        return self.server is not None and self.server.restarting
+
+    @property
     def rejects_assignment(self) -> bool:
         """Whether the server cannot parse its assignment, which is the only error that names no revision."""
         return self.error is not None and self.error.revision is None
@@ -128,15 +133,26 @@ class Pod:
         return self.server is not None and (self.assignment is None or self.assignment.attempt == self.server.attempt)
 
     @property
+    def has_read_others_serve(self) -> bool:
+        """Whether the server echoes its annotation's `others_serve`, or is too old to know the field."""
+        echo = self.server.others_serve if self.server else None
+        return echo is None or self.assignment is None or echo == self.assignment.others_serve
+
+    @property
     def is_in_transition(self) -> bool:
         """Whether the pod does not serve what it was asked for, going by its annotation or by its own status."""
         revisions = (self.wanted, self.server.wanted if self.server else None)
         return not all(revision and self.serves(revision) for revision in revisions)
 
     @property
+    def answers(self) -> bool:
+        """Whether the pod is in the Service and holds no requests, even if it is preparing a switch."""
+        return self.ready and self.server is not None and self.server.ready and self.serving is not None
+
+    @property
     def takes_requests(self) -> bool:
         """Whether the pod is in the Service, and answers with the revision that it was asked for."""
-        return self.ready and self.server is not None and self.server.ready and not self.is_in_transition
+        return self.answers and not self.is_in_transition
 
     @property
     def is_steady(self) -> bool:

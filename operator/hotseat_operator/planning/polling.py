@@ -20,6 +20,9 @@ def interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
             return QUEUED_SECONDS
         return SETTLED_SECONDS if observed.pods else IDLE_SECONDS
     busy = [pod for pod in observed.replicas if pod.is_in_transition or not pod.has_read_attempt]
+    # Whether such a pod belongs in the Service depends on the others, whose engines may die or return unannounced.
+    if any(pod.is_restarting for pod in busy):
+        return SWITCHING_SECONDS if any(map(_will_change_soon, busy)) else WAITING_SECONDS
     if phase == "Paused" or (rollout.failure and not busy):
         return SETTLED_SECONDS
     # A stall can last for ever. A rollback is Stalled too, but it is urgent.
@@ -30,4 +33,7 @@ def interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
 
 def _will_change_soon(pod: Pod) -> bool:
     """A download can take an hour, and a failure or a rejected assignment lasts until somebody fixes its cause."""
+    if pod.is_restarting:
+        # Engines may keep dying for ever, and the pod returns to the Service by itself.
+        return not pod.has_read_others_serve
     return pod.server is not None and not (pod.download or pod.has_failed or pod.rejects_assignment)

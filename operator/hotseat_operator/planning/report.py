@@ -11,9 +11,6 @@ from hotseat_operator.workloads.names import STATUS_PORT, timestamp
 from hotseat_spec.server_status import Progress
 from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, SwitchStatus
 
-# The API server refuses an Event with a longer message.
-_MAX_MESSAGE_LENGTH = 1024
-
 
 def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
     """The phase, and the one thing about it that a user most needs to know."""
@@ -40,6 +37,8 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
         phase, why = "Switching", Explanation("Switching", f"Switching to {model}.")
     elif len(pods) > count:
         why = Explanation("ScalingDown", f"Going down to {count} replicas.")
+    elif restarting := next((pod for pod in pods if pod.is_restarting), None):
+        phase, why = "Starting", Explanation("RestartingEngine", f"Pod {restarting.name} is starting a new engine.")
     elif len(pods) == count and all(pod.ready and rollout.passed(pod) for pod in pods):
         why = Explanation("ApplyingSettings", "Passing the new settings to the pods.")
     else:
@@ -125,6 +124,7 @@ def status_of(
         last_good=rollout.last_good,
         previous=rollout.previous,
         vector_space=rollout.vector_space,
+        capabilities=rollout.capabilities,
         next_template=rollout.wanted.template if rollout.changes_template else None,
         upgrading=rollout.upgrading and rollout.spec.replicas > 0,
         room=rollout.room,
@@ -196,4 +196,4 @@ def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[actions
     if after.failure and after.last_good and not before.failure:
         message = f"Returning to {after.last_good.revision.model.source}: {message}"
     warn = after.phase == "Stalled" or new.reason in ("ReplacingPods", "Unschedulable", "PodUnreachable")
-    return (actions.PostEvent("Warning" if warn else "Normal", new.reason, message[:_MAX_MESSAGE_LENGTH]),)
+    return (actions.PostEvent("Warning" if warn else "Normal", new.reason, message),)

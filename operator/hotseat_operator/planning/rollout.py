@@ -23,6 +23,7 @@ class Rollout:
     room: int | None
     previous: ModelSettings | None
     vector_space: str | None
+    capabilities: tuple[str, ...] | None
     upgrading: bool
     """Only the chart's image or defaults make the wanted template differ from the last good one."""
     template_rule: Rule
@@ -103,5 +104,10 @@ class Rollout:
             rollout=settings,
             server=self.spec.server,
         )
-        optional = {"cache_size": self.spec.cache.size, "previous": self.previous, "vector_space": self.vector_space}
+        optional = {
+            "cache_size": self.spec.cache.size,
+            "previous": self.previous,
+            "vector_space": self.vector_space,
+            "capabilities": self.capabilities,
+        }
         return assignment.model_copy(update={name: value for name, value in optional.items() if value})
