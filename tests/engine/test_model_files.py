@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import sentencepiece
-from huggingface_hub import constants
 
 from hotseat_engine import LLM, SamplingParams
 from hotseat_engine.loading.formats import open_checkpoint
@@ -25,11 +24,7 @@ def folder(tiny, tmp_path):
 @pytest.fixture
 def hub(folder, monkeypatch):
     with FaultyHub(folder) as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        yield hub
+        yield hub.use(monkeypatch)
 
 
 @pytest.fixture

@@ -63,9 +63,10 @@ def test_an_interrupted_download_is_finished_by_the_next(fetch, s3, tiny):
 
     def interrupt(step, done, total):
         if done > 0 and total == size:
-            raise RuntimeError("cut")
+            raise KeyboardInterrupt
 
-    assert refusal(fetch, url, None, interrupt).startswith("StorageUnreachable")
+    with pytest.raises(KeyboardInterrupt):
+        fetch(url, None, interrupt)
     (commit,) = WeightCache().commits(url)
     assert contents(fetch(url, commit)[0]) == contents(tiny)
 

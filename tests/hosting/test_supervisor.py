@@ -224,6 +224,17 @@ def test_a_transient_failure_is_retried_with_a_backoff_of_up_to_a_minute(loop, s
     assert outcome(serving) == (NEW, None)
 
 
+def test_the_backoff_keeps_the_wait_that_a_source_asks_for(loop, serving):
+    serving.loader.seconds["prepare"] = 0
+    serving.loader.faults["prepare", NEW] = ModelError("HubUnreachable", "It is busy.", retry_after=200)
+    loop.run(serving.supervisor.settle(assignment_for(NEW)))
+    serving.loader.faults.clear()
+    loop.advance(199)
+    assert serving.loader.calls["prepare", NEW] == 1
+    loop.advance(30)
+    assert outcome(serving) == (NEW, None)
+
+
 def test_a_new_pod_serves_the_fallback_with_no_checks_if_the_wanted_revision_fails(loop, server):
     loop.run(server.supervisor.settle(with_fallback(assignment_for(NEW, rollout={"checks": NEVER}), OLD)))
     assert outcome(server) == (OLD, "CheckFailed")

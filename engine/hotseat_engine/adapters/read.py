@@ -33,7 +33,7 @@ def read_adapter(
         tensors = convert(read_tensors(weights_file(folder, allow_pickle)), options, prepared)
     except ModelError as error:
         reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
-        raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}") from None
+        raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}", error.retry_after) from None
     return AdapterInfo(_hash(tensors), len(tensors.get(SOFT_PROMPT, ())), commit), tensors
 
 

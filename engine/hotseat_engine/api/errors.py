@@ -9,6 +9,7 @@ Reason = Literal[
     "HubUnreachable",
     "StorageUnreachable",
     "DiskFull",
+    "FileSystemError",
     "BadConfig",
     "UnsupportedModel",
     "BadTokenizer",
@@ -27,9 +28,11 @@ Reason = Literal[
 class ModelError(Exception):
     """A model cannot be served."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    def __init__(self, reason: Reason, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.reason = reason
+        self.retry_after = retry_after
+        """The seconds for which the source has asked to be left alone."""
 
     @property
     def transient(self) -> bool:

@@ -51,7 +51,7 @@ class WorkerConnection:
             except ConnectionError:
                 raise _exit_error(await self.end()) from None
             if isinstance(message, messages.JobFailed):
-                raise ModelError(message.reason, message.text)
+                raise ModelError(message.reason, message.text, message.retry_after)
             if not isinstance(message, messages.LogLine):
                 return message
             logger.log(message.level, "%s", message.text)

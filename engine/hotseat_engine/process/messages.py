@@ -95,6 +95,7 @@ class JobFailed(WorkerMessage, frozen=True):
 
     reason: Reason
     text: str
+    retry_after: float = 0
 
 
 class AddAdapterResult(WorkerMessage, frozen=True):

@@ -92,7 +92,7 @@ def run(connection: socket.socket, files: socket.socket) -> None:
         try:
             _run_job(channel.receive(), channel)
         except ModelError as error:
-            channel.send(messages.JobFailed(error.reason, str(error)))
+            channel.send(messages.JobFailed(error.reason, str(error), error.retry_after))
         except Exception as error:
             logger.exception("The engine failed")
             channel.send(messages.JobFailed("EngineFailed", f"The engine failed: {one_line(error)}."))

@@ -32,8 +32,8 @@ def unchecked(text: str) -> Finding:
 
 
 def of_error(error: ModelError, lead: str = "") -> Finding:
-    # A pod has another network and other credentials, so these errors do not show that the pod would fail.
-    if error.transient or error.reason in ("AccessDenied", "DiskFull"):
+    # A pod has another network, other credentials and other disks, so these errors do not show that the pod would fail.
+    if error.transient or error.reason in ("AccessDenied", "DiskFull", "FileSystemError"):
         return Finding("unreachable", f"{lead}{error}", Outcome.UNREACHABLE)
     return failure(f"{lead}{error}")
 

@@ -365,6 +365,7 @@ class Supervisor:
     def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
         logger.error("%s failed. %s", _describe(assignment.wanted), error)
         self._engines.events.on_failed_switch()
+        self._backoff_seconds = max(self._backoff_seconds, error.retry_after)
         self.failure = Failure(
             revision=assignment.wanted.id,
             attempt=assignment.attempt,

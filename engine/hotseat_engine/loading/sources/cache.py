@@ -2,6 +2,7 @@
 
     ROOT/models/NAME@COMMIT/   one model at one commit; its file `reserved` holds its full size in bytes
     ROOT/locks/NAME@COMMIT     locked, shared, by whoever needs that model to stay
+    ROOT/waits/                until when a source with a rate limit is left alone
     ROOT/trash/                what is being deleted
     ROOT/kernels/              compiled kernels, which are small, and are neither counted nor evicted
 
@@ -14,13 +15,17 @@ import logging
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from hotseat_engine.api.errors import ModelError, size_text
+from hotseat_engine.loading.sources import locks
+from hotseat_engine.loading.sources.transfer import DOWNLOADING
+from hotseat_engine.spec.prepared import OnProgress, no_progress
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +45,13 @@ class WeightCache:
         self.kernels = self.root / "kernels"
         self._size = size or DEFAULT_SIZE
         self._holds: dict[str, BinaryIO] = {}
+        self._exclusive: list[BinaryIO] = []
 
-    def hold(self, source: str, commit: str) -> Path:
+    def hold(self, source: str, commit: str, report: OnProgress = no_progress) -> Path:
         """The folder for this model, which need not exist. Nobody evicts it until `hold_only` or this process's end."""
         name = _name(source, commit)
         if name not in self._holds:
-            self._holds[name] = self._lock(name, fcntl.LOCK_SH)
+            self._holds[name] = locks.lock(self.root / "locks" / name, fcntl.LOCK_SH, lambda: self._show_alive(report))
         return self.root / "models" / name
 
     def hold_only(self, models: Collection[tuple[str, str]]) -> None:
@@ -63,77 +69,96 @@ class WeightCache:
         entries = self.root.glob(f"models/{_name(source, '*')}")
         return [entry.name.partition("@")[2] for entry in sorted(entries, key=_modified, reverse=True)]
 
-    def find(self, source: str, look: Callable[[Path], Path | None]) -> tuple[Path, str] | None:
+    def find(
+        self, source: str, look: Callable[[Path], Path | None], report: OnProgress = no_progress
+    ) -> tuple[Path, str] | None:
         """What `look` finds in the newest of the source's folders, with that folder's commit. No other is held."""
         for commit in self.commits(source):
             was_held = _name(source, commit) in self._holds
-            if found := look(self.hold(source, commit)):
+            if found := look(self.hold(source, commit, report)):
                 return found, commit
             if not was_held:
                 self._holds.pop(_name(source, commit)).close()
         return None
 
     @contextmanager
-    def downloading(self, entry: Path) -> Iterator[None]:
-        """Waits for any other process that is downloading the same model."""
-        with self._lock(f"{entry.name}.download", fcntl.LOCK_EX):
-            entry.mkdir(parents=True, exist_ok=True)
-            yield
+    def downloading(
+        self, entry: Path, report: OnProgress = no_progress, lock: Path | None = None
+    ) -> Iterator[Callable[[], None]]:
+        """Waits for any other process that downloads into `entry`. Gives a function to call while work goes on."""
 
-    def make_room(self, entry: Path, more: int) -> None:
+        def look() -> int:
+            # A server of an earlier release does not touch its lock, but its download grows.
+            size = _bytes_in(entry)
+            report(DOWNLOADING, size, max(size, _reserved(entry)))
+            return size
+
+        held = locks.lock(lock or self.root / "locks" / f"{entry.name}.download", fcntl.LOCK_EX, look)
+        with self._holding(held):
+            entry.mkdir(parents=True, exist_ok=True)
+            yield lambda: locks.touch(held)
+
+    def make_room(self, entry: Path, more: int, report: OnProgress = no_progress) -> None:
         """Evicts what has been unused for longest, until `entry` can grow by `more` bytes. Else raises ModelError."""
-        with self._lock("room", fcntl.LOCK_EX):
-            shutil.rmtree(self.root / "trash", ignore_errors=True)
+        room = locks.lock(self.root / "locks" / "room", fcntl.LOCK_EX, lambda: self._show_alive(report))
+        with self._holding(room), ExitStack() as unused_locks:
+            self._empty_trash(report)
             needed = _bytes_in(entry) + more
             others = {other: _reserved(other) for other in self.root.glob("models/*") if other != entry}
-            unused = self._lock_unused(others)
-            try:
-                in_use = sum(size for other, size in others.items() if other not in unused)
-                free = self._free_disk() + sum(map(_bytes_in, unused))
-                # Nothing is evicted for a model that would not fit anyway.
-                if in_use + needed > self._size:
-                    raise ModelError(
-                        "DiskFull",
-                        f"The model needs {size_text(needed)}, and models in use take {size_text(in_use)} of the "
-                        f"cache's {size_text(self._size)}. Raise cache.size.",
-                    )
-                require_disk(self.root, more, free)
-                for victim in sorted(unused, key=lambda other: _modified(other / _RESERVED)):
-                    if sum(others.values()) + needed > self._size or self._free_disk() < more:
-                        self._evict(victim)
-                        del others[victim]
-            finally:
-                for lock in unused.values():
-                    lock.close()
+            unused = []
+            for other in others:
+                if held := locks.try_lock(self.root / "locks" / other.name, fcntl.LOCK_EX):
+                    unused_locks.enter_context(self._holding(held))
+                    unused.append(other)
+            in_use = sum(size for other, size in others.items() if other not in unused)
+            # Nothing is evicted for a model that would not fit anyway.
+            if in_use + needed > self._size:
+                raise ModelError(
+                    "DiskFull",
+                    f"The model needs {size_text(needed)}, and models in use take {size_text(in_use)} of the "
+                    f"cache's {size_text(self._size)}. Raise cache.size.",
+                )
+            require_disk(self.root, more, self._free_disk() + sum(map(_bytes_in, unused)))
+            for victim in sorted(unused, key=lambda other: _modified(other / _RESERVED)):
+                if sum(others.values()) + needed > self._size or self._free_disk() < more:
+                    self._evict(victim, report)
+                    del others[victim]
             (entry / _RESERVED).write_text(str(needed))
 
     def _free_disk(self) -> int:
         usage = shutil.disk_usage(self.root)
         return max(usage.free - int(usage.total * _SPARE_DISK * self.takes_hub_models), 0)
 
-    def _lock_unused(self, entries: Collection[Path]) -> dict[Path, BinaryIO]:
-        locks = {}
-        for entry in entries:
-            with suppress(BlockingIOError):
-                locks[entry] = self._lock(entry.name, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return locks
-
-    def _evict(self, entry: Path) -> None:
+    def _evict(self, entry: Path, report: OnProgress) -> None:
         logger.info("Evicting %s from the weight cache", entry.name)
         # The folder is moved first, so that a kill cannot leave half of it looking complete.
         (self.root / "trash").mkdir(exist_ok=True)
-        shutil.rmtree(entry.rename(self.root / "trash" / uuid.uuid4().hex), ignore_errors=True)
+        entry.rename(self.root / "trash" / uuid.uuid4().hex)
+        self._empty_trash(report)
 
-    def _lock(self, name: str, kind: int) -> BinaryIO:
-        """Closing the file unlocks it. It is never deleted, or two processes could each lock a file of that name."""
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        file = (self.root / "locks" / name).open("a+b")
+    def _empty_trash(self, report: OnProgress) -> None:
+        """Deletes one file at a time, since a large model can take minutes."""
+        for folder, _, names in os.walk(self.root / "trash"):
+            for name in names:
+                with suppress(OSError):
+                    Path(folder, name).unlink()
+                self._show_alive(report)
+        shutil.rmtree(self.root / "trash", ignore_errors=True)
+
+    @contextmanager
+    def _holding(self, lock: BinaryIO) -> Iterator[None]:
+        self._exclusive.append(lock)
         try:
-            fcntl.flock(file, kind)
-        except OSError:
-            file.close()
-            raise
-        return file
+            yield
+        finally:
+            self._exclusive.remove(lock)
+            lock.close()
+
+    def _show_alive(self, report: OnProgress) -> None:
+        """Tells this job's server, and all who wait for its locks, that it works though no bytes arrive."""
+        report(DOWNLOADING, 0, 0)
+        for lock in self._exclusive:
+            locks.touch(lock)
 
 
 def require_disk(folder: Path, needed: int, free: int) -> None:
@@ -151,16 +176,23 @@ def _name(source: str, commit: str) -> str:
 def _modified(path: Path) -> float:
     try:
         return path.stat().st_mtime
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return 0
 
 
 def _reserved(entry: Path) -> int:
     try:
         return int((entry / _RESERVED).read_text())
-    except (OSError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
         return _bytes_in(entry)
 
 
 def _bytes_in(entry: Path) -> int:
-    return sum(path.stat().st_size for path in entry.rglob("*") if path.is_file() and not path.is_symlink())
+    total = 0
+    for folder, _, names in os.walk(entry):
+        for name in names:
+            # Another process may be renaming the files that it downloads.
+            with suppress(FileNotFoundError):
+                status = Path(folder, name).lstat()
+                total += status.st_size * stat.S_ISREG(status.st_mode)
+    return total

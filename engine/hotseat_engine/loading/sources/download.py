@@ -1,10 +1,9 @@
-"""What all downloads have in common: which files, in which order, and how to say what went wrong."""
+"""What all downloads have in common: which files, and in which order."""
 
-import errno
+import functools
 import re
-import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +12,8 @@ from hotseat_engine.loading import pooling
 from hotseat_engine.loading.formats import quantization
 from hotseat_engine.loading.formats.huggingface import PICKLES, SAFETENSORS, HuggingFaceFolder, weight_file_names
 from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.partial import FileDownload
+from hotseat_engine.loading.sources.transfer import Transfer
 from hotseat_engine.spec.prepared import OnProgress, no_progress
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
@@ -21,9 +22,6 @@ _TOKENIZER_SETTINGS = (
     *("merges.txt", "chat_template.jinja"),
 )
 _MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.SETTINGS_FILES, *quantization.SETTINGS_FILES)
-
-Advance = Callable[[int], None]
-"""Takes the number of bytes that have just arrived."""
 
 
 @dataclass(frozen=True)
@@ -84,14 +82,24 @@ class RemoteFiles:
 
     source: str
     files: Collection[str]
-    size_of: Callable[[str], int]
-    fetch: Callable[[str, Advance], object]
-    """Makes the file appear in the model's folder, whole or not at all."""
+    plan: Callable[[str], FileDownload]
+    """Finds out how to fetch the file of this name. It may use the network."""
+    transfer: Transfer
+    threads: int = 4
 
 
-def download(remote: RemoteFiles, folder: Path, make_room: Callable[[int], None], job: FetchJob) -> None:
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    make_room: Callable[[int], None] = lambda size: None
+    lock: Callable[[], AbstractContextManager[Callable[[], None]]] = lambda: nullcontext(lambda: None)
+    """Keeps other downloads out. It gives a function that shows those who wait that this one is alive."""
+
+
+def download(remote: RemoteFiles, destination: Destination, job: FetchJob) -> None:
     """Fetches what the folder lacks."""
-    _fetch(remote, folder, list(filter(job.wanted.is_metadata, remote.files)), make_room, job.report)
+    folder = destination.folder
+    _fetch(remote, destination, list(filter(job.wanted.is_metadata, remote.files)))
     job.check(folder)
     if job.wanted.weights:
         rest = weight_file_names(remote.source, remote.files, folder, job.wanted.pickles)
@@ -99,34 +107,30 @@ def download(remote: RemoteFiles, folder: Path, make_room: Callable[[int], None]
         rest = list(filter(job.wanted.may_be_payload, remote.files))
     if absent := [name for name in rest if name not in remote.files]:
         raise ModelError("BadWeights", f"{remote.source} lacks {absent[0]}, which its index names.")
-    _fetch(remote, folder, rest, make_room, job.report)
+    _fetch(remote, destination, rest)
 
 
-def disk_error(error: Exception, cache: Path | str) -> ModelError | None:
-    """The error in plain words, if it is the cache's disk that failed."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ModelError("DiskFull", f"The disk of {cache} filled up during the download.")
-    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
-        return ModelError("AccessDenied", f"The server may not write to its cache, {cache}.")
-    return None
+def _fetch(remote: RemoteFiles, destination: Destination, names: list[str]) -> None:
+    def missing() -> list[str]:
+        return [name for name in names if not (destination.folder / name).exists()]
 
+    def plan(name: str, advance: object) -> FileDownload:
+        return remote.plan(name)
 
-def _fetch(
-    remote: RemoteFiles, folder: Path, names: list[str], make_room: Callable[[int], None], report: OnProgress
-) -> None:
-    missing = [name for name in names if not (folder / name).exists()]
-    if not missing:
+    if not missing():
         return
-    lock, done = threading.Lock(), 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        with lock:
-            done += count
-            report("Downloading", min(done, total), total)
-
-    with ThreadPoolExecutor(4) as threads:
-        total = sum(threads.map(remote.size_of, missing))
-        make_room(total)
-        advance(0)
-        list(threads.map(lambda name: remote.fetch(name, advance), missing))
+    with destination.lock() as show_alive:
+        # Whoever held the lock may have fetched the files meanwhile.
+        if not (
+            files := remote.transfer.run([functools.partial(plan, name) for name in missing()], on_tick=show_alive)
+        ):
+            return
+        kept, total = sum(file.kept for file in files), sum(file.size for file in files)
+        destination.make_room(total - sum(file.bytes_on_disk for file in files))
+        remote.transfer.expect(kept, total)
+        try:
+            remote.transfer.run([call for file in files for call in file.calls], remote.threads, on_tick=show_alive)
+        except BaseException:
+            for file in files:
+                file.keep()
+            raise

@@ -4,14 +4,17 @@ A hole takes no disk, and the code that checks a downloaded model can check such
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePath
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading.sources.download import FetchJob, RemoteFiles, download
+from hotseat_engine.loading.sources.download import Destination, FetchJob, RemoteFiles, download
+from hotseat_engine.loading.sources.partial import FileDownload
+from hotseat_engine.loading.sources.transfer import Advance, Transfer
 
-Read = Callable[[str, range | None], tuple[bytes, int]]
+Read = Callable[[str, range | None, Advance], tuple[bytes, int]]
 """Takes a file's name and a range of its bytes, or None for all. Gives those bytes, and the file's whole size."""
 
 # This limit is the safetensors format's own.
@@ -20,32 +23,35 @@ _MAX_HEADER_BYTES = 100_000_000
 _LEAD_BYTES = 32
 
 
-def write_outline(source: str, files: Collection[str], read: Read, folder: Path, job: FetchJob) -> None:
+def write_outline(
+    source: str, files: Collection[str], read: Read, folder: Path, job: FetchJob, transfer: Transfer
+) -> None:
     """A pickle has no header, and is left empty."""
 
-    def copy(name: str, advance: object) -> None:
+    def copy(name: str, advance: Advance) -> None:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
             raise ModelError("BadWeights", f"{source} names a file outside itself, {name}.")
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".safetensors"):
-            _copy_header(name, read, path)
+            _copy_header(lambda span: read(name, span, advance), path)
         else:
-            path.write_bytes(b"" if name.endswith(".bin") else read(name, None)[0])
+            path.write_bytes(b"" if name.endswith(".bin") else read(name, None, advance)[0])
 
-    download(RemoteFiles(source, files, lambda name: 0, copy), folder, lambda size: None, job)
+    remote = RemoteFiles(source, files, lambda name: FileDownload(0, [functools.partial(copy, name)]), transfer)
+    download(remote, Destination(folder), job)
 
 
-def _copy_header(name: str, read: Read, path: Path) -> None:
-    head, size = read(name, range(_LEAD_BYTES))
+def _copy_header(read: Callable[[range], tuple[bytes, int]], path: Path) -> None:
+    head, size = read(range(_LEAD_BYTES))
     length = int.from_bytes(head[:8], "little")
     if _LEAD_BYTES < 8 + length <= min(size, _MAX_HEADER_BYTES):
-        head, _ = read(name, range(8 + length))
+        head, _ = read(range(8 + length))
     with path.open("wb") as file:
         file.write(head)
         for span in _group_tables(head):
             file.seek(span.start)
-            file.write(read(name, span)[0])
+            file.write(read(span)[0])
         file.truncate(size)
 
 

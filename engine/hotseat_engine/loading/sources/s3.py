@@ -3,29 +3,42 @@
 A folder has no commits, so a fingerprint of its files' ETags stands in for one.
 """
 
+import functools
+import glob
 import hashlib
 import logging
-import shutil
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import ClientError, NoCredentialsError, ParamValidationError, PartialCredentialsError
 
-from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_engine.loading.sources.download import Advance, FetchJob, FileFilter, RemoteFiles, disk_error, download
+from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.sources.disk import cache_name, explaining_disk_errors
+from hotseat_engine.loading.sources.download import Destination, FetchJob, FileFilter, RemoteFiles, download
 from hotseat_engine.loading.sources.outline import write_outline
-
-if TYPE_CHECKING:
-    from types_boto3_s3 import S3Client
+from hotseat_engine.loading.sources.partial import FileDownload, ResumableDownload
+from hotseat_engine.loading.sources.refusals import RateLimit
+from hotseat_engine.loading.sources.s3_errors import explain
+from hotseat_engine.loading.sources.transfer import Advance, Transfer
 
 logger = logging.getLogger(__name__)
 
 _FILES = "files"
+# S3 limits the speed of each connection, so a file comes in pieces.
+_PIECE_BYTES = 16 << 20
+_THREADS = 16
+_CHUNK_BYTES = 1 << 20
+# The transfer does the retries, since botocore's ignore Retry-After.
+_CONFIG = Config(
+    connect_timeout=10,
+    read_timeout=15,
+    retries={"mode": "standard", "total_max_attempts": 1},
+    max_pool_connections=_THREADS,
+)
 
 
 def fetch(source: str, commit: str | None, job: FetchJob) -> tuple[Path, str]:
@@ -34,44 +47,79 @@ def fetch(source: str, commit: str | None, job: FetchJob) -> tuple[Path, str]:
     def complete_in(entry: Path) -> Path | None:
         return entry / _FILES if job.wanted.is_complete(entry / _FILES) else None
 
-    try:
-        with _as_model_errors(source, job.cache.root):
-            if commit and (folder := complete_in(job.cache.hold(source, commit))):
-                return folder, commit
-            return _list_and_download(source, commit, job)
-    except ModelError as error:
-        may_fall_back = error.transient and job.cache.offline_fallback and commit is None
-        if not (may_fall_back and (found := job.cache.find(source, complete_in))):
-            raise
-        logger.warning("S3 cannot be reached, so the copy of %s that was downloaded before is used.", source)
-        return found
+    with explaining_disk_errors(disk := cache_name(job.cache.root)):
+        if commit and (folder := complete_in(job.cache.hold(source, commit, job.report))):
+            return folder, commit
+        try:
+            return _download(_RemoteFolder(source, job, disk), commit, job)
+        except ModelError as error:
+            may_fall_back = error.transient and job.cache.offline_fallback and commit is None
+            if not (may_fall_back and (found := job.cache.find(source, complete_in, job.report))):
+                raise
+            logger.warning("%s So the copy of %s that was downloaded before is used.", error, source)
+            return found
 
 
 def outline(source: str, folder: Path, job: FetchJob) -> str:
     """Writes an outline in the folder, and gives its fingerprint."""
 
-    def read(name: str, span: range | None) -> tuple[bytes, int]:
-        size = listed[name][1]
+    def read(name: str, span: range | None, advance: Advance) -> tuple[bytes, int]:
+        size, content = remote.listed[name][1], bytearray()
         span = span or range(size)
-        if span.start >= size:
-            return b"", size
-        answer = client.get_object(Bucket=bucket, Key=prefix + name, Range=f"bytes={span.start}-{span.stop - 1}")
-        return answer["Body"].read(), size
+        for chunk in remote.stream(name, span, advance) if span.start < size else ():
+            advance(len(chunk), is_new=False)
+            content += chunk
+        return bytes(content), size
 
-    with _as_model_errors(source, folder):
-        client, bucket, prefix = _connect(source)
-        listed = _list(client, bucket, prefix)
-        fingerprint = _fingerprint(source, listed, job.wanted)
-        write_outline(source, listed, read, folder, job)
-    return fingerprint
+    with explaining_disk_errors(disk := f"The folder {folder.parent}"):
+        remote = _RemoteFolder(source, job, disk)
+        write_outline(source, remote.listed, read, folder, job, remote.transfer)
+    return remote.fingerprint
 
 
-def _connect(source: str) -> tuple["S3Client", str, str]:
-    """A client, the bucket, and what the folder's keys start with."""
-    bucket, _, path = source.removeprefix("s3://").partition("/")
-    # The supervisor has its own back-off, and says meanwhile what is wrong.
-    config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 2}, max_pool_connections=40)
-    return boto3.Session().client("s3", config=config), bucket, f"{path.strip('/')}/".lstrip("/")
+class _RemoteFolder:
+    """Making one finds the credentials and lists the folder."""
+
+    def __init__(self, source: str, job: FetchJob, disk: str) -> None:
+        self.source = source
+        self._bucket, _, path = source.removeprefix("s3://").partition("/")
+        self._prefix = f"{path.strip('/')}/".lstrip("/")
+        limit = RateLimit(job.cache.root, "StorageUnreachable", os.environ.get("AWS_ENDPOINT_URL"), self._bucket)
+        limit.check()
+        self.transfer = Transfer(functools.partial(explain, source, disk, limit), job.report)
+        self._client = self.transfer.call(lambda _: boto3.Session().client("s3", config=_CONFIG))
+        self.listed = self._list(self._prefix)
+        """The ETag and size of each file in the folder, and in that of an embedding model's pooling."""
+        self.fingerprint = _fingerprint(source, self.listed, job.wanted)
+
+    def stream(self, name: str, span: range, advance: Advance) -> Iterator[bytes]:
+        wanted = f"bytes={span.start}-{span.stop - 1}"
+        answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name, Range=wanted)
+        body: Any
+        with answer["Body"] as body:
+            if answer["ETag"].strip('"') != self.listed[name][0]:
+                raise ModelError("StorageUnreachable", f"{name} at {self.source} was overwritten during the download.")
+            if span.start and "ContentRange" not in answer:
+                raise ConnectionError("it sent a whole file in place of a range")
+            # Unlike read, read1 does not wait for a whole chunk, so a slow download shows its progress.
+            yield from iter(lambda: body.read1(_CHUNK_BYTES), b"")
+
+    def _list(self, prefix: str) -> dict[str, tuple[str, int]]:
+        def list_pages(advance: Advance) -> list[Any]:
+            pages, paginator = [], self._client.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
+                advance(len(str(page)), is_new=False)
+                pages.append(page)
+            return pages
+
+        files = {}
+        for page in self.transfer.call(list_pages, retries=1):
+            for item in page.get("Contents", ()):
+                files[item["Key"].removeprefix(self._prefix)] = (item["ETag"].strip('"'), item["Size"])
+            for inner in (each["Prefix"] for each in page.get("CommonPrefixes", ())):
+                if inner.endswith("_Pooling/"):
+                    files |= self._list(inner)
+        return files
 
 
 def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: FileFilter) -> str:
@@ -83,63 +131,30 @@ def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: FileFi
     return hashlib.sha256(repr(sorted(objects.items())).encode()).hexdigest()[:40]
 
 
-def _list_and_download(source: str, pinned: str | None, job: FetchJob) -> tuple[Path, str]:
-    client, bucket, prefix = _connect(source)
-    listed = _list(client, bucket, prefix)
-    commit = _fingerprint(source, listed, job.wanted)
-    if pinned and commit != pinned:
+def _download(remote: _RemoteFolder, pinned: str | None, job: FetchJob) -> tuple[Path, str]:
+    source, cache = remote.source, job.cache
+    if pinned and remote.fingerprint != pinned:
         advice = "Change rollout.nonce to move every replica to the new ones."
         raise ModelError("ModelNotFound", f"The files at {source} have changed since this revision began. {advice}")
-    entry = job.cache.hold(source, commit)
-    folder, parts = entry / _FILES, entry / "parts"
+    entry = cache.hold(source, remote.fingerprint, job.report)
 
-    def get(name: str, advance: Advance) -> None:
-        for parent in (folder, parts):
-            (parent / name).parent.mkdir(exist_ok=True)
-        client.download_file(bucket, prefix + name, str(parts / name), Callback=advance)
-        if client.head_object(Bucket=bucket, Key=prefix + name)["ETag"].strip('"') != listed[name][0]:
-            raise ModelError("StorageUnreachable", f"{name} at {source} was overwritten during the download.")
-        (parts / name).rename(folder / name)
+    def plan(name: str) -> FileDownload:
+        part, file = entry / "parts" / name, entry / _FILES / name
+        # An earlier release, if it was killed, has left NAME.RANDOM, which nothing resumes.
+        for abandoned in part.parent.glob(f"{glob.escape(part.name)}.{'[0-9a-fA-F]' * 8}"):
+            abandoned.unlink()
 
-    with job.cache.downloading(entry):
-        shutil.rmtree(parts, ignore_errors=True)
-        parts.mkdir()
-        folder.mkdir(exist_ok=True)
-        remote = RemoteFiles(source, listed, lambda name: listed[name][1], get)
-        download(remote, folder, lambda size: job.cache.make_room(entry, size), job)
-    return folder, commit
+        def move(advance: Advance) -> None:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            part.rename(file)
 
+        stream = functools.partial(remote.stream, name)
+        return ResumableDownload(part, remote.listed[name][1], _PIECE_BYTES, stream, move)
 
-def _list(client: "S3Client", bucket: str, prefix: str) -> dict[str, tuple[str, int]]:
-    """The ETag and size of each file in the folder, and in that of an embedding model's pooling."""
-    files = {}
-    for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
-        for item in page.get("Contents", ()):
-            files[item["Key"].removeprefix(prefix)] = (item["ETag"].strip('"'), item["Size"])
-        for inner in (each["Prefix"] for each in page.get("CommonPrefixes", ())):
-            if inner.endswith("_Pooling/"):
-                for name, facts in _list(client, bucket, inner).items():
-                    files[inner.removeprefix(prefix) + name] = facts
-    return files
-
-
-@contextmanager
-def _as_model_errors(source: str, disk: Path) -> Iterator[None]:
-    keys = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (on a cluster, in the Secret that credentials.secretName names)"
-    try:
-        yield
-    except ModelError:
-        raise
-    except (NoCredentialsError, PartialCredentialsError):
-        raise ModelError("AccessDenied", f"There are no credentials for {source}. Set {keys}.") from None
-    except ParamValidationError:
-        raise ModelError("ModelNotFound", f"{source} has no valid bucket name. Write s3://BUCKET/FOLDER.") from None
-    except Exception as error:  # boto3, its transfer library and urllib3 each have their own
-        status = isinstance(error, ClientError) and error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        if status == 404:
-            raise ModelError("ModelNotFound", f"{source} does not exist. {one_line(error)}.") from None
-        if status in (400, 401, 403):
-            problem = f"S3 refuses access to {source}. {one_line(error)}. Check {keys}."
-            raise ModelError("AccessDenied", problem) from None
-        unreachable = ModelError("StorageUnreachable", f"S3 cannot be reached to fetch {source}: {one_line(error)}.")
-        raise disk_error(error, disk) or unreachable from None
+    destination = Destination(
+        folder=entry / _FILES,
+        make_room=lambda size: cache.make_room(entry, size, job.report),
+        lock=lambda: cache.downloading(entry, job.report),
+    )
+    download(RemoteFiles(source, remote.listed, plan, remote.transfer, _THREADS), destination, job)
+    return destination.folder, remote.fingerprint

@@ -26,6 +26,7 @@ _STATUS_OF: Mapping[str, int] = {
     "DiskFull": 507,
     "OutOfMemory": 507,
     "Timeout": 504,
+    "FileSystemError": 500,
     "Killed": 500,
     "EngineFailed": 500,
 }
