@@ -220,6 +220,9 @@ class ServerSettings(Settings):
     """The most sequences that wait, beyond the engine's maxNumSeqs. Further requests are answered with 429."""
     send_timeout: Seconds = 30
     """A stream is ended when its client has read nothing for this long. 0 means never."""
+    step_timeout: Seconds | None = None
+    """An engine that has work and finishes no step for this long is ended and replaced. 0 means never. Unset means 30 s
+    if one of its processes is stopped, 120 s if they use no CPU time, and 15 minutes or more while they compute."""
     allowed_origins: tuple[str, ...] = ("*",)
     """The web origins that may call the API."""
     allowed_methods: tuple[str, ...] = ("*",)

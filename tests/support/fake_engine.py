@@ -127,6 +127,7 @@ class FakeLoader:
     def __init__(self, memory=100 * GIB):
         self.seconds = {"prepare": 1, "prepare_adapter": 1, "load": 2, "load_adapter": 0.5, "generate": 0.5, "stop": 0}
         self.faults = {}
+        self.step_timeout = None
         self.memory = memory
         self.commit = None
         """What a source resolves to, unless its revision is pinned."""
@@ -200,6 +201,7 @@ class FakeEngine:
     """A `hosting.interfaces.EngineHandle`."""
 
     backend = "fake"
+    stalled_seconds = 0.0
 
     def __init__(self, loader, prepared):
         self.asked = self.prepared = prepared

@@ -444,6 +444,15 @@ spec:
                     - type: string
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
                     x-kubernetes-int-or-string: true
+                  stepTimeout:
+                    description: An engine that has work and finishes no step for this long is ended and replaced. 0 means
+                      never. Unset means 30 s if one of its processes is stopped, 120 s if they use no CPU time, and 15
+                      minutes or more while they compute.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
                   allowedOrigins:
                     description: The web origins that may call the API.
                     items:

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import os
-import select
+import selectors
+import signal
 import socket
 import subprocess
 import sys
@@ -66,7 +67,7 @@ class Executor:
                 self._broadcast(messages.PutAdapter(number, safetensors.torch.save(copies)))
 
     def close(self) -> None:
-        """Ends the worker ranks, and waits for those on this host."""
+        """Ends the worker ranks. Those on this host are killed, since they may be stopped, and waited for."""
         workers, self._workers = self._workers, {}
         for connection in workers.values():
             with contextlib.suppress(OSError), connection:
@@ -99,8 +100,10 @@ class Executor:
                 command = [sys.executable, "-P", "-m", worker_rank.__name__, str(theirs.fileno())]
                 child = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
                 self._cleanup.callback(child.wait)
+                self._cleanup.callback(child.kill)
             elif pid := os.fork():
                 self._cleanup.callback(os.waitpid, pid, 0)
+                self._cleanup.callback(os.kill, pid, signal.SIGKILL)
             else:
                 for connection in self._workers.values():
                     connection.close()
@@ -121,11 +124,13 @@ class Executor:
             listener.settimeout(_JOIN_TIMEOUT_SECONDS)
             while missing := sorted(set(range(1, torchrun.size)) - set(self._workers)):
                 try:
-                    connection = tune_tcp(listener.accept()[0])
+                    connection = listener.accept()[0]
+                    connection.settimeout(_JOIN_TIMEOUT_SECONDS)
+                    rank = framing.receive(connection, messages.HELLO_DECODER).rank
                 except TimeoutError:
                     problem = f"The ranks {missing} did not join in {_JOIN_TIMEOUT_SECONDS} s."
                     raise ModelError("Timeout", problem) from None
-                self._workers[framing.receive(connection, messages.HELLO_DECODER).rank] = connection
+                self._workers[rank] = tune_tcp(connection)
         return key
 
     def _broadcast(self, command: messages.Command) -> None:
@@ -133,19 +138,15 @@ class Executor:
             framing.send(connection, command)
 
     def _watch(self, workers: Mapping[int, socket.socket], on_loss: OnLoss | None) -> None:
-        """Waits for the first worker rank to end. A rank sends nothing but the reason why it failed."""
-        with contextlib.suppress(OSError, ValueError):  # `close` closed the sockets.
-            readable = select.select([*workers.values()], [], [])[0]
-            rank = min(rank for rank, connection in workers.items() if connection in readable)
-            try:
-                failed = framing.receive(workers[rank], messages.FAILURE_DECODER)
-                loss = ModelError(failed.reason, f"Rank {rank} failed: {failed.text}")
-            except OSError:
-                loss = ModelError("EngineFailed", f"Rank {rank} of the model was killed, or its host is gone.")
-            if self._workers:
-                self._loss = loss
-                if on_loss is not None:
-                    on_loss(loss)
+        try:
+            loss = _await_loss(workers)
+        except Exception as error:
+            loss = ModelError("EngineFailed", f"The model's ranks can no longer be watched: {one_line(error)}.")
+        # With no workers left, it was `close` that ended the wait.
+        if self._workers:
+            self._loss = loss
+            if on_loss is not None:
+                on_loss(loss)
         self._watch_ended.set()
 
     @contextlib.contextmanager
@@ -162,3 +163,16 @@ class Executor:
             if self._workers and self._watch_ended.wait(1) and self._loss is not None:
                 raise self._loss from None
             raise
+
+
+def _await_loss(workers: Mapping[int, socket.socket]) -> ModelError:
+    """Waits for the first worker rank to end. A rank sends nothing but the reason why it failed."""
+    with selectors.PollSelector() as selector:
+        for rank, connection in workers.items():
+            selector.register(connection, selectors.EVENT_READ, rank)
+        rank = min(key.data for key, _ in selector.select())
+    try:
+        failed = framing.receive(workers[rank], messages.FAILURE_DECODER)
+    except OSError:
+        return ModelError("EngineFailed", f"Rank {rank} of the model was killed, or its host is gone.")
+    return ModelError(failed.reason, f"Rank {rank} failed: {failed.text}")

@@ -14,9 +14,11 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 import safetensors.torch
 import torch
 from torch.distributed import FileStore, PrefixStore  # type: ignore[attr-defined]
@@ -28,6 +30,7 @@ from hotseat_engine.distributed.torchrun import LOADS, Torchrun, find_torchrun, 
 from hotseat_engine.execution import messages
 from hotseat_engine.execution.layout import Step
 from hotseat_engine.execution.runner import Runner
+from hotseat_engine.lifetime import resume_when_orphaned
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_engine.spec.sharding import Shard
 
@@ -58,9 +61,18 @@ def serve(connection: socket.socket) -> NoReturn:
                 commands.put(framing.receive(connection, messages.COMMAND_DECODER))
         os._exit(0)
 
-    try:
-        threading.Thread(target=listen, daemon=True).start()
+    def run() -> None:
+        resume_when_orphaned()
+        threading.Thread(target=_run_and_exit, args=(listen, connection), daemon=True).start()
         _serve_loop(commands)
+
+    _run_and_exit(run, connection)
+
+
+def _run_and_exit(work: Callable[[], None], connection: socket.socket) -> NoReturn:
+    """Ends the process from either of its threads, and tells rank 0 why."""
+    try:
+        work()
     except ModelError as error:
         framing.send(connection, messages.RankFailed(error.reason, str(error)))
     except Exception as error:
@@ -96,6 +108,10 @@ def _serve_each_model(torchrun: Torchrun) -> NoReturn:
             time.sleep(_POLL_SECONDS)
             continue
         seen += 1
+        # A stopped rank of an engine that was ended still holds its GPU. Resumed, it finds rank 0 gone and exits.
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.resume()
         port = int(store.get(f"{LOADS}/{seen}"))
         # Rank 0 may have given up on this model already.
         with contextlib.suppress(OSError), socket.create_connection((torchrun.host, port), 10) as connection:

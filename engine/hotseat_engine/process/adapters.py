@@ -39,6 +39,10 @@ class EngineAdapters:
         self._users: Counter[str] = Counter()
         self._engine_error: ModelError | None = None
 
+    @property
+    def is_loading(self) -> bool:
+        return not all(load.done() for load in self._loads.values())
+
     async def load(self, adapter: AdapterFile) -> None:
         """Loads the adapter, and keeps it until a `keep_only` leaves its key out. Raises ModelError."""
         key = adapter.info.key

@@ -2,17 +2,20 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from msgspec.structs import replace
 
-from hotseat_engine.api.errors import ModelError
+from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.process import messages
 from hotseat_engine.process.adapters import EngineAdapters
 from hotseat_engine.process.connection import WorkerConnection
 from hotseat_engine.spec.prepared import Prepared
+
+logger = logging.getLogger(__name__)
 
 
 class EngineGone(Exception):
@@ -34,8 +37,6 @@ class EngineClient:
         """The same, with the cache size and the context length that the device turned out to have room for."""
         self.backend = started.backend
         """The name of the kernel back end."""
-        self.stats = Stats()
-        """As of the latest step."""
         self.adapters = EngineAdapters(worker)
         self.gone: str | None = None
         """None while the engine runs. Afterwards, a sentence that says why it ended."""
@@ -48,7 +49,20 @@ class EngineClient:
         self._ids = itertools.count()
         # By request id. None in an inbox means that the engine has ended.
         self._inboxes: dict[int, asyncio.Queue[Delta | None]] = {}
+        self._stats = Stats()
+        worker.watchdog.has_work = self._has_work
         self._listener = asyncio.create_task(self._listen())
+
+    @property
+    def stats(self) -> Stats:
+        """As of the latest step, but `running` and `waiting` add up to what was handed over and has not come back."""
+        running = min(self._stats.running, len(self._inboxes))
+        return replace(self._stats, running=running, waiting=len(self._inboxes) - running)
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long the engine has had work without finishing a step. It is 0 while the engine has no work."""
+        return self._worker.watchdog.stalled_seconds if self.gone is None and self._has_work() else 0.0
 
     async def generate(
         self, prompts: Sequence[tuple[list[int], SamplingParams]]
@@ -77,34 +91,50 @@ class EngineClient:
                     self._worker.send(messages.AbortRequest(request_id))
 
     async def stop(self, why: str) -> None:
-        """Kills the process, and waits until its memory is free. Unfinished requests get EngineGone(why)."""
+        """Kills the engine's ranks, and waits until their memory is free. Unfinished requests get EngineGone(why)."""
         self._listener.cancel()
         self._fail_requests(why)
         await self._worker.end()
 
+    def _has_work(self) -> bool:
+        # An abort is owed a step too. Otherwise clients that give up before the deadline would hide a frozen engine.
+        return bool(self._inboxes) or self.adapters.is_loading or self._worker.owes_answer
+
     async def _listen(self) -> None:
         try:
             while True:
-                message = await self._worker.receive()
-                if isinstance(message, messages.AddAdapterResult):
-                    self.adapters.on_loaded(message)
-                    continue
-                assert isinstance(message, messages.StepOutput)
-                self.stats = message.stats
-                self.on_step(message.stats)
-                for delta in message.deltas:
-                    take = self._inboxes.pop if delta.finish_reason else self._inboxes.get
-                    if inbox := take(delta.request_id, None):
-                        inbox.put_nowait(delta)
+                self._handle(await self._worker.receive())
         except ModelError as error:
-            self.gone, self._has_died = str(error), True
+            why = str(error)
+        except Exception as error:
+            logger.exception("A message from the engine could not be handled")
+            why = f"The engine was ended, since a message from it could not be handled: {one_line(error)}."
+        self._has_died = True
+        self._worker.hang_up()
+        # The requests wake only after this task has ended, so `on_death` still comes first.
+        self._fail_requests(why)
+        try:
             self.on_death()
-            self._fail_requests(self.gone)
+        except Exception:
+            logger.exception("The engine's death could not be handled")
+
+    def _handle(self, message: messages.FromWorker) -> None:
+        if isinstance(message, messages.AddAdapterResult):
+            self.adapters.on_loaded(message)
+            return
+        if not isinstance(message, messages.StepOutput):
+            raise TypeError(f"{type(message).__name__} was not expected")
+        self._stats = message.stats
+        self.on_step(message.stats)
+        for delta in message.deltas:
+            take = self._inboxes.pop if delta.finish_reason else self._inboxes.get
+            if inbox := take(delta.request_id, None):
+                inbox.put_nowait(delta)
 
     def _fail_requests(self, why: str) -> None:
         self.gone = self.gone or why
         self.adapters.on_end(self.gone)
-        self.stats.running, self.stats.waiting, self.stats.cache_usage = 0, 0, 0.0
+        self._stats.cache_usage = 0.0
         for inbox in self._inboxes.values():
             inbox.put_nowait(None)
         self._inboxes.clear()

@@ -1,15 +1,17 @@
 """Runs each job in a new worker process, which the standby forks."""
 
 import contextlib
-import os
+import functools
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.locate import is_s3
 from hotseat_engine.process import messages
@@ -18,20 +20,26 @@ from hotseat_engine.process.client import EngineClient
 from hotseat_engine.process.connection import WorkerConnection
 from hotseat_engine.process.environment import Environment
 from hotseat_engine.process.messages import FetchOptions
+from hotseat_engine.process.watchdog import Limits, load_limits, prepare_limits, step_limits
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_spec.assignment import Revision
+
+_STANDBY_EXIT_SECONDS = 10
 
 
 class Launcher:
     """Starts the standby at once, so make it early: the imports then overlap with the server's own start.
 
-    `prepare`, `prepare_adapter` and `load` raise ModelError, also when their worker dies. Cancelling one kills its
-    worker.
+    `prepare`, `prepare_adapter` and `load` raise ModelError, also when their worker dies or makes no progress.
+    Cancelling one kills its worker.
     """
 
     def __init__(
         self, require_gpu: bool = False, memory_limit: int | None = None, cache_folder: Path | None = None
     ) -> None:
+        self.step_timeout: float | None = None
+        """server.stepTimeout. A change applies at once, also to the workers that already run."""
+        self._workers: weakref.WeakSet[WorkerConnection] = weakref.WeakSet()
         self._cache_folder = str(cache_folder) if cache_folder else None
         self._cache = WeightCache(cache_folder)
         self._environment = Environment(self._cache.kernels)
@@ -48,7 +56,7 @@ class Launcher:
             require_gpu=self._require_gpu,
             memory_limit=self._memory_limit,
         )
-        worker = await self._fork()
+        worker = await self._fork(prepare_limits)
         try:
             worker.send(job)
             answer = await _await_answer(worker, on_progress)
@@ -74,7 +82,7 @@ class Launcher:
         )
         with contextlib.ExitStack() as undo:
             file = undo.enter_context(tempfile.TemporaryFile())
-            worker = await self._fork()
+            worker = await self._fork(prepare_limits)
             try:
                 worker.send(job, file)
                 answer = await _await_answer(worker, on_progress)
@@ -98,11 +106,12 @@ class Launcher:
 
     async def load(self, prepared: Prepared, on_progress: OnProgress) -> EngineClient:
         """Starts an engine, and returns when it has loaded the model and warmed up."""
-        worker = await self._fork()
+        worker = await self._fork(load_limits)
         try:
             worker.send(messages.StartEngine(prepared))
             answer = await _await_answer(worker, on_progress)
             assert isinstance(answer, messages.EngineStarted)
+            worker.watchdog.limits = lambda: step_limits(prepared, self.step_timeout)
             return EngineClient(worker, prepared, answer)
         except BaseException:
             await worker.end()
@@ -110,11 +119,12 @@ class Launcher:
 
     def close(self) -> None:
         """Kills the standby and every worker."""
+        for worker in self._workers:
+            worker.kill()
         self._control.close()
-        if self._standby.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._standby.pid, signal.SIGKILL)
-            self._standby.wait()
+        self._standby.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._standby.wait(_STANDBY_EXIT_SECONDS)
         self._environment.close()
 
     def _is_cached(self, source: str) -> bool:
@@ -122,6 +132,7 @@ class Launcher:
 
     def _start_standby(self) -> None:
         self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
         with theirs:
             self._standby = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hotseat_engine.process.standby", str(theirs.fileno())],
@@ -132,17 +143,29 @@ class Launcher:
                 start_new_session=True,
             )
 
-    async def _fork(self) -> WorkerConnection:
-        if self._standby.poll() is not None:
-            self._control.close()
-            self._start_standby()
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        # If the standby has only just died, the connection's first `receive` reports a dead worker.
-        with contextlib.suppress(ConnectionError):
+    async def _fork(self, limits: Callable[[float | None], Limits]) -> WorkerConnection:
+        """A standby that has died or hangs is replaced, once. The workers that it has forked go on without it."""
+        for _ in range(2):
+            standby = self._standby
+            if worker := await self._ask_standby(lambda: limits(self.step_timeout)):
+                self._workers.add(worker)
+                return worker
+            # Another fork may have replaced it already.
+            if standby is self._standby:
+                standby.kill()
+                self._control.close()
+                self._start_standby()
+        raise ModelError("EngineFailed", "The process that starts engines died or hung. The server's log may say why.")
+
+    async def _ask_standby(self, limits: Callable[[], Limits]) -> WorkerConnection | None:
+        (channel, lifeline, files), theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        # If the standby cannot take the sockets, the lifeline closes with no answer.
+        with contextlib.suppress(ConnectionError, BlockingIOError):
             socket.send_fds(self._control, [b"w"], [each.fileno() for each in theirs])
         for each in theirs:
             each.close()
-        return await WorkerConnection.open(*ours)
+        resume = functools.partial(self._standby.send_signal, signal.SIGCONT)
+        return await WorkerConnection.open(channel, lifeline, files, limits, resume)
 
 
 async def _await_answer(worker: WorkerConnection, on_progress: OnProgress) -> messages.FromWorker:

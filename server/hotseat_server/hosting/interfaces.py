@@ -31,11 +31,14 @@ class EngineHandle(Protocol):
     asked: Prepared
     prepared: Prepared
     backend: str
-    stats: Stats
     gone: str | None
     on_death: Callable[[], None]
     on_step: Callable[[Stats], None]
 
+    @property
+    def stats(self) -> Stats: ...
+    @property
+    def stalled_seconds(self) -> float: ...
     @property
     def adapters(self) -> AdapterManager: ...
     def generate(
@@ -46,6 +49,8 @@ class EngineHandle(Protocol):
 
 class Loader(Protocol):
     """Fetches models and starts engines. `Launcher` is the real one. A cancelled call leaves nothing running."""
+
+    step_timeout: float | None
 
     async def prepare(self, revision: Revision, fetch: FetchOptions, on_progress: OnProgress) -> Prepared: ...
     async def prepare_adapter(

@@ -74,6 +74,7 @@ class Supervisor:
             self._cancel_work()
             return
         self._gate.limits = assignment.rollout
+        self._engines.loader.step_timeout = assignment.server.step_timeout
         self._history.labels.model_name = self._history.labels.model_name or assignment.name or ""
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
             self._backoff_seconds, self._fatal_load = _MIN_BACKOFF_SECONDS, None
