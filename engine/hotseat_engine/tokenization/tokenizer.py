@@ -40,6 +40,10 @@ class Tokenizer:
         """`context` is the model's context length, in tokens."""
         self.data = data
         self.backend = tokenizers.Tokenizer.from_str(data.definition)
+        if isinstance(self.backend.model, tokenizers.models.BPE):
+            # Each thread has its own cache of a tokenizer's words, of some megabytes, and keeps it after the tokenizer
+            # is gone. A server would grow by that with every switch.
+            self.backend.model._resize_cache(0)
         self.vocab_size: int = self.backend.get_vocab_size()
         self.special_ids = frozenset(
             at for at, token in self.backend.get_added_tokens_decoder().items() if token.special

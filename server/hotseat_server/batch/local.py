@@ -17,6 +17,7 @@ from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.heap import HeapTrimmer
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.record import LogRequests
 from hotseat_server.metrics.responses import CountResponses
@@ -30,7 +31,7 @@ class LocalServer:
 
     def __init__(self, launcher: Launcher, assignment: Assignment, logs_requests: bool) -> None:
         self._assignment, self._host = assignment, Host(launcher)
-        self._host.events.on_progress = ProgressDisplay()
+        self._host.events.on_progress, self._host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
         self.metrics = Metrics(self._host)
         settings = assignment.server
         self.logs_stats = not settings.disable_log_stats

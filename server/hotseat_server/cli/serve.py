@@ -19,6 +19,7 @@ from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.cli.setup import Setup
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.heap import HeapTrimmer
 from hotseat_server.hosting.history import StateFolder
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.manager import ModelManager
@@ -40,7 +41,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     """Returns True after SIGTERM or SIGINT, and False if the server cannot go on."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     host, key_folder = Host(launcher, StateFolder(setup.state)), setup.keys.folder
-    host.events.on_progress = ProgressDisplay()
+    host.events.on_progress, host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
     metrics, manager = Metrics(host), ModelManager(host, setup.first)
     scheduler = None if setup.catalog is None else ModelScheduler(host, manager, setup.catalog)
     host.policy = scheduler or host.policy

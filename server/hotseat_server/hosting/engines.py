@@ -68,6 +68,7 @@ class EnginePool:
             await engine.stop(why)
         finally:
             self.ledger.release(engine.prepared.plan)
+            self.events.on_release()
 
     async def close(self, why: str) -> None:
         """Ends every process, and with them the requests that still run."""

@@ -75,6 +75,8 @@ class HostEvents:
 
     on_serve: Callable[["LoadedModel"], None] = lambda model: None
     on_engine_stop: Callable[[EngineHandle], None] = lambda engine: None
+    on_release: Callable[[], None] = lambda: None
+    """Called when the host may have let go of a model, or of what it had prepared for one."""
     on_engine_death: Callable[[], None] = lambda: None
     on_switch: Callable[[float], None] = lambda seconds: None
     on_failed_switch: Callable[[], None] = lambda: None

@@ -99,7 +99,8 @@ class ModelScheduler(HostPolicy):
                     began = now()
                     await self._load(turn)
                     turn_ends = now() + max(_TURN_PER_LOAD * (now() - began), _MIN_TURN_SECONDS)
-                del self._turns[turn.assignment.wanted.id]
+                # The turn's gate would keep its model in memory until the next turn, even after it is unloaded.
+                del self._turns[turn.assignment.wanted.id], turn
         finally:
             for turn in self._turns.values():
                 turn.gate.refuse(SHUTTING_DOWN)

@@ -177,6 +177,7 @@ class Supervisor:
             self._work.cancel()
 
     def _finish_work(self) -> None:
+        self._engines.events.on_release()
         self._steps.current = None
         if self._gate.accepting:
             self._move(State.SERVING if self._gate.model else State.CRASHED)
