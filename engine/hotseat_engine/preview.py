@@ -9,6 +9,7 @@ from hotseat_engine.adapters.convert import convert
 from hotseat_engine.adapters.fetch import adapter_job, fetch_adapter, weights_file
 from hotseat_engine.adapters.options import LoraOptions, read_options
 from hotseat_engine.adapters.read import check_takes_adapters
+from hotseat_engine.adapters.size import loaded_bytes
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.tensor_files import read_tensors
@@ -18,7 +19,7 @@ from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.download import FetchJob, FileFilter
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.spec.config import Dtype, ModelConfig
-from hotseat_engine.spec.plan import Machine, Plan
+from hotseat_engine.spec.plan import Machine, Plan, make_room_for_adapters
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings
 
@@ -36,10 +37,12 @@ class Preview:
     commit: str | None
     prepared: Prepared | None
     """None if the weights are pickles that were not downloaded. Then only the config has been read."""
+    adapter_bytes: int = 0
 
     def plan(self, machine: Machine) -> Plan:
         """The server's plan on that machine. Raises ModelError if it would not fit."""
-        return plan_for(self.config, self.dtype, self.model, self.engine, machine)
+        plan = plan_for(self.config, self.dtype, self.model, self.engine, machine)
+        return make_room_for_adapters(plan, self.adapter_bytes)
 
 
 def ample_machine(engine: EngineSettings, on_gpu: bool) -> Machine:
@@ -73,8 +76,8 @@ class Outlines:
             prepared = prepare(here, engine, ample_machine(engine, on_gpu))
         return Preview(model, engine, prepared.config, prepared.plan.dtype, commit, prepared)
 
-    def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> bool:
-        """Raises ModelError unless the adapter fits the model. False for a remote pickle, which has no header."""
+    def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> int | None:
+        """The adapter's bytes on a rank, or None for a remote pickle. Raises ModelError unless it suits the model."""
         check_takes_adapters(prepared)
         job = adapter_job(allow_pickle, WeightCache())
         with self._naming_sources():
@@ -84,11 +87,11 @@ class Outlines:
                 folder, commit = self._outline(adapter.source, adapter.revision, job)
             options, file = read_options(folder), weights_file(folder, allow_pickle)
             if commit and not _has_header(file):
-                return False
+                return None
             # A LoRA's copy of the embeddings is skipped, since checking it needs values, which outlines lack.
             skipped = prepared.config.embedding().shape if isinstance(options, LoraOptions) else None
-            convert([tensor for tensor in read_tensors(file) if tensor.shape != skipped], options, prepared)
-        return True
+            tensors = convert([tensor for tensor in read_tensors(file) if tensor.shape != skipped], options, prepared)
+        return loaded_bytes(tensors, prepared)
 
     def _outline(self, source: str, revision: str | None, job: FetchJob) -> tuple[Path, str | None]:
         if folder := local_folder(source):

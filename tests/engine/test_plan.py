@@ -101,7 +101,7 @@ def test_the_advised_memory_is_the_least_for_a_windowed_models_context(gpu_bytes
     least = planned(Machine(64 * GIB, 4, ample.min_bytes) if gpu_bytes else Machine(ample.min_bytes, 4))
     assert least.max_model_len == ample.max_model_len
     if length is None:
-        less = ample.min_bytes - 2**20
+        less = ample.min_bytes - 2**20 - (0 if gpu_bytes else ample.tokenizer_bytes)
         assert (
             planned(Machine(64 * GIB, 4, less) if gpu_bytes else Machine(less, 4)).max_model_len < least.max_model_len
         )

@@ -28,13 +28,13 @@ import asyncio
 import contextlib
 import selectors
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.api.request import Delta, Stats
 from hotseat_engine.process.client import EngineGone
-from hotseat_engine.spec.plan import Machine, Plan
+from hotseat_engine.spec.plan import Machine, Plan, make_room_for_adapters
 from hotseat_engine.tokenization.tokenizer import TokenizerData
 from hotseat_server.hosting.follow import assignment_of
 from hotseat_server.hosting.host import Host
@@ -117,6 +117,9 @@ class FakePrepared:
     def check(self, prompt, params, soft_tokens=0):
         pass
 
+    def with_room_for_adapters(self, num_bytes):
+        return replace(self, plan=make_room_for_adapters(self.plan, num_bytes))
+
     def files_intact(self):
         return self.files_version == self.loader.files_version[self.revision.model.source]
 
@@ -132,7 +135,7 @@ class FakeLoader:
         self.commit = None
         """What a source resolves to, unless its revision is pinned."""
         self.sizes, self.vector_spaces = {}, {}
-        """By source: the bytes that an engine takes, 1 GiB if not given, and an embedding model's vector space."""
+        """By source: the bytes of an engine (else 1 GiB) or an adapter (else 0), and an embedder's vector space."""
         self.files_version = Counter()
         """By source. Raising it stands for the model's files being overwritten."""
         self.calls = Counter()
@@ -158,6 +161,7 @@ class FakeLoader:
         await self.perform("prepare", revision)
         machine = Machine(memory_bytes=self.memory, threads=1)
         fields = {"machine": machine, "device": "cpu", "max_model_len": 64, "host_bytes": size, "gpu_bytes": 0}
+        fields |= {"tensor_size": 1, "stages": 1, "min_bytes": size, "tokenizer_bytes": 0, "adapter_bytes": 0}
         cache = SimpleNamespace(groups=[SimpleNamespace(num_blocks=4)])
         plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields | {"cache": cache})
         commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
@@ -166,7 +170,8 @@ class FakeLoader:
     async def prepare_adapter(self, name, revision, prepared, fetch, on_progress):
         adapter = next(each for each in revision.adapters if each.name == name)
         await self.perform("prepare_adapter", revision)
-        return SimpleNamespace(info=AdapterInfo(key=adapter.source, soft_tokens=0, commit=None))
+        num_bytes = self.sizes.get(adapter.source, 0)
+        return SimpleNamespace(info=AdapterInfo(key=adapter.source, soft_tokens=0, commit=None, num_bytes=num_bytes))
 
     async def load(self, prepared, on_progress):
         on_progress("Loading", 0, prepared.plan.host_bytes)

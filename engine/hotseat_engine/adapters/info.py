@@ -10,3 +10,5 @@ class AdapterInfo(Struct, frozen=True):
     """The tokens that a soft prompt takes of the context, or 0 for LoRA."""
     commit: str | None
     """Set for an adapter that was downloaded."""
+    num_bytes: int
+    """Once it is loaded, on the rank that holds the most of it."""

@@ -50,7 +50,7 @@ class LoadedAdapters:
             self.soft_prompts[number] = tensors[SOFT_PROMPT].to(kernels.device, kernels.activation_dtype, copy=True)
         else:
             updates = defaultdict(list)
-            for key, start, down, up in self._own_updates(tensors):
+            for key, start, down, up in own_updates(self._shard, tensors):
                 updates[key].append(kernels.pack_low_rank(start, down, up))
             self._updates[number] = updates
         self.count = max((*self._updates, *self.soft_prompts), default=-1) + 1
@@ -60,20 +60,21 @@ class LoadedAdapters:
             for module in set().union(*by_number)
         }
 
-    def _own_updates(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, int, Tensor, Tensor]]:
-        """Each update of a weight that this rank holds, sharded as the weight is."""
-        shard, targets = self._shard, self._shard.config.lora_targets()
-        for place in dict.fromkeys(name.rpartition(".")[0] for name in tensors):
-            key, _, first_row = place.partition("@")
-            weight, start = targets[key], int(first_row)
-            if not (shard.is_first_stage if weight.layer is None else weight.layer in shard.layers):
-                continue
-            down, up = (tensors[name] for name in factor_names(key, start))
-            if (columns := shard.columns(weight)) is not None:
-                down = down[:, columns.start : columns.stop]
-            if (rows := shard.rows(weight)) is not None:
-                # These are the rank's rows, counted from the update's first.
-                own = torch.cat([torch.arange(each.start, each.stop) for each in rows]) - start
-                start, up = int((own < 0).sum()), up[own[(own >= 0) & (own < len(up))]]
-            if len(up):
-                yield key, start, down, up
+
+def own_updates(shard: Shard, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, int, Tensor, Tensor]]:
+    """Each update of a weight that the shard's rank holds, sharded as the weight is."""
+    targets = shard.config.lora_targets()
+    for place in dict.fromkeys(name.rpartition(".")[0] for name in tensors):
+        key, _, first_row = place.partition("@")
+        weight, start = targets[key], int(first_row)
+        if not (shard.is_first_stage if weight.layer is None else weight.layer in shard.layers):
+            continue
+        down, up = (tensors[name] for name in factor_names(key, start))
+        if (columns := shard.columns(weight)) is not None:
+            down = down[:, columns.start : columns.stop]
+        if (rows := shard.rows(weight)) is not None:
+            # These are the rank's rows, counted from the update's first.
+            own = torch.cat([torch.arange(each.start, each.stop) for each in rows]) - start
+            start, up = int((own < 0).sum()), up[own[(own >= 0) & (own < len(up))]]
+        if len(up):
+            yield key, start, down, up

@@ -1,7 +1,8 @@
 """All that can be done, and can go wrong, before an engine is given an adapter."""
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
@@ -10,11 +11,17 @@ from hotseat_engine.adapters.fetch import adapter_job, fetch_adapter, weights_fi
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.adapters.loaded import SOFT_PROMPT
 from hotseat_engine.adapters.options import bad_adapter, read_options
-from hotseat_engine.api.errors import ModelError
+from hotseat_engine.adapters.size import loaded_bytes
+from hotseat_engine.api.errors import ModelError, size_text
+from hotseat_engine.loading.formats.checkpoint import StoredTensor
 from hotseat_engine.loading.formats.tensor_files import read_tensors
+from hotseat_engine.loading.machine import free_memory
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_spec.settings import AdapterSettings
+
+# Each value is held in float32, and again while the converted file is written.
+_BYTES_TO_CONVERT = 8
 
 
 def read_adapter(
@@ -30,11 +37,14 @@ def read_adapter(
         check_takes_adapters(prepared)
         folder, commit = fetch_adapter(adapter, commit, adapter_job(allow_pickle, cache, on_progress))
         options = read_options(folder)
-        tensors = convert(read_tensors(weights_file(folder, allow_pickle)), options, prepared)
+        stored = list(read_tensors(weights_file(folder, allow_pickle)))
+        _check_room_to_convert(stored, prepared)
+        tensors = convert(stored, options, prepared)
     except ModelError as error:
         reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
         raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}", error.retry_after) from None
-    return AdapterInfo(_hash(tensors), len(tensors.get(SOFT_PROMPT, ())), commit), tensors
+    soft_tokens = len(tensors.get(SOFT_PROMPT, ()))
+    return AdapterInfo(_hash(tensors), soft_tokens, commit, loaded_bytes(tensors, prepared)), tensors
 
 
 def check_takes_adapters(prepared: Prepared) -> None:
@@ -43,6 +53,15 @@ def check_takes_adapters(prepared: Prepared) -> None:
     if not prepared.config.native:
         family = prepared.config.family
         raise bad_adapter(f"A {family} model runs as the code of `transformers`, and takes no adapters.")
+
+
+def _check_room_to_convert(stored: Iterable[StoredTensor], prepared: Prepared) -> None:
+    """An engine may be serving, and would be the first that the system kills if memory ran out."""
+    # A copy of the model's embeddings is only compared with the original.
+    num_values = sum(math.prod(each.shape) for each in stored if each.shape != prepared.config.embedding().shape)
+    if (needed := _BYTES_TO_CONVERT * num_values) > (free := free_memory()):
+        problem = f"Converting it takes {size_text(needed)} of memory for a moment, and {size_text(free)} is free."
+        raise ModelError("OutOfMemory", problem)
 
 
 def _hash(tensors: Mapping[str, Tensor]) -> str:

@@ -16,6 +16,8 @@ from hotseat_engine.spec.plan import Machine
 logger = logging.getLogger(__name__)
 
 _DRIVER_FILE = Path("/dev/nvidiactl")
+# In memory.stat, these are the fields of cgroups v2 and v1 for memory that no file backs.
+_UNRECLAIMABLE = ("anon", "shmem", "total_rss")
 _GET_CUDA = "Install a CUDA build of PyTorch (see pytorch.org/get-started), or use a server image that has one"
 
 
@@ -49,6 +51,18 @@ def cgroup_memory(root: Path = Path("/")) -> int | None:
         _words(folder / name) for folder in _cgroups(root, "memory") for name in ("memory.max", "memory.limit_in_bytes")
     ]
     return min((int(words[0]) for words in limits if words and words[0].isdigit()), default=None)
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """What can be allocated now without a process being killed. Cached files count as free."""
+    free = [psutil.virtual_memory().available]
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        words = _words(folder / "memory.stat")
+        stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        if limit and limit[0].isdigit():
+            free.append(int(limit[0]) - sum(stat.get(name, 0) for name in _UNRECLAIMABLE))
+    return max(min(free), 0)
 
 
 def cgroup_cpus(root: Path = Path("/")) -> int | None:

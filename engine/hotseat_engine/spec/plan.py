@@ -17,15 +17,22 @@ from hotseat_spec.settings import EngineSettings
 MAX_SCORED_TOKENS = 128
 """The most prompt tokens whose logits one step computes. Each takes a row as wide as the vocabulary."""
 
-# The memory of the HTTP process and of the standby process, whose copy of torch an engine shares.
+# The memory of the HTTP process with no tokenizer, and of the standby process, whose copy of torch an engine shares.
 _SERVER_BYTES = 500 << 20
+# What the HTTP process takes for each token of a model's vocabulary at its peak, which is when it builds the tokenizer.
+_TOKENIZER_BYTES_PER_TOKEN = 1024
+# The other estimates have this much to spare, so small adapters can be added to an engine whose cache took all room.
+_SPARE_BYTES = 100 << 20
 # What an engine's process needs besides tensors: on the host, and for a CUDA context with cuBLAS.
 _PROCESS_BYTES = 100 << 20
 _CUDA_HOST_BYTES = 1 << 30
 _CUDA_CONTEXT_BYTES = 1 << 30
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30
 _MAX_GPU_SHARE = 0.95
-# When the context is not set, the advice in an OutOfMemory error allows for this many tokens.
+# Adapters leave this much of a GPU to its driver and to fragmentation.
+_GPU_RESERVE_BYTES = 1 << 30
+# When the context is not set, the advice in an OutOfMemory error allows for this many tokens, and neither the
+# tokenizer nor adapters shorten the context below it.
 _USABLE_CONTEXT = 2048
 
 
@@ -63,7 +70,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     cache: CachePlan
     host_bytes: int
-    """The engine's share of the host's memory, with its cache full."""
+    """The model's share of the host's memory, with its cache full and with the HTTP process's copy of its tokenizer."""
     gpu_bytes: int
     """The GPU memory of the rank that takes the most."""
     gpu_budget: int | None
@@ -72,6 +79,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The weights of all ranks together."""
     min_bytes: int = 0
     """The least memory, of a GPU or else of the host, that allows a context of max_model_len."""
+    tokenizer_bytes: int = 0
+    """The part of host_bytes that is in the HTTP process."""
+    adapter_bytes: int = 0
+    """The adapters of one rank. They are part of gpu_bytes, or on a CPU of host_bytes."""
+    cache_is_automatic: bool = False
+    """Whether the cache may shrink to make room."""
 
     @property
     def server_bytes(self) -> int:
@@ -92,6 +105,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         return self.tensor_size * self.stages
 
     @property
+    def local_ranks(self) -> int:
+        """The ranks that share this host's memory."""
+        return 1 if self.machine.launched_ranks else self.ranks
+
+    @property
     def weights(self) -> str:
         return "int8" if self.int8 else self.dtype
 
@@ -101,6 +119,32 @@ class Plan(Struct, frozen=True, kw_only=True):
         if gpu_bytes and taken and self.gpu_bytes + taken > _MAX_GPU_SHARE * gpu_bytes:
             return False
         return self.server_bytes + sum(other.host_bytes for other in others) <= self.machine.memory_bytes
+
+    def without_tokenizer(self) -> "Plan":
+        """The tokenizer's size is a generous guess, so it shapes what Hotseat chooses and is no reason to refuse."""
+        return replace(self, host_bytes=self.host_bytes - self.tokenizer_bytes, tokenizer_bytes=0)
+
+    def with_adapters(self, num_bytes: int) -> "Plan":
+        """Counts so many bytes of adapters on each rank, in place of those that it counted. The cache stays."""
+        added = num_bytes - self.adapter_bytes
+        min_bytes = self.min_bytes + added * (1 if self.gpu_bytes else self.local_ranks)
+        return replace(self._grown(added), adapter_bytes=num_bytes, min_bytes=min_bytes)
+
+    def adapter_room(self, *others: "Plan") -> int:
+        """How many bytes of adapters each rank can hold in all, beside these other engines."""
+        return max(self.with_adapters(0)._free_bytes(*others), 0) + _SPARE_BYTES
+
+    def _free_bytes(self, *others: "Plan") -> int:
+        """For each rank, on the device that runs the model. On a GPU, this goes past gpuMemoryUtilization."""
+        if self.machine.gpu_bytes is not None:
+            return self.machine.gpu_bytes - _GPU_RESERVE_BYTES - sum(plan.gpu_bytes for plan in (self, *others))
+        taken = self.server_bytes + sum(other.host_bytes for other in others)
+        return (self.machine.memory_bytes - taken) // self.local_ranks
+
+    def _grown(self, rank_bytes: int) -> "Plan":
+        if self.gpu_bytes:
+            return replace(self, gpu_bytes=self.gpu_bytes + rank_bytes)
+        return replace(self, host_bytes=self.host_bytes + self.local_ranks * rank_bytes)
 
 
 def choose_dtype(asked: Dtype | Literal["auto"], stored: Dtype, machine: Machine, is_encoder: bool = False) -> Dtype:
@@ -156,13 +200,15 @@ def make_plan(
 
     room = limit - fixed if on_gpu else min(limit - fixed, _DEFAULT_CPU_CACHE_BYTES)
     cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, room)
-    cache_bytes = cache.num_bytes
+    cache_bytes, tokenizer_bytes = cache.num_bytes, _TOKENIZER_BYTES_PER_TOKEN * config.vocab_size
 
     def min_bytes(context: int) -> int:
         # A context that is not set is what the pools happen to allow, so a windowed pool takes its share first.
         least = cache.for_one_sequence(context) if max_model_len else cache.for_full_batch(context, max_sequences)
         each = fixed + (cache_bytes if config.pooling or settings.kv_cache_memory_bytes else least.num_bytes)
-        return math.ceil((each + 1) / settings.gpu_memory_utilization) if on_gpu else _SERVER_BYTES + local_ranks * each
+        if on_gpu:
+            return math.ceil((each + 1) / settings.gpu_memory_utilization)
+        return _SERVER_BYTES + tokenizer_bytes + local_ranks * each
 
     if fixed + cache_bytes > limit:
         enough = need_text(min_bytes(max_model_len or min(length, _USABLE_CONTEXT)))
@@ -172,7 +218,6 @@ def make_plan(
             f"{size_text(max(limit, 0))} of {where}. Give it {'a GPU of' if on_gpu else 'a total of'} {enough} or "
             "more, or choose a smaller model, dtype, context or cache.",
         )
-    context = cache.max_context(length)
 
     replay: Literal["none", "exact", "padded"] = "none"
     if config.native and not settings.enforce_eager:
@@ -181,7 +226,7 @@ def make_plan(
     is_measured = on_gpu and not settings.kv_cache_memory_bytes and not config.pooling
     default_drafts = 5 if is_cpu_backend else 0
     host_bytes = _CUDA_HOST_BYTES + (0 if config.native else weights) if on_gpu else fixed + cache_bytes
-    return Plan(
+    plan = Plan(
         machine=machine,
         device="cuda" if on_gpu else "cpu",
         backend=settings.backend,
@@ -195,15 +240,49 @@ def make_plan(
         async_scheduling=is_triton,
         torch_compile=settings.torch_compile,
         context_is_set=max_model_len is not None,
-        max_model_len=context,
+        max_model_len=cache.max_context(length),
         max_num_seqs=max_sequences,
         max_num_batched_tokens=step_tokens,
         cache=cache,
-        host_bytes=local_ranks * host_bytes,
+        host_bytes=local_ranks * host_bytes + tokenizer_bytes,
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
         gpu_budget=limit if is_measured else None,
         weight_bytes=weights,
-        min_bytes=min_bytes(context),
+        tokenizer_bytes=tokenizer_bytes,
+        cache_is_automatic=not settings.kv_cache_memory_bytes and not config.pooling,
+    )
+    plan = plan if on_gpu else _shrink_cache(plan)
+    return replace(plan, min_bytes=min_bytes(plan.max_model_len))
+
+
+def make_room_for_adapters(plan: Plan, num_bytes: int) -> Plan:
+    """The plan with so many bytes of adapters on each rank, and a smaller cache if need be. Raises ModelError."""
+    if num_bytes == plan.adapter_bytes:
+        return plan
+    plan = _shrink_cache(plan.with_adapters(num_bytes))
+    if num_bytes > (room := plan.adapter_room()):
+        raise ModelError(
+            "OutOfMemory",
+            f"The adapters need {size_text(num_bytes)}, and the model leaves {size_text(room)} of "
+            f"{'the GPU' if plan.gpu_bytes else 'memory'}. Give it more memory, or choose fewer or smaller adapters, "
+            "or a smaller context or cache.",
+        )
+    if plan.gpu_budget and plan.machine.gpu_bytes:
+        # The engine sizes its cache by this budget before it has any adapter.
+        budget = plan.machine.gpu_bytes - _GPU_RESERVE_BYTES - num_bytes
+        return replace(plan, gpu_budget=min(plan.gpu_budget, max(budget, plan.gpu_bytes - num_bytes)))
+    return plan
+
+
+def _shrink_cache(plan: Plan) -> Plan:
+    """Takes what the device lacks from an automatic cache, as far as the context allows."""
+    if not plan.cache_is_automatic or (free := plan._free_bytes()) >= 0:
+        return plan
+    length, max_sequences = plan.max_model_len, plan.max_num_seqs
+    smallest = plan.cache.for_one_sequence(length if plan.context_is_set else min(length, _USABLE_CONTEXT))
+    cache = smallest.grown_to(plan.cache_bytes + free, length, max_sequences, max_sequences * blocks_for(length))
+    return replace(
+        plan._grown(cache.num_bytes - plan.cache_bytes), cache=cache, max_model_len=cache.max_context(length)
     )
 
 
@@ -224,7 +303,7 @@ def with_cache_room(plan: Plan, room: int) -> Plan:
         plan,
         max_model_len=cache.max_context(length),
         cache=cache,
-        gpu_bytes=min(plan.gpu_budget or 0, plan.gpu_bytes + cache.num_bytes - plan.cache_bytes),
+        gpu_bytes=min((plan.gpu_budget or 0) + plan.adapter_bytes, plan.gpu_bytes + cache.num_bytes - plan.cache_bytes),
     )
 
 

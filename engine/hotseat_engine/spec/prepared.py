@@ -1,16 +1,21 @@
 """A model that has been fetched, checked and sized, and that only remains to be loaded."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import check_length, check_tokens
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_engine.spec.plan import Plan
+from hotseat_engine.spec.plan import Plan, make_room_for_adapters
 from hotseat_engine.tokenization.tokenizer import TokenizerData
+
+logger = logging.getLogger(__name__)
 
 OnProgress = Callable[[str, int, int], None]
 """Called, from any thread, with the step (Downloading or Loading), its bytes so far and its bytes in all."""
@@ -55,6 +60,13 @@ class Prepared(Struct, frozen=True, kw_only=True):
             raise RequestError(problem, "prompt", "context_length_exceeded")
         for field, tokens in (("prompt", prompt), *params.token_lists()):
             check_tokens(tokens, self.config.vocab_size, field)
+
+    def with_room_for_adapters(self, num_bytes: int) -> Self:
+        """`num_bytes` is their size on one rank. Raises ModelError if they do not fit."""
+        plan = make_room_for_adapters(self.plan, num_bytes)
+        if plan.max_model_len < self.plan.max_model_len:
+            logger.warning("The adapters shorten the context to %d tokens.", plan.max_model_len)
+        return replace(self, plan=plan)
 
     def files_intact(self) -> bool:
         try:

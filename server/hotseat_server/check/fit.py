@@ -61,6 +61,8 @@ def _context(preview: Preview, machine: Machine, where: str) -> Iterator[Finding
     limit, room = preview.config.max_positions, plan.num_blocks * BLOCK_SIZE
     cache = "" if preview.config.pooling else f", and a KV cache of {room:,} tokens for all requests together"
     yield Finding("context", f"{where}: {plan.max_model_len:,} of the model's {limit:,} tokens{cache}")
+    if plan.device == "cpu" and plan.server_bytes > machine.memory_bytes:
+        yield Finding("warning", "The tokenizer and any adapters pass the memory limit, so the server may be killed.")
     if not plan.context_is_set and plan.max_model_len < limit:
         advice = f"Set maxModelLen to insist on a length; up to {_longest(preview, machine):,} fits."
         yield Finding("warning", f"The KV cache shortens the context. {advice}")

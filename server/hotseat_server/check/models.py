@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hotseat_engine.api.errors import ModelError, UntrustedCodeError
+from hotseat_engine.api.errors import ModelError, UntrustedCodeError, size_text
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
@@ -60,21 +60,26 @@ class ModelChecker:
         if self.gpus and not on_gpu and spec.engine.device == "auto":
             yield Finding("warning", f"--gpu does not apply, since spec.resources asks for no {GPU}.")
         memory = memory_limit(spec) or self.memory_limit
+        prepared = preview.prepared
+        adapters = [self._check_adapter(adapter, spec, prepared) for adapter in spec.adapters] if prepared else []
+        preview = replace(preview, adapter_bytes=sum(num_bytes for _, num_bytes in adapters))
         yield from fit.on_gpus(preview, self.gpus, memory) if on_gpu else fit.on_cpu(preview, memory)
-        if preview.prepared:
-            yield from (self._check_adapter(adapter, spec, preview.prepared) for adapter in spec.adapters)
+        yield from (finding for finding, _ in adapters)
 
-    def _check_adapter(self, adapter: AdapterSettings, spec: ModelServerSpec, prepared: Prepared) -> Finding:
+    def _check_adapter(
+        self, adapter: AdapterSettings, spec: ModelServerSpec, prepared: Prepared
+    ) -> tuple[Finding, int]:
+        """The finding, and the adapter's bytes on a rank, or 0 if those are not known."""
         try:
             source = self._source_here(adapter.source, spec)
             here = adapter if source == adapter.source else AdapterSettings(name=adapter.name, source=source)
-            if not self._outlines.check_adapter(here, prepared, spec.model.allow_pickle):
+            if (num_bytes := self._outlines.check_adapter(here, prepared, spec.model.allow_pickle)) is None:
                 raise _OnlyInPodError("It is a pickle, which has no header.")
         except _OnlyInPodError as error:
-            return unchecked(f"Whether the adapter {adapter.name} fits the model is not known. {error}")
+            return unchecked(f"Whether the adapter {adapter.name} fits the model is not known. {error}"), 0
         except ModelError as error:
-            return of_error(error, f"The adapter {adapter.name} cannot be used. ")
-        return Finding("adapter", f"{adapter.name} fits the model")
+            return of_error(error, f"The adapter {adapter.name} cannot be used. "), 0
+        return Finding("adapter", f"{adapter.name} fits the model, and takes {size_text(num_bytes)}"), num_bytes
 
     def _model_here(self, spec: ModelServerSpec) -> tuple[ModelSettings, list[Finding]]:
         model, notes = spec.model, []

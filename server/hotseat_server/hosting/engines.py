@@ -29,13 +29,13 @@ class EnginePool:
         self.loader.keep_only([revision for kept in self._kept_revisions.values() for revision in kept])
 
     async def start(self, prepared: Prepared, on_progress: OnProgress) -> EngineHandle:
-        self.ledger.reserve(prepared.plan)
+        self.ledger.reserve(load := object(), prepared.plan)
         try:
             engine = await self.loader.load(prepared, on_progress)
         finally:
-            self.ledger.release(prepared.plan)
+            self.ledger.release(load)
         # On a GPU, the size of the KV cache was an estimate until the engine measured what is free.
-        self.ledger.reserve(engine.prepared.plan)
+        self.ledger.reserve(engine, engine.prepared.plan)
         self._running.add(engine)
         return engine
 
@@ -67,7 +67,7 @@ class EnginePool:
         try:
             await engine.stop(why)
         finally:
-            self.ledger.release(engine.prepared.plan)
+            self.ledger.release(engine)
             self.events.on_release()
 
     async def close(self, why: str) -> None:

@@ -102,6 +102,11 @@ class LoadedModel:
         return next((name for name in (requested, *suffixes) if name in self.adapters), None)
 
 
+def adapter_bytes(*adapters: Mapping[str, AdapterFile]) -> int:
+    """What these sets of adapters take together on one rank. An engine holds equal adapters once."""
+    return sum({each.info.key: each.info.num_bytes for named in adapters for each in named.values()}.values())
+
+
 def names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
 

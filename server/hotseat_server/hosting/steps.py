@@ -16,7 +16,7 @@ from hotseat_server.hosting.checks import check_kinds, run_checks
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.interfaces import EngineHandle
-from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel
+from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel, adapter_bytes
 from hotseat_server.hosting.requirements import Requirements
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Progress, ServerPhase
@@ -60,7 +60,8 @@ class Steps:
         self.history.check_vector_space(prepared, revision.model.source, requirements.assignment)
         check_kinds(prepared, requirements.checks)
         fetch = FetchOptions(requirements.assignment.cache_size, must_resolve)
-        return Artifacts(prepared, await self._prepare_adapters(revision, prepared, fetch))
+        adapters = await self._prepare_adapters(revision, prepared, fetch)
+        return Artifacts(prepared.with_room_for_adapters(adapter_bytes(adapters)), adapters)
 
     async def ensure_reloadable(self, model: LoadedModel, assignment: Assignment) -> None:
         """Raises ModelError if the serving model could not be loaded again for a rollback."""
@@ -106,11 +107,20 @@ class Steps:
                 await self.engines.stop(engine, "The model failed to start.")
             raise
 
-    async def adapt(self, model: LoadedModel, requirements: Requirements) -> LoadedModel:
-        """The wanted revision on the engine of `model`, which goes on serving meanwhile. Only adapters are loaded."""
+    async def adapt(self, model: LoadedModel, requirements: Requirements) -> LoadedModel | None:
+        """The wanted revision on the engine of `model`, which goes on serving meanwhile. Only adapters are loaded.
+
+        Returns None if that engine has no room for them.
+        """
         assignment = requirements.assignment
         engine, wanted, fetch = model.engine, assignment.wanted, FetchOptions(assignment.cache_size)
         adapters = await self._prepare_adapters(wanted, engine.prepared, fetch, reusing=model)
+        num_bytes = adapter_bytes(model.adapters, adapters)
+        if not self.engines.ledger.fits_adapters(engine, num_bytes):
+            await self.wait_for_drains()
+        if not self.engines.ledger.fits_adapters(engine, num_bytes):
+            logger.info("The engine has no room for the adapters. Planning another, with a smaller KV cache.")
+            return None
         fresh = {name: adapter for name, adapter in adapters.items() if adapter is not model.adapters.get(name)}
         adapted = replace(
             model,

@@ -20,7 +20,7 @@ def can_share_engine(loaded: Revision, wanted: Revision) -> bool:
 def choose_strategy(asked: str, ledger: MemoryLedger, plan: Plan) -> Strategy:
     if asked == "Replace" or (asked == "Auto" and not ledger.fits(plan)):
         return "Replace"
-    if not ledger.fits(plan):
+    if not ledger.may_fit(plan):
         sizes = f"{size_text(ledger.held_bytes)} and {size_text(plan.gpu_bytes or plan.host_bytes)}"
         message = f"The old and the new engine need {sizes}, and do not fit in memory together."
         raise ModelError("OutOfMemory", f"{message} Set rollout.strategy to Auto or Replace.")

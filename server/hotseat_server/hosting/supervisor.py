@@ -10,7 +10,7 @@ from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_server.hosting.checks import checks_of, run_checks
 from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING, Gate
 from hotseat_server.hosting.history import LoadAttempt
-from hotseat_server.hosting.loaded_model import LoadedModel, check_names
+from hotseat_server.hosting.loaded_model import LoadedModel, adapter_bytes, check_names
 from hotseat_server.hosting.requirements import Requirements
 from hotseat_server.hosting.restarts import RestartBackoff
 from hotseat_server.hosting.states import MOVES, State
@@ -264,7 +264,10 @@ class Supervisor:
         check_names(requirements.assignment)
         if old is not None and can_share_engine(old.revision, wanted):
             self._write_crash_marker(requirements.assignment)
-            return await steps.adapt(old, requirements)
+            if adapted := await steps.adapt(old, requirements):
+                return adapted
+            # An edit of the adapters must not move the model to a newer commit.
+            wanted = wanted.pinned(old.revision.commit, wanted.adapter_commits)
         has_new_nonce = old is not None and old.revision.nonce != wanted.nonce
         artifacts = await steps.prepare(wanted, requirements, must_resolve=has_new_nonce)
         await steps.wait_for_drains()
@@ -330,6 +333,7 @@ class Supervisor:
             self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
         model.labels.model_name = assignment.name or model.names[0]
         self._engines.events.on_serve(model)
+        self._engines.ledger.count_adapters(model.engine, adapter_bytes(model.adapters))
         self._history.remember_vector_space(model.engine.prepared.vector_space)
         self._move(State.SERVING)
         self._gate.open(model)
