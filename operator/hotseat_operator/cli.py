@@ -18,6 +18,7 @@ from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.monitoring import health
 from hotseat_operator.monitoring.metrics import OperatorMetrics
 from hotseat_spec import KIND
+from hotseat_spec.logs import escape_logs, escaped
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +47,14 @@ def main() -> None:
     parser = make_parser()
     options = parser.parse_args()
 
+    escape_logs()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     # The level applies to the operator alone, since kopf would log a line for each event.
     logging.getLogger("hotseat_operator").setLevel(options.log_level.upper())
     try:
         asyncio.run(_run(read_config(options.config, options.server_image), options.health_port))
     except StartError as error:
-        parser.exit(1, f"hotseat-operator: {error}\n")
+        parser.exit(1, f"hotseat-operator: {escaped(error)}\n")
 
 
 def read_config(file: Path | None, server_image: str | None) -> OperatorConfig:

@@ -33,6 +33,7 @@ from hotseat_engine.execution.runner import Runner
 from hotseat_engine.lifetime import resume_when_orphaned
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_engine.spec.sharding import Shard
+from hotseat_spec.logs import escape_logs
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +123,7 @@ def _serve_each_model(torchrun: Torchrun) -> NoReturn:
 
 
 if __name__ == "__main__":
+    escape_logs()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     if len(sys.argv) > 1:
         serve(socket.socket(fileno=int(sys.argv[1])))

@@ -96,7 +96,9 @@ class WorkerConnection:
                 self.owes_answer = False
                 self.watchdog.note_progress()
                 return message
-            logger.log(message.level, "%s", message.text)
+            record = logger.makeRecord(logger.name, message.level, "", 0, message.text, (), None)
+            record.exc_text = message.traceback
+            logger.handle(record)
 
     def kill(self) -> None:
         """Kills the worker and its ranks, stopped or not. This needs neither the standby nor a running event loop."""

@@ -68,6 +68,7 @@ class RemoveAdapter(WorkerMessage, frozen=True):
 class LogLine(WorkerMessage, frozen=True):
     level: int
     text: str
+    traceback: str | None = None
 
 
 class JobProgress(WorkerMessage, frozen=True):

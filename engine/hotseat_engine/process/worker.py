@@ -27,6 +27,7 @@ from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.process import messages
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_spec.assignment import Revision
+from hotseat_spec.logs import escape_logs
 from hotseat_spec.settings import AdapterSettings
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class _Channel(logging.Handler):
             raise _ServerGone from None
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(messages.LogLine(record.levelno, self.format(record)))
+        self.send(messages.LogLine(record.levelno, record.getMessage(), record.exc_text))
 
     def progress(self, step: str, done: int, total: int) -> None:
         if done == total or total != self._total or time.monotonic() - self._last_progress > _PROGRESS_INTERVAL_SECONDS:
@@ -85,6 +86,7 @@ class _Channel(logging.Handler):
 def run(connection: socket.socket, files: socket.socket) -> None:
     """Does the job that the first message names, until it is done or the server hangs up."""
     channel = _Channel(connection, files)
+    escape_logs()
     for package in ("hotseat_engine", "hotseat_kernels"):
         logging.getLogger(package).addHandler(channel)
         logging.getLogger(package).setLevel(logging.INFO)

@@ -19,6 +19,7 @@ from hotseat_server.cli import setup
 from hotseat_server.cli.arguments.batch import SERVER_CONCURRENCY
 from hotseat_server.hosting import follow
 from hotseat_server.terminal import console, flags
+from hotseat_spec.logs import escaped
 
 SUCCEEDED = 0
 INCOMPLETE = 1
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace, launcher: Launcher | None, metrics: socke
         with contextlib.closing(open_output(arguments.output_file, source, existing, state, stdout)) as output:
             return SOME_FAILED if run_job(source, output, send).failed else SUCCEEDED
     except BatchError as error:
-        print(f"hotseat: {error}", file=sys.stderr)
+        print(f"hotseat: {escaped(error)}", file=sys.stderr)
         return INCOMPLETE
 
 

@@ -12,9 +12,11 @@ from typing import NoReturn
 from hotseat_server.check.findings import Finding, Outcome, unchecked, worst
 from hotseat_server.check.manifests import check_manifests
 from hotseat_spec import KIND
+from hotseat_spec.logs import escape_logs, escaped
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
+    escape_logs()
     # The report quotes manifests, and a CI runner's locale may be ASCII.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -45,5 +47,5 @@ def _check(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Finding]]]
 
 def _show(title: str, findings: list[Finding]) -> Outcome:
     lines = [title, *(f"  {finding.label:<12}{finding.text}" for finding in findings)]
-    print("\n".join(lines), end="\n\n", flush=True)
+    print("\n".join(map(escaped, lines)), end="\n\n", flush=True)
     return worst(finding.outcome for finding in findings)

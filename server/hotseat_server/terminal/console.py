@@ -11,6 +11,7 @@ from rich.console import Console
 
 from hotseat_engine.api.errors import size_text
 from hotseat_engine.api.request import Stats
+from hotseat_spec.logs import escape_logs
 from hotseat_spec.server_status import Progress
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class _Handler(logging.Handler):
 
 
 def set_up_logging(uvicorn_level: str) -> None:
+    escape_logs()
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=[_Handler()]
     )
