@@ -219,12 +219,12 @@ class ServerSettings(Settings):
     max_waiting_requests: int = Field(2048, ge=0)
     """The most sequences that wait, beyond the engine's maxNumSeqs. Further requests are answered with 429."""
     send_timeout: Seconds = 30
-    """A stream is ended when its client has read nothing for this long. 0 means never."""
+    """An answer is ended when its client has read nothing for this long. 0 means never."""
     step_timeout: Seconds | None = None
     """An engine that has work and finishes no step for this long is ended and replaced. 0 means never. Unset means 30 s
     if one of its processes is stopped, 120 s if they use no CPU time, and 15 minutes or more while they compute."""
     allowed_origins: tuple[str, ...] = ("*",)
-    """The web origins that may call the API."""
+    """The web origins that may call the API. Pages of other origins get 403 for all but GET, HEAD and OPTIONS."""
     allowed_methods: tuple[str, ...] = ("*",)
     """The HTTP methods that those origins may use."""
     allowed_headers: tuple[str, ...] = ("*",)

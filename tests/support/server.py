@@ -32,10 +32,10 @@ def manifest(source, model=(), **spec):
 
 
 class Server:
-    def __init__(self, folder: Path, *arguments, env=(), key=None, verify=True):
+    def __init__(self, folder: Path, *arguments, env=(), key=None, verify=True, prefix=()):
         self._key, self._verify = key, verify
         self._log = folder / f"server-{time.monotonic_ns()}.log"
-        command = [sys.executable, "-m", "hotseat_server", "serve", "--port", "0", *map(str, arguments)]
+        command = [*prefix, sys.executable, "-m", "hotseat_server", "serve", "--port", "0", *map(str, arguments)]
         with self._log.open("w") as log:
             environment = os.environ | {"XDG_STATE_HOME": str(folder)} | dict(env)
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)

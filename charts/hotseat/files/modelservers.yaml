@@ -437,7 +437,7 @@ spec:
                     minimum: 0
                     type: integer
                   sendTimeout:
-                    description: 'A stream is ended when its client has read nothing for this long. 0 means never. Default:
+                    description: 'An answer is ended when its client has read nothing for this long. 0 means never. Default:
                       30.'
                     anyOf:
                     - type: integer
@@ -454,7 +454,8 @@ spec:
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
                     x-kubernetes-int-or-string: true
                   allowedOrigins:
-                    description: The web origins that may call the API.
+                    description: The web origins that may call the API. Pages of other origins get 403 for all but GET,
+                      HEAD and OPTIONS.
                     items:
                       type: string
                     type: array

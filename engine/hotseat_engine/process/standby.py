@@ -132,4 +132,7 @@ def _become_worker(channel: socket.socket, files: socket.socket, inherited: list
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])))
+    # A busy server passes a descriptor whose number is too high for `select`. Its copy gets the lowest that is free.
+    with socket.socket(fileno=int(sys.argv[1])) as passed:
+        copy = passed.dup()
+    main(copy)

@@ -16,6 +16,8 @@ from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.http import stack
 from hotseat_server.http.access import Keys, RequireKey
 from hotseat_server.http.errors import ApiError, as_api_error
+from hotseat_server.http.origins import require_origin
+from hotseat_server.http.overload import LimitLoad
 from hotseat_server.http.record import HUNG_UP, LogRequests, RequestRecord
 from hotseat_server.http.reply import json_response
 from hotseat_server.metrics.responses import CountResponses
@@ -38,7 +40,11 @@ class _App(FastAPI):
 
 
 def make_api(
-    pipeline: Pipeline, other_routers: Sequence[APIRouter], keys: Keys, middleware: Sequence[stack.Middleware]
+    pipeline: Pipeline,
+    other_routers: Sequence[APIRouter],
+    keys: Keys,
+    middleware: Sequence[stack.Middleware],
+    max_requests: int,
 ) -> ASGIApp:
     """What the API port serves: every dialect and the other routes, and the middleware from the inside out."""
     routers = [router for dialect in DIALECTS for router in dialect.make_routers(pipeline, keys.is_needed)]
@@ -49,6 +55,7 @@ def make_api(
     app: ASGIApp = RequireKey(routes, keys, keyless_paths, _error_response)
     for each in middleware:
         app = each(app)
+    app = require_origin(LimitLoad(app, keys, max_requests, _error_response), settings, _error_response)
     # CORS is outside all that can fail, so that a browser may read any error.
     app = LogRequests(stack.with_cors(app, settings), settings, polled_paths)
     model_paths = [path for dialect in DIALECTS for path in dialect.model_paths]

@@ -103,4 +103,4 @@ async def _serve_metrics(listening: socket.socket, tally: progress.Tally, render
 
     logger.info("Metrics: %s/metrics", url_of(listening))
     settings = ServerSettings()
-    await Listener(make_app([router]), lambda: settings).serve([listening])
+    await Listener(make_app([router]), lambda: settings).listen(listening)

@@ -7,10 +7,13 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from hotseat_server.cli.arguments import make_parser
+from hotseat_server.http.descriptors import raise_descriptor_limit
+from hotseat_spec.logs import escaped
 from hotseat_spec.manifest import SpecError
 
 if TYPE_CHECKING:
@@ -19,6 +22,11 @@ if TYPE_CHECKING:
 # The kernel buffers at most this much unsent data for a connection. With its default of megabytes, the server would
 # notice late that a client has stopped reading its stream.
 _UNSENT_BYTES = 64 << 10
+_EXIT_SECONDS = 3
+_BACKLOG = 4096
+# The kernel keeps a new connection for this long or until it sends something. So a client that is slow to send its
+# request takes no descriptor, and is not taken for an idle one by a server that is full.
+_DEFER_ACCEPT_SECONDS = 3
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -40,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             run(arguments)
         sys.exit(0 if _serve(arguments) else 1)
     except SpecError as error:
-        sys.exit(f"hotseat: {error}")
+        sys.exit(f"hotseat: {escaped(error)}")
 
 
 def _is_worker_rank() -> bool:
@@ -59,12 +67,15 @@ def _become_worker_rank(arguments: argparse.Namespace) -> NoReturn:
 
 
 def _serve(arguments: argparse.Namespace) -> bool:
+    raise_descriptor_limit()
     api_socket = _listen(arguments.host, arguments.port, "--port")
     status_socket = None
     if arguments.status_port is not None:
         status_socket = _listen(arguments.host, arguments.status_port, "--status-port")
     launcher = _launch(arguments)
     try:
+        import asyncio
+
         import uvloop
 
         from hotseat_server.cli.serve import serve
@@ -72,9 +83,24 @@ def _serve(arguments: argparse.Namespace) -> bool:
         from hotseat_server.terminal import console
 
         console.set_up_logging(arguments.uvicorn_log_level)
-        return uvloop.run(serve(launcher, make_setup(arguments, os.environ, api_socket, status_socket)))
+        setup = make_setup(arguments, os.environ, api_socket, status_socket)
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            was_signalled = False
+            try:
+                was_signalled = runner.run(serve(launcher, setup))
+            finally:
+                _exit_soon(0 if was_signalled else 1)
+                launcher.close()
+        return was_signalled
     finally:
         launcher.close()
+
+
+def _exit_soon(code: int) -> None:
+    """Python waits for its tasks and threads before it exits, and a thread that runs a template may never end."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()
 
 
 def _batch(arguments: argparse.Namespace) -> int:
@@ -108,12 +134,14 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         host = "0.0.0.0"
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listening = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
+        listening = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             sys.exit(f"hotseat: Port {port} is in use. Stop what listens there, or choose another with {flag}.")
         sys.exit(f"hotseat: Cannot listen on {host}, port {port}: {error.strerror}.")
-    # Sandboxes such as gVisor do not have this option.
+    # Sandboxes such as gVisor do not have these options.
     with contextlib.suppress(OSError):
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        if sys.platform == "linux":
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_ACCEPT_SECONDS)
     return listening

@@ -25,6 +25,7 @@ from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.manager import ModelManager
 from hotseat_server.hosting.scheduler import ModelScheduler
 from hotseat_server.http.connections import Recycle
+from hotseat_server.http.descriptors import Capacity
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
 from hotseat_server.terminal.console import ProgressDisplay, log_throughput
@@ -35,6 +36,10 @@ logger = logging.getLogger(__name__)
 
 # At shutdown, the requests that were cut off get this long to send their clients an error.
 _FLUSH_SECONDS = 2
+# An engine that has not ended by then is killed with the launcher.
+_CLOSE_SECONDS = 5
+# A client of a full server has this long for its TLS handshake and its request's head. A probe may wait as long.
+_MIN_IDLE_SECONDS = 0.5
 
 
 async def serve(launcher: Launcher, setup: Setup) -> bool:
@@ -62,14 +67,17 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         return host.status()
 
     pipeline = Pipeline(host, metrics, settings)
-    app = _api(pipeline, manager, setup, status_routes(status, metrics))
+    capacity = Capacity.of_process()
+    app = _api(pipeline, manager, setup, status_routes(status, metrics), capacity.api_requests)
     recycling = Recycle(app, lambda: 0 if host.default.supervisor.is_leaving else settings().max_connection_age)
-    api = Listener(recycling, settings, setup.tls)
-    probes = Listener(make_app([status_routes(status, metrics)]), settings)
-    listeners = [asyncio.create_task(api.serve([setup.api_socket]))]
+    api = Listener(
+        recycling, settings, max_connections=capacity.api_connections, min_idle_seconds=_MIN_IDLE_SECONDS, tls=setup.tls
+    )
+    probes = Listener(make_app([status_routes(status, metrics)]), settings, max_connections=capacity.status_connections)
+    listeners = [asyncio.create_task(api.listen(setup.api_socket))]
     url = url_of(setup.api_socket, setup.tls is not None)
     if setup.status_socket is not None:
-        listeners.append(asyncio.create_task(probes.serve([setup.status_socket])))
+        listeners.append(asyncio.create_task(probes.listen(setup.status_socket)))
     if not settings().no_ui:
         logger.info("Web page: %s/", url)
     for dialect in DIALECTS:
@@ -93,6 +101,10 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         [told_to_stop, supervising, *background, *listeners], return_when=asyncio.FIRST_COMPLETED
     )
 
+    failures = [error for task in ended if (error := task.exception())]
+    for error in failures:
+        logger.error("The server stops, since a part of it failed", exc_info=error)
+
     host.stop()
     for task in background:
         task.cancel()
@@ -103,15 +115,14 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     await asyncio.wait(
         [listeners[0], told_again], timeout=host.default.gate.limits.drain_timeout, return_when=asyncio.FIRST_COMPLETED
     )
-    await host.engines.close("The server shut down before the request finished.")
+    closing = asyncio.create_task(host.engines.close("The server shut down before the request finished."))
+    await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
     probes.should_exit = True
     await asyncio.wait([supervising, *listeners], timeout=_FLUSH_SECONDS)
-    for task in ended:
-        task.result()
-    return told_to_stop in ended
+    return told_to_stop in ended and not failures
 
 
-def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, status: APIRouter) -> ASGIApp:
+def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, status: APIRouter, max_requests: int) -> ASGIApp:
     guard = AdminGuard(bool(setup.keys.admin), setup.manifest)
     routers = [
         admin_routes(manager, setup.overrides, guard),
@@ -119,4 +130,4 @@ def _api(pipeline: Pipeline, manager: ModelManager, setup: Setup, status: APIRou
         about_routes(pipeline.settings, pipeline.host, setup.keys.is_needed),
         status,
     ]
-    return make_api(pipeline, routers, setup.keys, setup.middleware)
+    return make_api(pipeline, routers, setup.keys, setup.middleware, max_requests)

@@ -125,6 +125,7 @@ class Rerunner:
             try:
                 async with self._host.acquire(name) as (model, model_name):
                     binding.bind(model, model_name, now() - arrived)
+                    await record.pace()
                     async with aclosing(run_once(binding)) as outputs:
                         async for output in outputs:
                             has_sent = True

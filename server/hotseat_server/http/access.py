@@ -83,6 +83,15 @@ class Keys:
     def accepts(self, digest: bytes) -> bool:
         return digest in self._fixed or (self.folder is not None and digest in self.folder.digests)
 
+    def identify(self, record: RequestRecord, headers: Headers) -> bool:
+        """Notes in the record which valid key the headers have. Returns whether they offer any key, valid or not."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = [_digest(key.encode("latin-1")) for key in offered if key]
+        record.key = next(filter(self.accepts, digests), None)
+        record.is_admin = not self.admin.isdisjoint(digests)
+        return bool(digests)
+
 
 class RequireKey:
     """Middleware that takes the key as `Authorization: Bearer KEY` or as `x-api-key: KEY`."""
@@ -96,14 +105,10 @@ class RequireKey:
         self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record, headers = RequestRecord.of(scope), Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        digests = [_digest(key.encode("latin-1")) for key in offered if key]
-        record.key = next(filter(self._keys.accepts, digests), None)
-        record.is_admin = not self._keys.admin.isdisjoint(digests)
+        record = RequestRecord.of(scope)
+        offers_key = self._keys.identify(record, Headers(scope=scope))
         path = route_path(scope)
         if record.has_key or not self._keys.is_needed or path in self._keyless_paths or path.startswith(PAGE_PREFIX):
             return await self._app(scope, receive, send)
-        problem = "The API key is not valid." if digests else "Send an API key, as `Authorization: Bearer KEY`."
+        problem = "The API key is not valid." if offers_key else "Send an API key, as `Authorization: Bearer KEY`."
         return await self._error_response(ApiError(401, problem, code="invalid_api_key"), scope)(scope, receive, send)

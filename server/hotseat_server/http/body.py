@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic_core
@@ -9,12 +11,18 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PrivateAttr, Va
 from starlette.requests import Request
 
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.timeouts import client_timeout
 
 # A prompt of a million token ids fits.
 MAX_BODY_BYTES = 8 << 20
-_BODY_SECONDS = 60
+BODY_SECONDS = 60
+"""The longest that an upload may stand still."""
 # A larger body is checked on a thread.
 SMALL_BODY_BYTES = 32 << 10
+# The parser holds the GIL, for up to half a second. So the largest bodies share one thread, which rests after each to
+# give the event loop some turns.
+_LARGE_BODY_BYTES = 256 << 10
+_LARGE_BODY_THREAD = ThreadPoolExecutor(1)
 _MAX_BRACKETS = 500_000
 _LONE_SURROGATE = re.compile(rb"\\u(?:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)", re.IGNORECASE)
 
@@ -33,16 +41,17 @@ async def read_body(request: Request) -> bytes:
     # Only a client that sends `Expect: 100-continue` reads an answer before it has sent the whole body.
     if "expect" in request.headers and int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The request's body did not arrive within {_BODY_SECONDS} s.") from None
-    return bytes(body)
+    body, parts = bytearray(), request.stream()
+    while len(body) <= MAX_BODY_BYTES:
+        try:
+            async with client_timeout(BODY_SECONDS):
+                part = await anext(parts, None)
+        except TimeoutError:
+            raise ApiError(408, f"No more of the request's body arrived for {BODY_SECONDS} s.") from None
+        if part is None:
+            return bytes(body)
+        body += part
+    raise too_large
 
 
 def parse_object(content: bytes) -> dict[str, Any]:
@@ -83,7 +92,19 @@ class Body(Fields):
     @classmethod
     async def read(cls, request: Request) -> Self:
         content = await read_body(request)
-        return cls.parse(content) if len(content) < SMALL_BODY_BYTES else await asyncio.to_thread(cls.parse, content)
+        if len(content) < SMALL_BODY_BYTES:
+            return cls.parse(content)
+        if len(content) < _LARGE_BODY_BYTES:
+            return await asyncio.to_thread(cls.parse, content)
+        return await asyncio.wrap_future(_LARGE_BODY_THREAD.submit(cls._parse_and_rest, content))
+
+    @classmethod
+    def _parse_and_rest(cls, content: bytes) -> Self:
+        started = time.thread_time()
+        try:
+            return cls.parse(content)
+        finally:
+            time.sleep((time.thread_time() - started) / 4)
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

@@ -13,16 +13,17 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.pacer import Pacer
 from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 PAGE_PREFIX = "/page/"
 """The web page's files, and the facts that it polls, are under this path."""
+PROBE_PATHS = ("/health", "/ready", "/status", "/metrics")
+"""Probes and scrapers call these many times a minute, so they are not logged."""
 
 _KEY = "hotseat.record"
-# Probes and scrapers call these many times a minute, so they are not logged.
-_POLLED_PATHS = ("/health", "/ready", "/status", "/metrics")
 HUNG_UP = 499
 """This is nginx's status for a client that left before it had an answer."""
 
@@ -46,6 +47,7 @@ class RequestRecord:
     """These go into the request's log line."""
     error_status: int | None = None
     """The status of the error that ended it, even if a stream had sent 200 by then."""
+    pacer: Pacer | None = None
 
     @property
     def has_key(self) -> bool:
@@ -55,6 +57,11 @@ class RequestRecord:
     def client(self) -> str:
         """Who sent the request, so that clients can take turns: the digest of its valid key, or else its address."""
         return self.key.hex() if self.key is not None else self.address
+
+    async def pace(self) -> None:
+        """Call this after a wait that many requests may end together. It waits if the event loop is busy."""
+        if self.pacer is not None:
+            await self.pacer.wait(self.client)
 
     def note_error(self, error: ApiError) -> None:
         self.error_status = error.status
@@ -80,7 +87,7 @@ class LogRequests:
         self, app: ASGIApp, settings: Callable[[], ServerSettings], polled_paths: Collection[str] = ()
     ) -> None:
         self._app = app
-        self._polled_paths = frozenset((*_POLLED_PATHS, *polled_paths))
+        self._polled_paths = frozenset((*PROBE_PATHS, *polled_paths))
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,12 +10,11 @@ from fastapi.routing import iter_route_contexts
 from prometheus_client.core import CounterMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hotseat_server.http.record import HUNG_UP, RequestRecord
+from hotseat_server.http.record import HUNG_UP, PROBE_PATHS, RequestRecord
 
 MAX_REMEMBERED = 8
 """Series are kept for this many of the latest revisions, and for as many of the latest model names."""
 
-_PROBE_PATHS = ("/health", "/ready", "/status", "/metrics")
 _UNMATCHED_ROUTE = "unmatched"
 _SEVERAL_ADAPTERS = "(several)"
 # rate() cannot see a series' first sample, so the routes that run the model start at 0 for these statuses.
@@ -82,7 +81,7 @@ class CountResponses:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record, status, is_complete = RequestRecord.of(scope), HUNG_UP, False
         # Probes and a browser's preflight requests succeed whatever the model does, and would dilute the error rate.
-        if record.path in _PROBE_PATHS or scope["method"] == "OPTIONS":
+        if record.path in PROBE_PATHS or scope["method"] == "OPTIONS":
             return await self._app(scope, receive, send)
 
         async def watch(message: Message) -> None:

@@ -1,6 +1,8 @@
 // Requests to the server that this page came from.
 
 const ROOT = new URL("..", import.meta.url);
+// The second header tells the server that the request is its own page's, where a proxy hides the page's host.
+const POST_HEADERS = { "content-type": "application/json", "x-hotseat-page": "1" };
 
 export class ApiError extends Error {
   constructor(message, { status, code } = {}) {
@@ -40,7 +42,7 @@ export class Api {
     // A header holds bytes, and the server compares them with the key's UTF-8 bytes.
     const key = String.fromCharCode(...new TextEncoder().encode(this.key));
     // Authorization is left to a proxy that has its own login.
-    const headers = { ...(key && { "x-api-key": key }), ...(body && { "content-type": "application/json" }) };
+    const headers = { ...(key && { "x-api-key": key }), ...(body && POST_HEADERS) };
     const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal, cache: "no-store" };
     const response = await fetch(new URL(path, ROOT), options).catch(() => {
       throw new ApiError("The server cannot be reached.");
