@@ -58,7 +58,7 @@ def test_a_batch_outlives_its_engine_and_is_resumed_after_a_kill(tiny, tmp_path)
         (standby,) = psutil.Process(batch.pid).children()
         (engine,) = standby.children()
         engine.kill()
-        wait_for(lambda: "Retrying" in log.read_text())
+        wait_for(lambda: "Serving the last good revision" in log.read_text())
         metrics = httpx.get(re.search(r"Metrics: (\S+)", log.read_text())[1], trust_env=False).text
         before = count_lines(output)
         wait_for(lambda: count_lines(output) > before + 10)

@@ -203,6 +203,7 @@ def test_retry_after_sets_the_pause(as_date, monkeypatch):
         (None, "has answered no request for 0.05 s"),
         ((503, {"error": {"message": "No model."}}), "status 503: No model."),
         ((500, b""), "status 500"),
+        ((500, {"error": {"message": "It died.", "code": "engine_died_twice"}}), "status 500: It died."),
         ((429, {}), "status 429"),
         ((401, {}), "Give a valid key"),
         ((404, b"no such page"), "Check that --server"),
@@ -226,6 +227,29 @@ def test_a_500_that_only_one_request_gets_is_its_result():
     assert batch(lambda call: (500, b"Oops") if b"After c" in call.body else echo(call))[0] == 3
     (error,) = (each["error"] for each in results(OUT.read_bytes()) if each["error"])
     assert error == {"code": "server_error", "message": "Line 3: Oops", "line": 3}
+
+
+def died_twice(status):
+    return status, {"error": {"message": "It died twice.", "code": "engine_died_twice"}}
+
+
+def test_only_a_request_that_kills_two_engines_while_it_runs_alone_gets_an_error_line():
+    """At first the server blames the innocent `b`, and `d` dies in a crowd."""
+    first_answers, running, company = {"b": died_twice(500), "d": died_twice(503)}, [], []
+
+    def answer(call):
+        running.append(name := json.loads(call.body)["prompt"].removeprefix("After ")[0])
+        time.sleep(0.02)
+        company.append((name, len(running)))
+        running.remove(name)
+        return died_twice(500) if name == "c" else first_answers.pop(name, None) or echo(call)
+
+    code, sent = batch(answer, "--max-concurrency", 4)
+    assert (code, sent.count("After c comes"), sorted(choices(OUT.read_bytes()))) == (3, 2, list("abde"))
+    assert [dict(company)[name] for name in "bcd"] == [1, 1, 1]
+    (error,) = (each["error"] for each in results(OUT.read_bytes()) if each["error"])
+    assert error == {"code": "engine_died_twice", "message": "Line 3: It died twice.", "line": 3}
+    assert batch(echo, "--resume") == (3, [])
 
 
 def test_a_server_that_is_full_of_our_requests_is_not_given_up():

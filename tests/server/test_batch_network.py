@@ -132,6 +132,35 @@ def test_a_request_that_gets_silence_is_sent_again(caplog):
     assert "Retrying after timed out." in caplog.text
 
 
+def test_a_server_that_accepts_and_never_answers_stops_the_batch(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert batch(url, "--request-timeout", "50ms", "--retry-timeout", "50ms") == 1
+    assert "has answered no request for 0.05 s: timed out." in capsys.readouterr().err
+
+
+def test_a_download_that_stalls_midway_fails(monkeypatch, capsys):
+    monkeypatch.setattr(urls, "_TIMEOUT_SECONDS", 0.5)
+    ended = threading.Event()
+
+    def stall(call):
+        call.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\n{")
+        ended.wait(60)
+
+    with faulty(stall) as url:
+        code = batch(url, source=f"{url}/in")
+        ended.set()
+    assert (code, capsys.readouterr().err.endswith("timed out.\n")) == (1, True)
+
+
+def test_an_upload_that_nobody_reads_fails(monkeypatch, capsys):
+    monkeypatch.setattr(urls, "_TIMEOUT_SECONDS", 0.05)
+    more_than_a_socket_holds = {"choices": [{"text": "a" * 8_000_000}]}
+    with socket.create_server(("127.0.0.1", 0)) as silent, faulty(lambda call: (200, more_than_a_socket_holds)) as url:
+        assert batch(url, output=f"http://127.0.0.1:{silent.getsockname()[1]}/out") == 1
+    assert "/out failed: timed out. --resume tries the upload again" in capsys.readouterr().err
+
+
 def test_a_refused_connection_is_named_for_a_host_with_several_addresses(capsys, closed_port):
     url = f"http://localhost:{closed_port}"
     assert batch(url) == batch(url, source=f"{url}/in?sig=SECRET") == 1

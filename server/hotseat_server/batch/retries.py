@@ -13,6 +13,7 @@ from hotseat_server.batch.answers import Answer, Send, Unreachable
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.requests import CHAT, COMPLETIONS, BatchRequest
+from hotseat_server.generation.rerun import DIED_TWICE
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +29,28 @@ class Retries:
     def __init__(self, send: Send, *, server_name: str, timeout: float, tally: Tally) -> None:
         self._send, self._name, self._timeout, self._tally = send, server_name, timeout, tally
         self._in_flight: set[asyncio.Future[None]] = set()
+        # A suspect holds this while it runs alone. Every other try passes through it.
+        self._alone = asyncio.Lock()
         self._was_reached = False
         self._failing_since: float | None = None
         self._warned = -math.inf
 
     async def answer(self, request: BatchRequest) -> Answer:
         """Raises BatchError if the batch should stop and leave the remaining requests for --resume."""
-        ambiguous_tries, fails_alone = 0, False
+        ambiguous_tries, fails_alone, is_suspect = 0, False, False
         for tries in itertools.count():
             retry_after = 0.0
             try:
-                answer = await self._try(request.url, request.body)
-                if self._is_final(answer) or (fails_alone and answer.status in _AMBIGUOUS_STATUSES):
+                if is_suspect:
+                    answer, kills_engines = await self._try_alone(request)
+                else:
+                    answer, kills_engines = await self._try(request.url, request.body), False
+                is_suspect |= _has_died_twice(answer)
+                if kills_engines or self._is_final(answer) or (fails_alone and answer.status in _AMBIGUOUS_STATUSES):
                     break
                 ambiguous_tries = ambiguous_tries + 1 if answer.status in _AMBIGUOUS_STATUSES else 0
                 # A request that fails alone gets one more try, since the server may have only just recovered.
-                fails_alone = ambiguous_tries >= _MAX_AMBIGUOUS_TRIES - 1 and await self._answers_others(request)
+                fails_alone = ambiguous_tries >= _MAX_AMBIGUOUS_TRIES - 1 and await _answers_others(request, self._try)
                 problem, retry_after = f"status {answer.status}: {answer.message}", _retry_after(answer)
             except Unreachable as error:
                 if not self._was_reached:
@@ -58,6 +65,24 @@ class Retries:
         return answer
 
     async def _try(self, url: str, body: bytes) -> Answer:
+        async with self._alone:
+            pass
+        return await self._send_now(url, body)
+
+    async def _try_alone(self, request: BatchRequest) -> tuple[Answer, bool]:
+        """The answer, and whether it proves that the request kills engines.
+
+        The server's blame is no proof while other requests run, since each of two others may have killed one engine.
+        """
+        async with self._alone:
+            if self._in_flight:
+                await asyncio.wait(self._in_flight)
+            # An engine that dies on every request is an outage.
+            was_healthy = await _answers_others(request, self._send_now)
+            answer = await self._send_now(request.url, request.body)
+        return answer, was_healthy and answer.status == 500 and _has_died_twice(answer)
+
+    async def _send_now(self, url: str, body: bytes) -> Answer:
         ended = asyncio.get_running_loop().create_future()
         self._in_flight.add(ended)
         try:
@@ -85,15 +110,6 @@ class Retries:
             raise BatchError(f"{said} Check that --server is the address of an OpenAI API.")
         return True
 
-    async def _answers_others(self, request: BatchRequest) -> bool:
-        """Whether the same route and model can answer a minimal request."""
-        smallest = {
-            CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
-            COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
-        }.get(request.url, {"input": "Hi"})
-        probe = json.dumps({"model": json.loads(request.body).get("model"), **smallest}).encode()
-        return (await self._try(request.url, probe)).status == 200
-
     async def _note_failure(self, problem: str) -> None:
         now = time.monotonic()
         since = self._failing_since = self._failing_since or now
@@ -106,6 +122,20 @@ class Retries:
         elif now - self._warned >= _WARNING_SECONDS:
             self._warned = now
             logger.warning("Retrying after %s.", problem)
+
+
+async def _answers_others(request: BatchRequest, send: Send) -> bool:
+    """Whether the same route and model can answer a minimal request."""
+    smallest = {
+        CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+        COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+    }.get(request.url, {"input": "Hi"})
+    probe = json.dumps({"model": json.loads(request.body).get("model"), **smallest}).encode()
+    return (await send(request.url, probe)).status == 200
+
+
+def _has_died_twice(answer: Answer) -> bool:
+    return answer.error.get("code") == DIED_TWICE
 
 
 def _retry_after(answer: Answer) -> float:
