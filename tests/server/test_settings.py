@@ -5,11 +5,14 @@ import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import pytest
 import torch
 import transformers
 
+from hotseat_server.generation.admission import THREADS
 from tests.support.models import EOS, saying
 from tests.support.server import Server, manifest, wait_for
 
@@ -166,6 +169,19 @@ def test_a_slow_template_or_grammar_does_not_stall_others_and_a_deep_one_kills_n
             answered += small.complete(max_tokens=1).status_code == 200
     assert (slow.result().index, answered > 2, grammar.result().status_code in (200, 400)) == (0, True, True)
     assert (small.workers(), small.complete().status_code) == ([engine], 200)
+
+
+def test_templates_that_loop_for_ever_leave_other_routes_alone_and_end_with_their_clients(small):
+    small.configure(trustRequestChatTemplate=True)
+    template = "{% set all = range(99999) %}" + "{% for a in all %}" * 3 + "{% endfor %}" * 3
+    body = json.dumps({"messages": HELLO, "chat_template": template})
+    with ExitStack() as clients:
+        for path in ["/v1/chat/completions", "/tokenize"] * THREADS:
+            client = clients.enter_context(closing(HTTPConnection(small.url.removeprefix("http://"))))
+            client.request("POST", path, body)
+        wait_for(lambda: small.metric("vllm:num_requests_waiting") >= THREADS)
+        assert (small.complete(max_tokens=1).status_code, small.http.get("/ready").status_code) == (200, 200)
+    assert chat(small, max_tokens=1).index == 0
 
 
 def test_a_root_path_may_be_the_start_of_a_route(small):

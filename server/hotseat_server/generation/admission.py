@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from hotseat_server.generation.request import MAX_SEQUENCES
+from hotseat_server.generation.template_threads import TemplateThreads
 from hotseat_server.http.errors import ApiError
 
 T = TypeVar("T")
 
-# With this many, a few slow templates or long texts still leave other requests a thread. Each thread keeps half a
+# With this many, a few long texts still leave other requests a thread. Each thread keeps half a
 # megabyte of caches.
 THREADS = 8
 
@@ -51,10 +52,12 @@ class WorkerThreads:
     def __init__(self) -> None:
         self._large = asyncio.Semaphore(2)
         self._waiting_bytes = 0
+        self._templates = TemplateThreads()
 
-    async def run(self, size_bytes: int, work: Callable[[], T]) -> T:
+    async def run(self, size_bytes: int, work: Callable[[], T], *, has_template: bool = False) -> T:
+        on_thread = self._templates.run if has_template else asyncio.to_thread
         if size_bytes < _LARGE_BYTES:
-            return await asyncio.to_thread(work)
+            return await on_thread(work)
         if self._waiting_bytes > _MAX_LARGE_BYTES:
             raise _queue_full(f"{self._waiting_bytes >> 20} MiB of large requests are waiting")
         self._waiting_bytes += size_bytes
@@ -63,7 +66,7 @@ class WorkerThreads:
         finally:
             self._waiting_bytes -= size_bytes
         # A thread cannot be stopped, so it holds the semaphore until it ends, even if its client hangs up.
-        running = asyncio.ensure_future(asyncio.to_thread(work))
+        running = asyncio.ensure_future(on_thread(work))
         running.add_done_callback(self._release)
         return await asyncio.shield(running)
 

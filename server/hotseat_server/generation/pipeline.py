@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from typing import TypeVar
 
+from hotseat_server.chat.messages import Conversation
 from hotseat_server.generation.admission import AdmissionQueue, WorkerThreads
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.grammar_compiler import GrammarCompiler
@@ -88,7 +89,9 @@ class Pipeline:
         with model.engine.adapters.using(keys):
             with self.metrics.preparing(model):
                 prompts = await self.threads.run(
-                    request.size_bytes, lambda: build_prompts(request, model, adapter_names, grammar)
+                    request.size_bytes,
+                    lambda: build_prompts(request, model, adapter_names, grammar),
+                    has_template=isinstance(request.inputs[0], Conversation),
                 )
                 await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
             timer = self.start_timer(binding, record)

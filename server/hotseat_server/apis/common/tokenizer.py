@@ -18,12 +18,14 @@ class TokenizerBody(Body):
     model: str | None = None
 
 
-def on_tokenizer(pipeline: Pipeline, body: TokenizerBody, work: Callable[[LoadedModel], Json]) -> Response:
+def on_tokenizer(
+    pipeline: Pipeline, body: TokenizerBody, work: Callable[[LoadedModel], Json], *, has_template: bool = False
+) -> Response:
     """Runs `work` on a thread, with the model that the body names, and answers with its result."""
 
     async def answer() -> AsyncGenerator[Json, None]:
         async with pipeline.host.acquire(body.model) as (model, _):
-            result = await pipeline.threads.run(body.size, lambda: work(model))
+            result = await pipeline.threads.run(body.size, lambda: work(model), has_template=has_template)
         yield result
 
     return Reply(answer())

@@ -46,7 +46,7 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
                 answer["token_strs"] = list(map(model.tokenizer.backend.id_to_token, tokens))
             return answer
 
-        return on_tokenizer(pipeline, body, work)
+        return on_tokenizer(pipeline, body, work, has_template=bool(body.messages))
 
     @router.post("/detokenize", openapi_extra=DetokenizeRequest.openapi())
     async def detokenize(request: Request) -> Response:
