@@ -12,7 +12,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotseat_engine.api.request import Delta, Sample, Stats
+from hotseat_engine.api.request import Delta, Sample
 from hotseat_engine.process.client import EngineGone
 from hotseat_server.apis.app import make_app
 from hotseat_server.apis.dialects import DIALECTS
@@ -53,11 +53,12 @@ class MortalEngine(FakeEngine):
         await self._step(PREFILL_SECONDS)
         if bytes(first[-6:]) == b"poison":
             self.die()
-        for count in range(1, (params.max_tokens or 1) + 1):
+        lengths = [1 if bytes(tokens[-5:]) == b"short" else params.max_tokens or 1 for tokens, _ in prompts]
+        for count in range(1, max(lengths) + 1):
             await self._step(TOKEN_SECONDS)
-            reason = "length" if count == (params.max_tokens or 1) else None
             vector = bytes(4 * self.prepared.config.hidden_size) if self.prepared.config.pooling else None
-            for index in range(len(prompts)):
+            for index in [index for index, length in enumerate(lengths) if count <= length]:
+                reason = "length" if count == lengths[index] else None
                 sample = Sample(ord(letter), -1.0, [(ord(letter), -1.0), (ord("z"), -9.0)])
                 yield index, Delta(index, sample, letter, reason, 0, embedding=vector)
 
@@ -67,7 +68,7 @@ class MortalEngine(FakeEngine):
             await asyncio.wait([self._ended])
         if self.gone is not None:
             raise EngineGone(self.gone, self._has_died)
-        self.stats = Stats()
+        self.stats.generated_tokens += 1
 
 
 class MortalLoader(FakeLoader):
@@ -200,6 +201,14 @@ def test_a_second_run_counts_once_and_the_log_names_it(rig, caplog):
     assert {"rerun=true", "completion_tokens=20", "finish_reason=length", "held_seconds=2.0"} <= set(line.split())
 
 
+def test_a_choice_that_had_finished_before_the_death_counts_once(rig):
+    request = rig.send(prompt=["short", "Hi"])
+    rig.advance(2)
+    assert rig.metric("vllm:request_success_total") == 1
+    rig.kill_after(0)
+    assert (rig.wait(request).json()["usage"]["completion_tokens"], rig.metric("vllm:request_success_total")) == (21, 2)
+
+
 def test_after_a_switch_the_new_revision_gives_the_whole_answer(rig):
     request, old = rig.send(max_tokens=100), rig.engine
     rig.serve(B)
@@ -238,6 +247,7 @@ def test_the_wait_for_the_next_engine_ends_at_the_hold_timeout(idle):
     assert not request.done()
     idle.advance(2)
     assert error(request.result()) == (503, "model_unavailable")
+    assert "The engine died, and no other was ready within 30 s." in request.result().text
     assert idle.metric("vllm:request_success_total", finished_reason="abort") == 1
 
 

@@ -12,8 +12,7 @@ from hotseat_server.http.errors import ApiError
 
 T = TypeVar("T")
 
-# With this many, a few long texts still leave other requests a thread. Each thread keeps half a
-# megabyte of caches.
+# With this many, a few long texts still leave other requests a thread. Each thread keeps half a megabyte of caches.
 THREADS = 8
 
 _LARGE_BYTES = 200_000

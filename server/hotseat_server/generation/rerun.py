@@ -102,9 +102,9 @@ class _Turns:
 
     async def _end_turns(self, engine: EngineHandle) -> None:
         await asyncio.sleep(_TURNS_SECONDS)
-        # The request whose turn it is may have frozen the engine, so the others wait until a step shows that it runs.
-        stats = engine.stats
-        while self._waiting and engine.stats is stats:  # noqa: ASYNC110
+        # The request whose turn it is may have frozen the engine, so the others wait until that makes progress.
+        before = _tokens_done(engine)
+        while self._waiting and _tokens_done(engine) == before:  # noqa: ASYNC110
             await asyncio.sleep(_STEP_POLL_SECONDS)
         for turn in list(self._waiting):
             self._start(turn)
@@ -165,6 +165,10 @@ class Rerunner:
                             raise _died_twice(error, is_blamed=len(turns.started) == 1) from None
                         raise
                     return
+
+
+def _tokens_done(engine: EngineHandle) -> int:
+    return engine.stats.prompt_tokens + engine.stats.generated_tokens
 
 
 def _died_twice(error: EngineGone, *, is_blamed: bool) -> ApiError:

@@ -111,7 +111,12 @@ class Gate:
             # The request may have been handed over to another gate, which must not bind it now.
             outcome.cancel()
         if outcome.cancelled():
-            raise unavailable(f"The model is being switched, and was not ready within {timeout:g} s.")
+            why = (
+                "The model is being switched, and was not"
+                if held_since is None
+                else "The engine died, and no other was"
+            )
+            raise unavailable(f"{why} ready within {timeout:g} s.")
         if isinstance(result := outcome.result(), str):
             raise unavailable(result)
         return result
