@@ -15,12 +15,15 @@ from typing import Literal
 from llguidance import LLMatcher, gbnf_to_lark, grammar_from
 
 from hotseat_engine.api.errors import RequestError
+from hotseat_engine.lifetime import resume_when_orphaned
 
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
 
 _MEMORY_BYTES = 1 << 30
 # This is at most half of an engine thread's stack on Linux, so a grammar that would overflow that one fails here.
 _STACK_BYTES = 1 << 20
+# The server ends this program much sooner, unless the server has been killed.
+_CPU_SECONDS = 60
 
 
 def translate(kind: Kind, text: str) -> str:
@@ -52,6 +55,8 @@ def _from_gbnf(text: str) -> list[str]:
 
 
 def main() -> None:
+    resume_when_orphaned()
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
         resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))

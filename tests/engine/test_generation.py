@@ -173,6 +173,18 @@ def test_a_slow_grammar_delays_only_its_own_request(llm, monkeypatch):
     assert "".join(delta.text for delta in slow) == "ab"
 
 
+def test_a_mask_that_never_comes_fails_its_request(llm, monkeypatch):
+    may_go = threading.Event()
+    monkeypatch.setattr(Matchers, "compile", lambda *arguments: may_go.wait(60))
+    monkeypatch.setattr("hotseat_engine.decoding.generation._MAX_MASK_SECONDS", 0.05)
+    try:
+        with pytest.raises(RequestError, match=r"The grammar gave no next token within 0\.05 s"):
+            run(llm, grammar=translate("regex", "ab"))
+    finally:
+        may_go.set()
+    assert llm.stats().waiting == 0
+
+
 def test_no_request_changes_the_output_of_another(llm):
     kinds = [
         {},

@@ -15,7 +15,6 @@ from hotseat_engine import LLM, ModelError
 from hotseat_engine.distributed import framing
 from hotseat_engine.execution import messages, worker_rank
 from hotseat_engine.process.client import EngineGone
-from hotseat_engine.process.launcher import Launcher
 from hotseat_engine.spec.prepared import no_progress
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.gpu_path import as_on_a_gpu
@@ -24,13 +23,6 @@ from tests.support.quantized import SHAPE, write_quantized
 
 PROMPTS = [list(b"A longer prompt, which is read in chunks"), [7], [258, 0, 130]]
 SETTINGS = {"max_num_batched_tokens": 24, "dtype": "float32"}
-
-
-@pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    launcher = Launcher(cache_folder=tmp_path_factory.mktemp("cache"))
-    yield launcher
-    launcher.close()
 
 
 def assert_same(found, expected):
@@ -93,6 +85,9 @@ def test_the_library_shards_adapters_with_the_model_under_async_scheduling(tiny,
             llm.load_adapter("lora", write_lora(tmp_path / "lora", tiny))
             llm.load_adapter("soft", write_soft_prompt(tmp_path / "soft"))
             found.append(llm.generate(PROMPTS, [replace(greedy(8), adapter=name) for name in ("lora", "soft", None)]))
+            # Closing must not wait for a rank that is stopped.
+            for rank in set(psutil.Process().children()) - set(before):
+                rank.suspend()
     assert_same([each.samples for each in found[0]], found[1])
     assert psutil.Process().children() == before
 

@@ -63,7 +63,7 @@ def torchrun(host, index, path):
                     each.kill()
 
 
-def test_two_hosts_give_one_processs_tokens_recover_from_a_dead_rank_and_switch(hosts, tiny, other_tiny, tmp_path):
+def test_two_hosts_give_one_processs_tokens_recover_from_a_lost_rank_and_switch(hosts, tiny, other_tiny, tmp_path):
     def ask(route, body=None):
         data = ["--json", json.dumps(body)] if body else []
         command = [*hosts[0], "curl", "--noproxy", "*", "-sfm", "120", f"http://127.0.0.1:8000/{route}", *data]
@@ -80,7 +80,7 @@ def test_two_hosts_give_one_processs_tokens_recover_from_a_dead_rank_and_switch(
         ]
 
     path = tmp_path / "chat.yaml"
-    path.write_text(manifest(tiny, engine=ENGINE))
+    path.write_text(manifest(tiny, engine=ENGINE, server={"stepTimeout": 10}))
     with torchrun(hosts[0], 0, path), torchrun(hosts[1], 1, path) as second:
         assert_serves(tiny)
         (waiting,) = second.children()
@@ -88,6 +88,11 @@ def test_two_hosts_give_one_processs_tokens_recover_from_a_dead_rank_and_switch(
         rank.send_signal(signal.SIGKILL)
         wait_for(lambda: [each for each in waiting.children() if each != rank])
         assert_serves(tiny)
+        (rank,) = waiting.children()
+        rank.suspend()
+        # The request waits until rank 0 has been ended, and is then run again.
+        assert_serves(tiny)
+        wait_for(lambda: not rank.is_running())
         path.write_text(manifest(other_tiny, engine=ENGINE))
         assert_serves(other_tiny)
         wait_for(lambda: len(waiting.children()) == 1)

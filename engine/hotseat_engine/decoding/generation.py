@@ -26,6 +26,8 @@ _REWINDS_PER_TOKEN = 16
 # A step waits this long for the masks of grammars. A request whose mask takes longer sits the step out.
 _MASK_SECONDS = 0.005
 _IDLE_SECONDS = 0.02
+# A request fails when it has waited this long for one mask.
+_MAX_MASK_SECONDS = 120
 
 
 class Generation:
@@ -193,7 +195,11 @@ def await_masks(generations: Iterable[Generation], is_idle: bool) -> list[Delta]
     failures = []
     for mask, generation in masks.items():
         generation.sequence.paused = not mask.done()
-        if not generation.sequence.paused and (error := mask.exception()):
+        if generation.sequence.paused:
+            if generation.matcher is not None and generation.matcher.waiting.tick() > _MAX_MASK_SECONDS:
+                problem = RequestError(f"The grammar gave no next token within {_MAX_MASK_SECONDS} s.", "grammar")
+                failures.append(generation.fail(problem))
+        elif error := mask.exception():
             problem = RequestError(f"The grammar cannot be followed: {one_line(error)}.", "grammar")
             failures.append(generation.fail(problem))
     return failures

@@ -1,5 +1,6 @@
 """Runs each job in a new worker process, which the standby forks."""
 
+import asyncio
 import contextlib
 import functools
 import signal
@@ -19,6 +20,7 @@ from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.client import EngineClient
 from hotseat_engine.process.connection import WorkerConnection
 from hotseat_engine.process.environment import Environment
+from hotseat_engine.process.holds import CacheHolds
 from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.process.watchdog import Limits, load_limits, prepare_limits, step_limits
 from hotseat_engine.spec.prepared import OnProgress, Prepared
@@ -42,6 +44,7 @@ class Launcher:
         self._workers: weakref.WeakSet[WorkerConnection] = weakref.WeakSet()
         self._cache_folder = str(cache_folder) if cache_folder else None
         self._cache = WeightCache(cache_folder)
+        self._holds = CacheHolds(self._cache)
         self._environment = Environment(self._cache.kernels)
         self._require_gpu = require_gpu
         self._memory_limit = memory_limit
@@ -62,7 +65,7 @@ class Launcher:
             answer = await _await_answer(worker, on_progress)
             assert isinstance(answer, messages.ModelPrepared)
             if self._is_cached(revision.model.source) and answer.prepared.commit:
-                self._cache.hold(revision.model.source, answer.prepared.commit)
+                await self._holds.hold(revision.model.source, answer.prepared.commit)
             return answer.prepared
         finally:
             await worker.end()
@@ -81,7 +84,7 @@ class Launcher:
             fetch=fetch,
         )
         with contextlib.ExitStack() as undo:
-            file = undo.enter_context(tempfile.TemporaryFile())
+            file = undo.enter_context(await asyncio.to_thread(tempfile.TemporaryFile))
             worker = await self._fork(prepare_limits)
             try:
                 worker.send(job, file)
@@ -98,11 +101,7 @@ class Launcher:
         for revision in revisions:
             commits.append((revision.model.source, revision.commit))
             commits += [(each.source, revision.adapter_commits.get(each.name)) for each in revision.adapters]
-        # If the cache cannot be written, the next download says so.
-        with contextlib.suppress(OSError):
-            self._cache.hold_only(
-                [(source, commit) for source, commit in commits if commit and self._is_cached(source)]
-            )
+        self._holds.hold_only([(source, commit) for source, commit in commits if commit and self._is_cached(source)])
 
     async def load(self, prepared: Prepared, on_progress: OnProgress) -> EngineClient:
         """Starts an engine, and returns when it has loaded the model and warmed up."""
@@ -125,6 +124,7 @@ class Launcher:
         self._standby.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._standby.wait(_STANDBY_EXIT_SECONDS)
+        self._holds.close()
         self._environment.close()
 
     def _is_cached(self, source: str) -> bool:

@@ -26,6 +26,7 @@ from hotseat_engine.loading.prepare import prepare
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.process import messages
 from hotseat_engine.spec.prepared import Prepared
+from hotseat_engine.stopwatch import Stopwatch
 from hotseat_spec.assignment import Revision
 from hotseat_spec.logs import escape_logs
 from hotseat_spec.settings import AdapterSettings
@@ -35,6 +36,8 @@ logger = logging.getLogger(__name__)
 _PROGRESS_INTERVAL_SECONDS = 0.1
 # The longest that messages are read between two steps, so that a flood of requests cannot stall the running ones.
 _MAX_RECEIVE_SECONDS = 0.05
+# Steps compute nothing while all requests wait for their grammars, but the engine gives up on those sooner than this.
+_MAX_EMPTY_STEPS_SECONDS = 300
 
 _DECODER: msgspec.msgpack.Decoder[messages.ToWorker] = msgspec.msgpack.Decoder(messages.ToWorker)
 
@@ -159,12 +162,19 @@ def _run_engine(prepared: Prepared, channel: _Channel) -> None:
 
 def _serve_loop(engine: Engine | Embedder, channel: _Channel) -> None:
     """Takes the messages that have arrived, runs a step, and sends its output. An idle engine waits for a message."""
+    since_progress = Stopwatch()
     while True:
         refused = _handle_message(channel, engine) if engine.idle else []
         deadline = time.monotonic() + _MAX_RECEIVE_SECONDS
         while channel.has_message() and time.monotonic() < deadline:
             refused += _handle_message(channel, engine)
-        channel.send(messages.StepOutput(refused + engine.step(), engine.stats()))
+        output = messages.StepOutput(refused + engine.step(), engine.stats())
+        channel.send(output)
+        # The server's watchdog takes every step for progress, so only the engine can notice that they achieve nothing.
+        if output.deltas or output.stats.step_tokens or engine.idle:
+            since_progress.reset()
+        elif since_progress.tick() > _MAX_EMPTY_STEPS_SECONDS:
+            raise ModelError("Timeout", f"The engine advanced none of its requests in {_MAX_EMPTY_STEPS_SECONDS} s.")
 
 
 def _handle_message(channel: _Channel, engine: Engine | Embedder) -> list[Delta]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import signal
 import sys
 from collections import OrderedDict
 
@@ -57,6 +58,9 @@ async def _compile(guide: Guide) -> tuple[str | None, str | None]:
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
+    if process.returncode == -signal.SIGKILL:
+        # The program's own limits end it by other signals, so this is no verdict on the grammar, and is not cached.
+        raise ApiError(503, f"The process that compiled {guide.param} was killed, most likely because memory ran out.")
     if process.returncode != 0:
         return None, "it is too large or too deeply nested to compile"
     grammar, problem = json.loads(answer)

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from hotseat_engine.grammars import explain
+from hotseat_engine.stopwatch import Stopwatch
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 
 _THREADS = 8
@@ -42,12 +43,16 @@ class Matcher:
         self._matcher: LLMatcher
         self.allowed: Future[NDArray[np.bool_]] = shared.compiling.submit(self._start, grammar)
         """Which tokens may come next. Its result raises if the grammar is invalid or too complex."""
+        self.waiting = Stopwatch()
+        """Times the wait for `allowed`."""
 
     def accept(self, token: int) -> None:
         self.allowed = self._shared.matching.submit(self._advance, [token], 0)
+        self.waiting.reset()
 
     def take_back(self, count: int) -> None:
         self.allowed = self._shared.matching.submit(self._advance, [], count)
+        self.waiting.reset()
 
     def _start(self, grammar: str) -> NDArray[np.bool_]:
         self._matcher = self._shared.compile(grammar)

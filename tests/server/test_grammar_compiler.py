@@ -1,0 +1,35 @@
+"""The grammar compiler's process, stopped or killed."""
+
+import asyncio
+import signal
+
+import pytest
+
+from hotseat_server.generation import grammar_compiler
+from hotseat_server.generation.guides import Guide
+from hotseat_server.http.errors import ApiError
+
+
+@pytest.mark.parametrize(("fault", "problem"), [(signal.SIGSTOP, "did not compile"), (signal.SIGKILL, "was killed")])
+def test_a_lost_compiler_fails_only_its_own_request_and_is_not_remembered(monkeypatch, fault, problem):
+    start, processes = asyncio.create_subprocess_exec, []
+
+    async def start_and_harm_the_first(*arguments, **options):
+        processes.append(process := await start(*arguments, **options))
+        if len(processes) == 1:
+            process.send_signal(fault)
+        is_stopped = len(processes) == 1 and fault == signal.SIGSTOP
+        monkeypatch.setattr(grammar_compiler, "_COMPILE_SECONDS", 0.1 if is_stopped else 90)
+        return process
+
+    async def ask_twice():
+        compiler, guide = grammar_compiler.GrammarCompiler(), Guide("regex", "ab", "guided_regex")
+        answers = await asyncio.gather(compiler.compile(guide), compiler.compile(guide), return_exceptions=True)
+        return *answers, await processes[0].wait()
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", start_and_harm_the_first)
+    monkeypatch.setattr(grammar_compiler, "_MAX_PROCESSES", 1)
+    failed, queued, exit_code = asyncio.run(asyncio.wait_for(ask_twice(), 90))
+    assert isinstance(failed, ApiError)
+    assert problem in str(failed)
+    assert (type(queued), exit_code) == (str, -signal.SIGKILL)
