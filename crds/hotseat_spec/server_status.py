@@ -38,7 +38,7 @@ class RevisionStatus(Record):
 
 class Progress(Record):
     step: str
-    """Downloading or Loading."""
+    """Downloading or Loading, or other words for a step that moves no bytes."""
     done_bytes: int
     total_bytes: int
 

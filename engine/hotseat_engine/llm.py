@@ -19,9 +19,11 @@ from hotseat_engine.api.request import Delta, FinishReason, Request, Sample, Sta
 from hotseat_engine.decoding.engine import Engine
 from hotseat_engine.embedding import vectors
 from hotseat_engine.embedding.embedder import Embedder
+from hotseat_engine.loading.formats.tensor_files import without_mapping
 from hotseat_engine.loading.machine import find_machine
 from hotseat_engine.loading.prepare import prepare
 from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.spec.stamps import check_unchanged
 from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
 
@@ -56,7 +58,13 @@ class LLM:
         spec = parse_spec({"model": {**model_settings, "source": os.fspath(model)}, "engine": settings})
         cache = WeightCache()
         prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
-        self._engine = Embedder(prepared) if prepared.config.pooling else Engine(prepared)
+        try:
+            # The server loads in a process that it can afford to lose to a SIGBUS, but this one is the caller's.
+            with without_mapping():
+                self._engine = Embedder(prepared) if prepared.config.pooling else Engine(prepared)
+        except ModelError:
+            check_unchanged(prepared.file_stamps)
+            raise
         self._prepared = self._engine.prepared
         cache.hold_only(())
         self._model = spec.model

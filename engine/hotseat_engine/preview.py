@@ -116,7 +116,7 @@ class Outlines:
             message = str(error)
             for folder, source in self._sources.items():
                 message = message.replace(str(folder), source.rstrip("/"))
-            raise type(error)(error.reason, message) from None
+            raise type(error)(error.reason, message, error.retry_after) from None
 
 
 def _has_header(file: Path) -> bool:

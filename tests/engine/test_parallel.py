@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from hotseat_engine import LLM, ModelError
 from hotseat_engine.distributed import framing
 from hotseat_engine.execution import messages, worker_rank
+from hotseat_engine.process import connection
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.spec.prepared import no_progress
 from tests.support.adapters import write_lora, write_soft_prompt
@@ -113,11 +114,22 @@ def test_a_dead_rank_fails_even_an_idle_engine_and_a_dead_engine_takes_its_ranks
 
 def test_a_worker_ranks_fault_is_the_engines(launcher, tmp_path):
     folder = write_tiny(tmp_path, shard_size="20KB")
-    sharded = prepared(folder, pipeline_parallel_size=2)
+    # With stamps, rank 0 would miss the file first.
+    sharded = replace(prepared(folder, pipeline_parallel_size=2), file_stamps={}, engine_files=[])
     max(folder.glob("*.safetensors")).unlink()
     with pytest.raises(ModelError, match="cannot be read") as raised:
         asyncio.run(launcher.load(sharded, no_progress))
     assert raised.value.reason == "BadWeights"
+
+
+def test_an_engine_that_dies_of_a_truncated_file_names_the_file(launcher, tmp_path, monkeypatch):
+    async def die(*arguments):
+        os.truncate(tmp_path / "model.safetensors", 100)
+        raise connection._exit_error(-signal.SIGBUS)
+
+    monkeypatch.setattr(connection.WorkerConnection, "receive", die)
+    with pytest.raises(ModelError, match=r"model\.safetensors changed during the load"):
+        asyncio.run(launcher.load(prepared(write_tiny(tmp_path)), no_progress))
 
 
 @pytest.mark.slow

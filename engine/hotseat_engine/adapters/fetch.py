@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from hotseat_engine.adapters.options import CONFIG_FILE, bad_adapter, read_options
-from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.prepare import fetch_remote
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.download import FetchJob, FileFilter
-from hotseat_engine.loading.sources.locate import is_s3, local_folder
+from hotseat_engine.loading.sources.locate import folder_error, is_s3, local_folder
 from hotseat_engine.spec.prepared import OnProgress, no_progress
 from hotseat_spec.settings import AdapterSettings
 
 _SAFETENSORS = "adapter_model.safetensors"
 _PICKLE = "adapter_model.bin"
+ADAPTER_FILES = (CONFIG_FILE, _SAFETENSORS, _PICKLE)
 
 
 class AdapterFileFilter(FileFilter):
@@ -66,6 +67,6 @@ def _local_adapter_folder(source: str) -> Path | None:
             raise ModelError("ModelNotFound", f"{folder} is not a folder that holds an {CONFIG_FILE}.")
     except PermissionError:
         raise ModelError("AccessDenied", f"The server's user may not read the folder {source}.") from None
-    except (OSError, RuntimeError) as error:  # such as too long a name, or ~ for a user that does not exist
-        raise ModelError("ModelNotFound", f"Its source cannot be a folder: {one_line(error)}.") from None
+    except OSError as error:
+        raise folder_error(source, error) from None
     return folder

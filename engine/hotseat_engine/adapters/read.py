@@ -7,17 +7,19 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from hotseat_engine.adapters.convert import convert
-from hotseat_engine.adapters.fetch import adapter_job, fetch_adapter, weights_file
+from hotseat_engine.adapters.fetch import ADAPTER_FILES, adapter_job, fetch_adapter, weights_file
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.adapters.loaded import SOFT_PROMPT
 from hotseat_engine.adapters.options import bad_adapter, read_options
 from hotseat_engine.adapters.size import loaded_bytes
 from hotseat_engine.api.errors import ModelError, size_text
 from hotseat_engine.loading.formats.checkpoint import StoredTensor
-from hotseat_engine.loading.formats.tensor_files import read_tensors
+from hotseat_engine.loading.formats.tensor_files import read_tensors, without_mapping
 from hotseat_engine.loading.machine import free_memory
 from hotseat_engine.loading.sources.cache import WeightCache
+from hotseat_engine.loading.sources.disk import explaining_disk_errors
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
+from hotseat_engine.spec.stamps import stamp, unchanged
 from hotseat_spec.settings import AdapterSettings
 
 # Each value is held in float32, and again while the converted file is written.
@@ -36,10 +38,13 @@ def read_adapter(
     try:
         check_takes_adapters(prepared)
         folder, commit = fetch_adapter(adapter, commit, adapter_job(allow_pickle, cache, on_progress))
-        options = read_options(folder)
-        stored = list(read_tensors(weights_file(folder, allow_pickle)))
-        _check_room_to_convert(stored, prepared)
-        tensors = convert(stored, options, prepared)
+        with explaining_disk_errors(f"The folder {folder}"):
+            stamps = {str(folder / name): stamp(folder / name) for name in ADAPTER_FILES}
+        with unchanged(stamps), without_mapping():
+            options = read_options(folder)
+            stored = list(read_tensors(weights_file(folder, allow_pickle)))
+            _check_room_to_convert(stored, prepared)
+            tensors = convert(stored, options, prepared)
     except ModelError as error:
         reason = "BadAdapter" if error.reason in ("BadConfig", "BadWeights", "UnsupportedModel") else error.reason
         raise ModelError(reason, f"The adapter {adapter.name} cannot be used. {error}", error.retry_after) from None

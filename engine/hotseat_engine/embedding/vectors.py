@@ -66,7 +66,8 @@ def vector_space(prepared: Prepared) -> str | None:
         return None
     tokens = Tokenizer(prepared.tokenizer, prepared.plan.max_model_len).encode_all(_PROBE)
     digest = hashlib.sha256(f"{pooling.mode} {pooling.normalize} {tokens}".encode())
-    for path, (size, _) in sorted(prepared.file_stamps.items()):
+    for path in sorted(prepared.weight_files):
+        size = Path(path).stat().st_size
         with Path(path).open("rb", buffering=0) as file:
             for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 file.seek(start)

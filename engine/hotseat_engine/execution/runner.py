@@ -22,6 +22,7 @@ from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_engine.spec.plan import MAX_SCORED_TOKENS, with_cache_room
 from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_engine.spec.stamps import check_unchanged, stamp_copies, unchanged
 from hotseat_kernels.interface import Sequences
 from hotseat_kernels.select import select_kernels
 
@@ -45,7 +46,11 @@ class Runner:
         # NCCL waits for the graphs that hold its kernels, and an error's traceback would keep them alive.
         group.users.callback(self.kernels.end_recordings)
         memory = GpuMemory(group.device) if plan.gpu_budget else None
-        self._model = self._load(Path(prepared.folder), on_progress)
+        # Another rank may be on a host that has its own copy of the weights, and nothing else.
+        stamps = stamp_copies(prepared.for_reloading().file_stamps) if group.shard.rank else prepared.file_stamps
+        check_unchanged(stamps)
+        with unchanged(stamps):
+            self._model = self._load(Path(prepared.folder), on_progress)
         self._adapters = LoadedAdapters(self.kernels, group.shard)
         self._recordings = Recordings(self.kernels, plan)
         with torch.inference_mode():

@@ -53,11 +53,23 @@ def with_pooling(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     )
 
 
-def _read_modules(folder: Path) -> Pooling:
+def module_files(folder: Path) -> list[Path]:
+    """The settings of the modules that modules.json lists, if it can be read."""
     try:
-        modules = msgspec.json.decode((folder / MODULES_FILE).read_bytes(), type=list[_PipelineModule])
+        return [folder / module.path / "config.json" for module in _modules(folder) if "\0" not in module.path]
+    except ModelError:
+        return []
+
+
+def _modules(folder: Path) -> list[_PipelineModule]:
+    try:
+        return msgspec.json.decode((folder / MODULES_FILE).read_bytes(), type=list[_PipelineModule])
     except (OSError, msgspec.DecodeError) as error:
         raise ModelError("BadConfig", f"{folder / MODULES_FILE} cannot be read: {one_line(error)}.") from None
+
+
+def _read_modules(folder: Path) -> Pooling:
+    modules = _modules(folder)
     kinds = [
         module.type.rpartition(".")[2] if module.type.startswith("sentence_transformers.") else module.type
         for module in modules

@@ -9,15 +9,17 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading import generation_config
 from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.model_config import read_config
+from hotseat_engine.loading.model_files import ModelFiles
 from hotseat_engine.loading.sources import hub
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.download import FetchJob, FileFilter
-from hotseat_engine.loading.sources.locate import check_folder, is_s3, local_folder
+from hotseat_engine.loading.sources.locate import check_folder, check_source, is_s3, local_folder
 from hotseat_engine.loading.tokenizer import read_tokenizer
 from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan, choose_dtype, make_plan
-from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress, stamp
+from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
+from hotseat_engine.spec.stamps import unchanged
 from hotseat_spec.settings import EngineSettings, ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,9 @@ def prepare(
         # A model that does not fit even in 16 bits is not worth downloading.
         plan_for(config_for(folder, model, engine), "float16", model, engine, machine)
 
+    # A mistake in either source is found before the other is downloaded.
+    for source in filter(None, (model.source, model.tokenizer)):
+        check_source(source)
     wanted = FileFilter(pickles=model.allow_pickle, code=model.trust_remote_code)
     job = FetchJob(wanted, check, cache or WeightCache(), on_progress)
     tokenizer_folder = None
@@ -47,6 +52,20 @@ def prepare(
         only_tokenizer = FetchJob(FileFilter(weights=False, code=wanted.code), cache=job.cache, report=on_progress)
         tokenizer_folder, _ = _fetch(model.tokenizer, None, None, only_tokenizer)
     folder, commit = _fetch(model.source, model.revision, commit, job)
+    files = ModelFiles(folder, tokenizer_folder, model, on_progress)
+    with unchanged(files.stamps):
+        return _read(folder, commit, tokenizer_folder, files, model, engine, machine)
+
+
+def _read(
+    folder: Path,
+    commit: str | None,
+    tokenizer_folder: Path | None,
+    files: ModelFiles,
+    model: ModelSettings,
+    engine: EngineSettings,
+    machine: Machine,
+) -> Prepared:
     checkpoint, weights = open_checkpoint(folder), CheckpointWeights(folder, config_for(folder, model, engine))
     config = weights.config
     plan = plan_for(config, weights.dtype, model, engine, machine)
@@ -59,7 +78,9 @@ def prepare(
     return Prepared(
         folder=str(folder),
         commit=commit,
-        file_stamps={str(file): stamp(file) for file in weights.files},
+        file_stamps=files.stamps,
+        weight_files=list(map(str, weights.files)),
+        engine_files=files.read_by_engine(config.native),
         config=config,
         tokenizer=tokenizer,
         eos_tokens=frozenset(token for token in eos if 0 <= token < config.vocab_size),

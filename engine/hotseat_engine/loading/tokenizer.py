@@ -1,5 +1,6 @@
 """Has `transformers` load a checkpoint's tokenizer and chat template, and makes plain data of them."""
 
+import os
 from pathlib import Path
 
 import jinja2
@@ -50,11 +51,18 @@ def read_tokenizer(
     return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
 
 
+def template_file(setting: str | None) -> Path | None:
+    """The file that model.chatTemplate names, unless it is a template itself."""
+    if setting is None or "{{" in setting or "{%" in setting:
+        return None
+    return Path(os.path.expanduser(setting))  # noqa: PTH111 (Path.expanduser raises for a user that does not exist)
+
+
 def _read_template(setting: str) -> str:
-    if "{{" in setting or "{%" in setting:
+    if (file := template_file(setting)) is None:
         return setting
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        return file.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         problem = f"model.chatTemplate is no Jinja template, and no file that can be read: {one_line(error)}."
         raise ModelError("BadTokenizer", problem) from None

@@ -165,4 +165,4 @@ def _unstacked_experts(weight: WeightSpec, tensors: Tensors) -> Iterator[tuple[s
 
 
 def _expert_rows(stacked: StoredTensor, expert: int, start: int, count: int) -> Tensor:
-    return stacked.view()[expert, start : start + count]
+    return stacked.view(index=expert)[start : start + count]

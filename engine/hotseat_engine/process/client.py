@@ -31,7 +31,7 @@ class EngineClient:
     """Comes from `Launcher.load`. Call `stop` even after the engine has died, to wait until its memory is free."""
 
     def __init__(self, worker: WorkerConnection, asked: Prepared, started: messages.EngineStarted) -> None:
-        self.asked = asked
+        self.asked = asked.for_reloading()
         """What `Launcher.load` was given. Pass it again to load another engine of the same model."""
         self.prepared = replace(asked, plan=started.plan)
         """The same, with the cache size and the context length that the device turned out to have room for."""

@@ -162,5 +162,8 @@ async def _read_exit_code(reader: asyncio.StreamReader, writer: asyncio.StreamWr
 def _exit_error(code: int | None) -> ModelError:
     if code == -signal.SIGKILL:
         return ModelError("Killed", "The engine's process was killed, most likely because memory ran out.")
+    if code == -signal.SIGBUS:
+        cause = "A file that it had mapped was truncated or could not be read, or /dev/shm is full."
+        return ModelError("EngineFailed", f"The engine's process ended with a bus error. {cause}")
     how = "" if code is None else f" ({signal.strsignal(-code)})" if code < 0 else f" with exit code {code}"
     return ModelError("EngineFailed", f"The engine's process ended unexpectedly{how}. The server's log may say why.")

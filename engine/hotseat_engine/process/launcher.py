@@ -24,6 +24,7 @@ from hotseat_engine.process.holds import CacheHolds
 from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.process.watchdog import Limits, load_limits, prepare_limits, step_limits
 from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_engine.spec.stamps import check_unchanged
 from hotseat_spec.assignment import Revision
 
 _STANDBY_EXIT_SECONDS = 10
@@ -112,8 +113,11 @@ class Launcher:
             assert isinstance(answer, messages.EngineStarted)
             worker.watchdog.limits = lambda: step_limits(prepared, self.step_timeout)
             return EngineClient(worker, prepared, answer)
-        except BaseException:
+        except BaseException as error:
             await worker.end()
+            if isinstance(error, ModelError) and error.reason != "Timeout":
+                # A rank that has mapped a file dies of SIGBUS when the file is truncated, and cannot say so itself.
+                await asyncio.to_thread(check_unchanged, prepared.file_stamps)
             raise
 
     def close(self) -> None:

@@ -2,41 +2,38 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.errors import ModelError, RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import check_length, check_tokens
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.plan import Plan, make_room_for_adapters
+from hotseat_engine.spec.stamps import Stamp, check_unchanged
 from hotseat_engine.tokenization.tokenizer import TokenizerData
 
 logger = logging.getLogger(__name__)
 
 OnProgress = Callable[[str, int, int], None]
-"""Called, from any thread, with the step (Downloading or Loading), its bytes so far and its bytes in all."""
+"""Called, from any thread, with the step (such as Downloading or Loading), its bytes so far and its bytes in all."""
 
 
 def no_progress(step: str, done: int, total: int) -> None:
     """For callers that show none."""
 
 
-def stamp(file: Path) -> tuple[int, int]:
-    """Changes when the file is written. The size alone would not do, since retrained weights keep theirs."""
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
-
-
 class Prepared(Struct, frozen=True, kw_only=True):
     folder: str
     commit: str | None
     """Set for a model that was downloaded."""
-    file_stamps: dict[str, tuple[int, int]]
-    """The `stamp` of each file that loading reads."""
+    file_stamps: dict[str, Stamp | None]
+    """Each file that was read to prepare the model, or that loading reads, as it was before the first was read."""
+    weight_files: list[str]
+    engine_files: list[str]
+    """The files that loading reads."""
     config: ModelConfig
     tokenizer: TokenizerData
     eos_tokens: frozenset[int]
@@ -68,8 +65,14 @@ class Prepared(Struct, frozen=True, kw_only=True):
             logger.warning("The adapters shorten the context to %d tokens.", plan.max_model_len)
         return replace(self, plan=plan)
 
+    def for_reloading(self) -> Self:
+        """A model that has loaded can come back even if, say, its template's file has been edited since."""
+        return replace(self, file_stamps={path: self.file_stamps[path] for path in self.engine_files})
+
     def files_intact(self) -> bool:
+        """Whether the same model can be loaded again. It may read the files."""
         try:
-            return all(stamp(Path(path)) == then for path, then in self.file_stamps.items())
-        except OSError:
+            check_unchanged(self.for_reloading().file_stamps)
+        except ModelError:
             return False
+        return True

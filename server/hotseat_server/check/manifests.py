@@ -1,5 +1,6 @@
 """Finds the ModelServers in files and folders, and validates each."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,7 +32,7 @@ def check_manifests(paths: Iterable[Path]) -> Iterator[tuple[str, ModelServerSpe
 
 
 def _files(given: Path) -> list[Path]:
-    if str(given) == "-" or not given.is_dir():
+    if str(given) == "-" or not os.path.isdir(given):  # noqa: PTH112 (Path.is_dir can raise)
         return [given]
     found = (path for path in given.rglob("*") if path.suffix in _SUFFIXES and not path.is_dir())
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(given).parts))

@@ -22,8 +22,9 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     """As safetensors names it."""
-    view: Callable[[], Tensor]
-    """Maps the tensor, and reads none of it. The mapping ends with the view, so loading holds no weight twice."""
+    view: Callable[..., Tensor]
+    """Maps the tensor, or the one `index` of its first dimension, and reads none of it. The mapping ends with the view,
+    so loading holds no weight twice."""
 
 
 Tensors = Mapping[str, StoredTensor]

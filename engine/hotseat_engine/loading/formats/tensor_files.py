@@ -5,7 +5,9 @@ import json
 import math
 import mmap
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,17 @@ _DTYPES: Mapping[str, torch.dtype] = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
+_MAPS = ContextVar("maps", default=True)
+
+
+@contextmanager
+def without_mapping() -> Iterator[None]:
+    """Copies each tensor out of its safetensors file. That is slower, but a truncated file cannot end the process."""
+    token = _MAPS.set(False)
+    try:
+        yield
+    finally:
+        _MAPS.reset(token)
 
 
 def read_tensors(path: Path) -> list[StoredTensor]:
@@ -53,13 +66,20 @@ def _safetensors(path: Path) -> list[StoredTensor]:
     ]
 
 
-def _map(path: Path, data: int, entry: Mapping[str, Any]) -> Tensor:
-    start, end = (data + offset for offset in entry["data_offsets"])
-    lead = start % mmap.ALLOCATIONGRANULARITY
+def _map(path: Path, data: int, entry: Mapping[str, Any], index: int | None = None) -> Tensor:
+    dtype, shape = _DTYPES[entry["dtype"]], entry["shape"] if index is None else entry["shape"][1:]
+    size = math.prod(shape) * dtype.itemsize
+    start = data + entry["data_offsets"][0] + (index or 0) * size
     with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), lead + end - start, access=mmap.ACCESS_COPY, offset=start - lead)
-    dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
-    flat = torch.frombuffer(mapped, dtype=torch.uint8, count=math.prod(shape) * dtype.itemsize, offset=lead)
+        if not _MAPS.get():
+            file.seek(start)
+            flat = torch.empty(size, dtype=torch.uint8)
+            if file.readinto(flat.numpy().data) < size:
+                raise ModelError("BadWeights", f"The weights file {path} is truncated.")
+            return flat.view(dtype).view(shape)
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=start - lead)
+    flat = torch.frombuffer(mapped, dtype=torch.uint8, count=size, offset=lead)
     # Old files do not align their tensors, and vector instructions may count on alignment.
     return (flat.clone() if lead % dtype.itemsize else flat).view(dtype).view(shape)
 
@@ -69,9 +89,9 @@ def _pickled(path: Path) -> list[StoredTensor]:
     def load(device: str) -> Any:
         return torch.load(path, device, weights_only=True, mmap=zipfile.is_zipfile(path))
 
-    def view(name: str) -> Tensor:
+    def view(name: str, index: int | None = None) -> Tensor:
         tensor: Tensor = load("cpu")[name]
-        return tensor.detach()
+        return (tensor if index is None else tensor[index]).detach()
 
     names = {dtype: name for name, dtype in _DTYPES.items()}
     try:

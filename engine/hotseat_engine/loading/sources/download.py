@@ -50,6 +50,12 @@ class FileFilter:
         is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_Pooling/config\.json", name) is not None
         return self.weights and (is_setting or name in VOCABULARY_FILES or (self.pickles and name == PICKLES[1]))
 
+    def small_files(self, folder: Path) -> list[Path]:
+        """All but the weights that may be read from the folder, whether it has them or not."""
+        names = [*_TOKENIZER_SETTINGS, *VOCABULARY_FILES, *(_MODEL_SETTINGS if self.weights else ())]
+        found = [*folder.glob("additional_chat_templates/*.jinja"), *(folder.glob("*.py") if self.code else ())]
+        return [folder / name for name in names] + found
+
     def may_be_payload(self, name: str) -> bool:
         if not self.weights:
             return name in VOCABULARY_FILES

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 # Either file tells whether a model generates or embeds.
 _KIND_FILES = ("generation_config.json", MODULES_FILE)
+_MAX_REVISION_BYTES = 255
 
 
 def fetch(repo: str, revision: str | None, job: FetchJob) -> tuple[Path, str]:
@@ -66,6 +67,9 @@ def outline(repo: str, revision: str | None, folder: Path, job: FetchJob) -> str
 
 
 def _transfer(repo: str, revision: str | None, job: FetchJob, disk: str) -> Transfer:
+    # The cache keeps a revision as a file's name.
+    if revision and (not revision.isprintable() or len(revision.encode()) > _MAX_REVISION_BYTES):
+        raise ModelError("ModelNotFound", f"{revision[:80]!r} cannot be a branch, a tag or a commit of {repo}.")
     with explaining_disk_errors(f"The token's file {constants.HF_TOKEN_PATH}"):
         limit = RateLimit(job.cache.root, "HubUnreachable", constants.ENDPOINT, hf.get_token())
     limit.check()

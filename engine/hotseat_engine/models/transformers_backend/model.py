@@ -41,6 +41,8 @@ class TransformersModel:
             # The weight may be a view of its file, which can be overwritten while we serve, so it is copied.
             weight.data = weight.data.to(kernels.device, copy=True)
             on_loaded(weight.numel())
+        for buffer in model.buffers():
+            buffer.data = buffer.data.clone()
         model.to(kernels.device).requires_grad_(False)
         uncompiled = torch.compiler.disable(_attend)  # type: ignore[no-untyped-call]
         transformers.AttentionInterface.register(_PAGED, uncompiled)
