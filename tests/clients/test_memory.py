@@ -93,6 +93,7 @@ def at_rest(server, folder):
     }
 
 
+@pytest.mark.timeout(30 * SWITCHES)
 def test_switches_leave_nothing_behind(folder):
     flags = ("--admin-key", "root", "--cpu-threads", 1, "--disable-log-requests", "--allow-inline-model-loading")
     temporary = {"TMPDIR": str(folder / "temporary")}

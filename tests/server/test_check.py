@@ -271,6 +271,15 @@ def test_adapters_are_held_against_the_model(check, bucket, tiny, tmp_path):
     assert re.search("The adapter wrong cannot be used.* says that the rank is 8", output)
 
 
+def test_adapters_count_in_the_memory_that_is_needed(check, tmp_path):
+    model = write_tiny(tmp_path / "model", intermediate_size=8192)
+    adapters = [{"name": "sql", "source": str(write_lora(tmp_path / "sql", model, rank=64))}]
+    outputs = [check(model, **spec)[1] for spec in ({}, {"adapters": adapters})]
+    without, with_it = (int(re.search(r"memory +(\d+) MiB", output)[1]) for output in outputs)
+    assert "sql fits the model, and takes 12 MiB" in outputs[1]
+    assert with_it - without in (12, 13)
+
+
 def test_an_outline_of_shards_has_no_weights_and_gives_the_plan_of_the_whole(bucket, tmp_path):
     folder = write_tiny(tmp_path / "model", "mixtral", shard_size="100KB", dtype=torch.bfloat16)
     model, machine = ModelSettings(source=bucket.upload(folder, "check/sharded")), Machine(GIB, 1)

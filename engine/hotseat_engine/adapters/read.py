@@ -22,8 +22,8 @@ from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_engine.spec.stamps import stamp, unchanged
 from hotseat_spec.settings import AdapterSettings
 
-# Each value is held in float32, and again while the converted file is written.
-_BYTES_TO_CONVERT = 8
+# Each value is held in float32, and safetensors makes two more copies while it writes the converted file.
+_BYTES_TO_CONVERT = 12
 
 
 def read_adapter(
