@@ -68,6 +68,15 @@ def test_series_stay_bounded_over_many_switches(loop, server, metrics):
     assert metrics.totals().generated_tokens == 2 * MAX_REMEMBERED
 
 
+def test_a_stalled_engine_shows_until_it_has_gone(loop, server, metrics):
+    loop.run(server.supervisor.settle(assignment_for(A)))
+    server.engine.stalled_seconds = 7
+    assert values(metrics, "hotseat_engine_stalled_seconds") == {A: 7}
+    loop.run(server.supervisor.settle(assignment_for(B)))
+    loop.advance(1)
+    assert values(metrics, "hotseat_engine_stalled_seconds") == {B: 0}
+
+
 def test_requests_held_for_a_dead_engine_count_as_waiting(loop, server, metrics):
     server.supervisor.assign(assignment_for(A, name="chat"))
     assert values(metrics, "vllm:num_requests_waiting") == {"chat": 0}

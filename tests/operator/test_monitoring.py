@@ -9,19 +9,21 @@ from typing import get_args
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.datastructures import Headers
 
 from hotseat_operator.cluster.watch import Watches
 from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.monitoring.metrics import OperatorMetrics
 from hotseat_server.hosting.host import Host
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics import server as server_metrics
 from hotseat_spec.status import Phase
 
 ROOT = Path(__file__).parents[2]
 FILES = ROOT / "charts/hotseat/files"
 FUNCTIONS = {"absent", "avg_over_time", "histogram_quantile", "increase", "label_values", "max", "rate", "sum"}
-# Prometheus adds this label to what it scrapes from a pod.
-TARGET_LABELS = {"namespace"}
+# Prometheus adds these labels to what it scrapes from a pod.
+TARGET_LABELS = {"namespace", "pod"}
 
 
 def samples(text):
@@ -33,6 +35,8 @@ def exported():
     host = Host(loader=None)
     host.default.labels.model_name = "chat"
     server = server_metrics.Metrics(host)
+    server.responses.add_revision("id", "chat", ())
+    server.responses.count("/v1/completions", 200, RequestRecord("", "", Headers(), facts={"revision": "id"}))
     operator = OperatorMetrics({("default", phase.lower()): phase for phase in get_args(Phase)})
     return samples(server.render()) + samples(operator.render(Watches([]), WorkQueue(None)))
 
@@ -54,15 +58,15 @@ def shipped_queries():
 def mistakes(query, text, exported):
     grouped = {label for labels in re.findall(r"by \((.*?)\)", query) for label in labels.split(", ")}
     yield from (f"{label} is not kept" for label in set(re.findall(r"\{\{ ?(?:\$labels\.)?(\w+)", text)) - grouped)
-    bare = re.sub(r"by \(.*?\)|\[.*?\]", "", query)
+    bare = re.sub(r"by \(.*?\)|\[[\w$]+\]", "", query)
     for name, matchers in re.findall(r"([a-z_][\w:]*)(?:\{(.*?)\})?", bare):
-        if name in FUNCTIONS:
+        if name in (*FUNCTIONS, "unless"):
             continue
         series = [sample.labels for sample in exported if sample.name == name]
         if not series:
             yield f"no metric {name}"
             continue
-        matched = dict(re.findall(r'(\w+)=~?"(.*?)"', matchers))
+        matched = dict(re.findall(r'(\w+)[=!][=~]?"(.*?)"', matchers))
         yield from (f"no label {label}" for label in (grouped | matched.keys()) - series[0].keys() - TARGET_LABELS)
         for label in matched.keys() & {"phase", "result"}:
             yield from (f"no {label} {v}" for v in matched[label].split("|") if v not in [s[label] for s in series])

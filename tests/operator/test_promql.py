@@ -23,6 +23,16 @@ def load(waiting, held, running):
     return {name + SERVER: f"{value}+0x90" for name, value in gauges.items()}
 
 
+def responses(per_minute, metric="hotseat_responses_total", route="/v1/chat/completions", revision=""):
+    """`per_minute` is by status."""
+    labels = f'namespace="a", model_name="chat", route="{route}", revision="{revision}"'
+    return {f'{metric}{{{labels}, status="{status}"}}': f"0+{rate}x90" for status, rate in per_minute.items()}
+
+
+def of_revision(revision, per_minute, **labels):
+    return responses(per_minute, "hotseat_revision_responses_total", revision=revision, **labels)
+
+
 # Each alert has a minute at which it fires, series that make it fire, and series that must not.
 CASES = {
     "HotseatModelServerStalled": (6, {PHASE.format("Stalled"): ONE}, {PHASE.format("Ready"): ONE}),
@@ -30,6 +40,34 @@ CASES = {
         61,
         {PHASE.format("Starting"): "1+0x30 stale", PHASE.format("Switching"): "_x31 1+0x60"},
         {PHASE.format("Paused"): ONE},
+    ),
+    "HotseatRequestsFailing": (
+        12,
+        responses({200: 90, 503: 10, 401: 1000}) | responses({200: 1000}, route="/v1/models"),
+        responses({200: 98, 500: 2, 400: 50, 429: 50}),
+    ),
+    # A canary that fails only chats, among healthy replicas. Then typos, on a busy route and on an idle one.
+    "HotseatRevisionFailing": (
+        5,
+        of_revision("new", {400: 5})
+        | of_revision("new", {200: 500}, route="/v1/completions")
+        | of_revision("old", {200: 500}),
+        of_revision("old", {200: 5, 400: 20}) | of_revision("old", {400: 1}, route="/v1/completions"),
+    ),
+    "HotseatModelNotFound": (
+        5,
+        responses({200: 0, 404: 5}),
+        responses({200: 5, 404: 20}) | responses({404: 100}, route="unmatched"),
+    ),
+    "HotseatEngineStalled": (
+        4,
+        {f"hotseat_engine_stalled_seconds{SERVER}": "0 0 0 30 90"},
+        {f"hotseat_engine_stalled_seconds{SERVER}": "20+0x90"},
+    ),
+    "HotseatEngineDied": (
+        20,
+        {'hotseat_engine_deaths_total{pod="p"}': "0+0x18 1+0x9"},
+        {'hotseat_engine_deaths_total{pod="p"}': "5 6+0x30"},
     ),
     "HotseatRequestsHeld": (
         4,

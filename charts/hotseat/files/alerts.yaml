@@ -13,6 +13,43 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.name }} has been rolling out for an hour."
+      - alert: HotseatRequestsFailing
+        expr: >-
+          sum by (namespace, model_name, route) (rate(hotseat_responses_total{status=~"5.."}[5m]))
+          > 0.05 * sum by (namespace, model_name, route) (rate(hotseat_responses_total{status!~"401|403"}[5m]))
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.model_name }} fails over 5% of requests to {{ $labels.route }}."
+      - alert: HotseatRevisionFailing
+        # A broken revision may blame its clients, so any status counts, and a single success clears it.
+        expr: >-
+          sum by (namespace, model_name, revision, route) (increase(hotseat_revision_responses_total{status!="200"}[15m])) >= 10
+          unless sum by (namespace, model_name, revision, route) (increase(hotseat_revision_responses_total{status="200"}[15m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Revision {{ $labels.revision }} of {{ $labels.namespace }}/{{ $labels.model_name }} fails every request to {{ $labels.route }}."
+      - alert: HotseatModelNotFound
+        # A revision that lacks the name which clients ask for never gets their requests, so the alert above misses it.
+        expr: >-
+          sum by (namespace, model_name, route) (increase(hotseat_responses_total{status="404", route=~".*/completions|.*/embeddings"}[15m])) >= 10
+          unless sum by (namespace, model_name, route) (increase(hotseat_responses_total{status="200"}[15m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.model_name }} does not serve the model that any request to {{ $labels.route }} names."
+      - alert: HotseatEngineStalled
+        # There is no `for`, since the server will end this engine. The next alert fires then.
+        expr: max by (namespace, model_name, pod) (hotseat_engine_stalled_seconds) > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.namespace }}/{{ $labels.pod }} has work, and has finished no step for a minute."
+      - alert: HotseatEngineDied
+        expr: sum by (namespace, pod) (increase(hotseat_engine_deaths_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.namespace }}/{{ $labels.pod }} died, or was ended for stalling. The pod's log says why."
       - alert: HotseatRequestsHeld
         expr: sum by (namespace, model_name) (hotseat_held_requests) > 0
         for: 3m

@@ -138,6 +138,11 @@ class Metrics(Collector):
             yield _family(kind, name, text, {each: getattr(stats, field) for each, stats in by_name.items()})
         held = {name: self._num_held(labels) for name, labels in slots.items()}
         yield _family(_GAUGE, "hotseat_held_requests", "Waiting requests whose model is not loaded.", held)
+        stalled = {
+            name: max((engine.stalled_seconds for engine in self._engines_of(labels)), default=0.0)
+            for name, labels in slots.items()
+        }
+        yield _family(_GAUGE, "hotseat_engine_stalled_seconds", "Time with work and no finished step.", stalled)
         yield self._revision_info()
         yield from self.responses.collect()
         # These two have no model_name label in vLLM, so they describe the default slot.
