@@ -76,11 +76,17 @@ def test_a_request_counts_as_waiting_before_it_reaches_the_engine(server):
     assert server.metric("vllm:num_requests_waiting") == 0
 
 
-def test_a_stream_that_ends_with_an_error_counts_as_a_failure_of_its_revision(server):
+def test_a_frozen_engine_shows_and_its_stream_counts_as_a_failure_of_its_revision(server):
     revision = server.status()["serving"]["id"]
     with counted_once(server, COMPLETIONS, 503), server.http.stream("POST", COMPLETIONS, json=ENDLESS) as stream:
         lines = stream.iter_lines()
         next(lines)
-        server.workers()[0].kill()
+        (engine,) = server.workers()
+        try:
+            engine.suspend()
+            wait_for(lambda: server.metric("hotseat_engine_stalled_seconds") > 0.3)
+            assert server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 1
+        finally:
+            engine.kill()
         assert (stream.status_code, "engine_gone" in "".join(lines)) == (200, True)
     assert server.metric("hotseat_revision_responses_total", model_name="chat", revision=revision, status="503") == 1

@@ -1,10 +1,11 @@
 """Gives the memory of models that are gone back to the system, so that switches do not grow the HTTP process.
 
 A tokenizer is half a million small allocations. glibc keeps them after they are freed, in the arena of whichever thread
-made them. Other C libraries have neither the problem in this form nor the calls that solve it.
+made them. With another C library, only Python's garbage is collected.
 """
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import platform
@@ -35,4 +36,6 @@ class HeapTrimmer:
         # for hours. The collection is quick, since the server froze the objects of its start-up.
         gc.collect()
         if self._glibc is not None:
-            asyncio.get_running_loop().run_in_executor(None, self._glibc.malloc_trim, 0)
+            # The executor refuses work once the server is exiting.
+            with contextlib.suppress(RuntimeError):
+                asyncio.get_running_loop().run_in_executor(None, self._glibc.malloc_trim, 0)
