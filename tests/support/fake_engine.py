@@ -112,7 +112,7 @@ class FakePrepared:
     vector_space: str | None
     files_version: int
     config = SimpleNamespace(pooling=None)
-    tokenizer = _TOKENIZER
+    tokenizer: TokenizerData = _TOKENIZER
 
     def check(self, prompt, params, soft_tokens=0):
         pass

@@ -154,6 +154,7 @@ class Rerunner:
                 with turns.line_up(engine, rank, deadline) as turn:
                     with self._metrics.preparing(model):
                         await turn.wait()
+                        await record.pace()
                     if engine.gone is not None:
                         dead = engine
                         continue
