@@ -12,4 +12,6 @@ spec:
     - {name: support, source: pvc://adapters/support}
   rollout:
     checks:
-      - {adapter: sql, prompt: "-- Count the users\n", expect: SELECT}
+      - adapter: sql
+        messages: [{role: user, content: Count the users.}]
+        expect: SELECT

@@ -9,5 +9,5 @@ spec:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
   rollout:
     checks:
-      - prompt: The capital of France is
+      - messages: [{role: user, content: "What is the capital of France?"}]
         expect: Paris

@@ -13,7 +13,7 @@ spec:
       memory: 8Gi
   rollout:
     checks:
-      - prompt: The capital of France is
+      - messages: [{role: user, content: "What is the capital of France?"}]
         expect: Paris
   pod:
     tolerations:

@@ -9,7 +9,15 @@ from hotseat_operator import cli as operator
 from hotseat_server.cli.arguments import make_parser
 from hotseat_server.terminal.flags import SECTIONS, flag_names, has_flag, is_section
 from hotseat_spec.base import Settings
-from hotseat_spec.settings import AdapterSettings, Check, ModelServerSpec, SamplingDefaults
+from hotseat_spec.settings import (
+    AdapterSettings,
+    Check,
+    CheckFunction,
+    CheckMessage,
+    ExpectedCall,
+    ModelServerSpec,
+    SamplingDefaults,
+)
 
 HEAD = """\
 # Settings and commands
@@ -78,6 +86,9 @@ def main() -> None:
             print(table("spec.adapters[]", AdapterSettings))
         if name == "rollout":
             print(table("spec.rollout.checks[]", Check))
+            print(table("spec.rollout.checks[].messages[]", CheckMessage))
+            print(table("spec.rollout.checks[].tools[].function", CheckFunction))
+            print(table("spec.rollout.checks[].expectCall", ExpectedCall))
         if name == "server":
             print(table("spec.server.samplingDefaults", SamplingDefaults))
     commands = next(action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))

@@ -45,7 +45,7 @@ def refusals(manifest: Mapping[str, Any], spec: ModelServerSpec) -> list[str]:
 
 
 def _broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
-    """Checks the CRD's CEL rules in Python. A test makes sure that none is missing."""
+    """Checks the CRD's CEL rules in Python, but for those of `Check`. A test makes sure that none is missing."""
     scheme, is_url, place = spec.model.source.partition("://")
     if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         yield "metadata.name: the name is also a Service's: at most 63 of a-z, 0-9 and '-', starting with a letter"

@@ -84,6 +84,8 @@ class Assignment(Record):
     """The last good embedding model's vector space, so that a server that never ran that model can guard it too."""
     capabilities: tuple[str, ...] = ()
     """What the last good revision offers, so that a server that never ran it can say what a switch loses."""
+    chosen_by_request: bool = False
+    """A client named this model under inline loading, so it takes no other model's place in any client's eyes."""
     attempt: int = 0
     """A server tries a failed revision again when this changes, and echoes the number in its status."""
     rollout: settings.RolloutSettings = settings.RolloutSettings()
@@ -95,6 +97,11 @@ class Assignment(Record):
     serve until traffic stops, and hold only stragglers."""
     others_serve: bool = False
     """Another replica answers requests, so this one goes unready if its engine dies, and need not wait to be told."""
+
+    @property
+    def wants_last_good(self) -> bool:
+        """True in a rollback, and for a pod that starts when no rollout is under way."""
+        return self.fallback is not None and self.fallback.id == self.wanted.id
 
     def to_json(self) -> str:
         """Leaves out what nobody set, so that a server of an older version can read it."""

@@ -44,6 +44,20 @@ _RULES = (
     ),
 )
 
+# The rules for each of rollout.checks. Whatever an earlier release stored passes them. `Check` has the same messages.
+_CHECK_RULES = (
+    ("has(self.messages) != has(self.prompt)", "needs either messages or a prompt, and not both"),
+    (
+        "has(self.messages) || !(has(self.tools) || has(self.expectCall))",
+        "tools and expectCall need messages in place of the prompt",
+    ),
+    (
+        "has(self.prompt) || !(has(self.near) || has(self.far))",
+        "near and far are for an embedding model, and need a prompt in place of the messages",
+    ),
+    ("!has(self.messages) || has(self.expect) || has(self.expectCall)", "messages need expect or expectCall"),
+)
+
 
 def definition() -> dict[str, Any]:
     spec, status = _schema_of(ModelServerSpec), _schema_of(ModelServerStatus)
@@ -55,6 +69,8 @@ def definition() -> dict[str, Any]:
     for section, rule, message in _RULES:
         checked = spec["properties"][section] if section else spec
         checked.setdefault("x-kubernetes-validations", []).append({"rule": rule, "message": message})
+    check = spec["properties"]["rollout"]["properties"]["checks"]["items"]
+    check["x-kubernetes-validations"] = [{"rule": rule, "message": message} for rule, message in _CHECK_RULES]
     schema = {
         "description": "Serves a language model. Editing the model switches it inside the running pods.",
         "type": "object",

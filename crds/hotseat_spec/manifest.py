@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from types import NoneType
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -119,6 +120,7 @@ def _section_at(location: Sequence[str | int]) -> type[BaseModel]:
             model = get_args(model)[0]
         else:
             model = next(field for name, field in model.model_fields.items() if part in (name, field.alias)).annotation
+            model = get_args(model)[0] if NoneType in get_args(model) else model
     assert isinstance(model, type) and issubclass(model, BaseModel)
     return model
 

@@ -19,6 +19,7 @@ from hotseat_engine.api.request import Delta, FinishReason, Request, Sample, Sta
 from hotseat_engine.decoding.engine import Engine
 from hotseat_engine.embedding import vectors
 from hotseat_engine.embedding.embedder import Embedder
+from hotseat_engine.loading.chat_template import check_syntax
 from hotseat_engine.loading.formats.tensor_files import without_mapping
 from hotseat_engine.loading.machine import find_machine
 from hotseat_engine.loading.prepare import prepare
@@ -58,6 +59,7 @@ class LLM:
         spec = parse_spec({"model": {**model_settings, "source": os.fspath(model)}, "engine": settings})
         cache = WeightCache()
         prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
+        check_syntax(prepared.tokenizer, spec.model)
         try:
             # The server loads in a process that it can afford to lose to a SIGBUS, but this one is the caller's.
             with without_mapping():

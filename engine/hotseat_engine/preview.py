@@ -11,6 +11,7 @@ from hotseat_engine.adapters.options import LoraOptions, read_options
 from hotseat_engine.adapters.read import check_takes_adapters
 from hotseat_engine.adapters.size import loaded_bytes
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.chat_template import with_template_tried
 from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.loading.prepare import config_for, plan_for, prepare
@@ -73,7 +74,7 @@ class Outlines:
                 only_tokenizer = FetchJob(FileFilter(weights=False, code=wanted.code))
                 tokenizer = str(self._outline(model.tokenizer, None, only_tokenizer)[0])
             here = model.model_copy(update={"source": str(folder), "tokenizer": tokenizer})
-            prepared = prepare(here, engine, ample_machine(engine, on_gpu))
+            prepared = with_template_tried(prepare(here, engine, ample_machine(engine, on_gpu)), model)
         return Preview(model, engine, prepared.config, prepared.plan.dtype, commit, prepared)
 
     def check_adapter(self, adapter: AdapterSettings, prepared: Prepared, allow_pickle: bool) -> int | None:

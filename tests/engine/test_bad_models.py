@@ -47,7 +47,6 @@ def test_a_model_is_named_after_its_folder_or_hub_id(folder, monkeypatch):
         ("generation_config.json", b'{"eos_token_id": "x"}', "eos_token_id in .* must be"),
         ("tokenizer.json", slice(50), "BadTokenizer: The tokenizer in .* cannot be loaded"),
         ("tokenizer.json", None, "has no tokenizer.json"),
-        ("chat_template.jinja", b"{% for %}", "The chat template is not valid: line 1"),
     ],
 )
 def test_damaged_files(folder, name, content, expected):

@@ -20,6 +20,7 @@ from hotseat_server.cli.arguments import make_parser
 from hotseat_server.cli.check import run
 from hotseat_spec.settings import EngineSettings, ModelSettings
 from tests.support.adapters import write_lora, write_soft_prompt
+from tests.support.embedders import write_tiny_embedder
 from tests.support.hub import FaultyHub
 from tests.support.models import change_config, write_tiny
 from tests.support.quantized import FORMATS, SHAPE, write_quantized
@@ -27,6 +28,9 @@ from tests.support.server import manifest
 
 GIB = 2**30
 WEIGHTS = "model.safetensors"
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "expect": "Paris"}
+NO_CHAT = {"chatTemplate": "none"}
+REFUSES_HI = "{{ raise_exception('Not that') if messages[-1].content == 'Hi' else messages[-1].content }}"
 
 
 @pytest.fixture
@@ -188,9 +192,39 @@ def test_what_the_server_would_refuse_fails(check, tiny):
         ({"model": {"maxModelLen": 257}}, "the model's limit is 256"),
         ({"model": {"chatTemplate": "{% for %}"}}, "The chat template is not valid"),
         ({"rollout": {"checks": [{"prompt": "a", "near": "b", "far": "c"}]}}, "so it needs expect"),
+        ({"model": {"chatTemplate": "{{ messages[0].contnet.strip() }}"}}, "has no attribute 'contnet'"),
+        ({"model": {"chatTemplate": "{{ messages[0].contnet }}"}}, "leaves the user's words out"),
+        ({"model": {"maxModelLen": 8}}, f"The chat template from {tiny} makes no prompt that the model can run"),
+        ({"model": {"chatTemplate": "none"}, "rollout": {"checks": [CHAT]}}, "this model has no chat"),
+        ({"model": {"chatTemplate": REFUSES_HI}, "rollout": {"checks": [CHAT]}}, "refused the messages: Not that"),
+        ({"rollout": {"checks": [CHAT | {"maxTokens": 250}]}}, "context holds 256 tokens"),
+        ({"rollout": {"checks": [{"prompt": "a" * 250, "expect": "."}]}}, "context holds 256 tokens"),
     ):
         code, output = check(tiny, **fields)
         assert (code, words in output) == (1, True), output
+
+
+def test_checks_that_can_be_run_pass_whatever_they_expect(check, tiny, tmp_path):
+    adapters = [{"name": "sql", "source": str(write_lora(tmp_path / "sql", tiny))}]
+    checks = [CHAT, CHAT | {"adapter": "sql"}, {"prompt": "a", "expect": "b", "adapter": "sql"}]
+    assert check(tiny, adapters=adapters, rollout={"checks": checks})[0] == 0
+    assert check(tiny, model={"chatTemplate": "none", "maxModelLen": 2})[0] == 0
+    assert check(tiny, model={"chatTemplate": "/in/the/image/chat.jinja"}, rollout={"checks": [CHAT]})[0] == 3
+    embedder, near = write_tiny_embedder(tmp_path / "embedder"), {"prompt": "a", "near": "b", "far": "c"}
+    assert check(embedder, model={"chatTemplate": "{{ a.b }}"}, rollout={"checks": [near]})[0] == 0
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_fails(check, tmp_path):
+    code, output = check(write_tiny(tmp_path / "few", vocab_size=64, eos_token_id=0, bos_token_id=0), model=NO_CHAT)
+    assert (code, "trial request to /v1/completions. Token id 72" in output) == (1, True), output
+
+
+def test_a_relative_path_is_not_taken_for_what_a_pod_would_read(check, tiny, monkeypatch):
+    monkeypatch.chdir(tiny.parent)
+    assert check("./tiny")[0] == 0
+    code, output = check("./tiny", replicas=2)
+    assert (code, "is a relative path" in output, "is supported:" in output) == (3, True, False)
+    assert check("./tiny", "--local", f"./tiny={tiny}", replicas=2)[0] == 0
 
 
 def test_what_only_a_pod_can_read_is_unchecked_until_a_copy_is_given(check, tiny):

@@ -5,15 +5,20 @@ import pytest
 from hotseat_operator.planning.plan import read_spec
 from hotseat_spec import crd
 from hotseat_spec.admission import refusals
-from hotseat_spec.manifest import parse_object
+from hotseat_spec.manifest import SpecError, parse_object
 
 GPU = "nvidia.com/gpu"
+HI = [{"role": "user", "content": "Hi"}]
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"a_b": {}}}}}
 
 
 def refused(metadata=(), **spec):
     top = {"apiVersion": "hotseat.dev/v1alpha1", "kind": "ModelServer", "metadata": {"name": "chat", **dict(metadata)}}
     manifest = top | {"spec": {"model": {"source": "a/b"}} | spec}
-    return refusals(manifest, parse_object(manifest)[1])
+    try:
+        return refusals(manifest, parse_object(manifest)[1])
+    except SpecError as error:
+        return list(error.problems)
 
 
 def crd_messages(node):
@@ -31,6 +36,10 @@ def test_each_rule_of_the_crd_is_checked():
         refused(model={"source": "/models/b", "revision": "v2"}),
         refused(engine={"device": "cuda", "backend": "cpu"}),
         refused(auth={"secretName": "one"}, credentials={"secretName": "one"}),
+        refused(rollout={"checks": [{"messages": HI, "prompt": "a", "expect": "."}]}),
+        refused(rollout={"checks": [{"prompt": "a", "expect": ".", "tools": [TOOL]}]}),
+        refused(rollout={"checks": [{"messages": HI, "near": "a", "far": "b"}]}),
+        refused(rollout={"checks": [{"messages": HI, "tools": [TOOL]}]}),
     ]
     assert sorted(problem.partition(": ")[2] for (problem,) in found) == sorted(crd_messages(crd.definition()))
 
@@ -69,6 +78,26 @@ def test_what_the_operator_refuses_is_refused_in_its_words(spec):
 def test_what_only_a_cluster_refuses(fields, message):
     (problem,) = refused(**fields)
     assert re.search(message, problem)
+
+
+def test_the_api_server_keeps_a_tools_schema_and_the_expected_arguments():
+    check = {"messages": HI, "tools": [TOOL], "expectCall": {"name": "f", "arguments": {"a_b": [{"c": 1}]}}}
+    # `refusals` reports each field that the CRD's schema would prune.
+    assert refused(rollout={"checks": [check]}) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"expectCall": {"name": "g"}}, "checks[0]: expectCall names g, which is not among the check's tools"),
+        ({"expectCall": {"name": "f", "argument": {}}}, "is not a known field (did you mean arguments?)"),
+        ({"expect": ".", "messages": []}, "checks[0].messages: "),
+        ({"expect": ".", "messages": [{"role": "user", "contnet": "a"}]}, "(did you mean content?)"),
+        ({"expect": ".", "messages": None}, "needs either messages or a prompt"),
+    ],
+)
+def test_mistakes_in_a_check_with_messages(fields, message):
+    assert message in "; ".join(refused(rollout={"checks": [{"messages": HI, "tools": [TOOL]} | fields]}))
 
 
 def test_what_a_cluster_takes():

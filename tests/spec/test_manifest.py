@@ -76,7 +76,7 @@ def test_another_encoding_is_refused_with_its_line():
         ("  rollout:", "rollout:", "unknown top-level field rollout"),
         ("  rollout:", "  model: {}\n  rollout:", "line 10: model is given twice"),
         ("    checks:", "    holdTimeout: soon\n    checks:", "'soon' is not written like 30, 30s or 5m"),
-        ("expect: Paris", "near: Paris", "checks[0]: needs either expect or, for an embedding model, both near"),
+        ("expect: Paris", "near: Paris", "checks[0]: near and far are for an embedding model"),
         ("expect: Paris", "expect: Paris\n        adapter: a", "names the adapter a, which is not among"),
         ("  rollout:", "  adapters: [{name: a, path: b}]\n  rollout:", "spec.adapters[0].path is not a known field"),
         ("  rollout:", "  adapters: [{name: a, source: b}, {name: a, source: c}]\n  rollout:", "two have the name a"),

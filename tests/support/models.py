@@ -168,3 +168,26 @@ def saying(text):
     """Sampling fields that make a small model say just this, and end. They ban every other token in turn."""
     wanted = enumerate([*text.encode(), EOS])
     return {"token_ban_ranges": [([other for other in range(259) if other != token], at, 1) for at, token in wanted]}
+
+
+def write_sayer(folder: Path, pieces):
+    """A one-layer Llama that answers anything with these pieces of text. Each is a token that leads to the next."""
+    chain = [*range(EOS + 1, EOS + 1 + len(pieces)), EOS]
+    write_tiny(folder, vocab_size=chain[-2] + 1, num_hidden_layers=1, max_position_embeddings=1024)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(list(pieces))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+    def change(weights):
+        for name, weight in weights.items():
+            weight.fill_(1 if "norm" in name else 0)
+        # A token's embedding says only how far along the chain it is, and the head picks the next token from that.
+        weights["model.embed_tokens.weight"][: EOS + 1, 0] = 1
+        for place, token in enumerate(chain):
+            weights["lm_head.weight"][token, place] = 10
+            if token != EOS:
+                weights["model.embed_tokens.weight"][token, place + 1] = 1
+
+    return change_weights(folder, change)

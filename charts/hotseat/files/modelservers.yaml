@@ -80,7 +80,7 @@ spec:
                     type: string
                   chatTemplate:
                     description: A Jinja chat template, or the path of a file that holds one, in place of the model's
-                      own.
+                      own. none serves the model with no chat.
                     minLength: 1
                     type: string
                   dtype:
@@ -245,24 +245,101 @@ spec:
                     - Replace
                     type: string
                   checks:
-                    description: Prompts that a new model must answer as expected. If it fails one, the last good model
-                      serves.
+                    description: Chats or prompts that a new model must answer as expected. If it fails one, the last
+                      good model serves.
                     items:
-                      description: A prompt that a new model must answer well before it gets traffic.
+                      description: A conversation or a prompt that a new model must answer well before it gets traffic.
                       properties:
+                        messages:
+                          description: A conversation to answer greedily through the chat route, each message as {role,
+                            content}.
+                          items:
+                            description: One message of a check's conversation.
+                            properties:
+                              role:
+                                description: Who speaks.
+                                enum:
+                                - system
+                                - developer
+                                - user
+                                - assistant
+                                type: string
+                              content:
+                                description: The message's text.
+                                type: string
+                            required:
+                            - role
+                            - content
+                            type: object
+                          minItems: 1
+                          type: array
                         prompt:
-                          description: Text to complete greedily, with no chat template, or else to embed.
+                          description: 'In place of messages: text to complete greedily, with no chat template, or else
+                            to embed.'
                           minLength: 1
                           type: string
                         expect:
-                          description: A regular expression that must be found in the completion.
+                          description: A regular expression that must be found in the answer's content, or in the completion.
                           type: string
+                        tools:
+                          description: 'With messages: the tools that the model may call, each as {type: function, function:
+                            {name, description, parameters}}.'
+                          items:
+                            description: A tool, as OpenAI's API takes it.
+                            properties:
+                              type:
+                                description: 'The kind of tool. Default: function.'
+                                type: string
+                                enum:
+                                - function
+                              function:
+                                description: A function that the model may call.
+                                properties:
+                                  name:
+                                    description: The name to call it by.
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  description:
+                                    description: What it does, for the model to read.
+                                    type: string
+                                  parameters:
+                                    description: The JSON schema of its arguments.
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  strict:
+                                    description: 'As in OpenAI''s API. Default: false.'
+                                    type: boolean
+                                required:
+                                - name
+                                type: object
+                            required:
+                            - function
+                            type: object
+                          minItems: 1
+                          type: array
+                        expectCall:
+                          description: 'With tools: a call that the answer must make, as {name, arguments}. It may have
+                            more arguments than these.'
+                          properties:
+                            name:
+                              description: The function's name.
+                              minLength: 1
+                              type: string
+                            arguments:
+                              description: Arguments that the call must have, with these very values. It may have others
+                                too.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          type: object
                         maxTokens:
-                          description: 'The most tokens to generate. Default: 32.'
+                          description: 'The most tokens to generate, reasoning included. Default: 32.'
                           minimum: 1
                           type: integer
                         adapter:
-                          description: The name of an adapter to complete the prompt with.
+                          description: The name of an adapter to answer with.
                           minLength: 1
                           type: string
                         near:
@@ -274,9 +351,16 @@ spec:
                           description: The text that the prompt must be further from, by cosine similarity.
                           minLength: 1
                           type: string
-                      required:
-                      - prompt
                       type: object
+                      x-kubernetes-validations:
+                      - rule: has(self.messages) != has(self.prompt)
+                        message: needs either messages or a prompt, and not both
+                      - rule: has(self.messages) || !(has(self.tools) || has(self.expectCall))
+                        message: tools and expectCall need messages in place of the prompt
+                      - rule: has(self.prompt) || !(has(self.near) || has(self.far))
+                        message: near and far are for an embedding model, and need a prompt in place of the messages
+                      - rule: '!has(self.messages) || has(self.expect) || has(self.expectCall)'
+                        message: messages need expect or expectCall
                     type: array
                   drainTimeout:
                     description: 'How long running requests get to finish when their model is unloaded, before they end

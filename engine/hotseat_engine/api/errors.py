@@ -53,6 +53,10 @@ class RequestError(ValueError):
         self.code = code
 
 
+class ChatTemplateError(RequestError):
+    """A chat template failed by itself, and not by refusing the messages with `raise_exception`."""
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error as one short line, to be quoted in one of our messages."""
     return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

@@ -3,15 +3,14 @@
 import os
 from pathlib import Path
 
-import jinja2
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
 from hotseat_engine.spec.config import Pooling
-from hotseat_engine.tokenization.tokenizer import TokenizerData, render_chat
-from hotseat_spec.settings import ModelSettings
+from hotseat_engine.tokenization.tokenizer import TokenizerData
+from hotseat_spec.settings import NO_CHAT_TEMPLATE, ModelSettings
 
 
 def read_tokenizer(
@@ -46,32 +45,21 @@ def read_tokenizer(
         special,
         None if model.chat_template else own.get("tool_use"),
     )
-    if data.chat_template is not None:
-        _check_template(data)
     return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
 
 
 def template_file(setting: str | None) -> Path | None:
     """The file that model.chatTemplate names, unless it is a template itself."""
-    if setting is None or "{{" in setting or "{%" in setting:
+    if setting is None or setting == NO_CHAT_TEMPLATE or "{{" in setting or "{%" in setting:
         return None
     return Path(os.path.expanduser(setting))  # noqa: PTH111 (Path.expanduser raises for a user that does not exist)
 
 
-def _read_template(setting: str) -> str:
+def _read_template(setting: str) -> str | None:
     if (file := template_file(setting)) is None:
-        return setting
+        return None if setting == NO_CHAT_TEMPLATE else setting
     try:
         return file.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         problem = f"model.chatTemplate is no Jinja template, and no file that can be read: {one_line(error)}."
         raise ModelError("BadTokenizer", problem) from None
-
-
-def _check_template(data: TokenizerData) -> None:
-    try:
-        render_chat(data, [{"role": "user", "content": "Hello"}])
-    except jinja2.TemplateSyntaxError as error:
-        raise ModelError("BadTokenizer", f"The chat template is not valid: line {error.lineno}: {error}.") from None
-    except Exception:  # the template may want other messages than these, such as a system prompt
-        return

@@ -21,6 +21,7 @@ from hotseat_engine.decoding.engine import Engine
 from hotseat_engine.distributed import framing
 from hotseat_engine.embedding.embedder import Embedder
 from hotseat_engine.embedding.vectors import vector_space
+from hotseat_engine.loading.chat_template import with_template_tried
 from hotseat_engine.loading.machine import find_machine
 from hotseat_engine.loading.prepare import prepare
 from hotseat_engine.loading.sources.cache import WeightCache
@@ -125,6 +126,7 @@ def _prepare_model(job: messages.PrepareModel, channel: _Channel) -> None:
     # This object protects the downloaded files from eviction for as long as it lives.
     cache = _weight_cache(job)
     prepared = prepare(revision.model, revision.engine, machine, channel.progress, cache, revision.commit)
+    prepared = with_template_tried(prepared, revision.model)
     channel.send(messages.ModelPrepared(msgspec.structs.replace(prepared, vector_space=vector_space(prepared))))
     # Waits for the server to hang up, which it does once it protects the files itself.
     channel.receive()

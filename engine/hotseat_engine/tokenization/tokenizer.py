@@ -9,13 +9,15 @@ import contextlib
 import functools
 import itertools
 import re
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jinja2
 import tokenizers
 from msgspec import Struct
 
-from hotseat_engine.api.errors import RequestError, one_line
+from hotseat_engine.api.errors import ChatTemplateError, RequestError, one_line
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
 
@@ -28,6 +30,8 @@ class TokenizerData(Struct, frozen=True):
     """What a template calls bos_token, eos_token and so on."""
     tool_template: str | None = None
     """Some models have another template for chats with tools."""
+    template_fault: str | None = None
+    """Why the chat template makes no usable prompt of any sample conversation. Only a server tries it."""
 
     def template_for(self, has_tools: bool) -> str | None:
         return (self.tool_template if has_tools else None) or self.chat_template
@@ -93,6 +97,8 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         if self.data.chat_template is None and not options.get("template"):
+            if self.data.template_fault:
+                raise ChatTemplateError(self.data.template_fault, "messages")
             raise RequestError(
                 "This model has no chat template. Use plain completions, or give it one with model.chatTemplate "
                 "or --chat-template.",
@@ -102,7 +108,11 @@ class Tokenizer:
             text = render_chat(self.data, messages, **options)
             text.encode()
         except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"The chat template refused the messages: {one_line(error)}.", "messages") from None
+            # `raise_exception` raises Jinja's base class, and Jinja itself only subclasses. A lone surrogate, which
+            # cannot be encoded, comes from the messages.
+            if type(error) in (jinja2.TemplateError, UnicodeEncodeError):
+                raise RequestError(f"The chat template refused the messages: {one_line(error)}.", "messages") from None
+            raise ChatTemplateError(f"The chat template failed: {explain_template_error(error)}.", "messages") from None
         return text
 
     def warm_up(self) -> None:
@@ -170,6 +180,12 @@ def render_chat(
         **{**data.special_tokens, **(variables or {})},
     )[0]
     return str(texts[0])
+
+
+def explain_template_error(error: Exception) -> str:
+    """The cause, after the template's line if Jinja has put that in the traceback."""
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "<template>"]
+    return f"line {lines[-1]}: {one_line(error)}" if lines else one_line(error)
 
 
 def _byte_level_alphabet() -> dict[str, int]:

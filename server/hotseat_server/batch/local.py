@@ -13,6 +13,7 @@ from hotseat_server.apis.app import make_app
 from hotseat_server.apis.openai.dialect import OPENAI
 from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
+from hotseat_server.apis.trials import TrialRoutes
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.generation.admission import THREADS
@@ -30,7 +31,7 @@ class LocalServer:
     """Runs the server's own host, so an engine that dies is started again."""
 
     def __init__(self, launcher: Launcher, assignment: Assignment, logs_requests: bool) -> None:
-        self._assignment, self._host = assignment, Host(launcher)
+        self._assignment, self._host = assignment, Host(launcher, routes=TrialRoutes())
         self._host.events.on_progress, self._host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
         self.metrics = Metrics(self._host)
         settings = assignment.server

@@ -4,9 +4,10 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.errors import ChatTemplateError, ModelError, RequestError
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.chat.formats import FORCED_CALL_FORMAT, ToolCallFormat, detect_tool_call_format
 from hotseat_server.chat.messages import ChatMessage, Conversation, ToolDefinition
@@ -42,7 +43,34 @@ class TemplatedChat:
         return [token for token in tokens if token is not None]
 
     def render(self) -> str:
-        conversation = self.conversation
+        """Raises RequestError for what the client got wrong, and ModelError for a fault of the model's template."""
+        try:
+            return self._render(self.conversation)
+        except ChatTemplateError as error:
+            if self.conversation.template or self._renders_when_plain():
+                raise RequestError(str(error), "messages") from None
+            raise ModelError(
+                "BadTokenizer", f"{error} The model's template is at fault, and not the request."
+            ) from None
+
+    def _renders_when_plain(self) -> bool:
+        """Whether the template works without the values that a client may give in any shape."""
+        messages = [
+            replace(
+                message,
+                extra={},
+                tool_calls=[replace(call, arguments={}) for call in message.tool_calls],
+            )
+            for message in self.conversation.messages
+        ]
+        tools = [replace(tool, parameters={}) for tool in self.conversation.tools]
+        try:
+            self._render(Conversation(messages=messages, tools=tools, tool_choice=self.conversation.tool_choice))
+        except RequestError as error:
+            return not isinstance(error, ChatTemplateError)
+        return True
+
+    def _render(self, conversation: Conversation) -> str:
         if conversation.continue_final_message and conversation.add_generation_prompt:
             problem = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(problem, "continue_final_message")

@@ -11,12 +11,12 @@ from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.check import fit
+from hotseat_server.check.dry_run import dry_run
 from hotseat_server.check.findings import Finding, of_error, unchecked
 from hotseat_server.check.gpus import Gpu
-from hotseat_server.hosting.checks import check_kinds
 from hotseat_spec.assignment import split_pvc_source
 from hotseat_spec.resources import GPU, count_gpus, memory_limit
-from hotseat_spec.settings import AdapterSettings, ModelServerSpec, ModelSettings
+from hotseat_spec.settings import NO_CHAT_TEMPLATE, AdapterSettings, ModelServerSpec, ModelSettings
 
 
 class _OnlyInPodError(Exception):
@@ -43,7 +43,9 @@ class ModelChecker:
             model, notes = self._model_here(spec)
             preview = self._outlines.preview(model, spec.engine, on_gpu)
             if preview.prepared:
-                check_kinds(preview.prepared, spec.rollout.checks)
+                is_template_unread = model.chat_template == NO_CHAT_TEMPLATE != spec.model.chat_template
+                checks = [check for check in spec.rollout.checks if not (check.messages and is_template_unread)]
+                dry_run(preview.prepared, spec, checks)
         except _OnlyInPodError as error:
             yield unchecked(f"Whether the model is supported and fits is not known. {error}")
             return
@@ -84,11 +86,11 @@ class ModelChecker:
     def _model_here(self, spec: ModelServerSpec) -> tuple[ModelSettings, list[Finding]]:
         model, notes = spec.model, []
         template = model.chat_template
-        if template and "{{" not in template and "{%" not in template:
+        if template and template != NO_CHAT_TEMPLATE and "{{" not in template and "{%" not in template:
             try:
                 template = self._source_here(str(Path(template)), spec)
             except _OnlyInPodError as error:
-                template, notes = None, [unchecked(f"The chat template has not been read. {error}")]
+                template, notes = NO_CHAT_TEMPLATE, [unchecked(f"The chat template has not been read. {error}")]
         changes = {
             "source": self._source_here(model.source, spec),
             "tokenizer": model.tokenizer and self._source_here(model.tokenizer, spec),
@@ -110,11 +112,21 @@ class ModelChecker:
             return folder
         if source.startswith("/") and not os.path.exists(source):  # noqa: PTH110
             raise _OnlyInPodError(f"{source} is not on this machine. If it is in the pods, give a copy with --local.")
+        if _is_for_cluster(spec) and local_folder(source) and not Path(source).is_absolute():
+            advice = "Write pvc://CLAIM/FOLDER or the absolute path in the pods, or give a copy with --local."
+            raise _OnlyInPodError(f"{source} is a relative path, which names something else in a pod. {advice}")
         variable = "AWS_ENDPOINT_URL" if is_s3(source) else None if local_folder(source) else "HF_ENDPOINT"
         # The manifest's endpoint must not get this machine's credentials, and the default endpoint has other files.
         if variable and variable not in os.environ and any(each.get("name") == variable for each in spec.pod.env):
             raise _OnlyInPodError(f"The pods have their own {variable} for {source}. Set that variable here too.")
         return source
+
+
+def _is_for_cluster(spec: ModelServerSpec) -> bool:
+    """Whether the spec has a setting that does nothing under `hotseat serve -f`."""
+    return bool(
+        spec.model_fields_set & {"replicas", "resources", "image", "pod", "credentials"} or spec.cache.claim_name
+    )
 
 
 def _describe(source: str, preview: Preview) -> str:

@@ -16,6 +16,7 @@ from hotseat_server.apis.admin.guard import AdminGuard
 from hotseat_server.apis.admin.routes import admin_routes
 from hotseat_server.apis.app import make_api, make_app
 from hotseat_server.apis.dialects import DIALECTS
+from hotseat_server.apis.trials import TrialRoutes
 from hotseat_server.cli.setup import Setup
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
@@ -45,7 +46,7 @@ _MIN_IDLE_SECONDS = 0.5
 async def serve(launcher: Launcher, setup: Setup) -> bool:
     """Returns True after SIGTERM or SIGINT, and False if the server cannot go on."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    host, key_folder = Host(launcher, StateFolder(setup.state)), setup.keys.folder
+    host, key_folder = Host(launcher, StateFolder(setup.state), TrialRoutes()), setup.keys.folder
     host.events.on_progress, host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
     metrics, manager = Metrics(host), ModelManager(host, setup.first)
     scheduler = None if setup.catalog is None else ModelScheduler(host, manager, setup.catalog)

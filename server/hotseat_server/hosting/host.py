@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 
+from hotseat_server.hosting.checks import Checker, Routes
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.history import SlotHistory, StateFolder
 from hotseat_server.hosting.interfaces import Loader
@@ -29,7 +30,8 @@ def list_adapters(model: LoadedModel, parent: str) -> dict[str, Listing]:
 
 
 class Host:
-    def __init__(self, loader: Loader, state: StateFolder | None = None) -> None:
+    def __init__(self, loader: Loader, state: StateFolder | None = None, routes: Routes | None = None) -> None:
+        self._checker = Checker(routes)
         self.engines = EnginePool(loader)
         self.events = self.engines.events
         self.slots: list[Slot] = []
@@ -41,7 +43,7 @@ class Host:
 
     def add_slot(self, history: SlotHistory) -> Slot:
         """Slots are added before `run`."""
-        self.slots.append(slot := Slot(self.engines, history))
+        self.slots.append(slot := Slot(self.engines, history, self._checker))
         return slot
 
     def find(self, name: str | None) -> Slot:

@@ -1,13 +1,15 @@
 """What a revision must meet before it serves. An edit may change that while the revision is downloaded or loaded."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_server.hosting.capabilities import Capability, capabilities_of
 from hotseat_server.hosting.checks import checks_of
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.assignment import Assignment
-from hotseat_spec.settings import Check, RolloutSettings
+from hotseat_spec.settings import RolloutSettings
 
 
 class Requirements:
@@ -16,21 +18,47 @@ class Requirements:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.checks = assignment, checks_of(assignment)
         self.is_amended = False
+        self.has_trials = not assignment.wants_last_good
+        """The last good revision has none, since one route that fails must not take the others down."""
+        self._offered_before: Collection[str] = assignment.capabilities
         self._load_seconds = assignment.rollout.load_timeout
         self._on_amend: Callable[[], object] = lambda: None
 
     @classmethod
-    def for_reload(cls, assignment: Assignment, checks: Sequence[Check] = ()) -> "Requirements":
-        """For a revision that has served before, to which the wanted revision's checks do not apply."""
-        requirements = cls(assignment)
-        requirements.checks = tuple(checks)
+    def for_reload(cls, assignment: Assignment, changed: LoadedModel | None = None) -> "Requirements":
+        """For a revision that has served before, to which the wanted revision's checks do not apply.
+
+        If the files of the model `changed` were overwritten, it must pass its trials and its own checks again.
+        """
+        requirements = cls(assignment.model_copy(update={"server": changed.settings}) if changed else assignment)
+        requirements.checks, requirements.has_trials = changed.passed_checks if changed else (), changed is not None
         # The edit that failed may be the very edit that made the timeout too short.
         requirements._load_seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         return requirements
 
+    def succeed(self, predecessor: LoadedModel | None) -> None:
+        """Says which model's place the revision takes, if this server has had one."""
+        if predecessor is not None:
+            self._offered_before = capabilities_of(predecessor.engine.prepared)
+
+    @property
+    def capabilities_in_use(self) -> Collection[str]:
+        """What clients may be counting on the revision for, because the model before it offered that."""
+        return () if self.assignment.wants_last_good or self.assignment.chosen_by_request else self._offered_before
+
+    @property
+    def needs_template(self) -> bool:
+        """Whether a broken chat template fails the revision, and does not only leave it with no chat.
+
+        A model may have come with a broken template, and be wanted only for completions.
+        """
+        is_owners = self.assignment.wanted.model.chat_template is not None
+        return (is_owners and not self.assignment.wants_last_good) or Capability.CHAT in self.capabilities_in_use
+
     def amend(self, assignment: Assignment) -> None:
         """Takes a later assignment of the same revision."""
         self.assignment, self.checks, self.is_amended = assignment, checks_of(assignment), True
+        self.has_trials = not assignment.wants_last_good
         self._load_seconds = assignment.rollout.load_timeout
         self._on_amend()
 

@@ -142,7 +142,9 @@ class ModelScheduler(HostPolicy):
         wanted = turn.assignment.wanted
         # Each client gets the embedding model that it names, so no index is in danger.
         rollout = turn.assignment.rollout.model_copy(update={"allow_embedding_change": True})
-        failure = await self._manager.switch(turn.assignment.model_copy(update={"rollout": rollout}))
+        failure = await self._manager.switch(
+            turn.assignment.model_copy(update={"rollout": rollout, "chosen_by_request": True})
+        )
         if (model := self._host.serving) and model.revision.id == wanted.id:
             turn.gate.open(model)
             return

@@ -1,5 +1,7 @@
 """A place for one model in a host, and what /status says of it."""
 
+from hotseat_server.hosting.capabilities import capabilities_of
+from hotseat_server.hosting.checks import Checker
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.gate import Gate
 from hotseat_server.hosting.history import SlotHistory
@@ -12,9 +14,9 @@ from hotseat_spec.server_status import ServerPhase, ServerStatus
 class Slot:
     """A slot starts empty, and holds a model from when its supervisor is given an assignment."""
 
-    def __init__(self, engines: EnginePool, history: SlotHistory) -> None:
+    def __init__(self, engines: EnginePool, history: SlotHistory, checker: Checker) -> None:
         self.history, self.labels = history, history.labels
-        self.gate, self.steps = Gate(), Steps(engines, history)
+        self.gate, self.steps = Gate(), Steps(engines, history, checker)
         self.supervisor = Supervisor(self.gate, self.steps)
 
     def answers_to(self, name: str) -> bool:
@@ -36,6 +38,7 @@ class Slot:
             backend=model and model.engine.backend,
             adapters=tuple(model.adapters) if model else (),
             vector_space=model and model.engine.prepared.vector_space,
+            capabilities=capabilities_of(model.engine.prepared) if model else (),
             error=self.supervisor.error,
             events=tuple(self.history.events),
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -12,7 +12,8 @@ from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
-from hotseat_server.hosting.checks import check_kinds, run_checks
+from hotseat_server.hosting.capabilities import describe_loss, template_fault
+from hotseat_server.hosting.checks import Checker, check_kinds
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.interfaces import EngineHandle
@@ -47,8 +48,8 @@ class Artifacts:
 
 
 class Steps:
-    def __init__(self, engines: EnginePool, history: SlotHistory) -> None:
-        self.engines, self.history = engines, history
+    def __init__(self, engines: EnginePool, history: SlotHistory, checker: Checker) -> None:
+        self.engines, self.history, self.checker = engines, history, checker
         self.current: SwitchStep | None = None
         """The step that was begun last, or None while the supervisor has no work."""
         self.progress: Progress | None = None
@@ -79,7 +80,7 @@ class Steps:
             await self.engines.wait_for_drains()
 
     async def load(self, revision: Revision, artifacts: Artifacts, requirements: Requirements) -> LoadedModel:
-        """A model that has loaded and passed the checks within the time. If this raises, nothing stays loaded."""
+        """A model that has loaded and passed its trials and checks in time. If this raises, nothing stays loaded."""
         self.current = SwitchStep.LOAD
         engine, labels = None, self.history.labels
         tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, artifacts.prepared))
@@ -97,7 +98,7 @@ class Steps:
                     in_flight=InFlightRequests(idle_since=asyncio.get_running_loop().time()),
                 )
                 self.current = SwitchStep.CHECK
-                model = await _run_latest_checks(model, requirements)
+                model = await self._verify(model, requirements, untried=(None, *model.adapters))
             if requirements.is_amended:
                 self.history.check_vector_space(artifacts.prepared, revision.model.source, requirements.assignment)
             return model
@@ -131,19 +132,47 @@ class Steps:
         self.current = SwitchStep.LOAD if fresh else None
         async with requirements.load_timeout():
             await _load_adapters(engine, fresh)
-            return await _run_latest_checks(adapted, requirements)
+            return await self._verify(adapted, requirements, untried=fresh)
 
     async def reload(self, revision: Revision, earlier: LoadedModel | None, assignment: Assignment) -> LoadedModel:
-        """Loads a revision that has served before. The checks that `earlier` passed are rerun if its files changed."""
-        checks = earlier.passed_checks if earlier else ()
+        """Loads a revision that has served before. It is tried and checked again only if `earlier`'s files changed."""
         if earlier is not None:
             if await asyncio.to_thread(earlier.engine.prepared.files_intact):
                 artifacts = Artifacts(earlier.engine.asked, earlier.adapters)
                 loaded = await self.load(revision, artifacts, Requirements.for_reload(assignment))
-                return replace(loaded, passed_checks=checks)
+                return replace(loaded, passed_checks=earlier.passed_checks)
             logger.warning("The files of %s have changed since it was loaded.", revision.model.source)
-        requirements = Requirements.for_reload(assignment, checks)
+        requirements = Requirements.for_reload(assignment, changed=earlier)
         return await self.load(revision, await self.prepare(revision, requirements), requirements)
+
+    def report_losses(self, model: LoadedModel, in_use: Collection[str]) -> None:
+        """Warns of what clients cannot ask of a model that has just begun to serve."""
+        prepared, source = model.engine.prepared, model.revision.model.source
+        fault = template_fault(prepared)
+        for reason, message in (
+            ("CapabilityLost", describe_loss(in_use, prepared, source)),
+            ("BadChatTemplate", fault and f"{source} serves with no chat. {fault}"),
+        ):
+            if message:
+                logger.warning("%s", message)
+                self.history.record_event(reason, message)
+
+    async def _verify(
+        self, model: LoadedModel, requirements: Requirements, untried: Collection[str | None]
+    ) -> LoadedModel:
+        """Runs the trials and the checks. If an edit changes the checks while they run, only the new checks decide."""
+        if requirements.has_trials:
+            await self.checker.try_routes(model.named_for(requirements.assignment, predecessor=None), untried)
+        while True:
+            checks = requirements.checks
+            try:
+                checked = await self.checker.run(model.named_for(requirements.assignment, predecessor=None), checks)
+                model = replace(model, passed_checks=checked.passed_checks)
+            except ModelError:
+                if checks == requirements.checks:
+                    raise
+            if checks == requirements.checks:
+                return model
 
     async def _prepare_adapters(
         self, revision: Revision, prepared: Prepared, fetch: FetchOptions, reusing: LoadedModel | None = None
@@ -171,19 +200,6 @@ class Steps:
             yield lambda step, done, total: report(Progress(step=step, done_bytes=done, total_bytes=total))
         finally:
             report(None)
-
-
-async def _run_latest_checks(model: LoadedModel, requirements: Requirements) -> LoadedModel:
-    """If an edit changes the checks while they run, only the new checks decide."""
-    while True:
-        checks = requirements.checks
-        try:
-            model = await run_checks(model, checks)
-        except ModelError:
-            if checks == requirements.checks:
-                raise
-        if checks == requirements.checks:
-            return model
 
 
 async def _load_adapters(engine: EngineHandle, adapters: Mapping[str, AdapterFile]) -> None:

@@ -7,7 +7,8 @@ import asyncio
 import logging
 
 from hotseat_engine.api.errors import ModelError, one_line
-from hotseat_server.hosting.checks import checks_of, run_checks
+from hotseat_server.hosting.capabilities import check_template
+from hotseat_server.hosting.checks import checks_of
 from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING, Gate
 from hotseat_server.hosting.history import LoadAttempt
 from hotseat_server.hosting.loaded_model import LoadedModel, adapter_bytes, check_names
@@ -232,10 +233,10 @@ class Supervisor:
     async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
         """The wanted revision serves. Runs any checks that were added since it loaded. A failure is only reported."""
         model, checks = self._serve(model, assignment), checks_of(assignment)
-        if not set(checks) <= set(model.passed_checks):
+        if any(check not in model.passed_checks for check in checks):
             self._move(State.VERIFYING)
             try:
-                self._serve(await run_checks(model, checks), assignment)
+                self._serve(await self._steps.checker.run(model, checks), assignment)
             except Exception as error:
                 self._fail(assignment, _as_model_error(error))
 
@@ -252,7 +253,10 @@ class Supervisor:
         if old is None:
             outgoing._evict()
         logger.info("%s %s", "Switching to" if old else "Starting", wanted)
+        requirements.succeed(outgoing._last_good)
         new = self._serve(await self._load_wanted(requirements, old), requirements.assignment)
+        if old is None or old.engine is not new.engine:
+            self._steps.report_losses(new, requirements.capabilities_in_use)
         self._engines.events.on_switch(now() - started)
         logger.info("Serving %s after %.1f s, as: %s", wanted, now() - started, ", ".join((*new.names, *new.adapters)))
         if outgoing is self and old is not None and old.engine is not new.engine:
@@ -270,6 +274,8 @@ class Supervisor:
             wanted = wanted.pinned(old.revision.commit, wanted.adapter_commits)
         has_new_nonce = old is not None and old.revision.nonce != wanted.nonce
         artifacts = await steps.prepare(wanted, requirements, must_resolve=has_new_nonce)
+        if requirements.needs_template:
+            check_template(artifacts.prepared)
         await steps.wait_for_drains()
         if old is not None:
             asked = requirements.assignment.rollout.strategy

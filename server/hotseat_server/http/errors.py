@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from hotseat_engine.api.errors import RequestError
+from hotseat_engine.api.errors import ModelError, RequestError
 from hotseat_engine.process.client import EngineGone
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.param, error.code)
+    if isinstance(error, ModelError):
+        return ApiError(500, str(error), code="model_error")
     if isinstance(error, EngineGone):
         return ApiError(503, str(error), code="engine_gone")
     logger.error("A request failed", exc_info=error)

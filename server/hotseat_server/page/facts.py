@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from hotseat_server.hosting.capabilities import Capability, capabilities_of
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
@@ -30,4 +31,4 @@ def model_facts(host: Host) -> list[Json]:
 def _kind(model: LoadedModel) -> Literal["embedding", "chat", "text"]:
     if model.engine.prepared.config.pooling is not None:
         return "embedding"
-    return "chat" if model.tokenizer.data.chat_template else "text"
+    return "chat" if Capability.CHAT in capabilities_of(model.engine.prepared) else "text"

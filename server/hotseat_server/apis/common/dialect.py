@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fastapi import APIRouter
 
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.capabilities import Capability
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
 
@@ -15,6 +16,17 @@ class ErrorShape:
     write: Callable[[ApiError], Json]
     path_prefixes: tuple[str, ...]
     """The paths that get this shape, also for a 401 or a 404, which reach no route. The longest prefix wins."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A route that each new model with the capability must answer before it gets traffic."""
+
+    capability: Capability
+    path: str
+    make_bodies: Callable[[str], Sequence[Json]]
+    """Gets a text that the model can read. One of the bodies must be answered. They ask for one token, fit any context
+    that a real request does, and leave the rest to the model's defaults."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +40,9 @@ class Dialect:
     make_routers: Callable[[Pipeline, bool], Sequence[APIRouter]]
     """The second argument says whether the server needs an API key."""
     errors: ErrorShape
+    read_error: Callable[[Json], str]
+    """The message in an error's body."""
+    trials: tuple[Trial, ...]
     model_paths: tuple[str, ...]
     """The routes that run the model."""
     keyless_paths: tuple[str, ...] = ()

@@ -2,12 +2,13 @@
 
 from fastapi import APIRouter
 
-from hotseat_server.apis.common.dialect import Dialect, ErrorShape
+from hotseat_server.apis.common.dialect import Dialect, ErrorShape, Trial
 from hotseat_server.apis.kobold.info import API_VERSION, kobold_info_routes
 from hotseat_server.apis.kobold.results import error_body
 from hotseat_server.apis.kobold.routes import kobold_routes
 from hotseat_server.apis.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.capabilities import Capability
 
 _VERSIONED_INFO = ("model", "info/version", "config/max_length", "config/max_context_length")
 _EXTRA_INFO = ("version", "true_max_context_length", "preloadstory")
@@ -29,6 +30,8 @@ KOBOLD = Dialect(
     base_path="/api",
     make_routers=_routers,
     errors=ErrorShape(error_body, ("/api/", "/props")),
+    read_error=lambda body: str(body["detail"]["msg"]),
+    trials=(Trial(Capability.COMPLETIONS, "/api/v1/generate", lambda text: [{"prompt": text, "max_length": 1}]),),
     model_paths=("/api/v1/generate", "/api/latest/generate", "/api/extra/generate/stream"),
     # KoboldAI Lite calls these before it knows that it needs a key.
     keyless_paths=(
