@@ -281,8 +281,8 @@ class ServerSettings(Settings):
     send_timeout: Seconds = 30
     """An answer is ended when its client has read nothing for this long. 0 means never."""
     step_timeout: Seconds | None = None
-    """An engine that has work and finishes no step for this long is ended and replaced. 0 means never. Unset means 30 s
-    if one of its processes is stopped, 120 s if they use no CPU time, and 15 minutes or more while they compute."""
+    """An engine that has work and finishes no step for this long is ended and replaced. 0 means never. Unset means a
+    limit that is short for an engine that is stopped or deadlocked, and long for one that computes or compiles."""
     allowed_origins: tuple[str, ...] = ("*",)
     """The web origins that may call the API. Pages of other origins get 403 for all but GET, HEAD and OPTIONS."""
     allowed_methods: tuple[str, ...] = ("*",)

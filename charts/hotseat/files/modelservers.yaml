@@ -530,8 +530,8 @@ spec:
                     x-kubernetes-int-or-string: true
                   stepTimeout:
                     description: An engine that has work and finishes no step for this long is ended and replaced. 0 means
-                      never. Unset means 30 s if one of its processes is stopped, 120 s if they use no CPU time, and 15
-                      minutes or more while they compute.
+                      never. Unset means a limit that is short for an engine that is stopped or deadlocked, and long for
+                      one that computes or compiles.
                     anyOf:
                     - type: integer
                     - type: string

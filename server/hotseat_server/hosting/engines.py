@@ -1,6 +1,7 @@
 """Starts, drains and stops the engines of all slots, and keeps the ledger in step with them."""
 
 import asyncio
+import logging
 from collections.abc import Iterable
 
 from hotseat_engine.spec.prepared import OnProgress, Prepared
@@ -8,6 +9,8 @@ from hotseat_server.hosting.interfaces import EngineHandle, HostEvents, Loader
 from hotseat_server.hosting.ledger import MemoryLedger
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_spec.assignment import Revision
+
+logger = logging.getLogger(__name__)
 
 
 class EnginePool:
@@ -63,7 +66,11 @@ class EnginePool:
         if engine not in self._running:
             return
         self._running.remove(engine)
-        self.events.on_engine_stop(engine)
+        try:
+            self.events.on_engine_stop(engine)
+        except Exception:
+            # An observer's fault must not leave the engine running.
+            logger.exception("The end of an engine could not be recorded")
         try:
             await engine.stop(why)
         finally:
