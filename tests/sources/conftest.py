@@ -13,6 +13,8 @@ def _no_pauses_and_nothing_of_the_users(monkeypatch, tmp_path):
     monkeypatch.setattr(transfer, "_RETRY_PAUSES", (0, 0, 0))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "huggingface"))
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    for name in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):
+        monkeypatch.setattr(constants, name, 10)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for name in [name for name in os.environ if name.startswith(("AWS_", "HF_TOKEN"))]:
         monkeypatch.delenv(name)

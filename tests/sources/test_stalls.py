@@ -26,7 +26,7 @@ def shorten(monkeypatch):
         transfers.append(self)
 
     def shorten(seconds=0.3):
-        transfers[-1]._stall_seconds = seconds
+        transfers[-1]._stall_seconds = transfers[-1]._answer_seconds = seconds
 
     monkeypatch.setattr(transfer.Transfer, "__init__", remember)
     monkeypatch.setattr(transfer, "_TICK_SECONDS", 0.02)
@@ -87,6 +87,28 @@ def test_headers_that_never_end(remote, cache, shorten):
 
     remote.interfere = drag
     assert "has made no progress" in str(failure(fetch, remote.source, cache))
+
+
+@pytest.mark.parametrize(("stage", "seconds"), [("HEAD", 0.4), ("GET", 0.2)])
+def test_a_mirrors_long_timeouts_give_a_file_more_time_to_begin_but_not_for_ever(
+    hub, cache, monkeypatch, stage, seconds
+):
+    def hang(request, body=None):
+        if (request.command, WEIGHTS in request.path) == (stage, True) and (body or stage == "HEAD"):
+            request.wfile.write((body or b"")[:5000])
+            hub.flowing.wait()
+
+    def report(step, done, total):
+        if done == 5000 or (stage == "HEAD" and WEIGHTS in hub.requests[-1].path):
+            transfers[0]._stall_seconds, transfers[0]._answer_seconds = 0.2, min(transfers[0]._answer_seconds, 0.4)
+
+    hub.flowing.clear()
+    hub.interfere = hub.send = hang
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    transfers = [hub_source._transfer("org/tiny", None, FetchJob(report=report), "")]
+    monkeypatch.setattr(hub_source, "_transfer", lambda *arguments: transfers[0])
+    assert transfers[0]._answer_seconds == 300
+    assert f"no progress for {seconds} s" in str(failure(fetch, "org/tiny", cache))
 
 
 def test_a_check_has_the_same_deadline(hub, tmp_path, shorten):

@@ -74,7 +74,7 @@ def _transfer(repo: str, revision: str | None, job: FetchJob, disk: str) -> Tran
         limit = RateLimit(job.cache.root, "HubUnreachable", constants.ENDPOINT, hf.get_token())
     limit.check()
     errors = HubErrors(repo, revision, job.wanted.kind, disk, limit)
-    return Transfer(errors.explain, job.report, constants.HF_HUB_DOWNLOAD_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT)
+    return Transfer(errors.explain, job.report, max(constants.HF_HUB_DOWNLOAD_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT))
 
 
 def _resolve(repo: str, revision: str | None, job: FetchJob, transfer: Transfer) -> tuple[str, set[str], str]:

@@ -22,6 +22,8 @@ DOWNLOADING = "Downloading"
 THREAD_NAME = "hotseat-download"
 # Fewer bytes than this in STALL_SECONDS are a trickle, and not progress.
 _MIN_BYTES = 1024
+# A mirror that fetches a file before it answers needs time, and its users may have set timeouts of years for it.
+_MAX_ANSWER_SECONDS = 300
 _TICK_SECONDS = 0.25
 _RETRY_PAUSES = (0.5, 1.0, 2.0)
 # The hub's rate limits have windows of five minutes. A longer wait is left to whoever tries the download again.
@@ -45,10 +47,13 @@ class AbandonedError(Exception):
 class Transfer:
     """The calls of one fetch. After one has failed, it takes no more."""
 
-    def __init__(self, explain: Callable[[Exception], ModelError], report: OnProgress, *timeouts: float) -> None:
-        """`explain` words any error of a call. The deadline is never shorter than the user's own `timeouts`."""
+    def __init__(
+        self, explain: Callable[[Exception], ModelError], report: OnProgress, answer_seconds: float = 0
+    ) -> None:
+        """`explain` words any error of a call. A file may take `answer_seconds` to begin, if that is longer."""
         self._explain, self._report = explain, report
-        self._stall_seconds = max((STALL_SECONDS, *timeouts))
+        self._stall_seconds, self._answer_seconds = STALL_SECONDS, min(answer_seconds, _MAX_ANSWER_SECONDS)
+        self._unanswered: set[object] = set()
         self._lock, self._abandoned = threading.Lock(), threading.Event()
         self._done = self._total = self._received = 0
         self._resume_time = 0.0
@@ -60,14 +65,14 @@ class Transfer:
 
     def call(self, call: Call[T], retries: int = 0) -> T:
         """For the calls before a download, which fail rather than wait, so that an earlier copy can stand in."""
-        return self.run([call], retries=retries, max_wait=0)[0]
+        return self.run([call], retries=retries, is_patient=False)[0]
 
     def run(
         self,
         calls: Sequence[Call[T]],
         threads: int = 4,
         retries: int = len(_RETRY_PAUSES),
-        max_wait: float = _MAX_WAIT_SECONDS,
+        is_patient: bool = True,
         on_tick: Callable[[], None] = lambda: None,
     ) -> list[T]:
         """The calls' results. Raises ModelError as soon as one fails for good, or none has made progress in time."""
@@ -79,7 +84,7 @@ class Transfer:
         def work() -> None:
             for call, result in iter(waiting.get, None):
                 try:
-                    result.set_result(self._retrying(call, retries, max_wait))
+                    result.set_result(self._retrying(call, retries, _MAX_WAIT_SECONDS if is_patient else 0))
                 except BaseException as error:
                     result.set_exception(error)
                     return
@@ -88,13 +93,13 @@ class Transfer:
         for _ in range(min(threads, len(calls))):
             threading.Thread(target=work, name=THREAD_NAME, daemon=True).start()
         try:
-            self._watch(set(results), on_tick)
+            self._watch(set(results), is_patient, on_tick)
         except BaseException:
             self._abandoned.set()
             raise
         return [result.result() for result in results]
 
-    def _watch(self, pending: set[Future[T]], on_tick: Callable[[], None]) -> None:
+    def _watch(self, pending: set[Future[T]], is_patient: bool, on_tick: Callable[[], None]) -> None:
         # Ticks are counted in place of time, so that a process which was suspended does not blame the source.
         idle_ticks, received = 0, self._received
         while True:
@@ -107,8 +112,9 @@ class Transfer:
             idle_ticks += 1
             if finished or is_limited or self._received - received >= _MIN_BYTES:
                 idle_ticks, received = 0, self._received
-            if idle_ticks * _TICK_SECONDS >= self._stall_seconds:
-                raise self._explain(TimeoutError(f"the download has made no progress for {self._stall_seconds:g} s"))
+            seconds = max(self._stall_seconds, self._answer_seconds if is_patient and self._unanswered else 0)
+            if idle_ticks * _TICK_SECONDS >= seconds:
+                raise self._explain(TimeoutError(f"the download has made no progress for {seconds:g} s"))
             on_tick()
             with self._lock:
                 self._show()
@@ -125,6 +131,7 @@ class Transfer:
             nonlocal gained
             if self._abandoned.is_set():
                 raise AbandonedError
+            self._unanswered.discard(advance)
             with self._lock:
                 self._received += max(count, 0)
                 if is_new and count:
@@ -137,6 +144,7 @@ class Transfer:
             gained, pause = 0, 0.0
             if time.monotonic() < self._resume_time:
                 continue
+            self._unanswered.add(advance)
             try:
                 return call(advance)
             except AbandonedError:
@@ -151,4 +159,6 @@ class Transfer:
                     self._resume_time = max(self._resume_time, time.monotonic() + problem.retry_after)
                     logger.warning("%s", problem)
                 pause, failures = _RETRY_PAUSES[failures], failures + 1
+            finally:
+                self._unanswered.discard(advance)
         raise AbandonedError
