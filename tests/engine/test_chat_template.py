@@ -33,6 +33,7 @@ def tried(tiny):
         "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + TEMPLATE,
         "{{ raise_exception('Needs a system role') if messages[0].role != 'system' }}" + TEMPLATE,
         "{{ tools[0].function.name }}" + TEMPLATE,
+        "{{ raise_exception('Needs an answer to judge') if messages[-1].role != 'assistant' }}" + TEMPLATE,
         "{{ 'Be helpful. ' * 99 if messages[0].role != 'system' }}" + TEMPLATE,
     ],
 )

@@ -163,7 +163,7 @@ def test_a_switch_that_loses_something_works_and_names_the_check_that_would_refu
 
 
 def test_the_last_good_revision_and_a_model_for_completions_serve_with_a_broken_template(pod, tiny, models):
-    last_good = revision(tiny, {"chatTemplate": BROKEN})
+    last_good = revision(tiny, {"chatTemplate": "User: {{ messages[-1].contnet }}"})
     for wanted, fields in ((last_good, {"fallback": last_good}), (revision(models / "broken"), {})):
         status = pod.assign(wanted, **fields)
         assert (status["error"], status["capabilities"]) == (None, ["completions"])

@@ -269,9 +269,9 @@ class FakeStateFolder(dict):
 class FakeServer:
     """A real `Host` that starts to run when the loop next does. Slots and a policy can be added until then."""
 
-    def __init__(self, loop, loader=None, state=None):
+    def __init__(self, loop, loader=None, state=None, routes=None):
         self.loader, self.state = loader or FakeLoader(), FakeStateFolder(state or {})
-        self.host = Host(self.loader, self.state)
+        self.host = Host(self.loader, self.state, routes)
         self.running = loop.create_task(self.host.run())
         self._loop = loop
         loop.servers.append(self)

@@ -23,12 +23,14 @@ def sample_chats(words: str = "a") -> list[dict[str, Any]]:
     They are as short as can be, so that a small context holds them if it holds any chat.
     """
     system, user = {"role": "system", "content": "a"}, {"role": "user", "content": words}
-    earlier = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]
+    answer = {"role": "assistant", "content": "a"}
     parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
     tool = {"type": "function", "function": {"name": "a", "description": "a", "parameters": parameters}}
     return [
         {"messages": [user]},
         {"messages": [system, user]},
-        {"messages": [*earlier, user]},
+        {"messages": [{"role": "user", "content": "a"}, answer, user]},
+        # A model that judges conversations may take only one that has been answered.
+        {"messages": [user, answer]},
         {"messages": [user], "tools": [tool]},
     ]

@@ -45,13 +45,19 @@ class TemplatedChat:
     def render(self) -> str:
         """Raises RequestError for what the client got wrong, and ModelError for a fault of the model's template."""
         try:
-            return self._render(self.conversation)
+            text = self._render(self.conversation)
         except ChatTemplateError as error:
             if self.conversation.template or self._renders_when_plain():
                 raise RequestError(str(error), "messages") from None
             raise ModelError(
                 "BadTokenizer", f"{error} The model's template is at fault, and not the request."
             ) from None
+        # A template that failed its samples may yet suit this request, unless it has quietly dropped what was asked.
+        if (fault := self._tokenizer.data.template_fault) and not self.conversation.template:
+            asked = [message.content.strip() for message in self.conversation.messages if message.role == "user"]
+            if asked and asked[-1] not in text:
+                raise ModelError("BadTokenizer", fault)
+        return text
 
     def _renders_when_plain(self) -> bool:
         """Whether the template works without the values that a client may give in any shape."""

@@ -151,7 +151,7 @@ class Steps:
         fault = template_fault(prepared)
         for reason, message in (
             ("CapabilityLost", describe_loss(in_use, prepared, source)),
-            ("BadChatTemplate", fault and f"{source} serves with no chat. {fault}"),
+            ("BadChatTemplate", fault and f"{source} serves, but does not offer chat. {fault}"),
         ):
             if message:
                 logger.warning("%s", message)
