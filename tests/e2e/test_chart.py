@@ -10,6 +10,7 @@ from tests.e2e.kube import eventually
 
 CHART = kube.ROOT / "charts/hotseat"
 IDLE = {"model": {"source": "org/model"}, "replicas": 0}
+HI = [{"role": "user", "content": "Hi"}]
 ACCOUNT = f"system:serviceaccount:{kube.SYSTEM_NAMESPACE}:{kube.RELEASE}-operator"
 
 
@@ -73,6 +74,10 @@ def test_monitoring_is_optional_and_carries_the_files():
         ({"model": {"source": "s3://models/small", "revision": "v2"}}, "only a model from the hub has a revision"),
         ({"engine": {"device": "cuda", "backend": "cpu"}}, "cannot run on the device cuda"),
         ({"auth": {"secretName": "one"}, "credentials": {"secretName": "one"}}, "need separate Secrets"),
+        ({"rollout": {"checks": [{"messages": HI, "prompt": "a", "expect": "."}]}}, "and not both"),
+        ({"rollout": {"checks": [{"prompt": "a", "expectCall": {"name": "f"}}]}}, "need messages"),
+        ({"rollout": {"checks": [{"messages": HI, "near": "a", "far": "b"}]}}, "need a prompt"),
+        ({"rollout": {"checks": [{"messages": HI}]}}, "need expect or expectCall"),
     ],
 )
 def test_crd_rule_refuses(create, spec, complaint):
@@ -85,6 +90,14 @@ def test_crd_rules_admit_the_near_misses(create):
     secrets = {"auth": {"secretName": "one"}, "credentials": {"secretName": "two"}}
     create("admitted", model=model, engine={"device": "cuda", "backend": "triton"}, replicas=0, **secrets)
     assert kube.get("modelserver", "admitted")["spec"]["model"] == model
+
+
+def test_a_tools_schema_is_stored_whole(create):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo", None], "default": None}}}
+    call = {"name": "f", "arguments": {"city": "Oslo"}}
+    checks = [{"messages": HI, "tools": [{"function": {"name": "f", "parameters": schema}}], "expectCall": call}]
+    create("tools", **IDLE, rollout={"checks": checks})
+    assert kube.get("modelserver", "tools")["spec"]["rollout"]["checks"] == checks
 
 
 def test_kubectl_and_the_example_autoscaler_scale_it(create):
