@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
+import aiohttp
 import httpx
 import psutil
 import pytest
@@ -168,14 +169,40 @@ def test_huge_bodies(roomy, fields):
         assert {response.status_code for response in asyncio.run(send_all())} <= {200, 400}
 
 
+def test_requests_lose_their_engine_together(roomy):
+    (engine,) = roomy.workers()
+    with probed(roomy, "An engine dies"), ExitStack() as stack:
+        # The engine is killed before it takes a step, so all the requests run again on the next one.
+        engine.suspend()
+        stack.callback(lambda: engine.is_running() and engine.kill())
+        waiting = stack.enter_context(connected(roomy.ports["API"], BURST, post()))
+        wait_for(lambda: roomy.http.get("/api/extra/perf").json()["queue"] == BURST)
+        engine.kill()
+        assert statuses(waiting) == {200: BURST}
+
+
+def test_a_real_client_past_the_hard_limit_sees_no_reset(cramped):
+    async def stream(session):
+        async with session.post("/v1/completions", json={"prompt": "a", "max_tokens": 8, "stream": True}) as response:
+            await response.read()
+            return response.status
+
+    async def send_all():
+        async with aiohttp.ClientSession(cramped.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+            return await asyncio.gather(*(stream(session) for _ in range(BURST)))
+
+    assert set(asyncio.run(send_all())) - {503} == {200}
+
+
 def test_streams_past_the_hard_limit_get_a_503_and_a_switch_works(cramped, other_tiny):
     (engine,) = cramped.workers()
+    before = cramped.log.count("error=too_many_connections")
     with probed(cramped, "Streams past the limit"), ExitStack() as stack:
         outcome = []
         switching = threading.Thread(target=lambda: outcome.append(switch(cramped, other_tiny).json()))
         with stopped(engine):
             streams = stack.enter_context(connected(cramped.ports["API"], BURST, post(stream=True)))
-            wait_for(lambda: cramped.log.count("error=too_many_connections") >= BURST - 704)
+            wait_for(lambda: cramped.log.count("error=too_many_connections") - before >= BURST - 704)
             switching.start()
             cramped.wait_until(lambda status: status["phase"] == "Draining")
         assert statuses(streams) == {200: 704, 503: BURST - 704}

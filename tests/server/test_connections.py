@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
+import struct
 import threading
 import time
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from fastapi import APIRouter, Request, Response
 from hotseat_server.apis.app import make_app
 from hotseat_server.http import body, connections, listener
 from hotseat_server.http.reply import EventStream, Reply, sse_frame
-from hotseat_server.http.timeouts import client_timeout
+from hotseat_server.http.timeouts import ClientTimeout
 from hotseat_spec.settings import ServerSettings
 from tests.support.server import wait_for
 
@@ -40,6 +41,7 @@ async def stream():
     async def events():
         while True:
             yield {"text": "x" * 1000}
+            await asyncio.sleep(0)
 
     return Reply(events(), EventStream(frame=sse_frame, frame_error=lambda error: b"error"), 0.1)
 
@@ -136,6 +138,16 @@ def test_a_client_that_stops_sending_is_closed(start, tls, has_tls):
     server.wait_until_none_is_open()
 
 
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_client_that_resets_at_once_leaves_nothing(start, tls, has_tls):
+    server = start(tls if has_tls else None)
+    for sent in (b"", get("/stream")) * 20:
+        with server.connect(sent, shakes_hands=False) as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    assert server.connect(get("/bytes/1", last=True)).makefile("rb").read().endswith(b"x")
+    server.wait_until_none_is_open()
+
+
 def test_a_head_cannot_trickle_for_ever(start):
     client = start().connect(b"GET /bytes/1 HTTP/1.1\r\nLong: ")
 
@@ -192,7 +204,7 @@ def test_a_suspended_machine_cuts_off_no_client(start):
 def test_a_clients_timeout_counts_a_suspension_as_one_second():
     async def run():
         loop = asyncio.get_running_loop()
-        async with client_timeout(30):
+        async with ClientTimeout(30):
             loop.time = lambda: time.monotonic() + 3600
             await asyncio.sleep(0.01)
 

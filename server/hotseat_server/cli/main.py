@@ -26,7 +26,7 @@ _EXIT_SECONDS = 3
 _BACKLOG = 4096
 # The kernel keeps a new connection for this long or until it sends something. So a client that is slow to send its
 # request takes no descriptor, and is not taken for an idle one by a server that is full.
-_DEFER_ACCEPT_SECONDS = 3
+_DEFER_ACCEPT_SECONDS = 7
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

@@ -135,6 +135,7 @@ class Rerunner:
                 if has_sent or not error.has_died:
                     raise
             record.facts["rerun"] = True
+            await record.pace()
             async with self._bind_again(name, record, binding), aclosing(run_once(binding)) as outputs:
                 async for output in outputs:
                     yield output
@@ -154,6 +155,7 @@ class Rerunner:
                 with turns.line_up(engine, rank, deadline) as turn:
                     with self._metrics.preparing(model):
                         await turn.wait()
+                        await record.pace()
                         await record.pace()
                     if engine.gone is not None:
                         dead = engine

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PrivateAttr, Va
 from starlette.requests import Request
 
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.timeouts import client_timeout
+from hotseat_server.http.timeouts import ClientTimeout
 
 # A prompt of a million token ids fits.
 MAX_BODY_BYTES = 8 << 20
@@ -44,7 +44,7 @@ async def read_body(request: Request) -> bytes:
     body, parts = bytearray(), request.stream()
     while len(body) <= MAX_BODY_BYTES:
         try:
-            async with client_timeout(BODY_SECONDS):
+            async with ClientTimeout(BODY_SECONDS):
                 part = await anext(parts, None)
         except TimeoutError:
             raise ApiError(408, f"No more of the request's body arrived for {BODY_SECONDS} s.") from None

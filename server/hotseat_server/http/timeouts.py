@@ -1,28 +1,32 @@
 """A timeout for a wait on a client."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from types import TracebackType
 
 
-@asynccontextmanager
-async def client_timeout(seconds: float | None) -> AsyncIterator[None]:
+class ClientTimeout:
     """Like `asyncio.timeout`, but counted off a second at a time, so that a suspended machine blames no client."""
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle | None = None
 
-    def count_down(left: float) -> None:
-        nonlocal timer
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._timeout = asyncio.timeout(None)
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        if self._seconds is not None:
+            self._count_down(self._seconds)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        await self._timeout.__aexit__(kind, error, traceback)
+
+    def _count_down(self, left: float) -> None:
+        loop = asyncio.get_running_loop()
         if left > 0:
-            timer = loop.call_later(min(left, 1), count_down, left - 1)
+            self._timer = loop.call_later(min(left, 1), self._count_down, left - 1)
         else:
-            timeout.reschedule(loop.time())
-
-    async with asyncio.timeout(None) as timeout:
-        if seconds is not None:
-            count_down(seconds)
-        try:
-            yield
-        finally:
-            if timer is not None:
-                timer.cancel()
+            self._timeout.reschedule(loop.time())
