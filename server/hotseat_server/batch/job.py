@@ -15,6 +15,7 @@ from hotseat_server.batch.output import BatchOutput
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.sending import run_until_signal
 from hotseat_server.batch.source import Source
+from hotseat_spec.logs import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def _reporting(output: BatchOutput, tally: Tally) -> Iterator[None]:
     except BatchError as error:
         raise BatchError(f"{error}{_what_is_left(output, tally)}") from None
     except SystemExit:
-        print(f"hotseat: Stopped by a signal.{_what_is_left(output, tally)}", file=sys.stderr)
+        print(f"hotseat: Stopped by a signal.{escaped(_what_is_left(output, tally))}", file=sys.stderr)
         raise
     level, seconds = logging.WARNING if tally.failed else logging.INFO, time.monotonic() - began
     logger.log(level, "%s. This run took %.1f s. The results are in %s", tally, seconds, output)
