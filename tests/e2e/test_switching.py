@@ -79,12 +79,20 @@ def test_switches_there_and_back_under_load(chat, url, strategy):
 
 
 FAILING = [{"prompt": "The capital of France is", "expect": "Timbuktu"}]
+BROKEN_TEMPLATE = "{% for m in messages %}{{ m.contnet.strip() }}{% endfor %}"
+CHAT_CHECKS = [{"messages": [{"role": "user", "content": "Hi"}], "expect": "."}]
 BAD_EDITS = {
     "missing folder": ({"source": "pvc://models/nothing"}, "ModelNotFound", "nothing"),
     "gated model": ({"source": "test/gated"}, "AccessDenied", "credentials.secretName"),
     "missing hub model": ({"source": "test/nothing"}, "ModelNotFound", "test/nothing"),
     "missing PVC": ({"source": "pvc://typo/small"}, "ClaimNotFound", "no PersistentVolumeClaim typo"),
     "truncated weights": ({"source": "pvc://models/truncated"}, "BadWeights", "model.safetensors"),
+    "broken template": ({"model": {"source": SMALL, "chatTemplate": BROKEN_TEMPLATE}}, "BadTokenizer", "contnet"),
+    "no chat": (
+        {"source": "pvc://models/no-chat", "rollout": {"checks": CHAT_CHECKS}},
+        "CheckFailed",
+        "no chat template",
+    ),
     "passed deadline": ({"source": "test/stuck", "rollout": {"switchTimeout": 2}}, "Timeout", "switchTimeout (2 s)"),
     "failed check after unloading": (
         {"source": LARGE, "rollout": {"checks": FAILING, "strategy": "Replace"}},

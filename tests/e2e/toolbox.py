@@ -35,6 +35,7 @@ class Toolbox:
         self.hub = f"http://{kube.get('pod', 'toolbox', namespace=kube.SYSTEM_NAMESPACE)['status']['podIP']}:8080"
         self._copy_weights()
         self.shell("cp -r /models/small /models/truncated && truncate --size=100M /models/truncated/model.safetensors")
+        self.shell("cp -r /models/tiny-a /models/no-chat && rm /models/no-chat/chat_template.jinja")
         self.shell("cp -r /models/tiny-a /models/gated && mkdir /models/cache")
         # Unlike a hostPath, a local volume is handed to the pod's fsGroup, as a cloud's disk is.
         self._create_pvc(f"{_VOLUME}-cache", kube.NAMESPACE, CACHE_PVC, {"local": {"path": f"{_FOLDER}/cache"}})
@@ -42,10 +43,10 @@ class Toolbox:
     def shell(self, command):
         return kube.kubectl("exec", "toolbox", "--", "sh", "-c", command, namespace=kube.SYSTEM_NAMESPACE)
 
-    def kill(self, pod, what="container"):
-        """Sends SIGKILL to the pod's container, as the kernel does when memory runs out, or only to its engine."""
+    def kill(self, pod, what="container", signal="SIGKILL"):
+        """Signals the pod's container, as the kernel does when memory runs out, or only its engine or worker rank."""
         script, (container,) = (_IN_POD / "kill.py").read_text(), pod["spec"]["containers"]
-        arguments = [f"{pod['metadata']['uid']}/containers/{container['name']}/", what]
+        arguments = [f"{pod['metadata']['uid']}/containers/{container['name']}/", what, signal]
         kube.kubectl("exec", "toolbox", "--", "python", "-c", script, *arguments, namespace=kube.SYSTEM_NAMESPACE)
 
     def _create_pvc(self, volume_name, namespace, name, source):

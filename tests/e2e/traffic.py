@@ -1,4 +1,4 @@
-"""Streaming clients that never retry."""
+"""Clients that never retry."""
 
 import threading
 from dataclasses import dataclass
@@ -19,10 +19,13 @@ def connect(url, key="none"):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
 
 
-def chat(client, model, question="What is the capital of France?"):
+def chat(client, model, question="What is the capital of France?", stream=True):
     messages = [{"role": "user", "content": question}]
-    stream = client.chat.completions.create(model=model, messages=messages, max_tokens=24, temperature=0, stream=True)
-    chunks = list(stream)
+    reply = client.chat.completions.create(model=model, messages=messages, max_tokens=24, temperature=0, stream=stream)
+    if not stream:
+        (choice,) = reply.choices
+        return Answer(choice.message.content, choice.finish_reason, frozenset([reply.system_fingerprint]))
+    chunks = list(reply)
     choices = [choice for chunk in chunks for choice in chunk.choices]
     return Answer(
         text="".join(choice.delta.content or "" for choice in choices),
@@ -39,11 +42,15 @@ def ask(url, model, key="none"):
 class Traffic:
     """Clients that ask with hardly a pause. Half keep their connection, and half open a new one each time."""
 
-    def __init__(self, url, model, clients=8):
+    def __init__(self, url, model, clients=8, unstreamed=0):
+        """`clients` stream their answers, and `unstreamed` further clients do not."""
         self.answers = []
         self.errors = []
         self._stop = threading.Event()
-        self._threads = [threading.Thread(target=self._ask, args=(url, model, index)) for index in range(clients)]
+        self._threads = [
+            threading.Thread(target=self._ask, args=(url, model, index, index < clients))
+            for index in range(clients + unstreamed)
+        ]
 
     def __enter__(self):
         for thread in self._threads:
@@ -72,12 +79,12 @@ class Traffic:
         assert all(answer.text and answer.finish_reason in ("stop", "length") for answer in self.answers)
         assert {answer.fingerprints for answer in self.answers} == {frozenset([each]) for each in revisions}
 
-    def _ask(self, url, model, index):
+    def _ask(self, url, model, index, stream):
         with connect(url) as kept:
             client = kept.with_options(default_headers={"Connection": "close"}) if index % 2 else kept
             while not self._stop.is_set():
                 try:
-                    self.answers.append(chat(client, model, f"Tell me about the number {index}."))
+                    self.answers.append(chat(client, model, f"Tell me about the number {index}.", stream))
                     # A tiny model answers so fast that the clients would starve the cluster.
                     self._stop.wait(0.1)
                 except Exception as error:

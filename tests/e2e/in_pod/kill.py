@@ -1,4 +1,4 @@
-"""Takes POD_UID/containers/NAME/ and `container` or `engine`, and sends SIGKILL to that."""
+"""Takes POD_UID/containers/NAME/ and `container`, `engine` or `rank`, and sends the named signal to that."""
 
 import os
 import re
@@ -22,7 +22,9 @@ def parents_in(container):
 if __name__ == "__main__":
     parents = parents_in(sys.argv[1])
     (victim,) = (pid for pid, parent in parents.items() if parent not in parents)
-    if sys.argv[2] == "engine":
+    if sys.argv[2] != "container":
         # The server starts a standby process, which forks the engine.
         (victim,) = (pid for pid, parent in parents.items() if parents.get(parent) == victim)
-    os.kill(victim, signal.SIGKILL)
+    if sys.argv[2] == "rank":
+        (victim,) = (pid for pid, parent in parents.items() if parent == victim)
+    os.kill(victim, signal.Signals[sys.argv[3]])
