@@ -64,6 +64,7 @@ def test_an_engine_with_a_stopped_rank_looks_busy_and_is_ended_with_all_its_rank
             with pytest.raises(EngineGone, match=r"finished no step in 0\.25 s.*server\.stepTimeout"):
                 await request
             assert (deaths, engine.stats.waiting, engine.stalled_seconds) == ([engine.gone], 0, 0)
+            assert engine.has_hung
         assert [rank.is_running() for rank in ranks] == [False, False]
 
     run(scenario())

@@ -51,7 +51,7 @@ def run_server(loop, rng, is_inline):
         elif action == "ask":
             tasks.append(loop.create_task(ask(server, rng.choice([None, source]) if is_inline else None)))
         elif action == "die" and server.engine:
-            server.engine.die()
+            server.engine.die(has_hung=source == SOURCES[0])
         elif action == "break":
             fault = ModelError(rng.choice(["BadWeights", "HubUnreachable"]), "It broke.")
             loader.faults[rng.choice(["prepare", "load"]), source] = fault

@@ -46,6 +46,18 @@ def test_a_replica_whose_engine_dies_during_a_download_is_unready_at_once(loop, 
     assert not serving.status().ready
 
 
+@pytest.mark.parametrize(("hangs", "source", "reason"), [(1, NEW, None), (2, OLD, "Killed")])
+def test_a_load_beside_an_engine_that_hangs_gets_one_more_try(loop, serving, hangs, source, reason):
+    serving.supervisor.assign(replica(NEW))
+    for tries in range(hangs):
+        while serving.loader.calls["load", NEW] == tries:
+            loop.advance(0.1)
+        serving.engine.die(has_hung=True)
+    loop.advance(60)
+    error = serving.status().error
+    assert (serving.engine.source, error and error.reason) == (source, reason)
+
+
 def seconds_down(loop, server):
     server.engine.die()
     died = loop.time()

@@ -206,6 +206,7 @@ class FakeEngine:
     """A `hosting.interfaces.EngineHandle`."""
 
     backend = "fake"
+    has_hung = False
     stalled_seconds = 0.0
 
     def __init__(self, loader, prepared):
@@ -232,7 +233,8 @@ class FakeEngine:
             self.stats.generated_tokens += 1
             yield index, Delta(request_id=index, sample=None, text=self.source, finish_reason="stop", cached_tokens=0)
 
-    def die(self):
+    def die(self, has_hung=False):
+        self.has_hung = has_hung
         if self._end("The engine's process was killed."):
             self._has_died = True
             self.on_death()

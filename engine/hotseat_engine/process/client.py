@@ -40,6 +40,8 @@ class EngineClient:
         self.adapters = EngineAdapters(worker)
         self.gone: str | None = None
         """None while the engine runs. Afterwards, a sentence that says why it ended."""
+        self.has_hung = False
+        """Whether the watchdog ended it."""
         self.on_death: Callable[[], None] = lambda: None
         """Called if the engine ends without being stopped, before its requests get EngineGone."""
         self.on_step: Callable[[Stats], None] = lambda stats: None
@@ -105,7 +107,7 @@ class EngineClient:
             while True:
                 self._handle(await self._worker.receive())
         except ModelError as error:
-            why = str(error)
+            why, self.has_hung = str(error), error.reason == "Timeout"
         except Exception as error:
             logger.exception("A message from the engine could not be handled")
             why = f"The engine was ended, since a message from it could not be handled: {one_line(error)}."

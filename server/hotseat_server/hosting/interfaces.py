@@ -32,6 +32,7 @@ class EngineHandle(Protocol):
     prepared: Prepared
     backend: str
     gone: str | None
+    has_hung: bool
     on_death: Callable[[], None]
     on_step: Callable[[Stats], None]
 

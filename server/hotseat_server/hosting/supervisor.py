@@ -11,6 +11,7 @@ from hotseat_server.hosting.capabilities import check_template
 from hotseat_server.hosting.checks import checks_of
 from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING, Gate
 from hotseat_server.hosting.history import LoadAttempt
+from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import LoadedModel, adapter_bytes, check_names
 from hotseat_server.hosting.requirements import Requirements
 from hotseat_server.hosting.restarts import RestartBackoff
@@ -38,6 +39,7 @@ class Supervisor:
         self._rejection: Failure | None = None
         self._backoff_seconds = _MIN_BACKOFF_SECONDS
         self._restarts = RestartBackoff()
+        self._hung_beside_load = False
         # The wanted revision's load that got an earlier process killed, until that revision is asked for anew.
         self._fatal_load: LoadAttempt | None = None
         self._requirements: Requirements | None = None
@@ -78,7 +80,7 @@ class Supervisor:
         self._engines.loader.step_timeout = assignment.server.step_timeout
         self._history.labels.model_name = self._history.labels.model_name or assignment.name or ""
         if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
-            self._backoff_seconds, self._fatal_load = _MIN_BACKOFF_SECONDS, None
+            self._backoff_seconds, self._fatal_load, self._hung_beside_load = _MIN_BACKOFF_SECONDS, None, False
             self._restarts.skip()
         if self._requirements and same_revision(self._requirements.assignment.wanted, assignment.wanted):
             self._requirements.amend(assignment)
@@ -358,18 +360,21 @@ class Supervisor:
         self._history.record_event("EngineDied", message)
         self._engines.events.on_engine_death()
         self._gate.hold()
-        self._incoming._abort_switch(model.engine.gone)
+        self._incoming._abort_switch(model.engine)
         self._cancel_work()
         if self.state is State.SERVING:
             self._move(State.CRASHED)
         self._wake()
 
-    def _abort_switch(self, cause_of_death: str) -> None:
+    def _abort_switch(self, engine: EngineHandle) -> None:
         """Called when the engine that this switch was to overlap or replace has died."""
         is_loading = self.state is State.SWITCHING and self._steps.current in (SwitchStep.LOAD, SwitchStep.CHECK)
-        # If the two engines did not fit after all, another try would only get the old engine killed again.
-        if is_loading and self.assignment is not None:
-            problem = f"The serving model died while this one was loaded beside it. {cause_of_death}"
+        if is_loading and engine.has_hung and not self._hung_beside_load:
+            # A hang need not be the new revision's doing, so that gets one more try.
+            self._hung_beside_load = True
+        elif is_loading and self.assignment is not None:
+            # If the two engines did not fit after all, another try would only get the old engine killed again.
+            problem = f"The serving model died while this one was loaded beside it. {engine.gone}"
             self._fail(self.assignment, ModelError("Killed", problem))
         self._cancel_work()
         self._wake()
