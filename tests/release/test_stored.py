@@ -46,6 +46,7 @@ def test_a_server_goes_on_from_the_state_folder_and_the_weight_cache_with_its_so
             assert status["error"]["reason"] == "Killed"
             assert status["serving"].items() >= answers["generator"]["serving"].items()
             assert storage.logprobs(server) == pytest.approx(answers["logprobs"], abs=1e-3)
+            assert (stored / "state/loading.json").exists(), "the next restart would load that model again"
 
             status = server.settled(server.edit(path, manifest(write_tiny_embedder(stored / "other"))))
             assert status["error"]["reason"] == "EmbeddingChanged"
