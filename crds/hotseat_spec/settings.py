@@ -277,7 +277,8 @@ class ServerSettings(Settings):
     return_tokens_as_token_ids: bool = False
     """Name tokens in logprobs as token_id:N, unless a request says otherwise."""
     max_waiting_requests: int = Field(2048, ge=0)
-    """The most sequences that wait, beyond the engine's maxNumSeqs. Further requests are answered with 429."""
+    """The most sequences that wait, beyond the engine's maxNumSeqs. A request that would have more ahead of it is
+    answered with 429."""
     send_timeout: Seconds = 30
     """An answer is ended when its client has read nothing for this long. 0 means never."""
     step_timeout: Seconds | None = None

@@ -7,6 +7,7 @@ import pytest
 from hotseat_server.hosting.gate import Gate
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
+from hotseat_spec.settings import RolloutSettings
 
 
 @pytest.fixture
@@ -60,3 +61,22 @@ def test_held_requests_hear_why_if_no_model_comes_back(loop):
     gate.refuse("It broke.")
     with pytest.raises(ApiError, match="It broke"):
         loop.run(request)
+
+
+def test_a_client_that_fills_the_hold_makes_room_for_others(loop, model):
+    async def request(client, held_since=None):
+        try:
+            async with gate.bind(client, held_since):
+                return "answered"
+        except ApiError as error:
+            return error.status
+
+    (gate := Gate()).hold()
+    gate.limits = RolloutSettings(max_held_requests=5)
+    arrivals = [("a",), ("a",), ("a",), ("a",), ("a", loop.time()), ("a",), ("b",), ("b",), ("b",)]
+    requests = [loop.create_task(request(*each)) for each in arrivals]
+    loop.advance(1)
+    gate.open(model)
+    loop.run(asyncio.wait(requests))
+    assert [each.result() == 503 for each in requests] == [0, 0, 1, 1, 0, 1, 0, 0, 1]
+    assert drains_at_once(loop, model)

@@ -24,7 +24,7 @@ def test_a_lost_compiler_fails_only_its_own_request_and_is_not_remembered(monkey
 
     async def ask_twice():
         compiler, guide = grammar_compiler.GrammarCompiler(), Guide("regex", "ab", "guided_regex")
-        answers = await asyncio.gather(compiler.compile(guide), compiler.compile(guide), return_exceptions=True)
+        answers = await asyncio.gather(*(compiler.compile(guide, "") for _ in range(2)), return_exceptions=True)
         return *answers, await processes[0].wait()
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", start_and_harm_the_first)

@@ -66,12 +66,12 @@ def test_large_requests_leave_threads_for_small_ones_even_when_their_clients_han
     async def run():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(3))
         threads, may_end = WorkerThreads(), threading.Event()
-        waiting = [asyncio.create_task(threads.run(300_000, may_end.wait)) for _ in range(9)]
+        waiting = [asyncio.create_task(threads.run(300_000, may_end.wait, "")) for _ in range(9)]
         try:
             await asyncio.sleep(0.01)
             waiting[0].cancel()
             await asyncio.sleep(0.01)
-            assert await asyncio.wait_for(threads.run(2, lambda: "small"), 20) == "small"
+            assert await asyncio.wait_for(threads.run(2, lambda: "small", ""), 20) == "small"
         finally:
             may_end.set()
         assert await asyncio.gather(*waiting[1:]) == [True] * 8

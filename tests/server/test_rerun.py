@@ -44,7 +44,7 @@ class MortalEngine(FakeEngine):
     def perform(self, step):
         return self._loader.perform(step, self.asked.revision)
 
-    async def generate(self, prompts):
+    async def generate(self, prompts, client=""):
         letter, (first, params) = self.source[-1], prompts[0]
         self._loader.runs.append(bytes(first[-6:]))
         if bytes(first[-6:]) == b"freeze":
@@ -235,7 +235,7 @@ def test_a_request_that_was_admitted_is_not_refused_by_a_full_gate_or_queue(idle
     idle.kill_after(2)
     assert error(idle.wait(idle.send())) == (503, "model_unavailable")
     idle.pipeline.queue = AdmissionQueue(lambda: 1)
-    with idle.pipeline.queue.enter(1, 0):
+    with idle.pipeline.queue.enter(1, 0, ""):
         assert [idle.wait(request).status_code for request in requests] == [200] * 3
 
 

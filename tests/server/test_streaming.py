@@ -52,9 +52,11 @@ class ScriptedPipeline(Pipeline):
 
     def generate(self, request, record, write):
         prompts = build_prompts(request, self._model, [None], None)
-        return write(RunningGeneration(request, self._model, "tiny", prompts, SimpleNamespace(count=lambda *_: None)))
+        return write(
+            RunningGeneration(request, self._model, "tiny", prompts, SimpleNamespace(count=lambda *_: None), "")
+        )
 
-    async def _deltas(self, sequences):
+    async def _deltas(self, sequences, client):
         places = sorted(self._rng.choices(range(len(self.text) + 1), k=15))
         for token, (start, end) in enumerate(zip([0, *places], [*places, None], strict=True), ord("a")):
             if end is None and isinstance(self.ending, Exception):
@@ -146,10 +148,10 @@ def test_a_full_server_refuses_a_large_request_that_would_have_to_wait_for_a_thr
     pipeline.queue = AdmissionQueue(lambda: 1)
 
     async def run():
-        busy = asyncio.gather(*(pipeline.threads.run(300_000, may_end.wait) for _ in range(2)))
+        busy = asyncio.gather(*(pipeline.threads.run(300_000, may_end.wait, "") for _ in range(2)))
         try:
             async with client_of(pipeline) as client, asyncio.timeout(10):
-                with pipeline.queue.enter(1, 0):
+                with pipeline.queue.enter(1, 0, ""):
                     return await client.post("/v1/completions", json={"prompt": "a" * 300_000})
         finally:
             may_end.set()

@@ -13,7 +13,7 @@ def test_work_that_loops_gets_an_error_at_the_deadline_and_gives_its_thread_back
     async def run():
         with monkeypatch.context() as patch:
             patch.setattr(template_threads, "_DEADLINE_SECONDS", 0.2)
-            errors = await asyncio.gather(*(threads.run(loop_for_ever) for _ in range(5)), return_exceptions=True)
-        return [error.code for error in errors], await threads.run(lambda: "rendered")
+            errors = await asyncio.gather(*(threads.run(loop_for_ever, "") for _ in range(5)), return_exceptions=True)
+        return [error.code for error in errors], await threads.run(lambda: "rendered", "")
 
     assert asyncio.run(run()) == (["template_timeout"] * 5, "rendered")

@@ -20,7 +20,7 @@ class Engine(_NoWeights):
         super().__init__(prepared)
         self.asked, self._dies = [], dies
 
-    async def generate(self, prompts):
+    async def generate(self, prompts, client=""):
         self.asked += [(bytes(tokens).decode(), params.max_tokens, params.temperature) for tokens, params in prompts]
         if self._dies:
             self.gone = "It died."

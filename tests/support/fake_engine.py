@@ -220,7 +220,7 @@ class FakeEngine:
     def perform(self, step):
         return self._loader.perform(step, self.prepared.revision)
 
-    async def generate(self, prompts):
+    async def generate(self, prompts, client=""):
         work = asyncio.create_task(self.perform("generate"))
         try:
             await asyncio.wait([work, self._ended], return_when=asyncio.FIRST_COMPLETED)

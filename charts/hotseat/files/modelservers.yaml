@@ -516,8 +516,8 @@ spec:
                     description: 'Name tokens in logprobs as token_id:N, unless a request says otherwise. Default: false.'
                     type: boolean
                   maxWaitingRequests:
-                    description: 'The most sequences that wait, beyond the engine''s maxNumSeqs. Further requests are
-                      answered with 429. Default: 2048.'
+                    description: 'The most sequences that wait, beyond the engine''s maxNumSeqs. A request that would
+                      have more ahead of it is answered with 429. Default: 2048.'
                     minimum: 0
                     type: integer
                   sendTimeout:

@@ -67,7 +67,7 @@ class EngineClient:
         return self._worker.watchdog.stalled_seconds if self.gone is None and self._has_work() else 0.0
 
     async def generate(
-        self, prompts: Sequence[tuple[list[int], SamplingParams]]
+        self, prompts: Sequence[tuple[list[int], SamplingParams]], client: str = ""
     ) -> AsyncGenerator[tuple[int, Delta], None]:
         """Yields each delta with its prompt's index. Closing the generator aborts the unfinished prompts.
 
@@ -79,7 +79,7 @@ class EngineClient:
         unfinished: dict[int, int] = {}
         try:
             for index, (prompt, params) in enumerate(prompts):
-                request = Request(next(self._ids), prompt, params)
+                request = Request(next(self._ids), prompt, params, client)
                 self._worker.send(messages.AddRequest(request))
                 self._inboxes[request.id], unfinished[request.id] = inbox, index
             while unfinished:

@@ -35,8 +35,9 @@ from hotseat_spec.settings import AdapterSettings
 logger = logging.getLogger(__name__)
 
 _PROGRESS_INTERVAL_SECONDS = 0.1
-# The longest that messages are read between two steps, so that a flood of requests cannot stall the running ones.
-_MAX_RECEIVE_SECONDS = 0.05
+# Messages are read for this long between two steps, or for as long as the last step took. So a flood of requests cannot
+# stall the running ones, and another client's request behind it in the socket does not wait for many slow steps.
+_MIN_RECEIVE_SECONDS = 0.05
 # Steps compute nothing while all requests wait for their grammars, but the engine gives up on those sooner than this.
 _MAX_EMPTY_STEPS_SECONDS = 300
 
@@ -164,13 +165,15 @@ def _run_engine(prepared: Prepared, channel: _Channel) -> None:
 
 def _serve_loop(engine: Engine | Embedder, channel: _Channel) -> None:
     """Takes the messages that have arrived, runs a step, and sends its output. An idle engine waits for a message."""
-    since_progress = Stopwatch()
+    since_progress, step_seconds = Stopwatch(), 0.0
     while True:
         refused = _handle_message(channel, engine) if engine.idle else []
-        deadline = time.monotonic() + _MAX_RECEIVE_SECONDS
+        deadline = time.monotonic() + max(_MIN_RECEIVE_SECONDS, step_seconds)
         while channel.has_message() and time.monotonic() < deadline:
             refused += _handle_message(channel, engine)
+        began = time.monotonic()
         output = messages.StepOutput(refused + engine.step(), engine.stats())
+        step_seconds = time.monotonic() - began
         channel.send(output)
         # The server's watchdog takes every step for progress, so only the engine can notice that they achieve nothing.
         if output.deltas or output.stats.step_tokens or engine.idle:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from hotseat_server.generation.request import MAX_SEQUENCES
 from hotseat_server.generation.template_threads import TemplateThreads
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.turns import FairSemaphore
 
 T = TypeVar("T")
 
@@ -24,48 +25,67 @@ class AdmissionQueue:
 
     def __init__(self, limit: Callable[[], float]) -> None:
         self._limit = limit
-        self._by_priority: Counter[int] = Counter()
+        self._counts: Counter[tuple[int, str]] = Counter()
+        """By priority and client."""
+        self._total = 0
 
     def __len__(self) -> int:
-        return self._by_priority.total()
+        return self._total
 
     @contextmanager
-    def enter(self, count: int, priority: int) -> Iterator[None]:
-        """Raises a 429 if the sequences of this priority or a better one would exceed the limit.
+    def enter(self, count: int, priority: int, client: str) -> Iterator[None]:
+        """Raises a 429 if these sequences and those that the engine would start before them exceed the limit.
 
         A request with nothing ahead of it is admitted whatever its size, up to a hard bound on the whole queue.
         """
-        ahead = sum(each for theirs, each in self._by_priority.items() if theirs <= priority)
-        if (ahead and ahead + count > self._limit()) or len(self) > max(2 * self._limit(), 2 * MAX_SEQUENCES):
-            raise _queue_full(f"{len(self)} requests are running or waiting")
-        self._by_priority[priority] += count
+        key, limit = (priority, client), self._limit()
+        ahead = self._count_ahead(count, priority, client) if self._total + count > limit else 0
+        if (ahead and ahead + count > limit) or self._total > max(2 * limit, 2 * MAX_SEQUENCES):
+            raise _queue_full(f"{self._total} requests are running or waiting")
+        self._counts[key] += count
+        self._total += count
         try:
             yield
         finally:
-            self._by_priority -= Counter({priority: count})
+            self._total -= count
+            self._counts[key] -= count
+            if not self._counts[key]:
+                del self._counts[key]
+
+    def _count_ahead(self, count: int, priority: int, client: str) -> int:
+        """Clients take turns, so no other client of this priority has more sequences ahead than this one will have."""
+        own = self._counts[priority, client] + count
+        counts = ((theirs, each) for (theirs, _), each in self._counts.items() if theirs <= priority)
+        return sum(each if theirs < priority else min(each, own) for theirs, each in counts)
 
 
 class WorkerThreads:
     """Runs work off the event loop. Large requests take much time and memory, so only two run at once."""
 
     def __init__(self) -> None:
-        self._large = asyncio.Semaphore(2)
+        # Work waits here, where clients take turns, and not in the executor's own queue.
+        self._any_size, self._large = FairSemaphore(THREADS), FairSemaphore(2)
         self._waiting_bytes = 0
         self._templates = TemplateThreads()
 
-    async def run(self, size_bytes: int, work: Callable[[], T], *, has_template: bool = False) -> T:
-        on_thread = self._templates.run if has_template else asyncio.to_thread
+    async def run(self, size_bytes: int, work: Callable[[], T], client: str, *, has_template: bool = False) -> T:
+        async def on_thread() -> T:
+            if has_template:
+                return await self._templates.run(work, client)
+            async with self._any_size.held_by(client):
+                return await asyncio.to_thread(work)
+
         if size_bytes < _LARGE_BYTES:
-            return await on_thread(work)
+            return await on_thread()
         if self._waiting_bytes > _MAX_LARGE_BYTES:
             raise _queue_full(f"{self._waiting_bytes >> 20} MiB of large requests are waiting")
         self._waiting_bytes += size_bytes
         try:
-            await self._large.acquire()
+            await self._large.acquire(client)
         finally:
             self._waiting_bytes -= size_bytes
         # A thread cannot be stopped, so it holds the semaphore until it ends, even if its client hangs up.
-        running = asyncio.ensure_future(on_thread(work))
+        running = asyncio.ensure_future(on_thread())
         running.add_done_callback(self._release)
         return await asyncio.shield(running)
 

@@ -45,12 +45,12 @@ async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRec
             advice = "Use /v1/chat/completions or /v1/completions, or serve an embedding model."
             problem = f"The model {name} generates text, and gives no embeddings. {advice}"
             raise ApiError(400, problem, "model", "wrong_route")
-        binding.admit(pipeline.queue.enter(len(request.inputs), request.priority))
+        binding.admit(pipeline.queue.enter(len(request.inputs), request.priority, record.client))
         with pipeline.metrics.preparing(model):
-            prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model))
+            prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model), record.client)
             await pipeline.log_prompts(record, model, prompts)
         prompt_tokens = record.facts["prompt_tokens"] = sum(map(len, prompts))
-        found = await _run(model, prompts, params, pipeline.start_timer(binding, record))
+        found = await _run(model, prompts, params, pipeline.start_timer(binding, record), record.client)
         yield Embeddings(model=model, model_name=name, vectors=found, prompt_tokens=prompt_tokens)
 
     (embeddings,) = [each async for each in pipeline.rerunner.run(request.model, record, run_once)]
@@ -64,9 +64,11 @@ def _tokenize(request: EmbeddingInputs, model: LoadedModel) -> list[list[int]]:
     return vectors.tokenize_inputs(prepared, model.tokenizer, request.inputs, max_tokens)
 
 
-async def _run(model: LoadedModel, prompts: list[list[int]], params: SamplingParams, timer: Timer) -> list[bytes]:
+async def _run(
+    model: LoadedModel, prompts: list[list[int]], params: SamplingParams, timer: Timer, client: str
+) -> list[bytes]:
     found = [b""] * len(prompts)
-    async with aclosing(model.engine.generate([(prompt, params) for prompt in prompts])) as deltas:
+    async with aclosing(model.engine.generate([(prompt, params) for prompt in prompts], client)) as deltas:
         async for index, delta in deltas:
             if delta.refusal is not None:
                 raise RequestError(delta.refusal[0], "input")

@@ -24,7 +24,13 @@ class RunningGeneration:
     """It is bound to one revision. Choices are numbered across the prompts, with `n` for each in turn."""
 
     def __init__(
-        self, request: GenerationRequest, model: LoadedModel, model_name: str, prompts: list[Prompt], timer: Timer
+        self,
+        request: GenerationRequest,
+        model: LoadedModel,
+        model_name: str,
+        prompts: list[Prompt],
+        timer: Timer,
+        client: str,
     ) -> None:
         self.model = model
         self.model_name = model_name
@@ -34,7 +40,7 @@ class RunningGeneration:
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.completion_tokens = 0
         """The count so far, over all choices."""
-        self._request, self._timer = request, timer
+        self._request, self._timer, self._client = request, timer, client
         self._cached_tokens: dict[int, int] = {}
 
     @property
@@ -71,7 +77,7 @@ class RunningGeneration:
         return self._sample() if request.sequences_per_input == request.n else self._best_of()
 
     async def _submit(self, sequences: list[tuple[list[int], SamplingParams]]) -> _IndexedDeltas:
-        async with aclosing(self.model.engine.generate(sequences)) as deltas:
+        async with aclosing(self.model.engine.generate(sequences, self._client)) as deltas:
             async for index, delta in deltas:
                 if delta.refusal is not None:
                     raise RequestError(*delta.refusal)

@@ -9,6 +9,7 @@ from collections import OrderedDict
 
 from hotseat_server.generation.guides import Guide, check_guide_length
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.turns import FairSemaphore
 
 _COMPILE_SECONDS = 10
 _MAX_PROCESSES = 4
@@ -19,13 +20,13 @@ class GrammarCompiler:
     """Only a grammar that has compiled within bounds of time, memory and stack gets to an engine."""
 
     def __init__(self) -> None:
-        self._processes = asyncio.Semaphore(_MAX_PROCESSES)
+        self._processes = FairSemaphore(_MAX_PROCESSES)
         self._cache: OrderedDict[Guide, tuple[str | None, str | None]] = OrderedDict()
 
-    async def compile(self, guide: Guide) -> str:
+    async def compile(self, guide: Guide, client: str) -> str:
         check_guide_length(guide.text, guide.param)
         if guide not in self._cache:
-            async with self._processes:
+            async with self._processes.held_by(client):
                 self._cache[guide] = self._cache.get(guide) or await _compile(guide)
         self._cache.move_to_end(guide)
         grammar, problem = self._cache[guide]

@@ -44,8 +44,8 @@ class Pipeline:
 
         If the engine dies before `write` has yielded anything, `write` is called once more, for a second run.
         """
-        with self.queue.enter(request.sequences_per_input, request.priority), self.metrics.preparing():
-            grammar = await self._grammars.compile(request.guide) if request.guide else None
+        with self.queue.enter(request.sequences_per_input, request.priority, record.client), self.metrics.preparing():
+            grammar = await self._grammars.compile(request.guide, record.client) if request.guide else None
 
         async def run_once(binding: Binding) -> AsyncGenerator[T, None]:
             async with (
@@ -85,17 +85,18 @@ class Pipeline:
             record.facts["adapter"] = ",".join(sorted(adapters))
         keys = [model.adapters[adapter].info.key for adapter in adapters]
         check_sequences(request)
-        binding.admit(self.queue.enter(request.num_sequences, request.priority))
+        binding.admit(self.queue.enter(request.num_sequences, request.priority, record.client))
         with model.engine.adapters.using(keys):
             with self.metrics.preparing(model):
                 prompts = await self.threads.run(
                     request.size_bytes,
                     lambda: build_prompts(request, model, adapter_names, grammar),
+                    record.client,
                     has_template=isinstance(request.inputs[0], Conversation),
                 )
                 await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
             timer = self.start_timer(binding, record)
-            generation = RunningGeneration(request, model, name, prompts, timer)
+            generation = RunningGeneration(request, model, name, prompts, timer, record.client)
             try:
                 with self.metrics.adapters.track(adapters, timer):
                     yield generation

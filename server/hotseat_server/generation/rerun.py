@@ -123,7 +123,7 @@ class Rerunner:
         with Binding(record) as binding:
             arrived = now()
             try:
-                async with self._host.acquire(name) as (model, model_name):
+                async with self._host.acquire(name, record.client) as (model, model_name):
                     binding.bind(model, model_name, now() - arrived)
                     await record.pace()
                     async with aclosing(run_once(binding)) as outputs:
@@ -148,7 +148,7 @@ class Rerunner:
         deadline = died_at + self._host.default.gate.limits.hold_timeout
         rank = (binding.timer is not None and binding.timer.first_token_seconds is not None, record.arrived)
         while True:
-            async with self._host.acquire(name, held_since=died_at) as (model, model_name):
+            async with self._host.acquire(name, record.client, held_since=died_at) as (model, model_name):
                 if (engine := model.engine) is dead:
                     raise EngineGone(engine.gone)  # A server that is shutting down starts no other engine.
                 turns = self._turns[engine] = self._turns.get(engine) or _Turns(engine)

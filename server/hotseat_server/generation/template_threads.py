@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.turns import FairSemaphore
 
 T = TypeVar("T")
 
@@ -25,8 +26,10 @@ class TemplateThreads:
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(_THREADS)
+        # The executor has one more piece of work ready for each thread. The rest wait here, where clients take turns.
+        self._places = FairSemaphore(2 * _THREADS)
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T], client: str) -> T:
         """The work is ended at the deadline, or when this call is cancelled."""
         # The lock keeps the interruption from reaching the thread once that has gone on to other work.
         lock, thread_ids, is_wanted = threading.Lock(), list[int](), True
@@ -43,7 +46,7 @@ class TemplateThreads:
                     thread_ids.clear()
 
         try:
-            async with asyncio.timeout(_DEADLINE_SECONDS):
+            async with asyncio.timeout(_DEADLINE_SECONDS), self._places.held_by(client):
                 return await asyncio.get_running_loop().run_in_executor(self._executor, interruptible)
         except TimeoutError:
             problem = f"The messages were not rendered within {_DEADLINE_SECONDS:g} s. The chat template may loop."

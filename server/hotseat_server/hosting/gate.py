@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -32,7 +33,8 @@ class Gate:
         self._refusal: str | None = STILL_LOADING
         self._last_arrival = -math.inf
         # The held requests, in order of arrival. Each future gets a model, or the sentence that refuses the request.
-        self._held: dict[asyncio.Future[LoadedModel | str], None] = {}
+        # Its value is the client, or None for a request that is back after its engine died.
+        self._held: dict[asyncio.Future[LoadedModel | str], str | None] = {}
 
     @property
     def accepting(self) -> bool:
@@ -75,7 +77,7 @@ class Gate:
             await asyncio.sleep(_LEAVE_POLL_SECONDS)
 
     @asynccontextmanager
-    async def bind(self, held_since: float | None = None) -> AsyncIterator[LoadedModel]:
+    async def bind(self, client: str = "", held_since: float | None = None) -> AsyncIterator[LoadedModel]:
         """The model to answer with. It stays loaded until the block ends or the drain timeout passes.
 
         A request that is back after its engine died gives the loop's time of that death as `held_since`. Its hold
@@ -85,21 +87,21 @@ class Gate:
         if model := self.model:
             model.in_flight.enter()
         else:
-            model = await self._wait(held_since)
+            model = await self._wait(client, held_since)
         try:
             yield model
         finally:
             model.in_flight.leave()
 
-    async def _wait(self, held_since: float | None) -> LoadedModel:
+    async def _wait(self, client: str, held_since: float | None) -> LoadedModel:
         if self._refusal is not None:
             raise unavailable(self._refusal)
         if held_since is None and self.num_held >= self.limits.max_held_requests:
-            raise unavailable(f"The model is being switched, and {self.num_held} requests are waiting already.")
+            self._make_room_for(client)
         timeout = self.limits.hold_timeout
         spent = 0 if held_since is None else asyncio.get_running_loop().time() - held_since
         outcome: asyncio.Future[LoadedModel | str] = asyncio.get_running_loop().create_future()
-        self._held[outcome] = None
+        self._held[outcome] = client if held_since is None else None
         try:
             await asyncio.wait([outcome], timeout=timeout - spent)
         except asyncio.CancelledError:
@@ -120,6 +122,17 @@ class Gate:
         if isinstance(result := outcome.result(), str):
             raise unavailable(result)
         return result
+
+    def _make_room_for(self, client: str) -> None:
+        """Refuses the newest request of the client that has the most held, which may be the one that arrives."""
+        refusal = f"The model is being switched, and {self.num_held} requests are waiting already."
+        counts = Counter(each for each in self._held.values() if each is not None)
+        largest = max(counts, key=counts.__getitem__, default=client)
+        if counts[largest] <= counts[client] + 1:
+            raise unavailable(refusal)
+        del self._held[newest := next(outcome for outcome in reversed(self._held) if self._held[outcome] == largest)]
+        if not newest.cancelled():
+            newest.set_result(refusal)
 
     def _release_held(self) -> None:
         if (result := self.model or self._refusal) is None:

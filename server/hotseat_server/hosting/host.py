@@ -51,10 +51,10 @@ class Host:
         return next((slot for slot in self.slots if name and slot.answers_to(name)), self.default)
 
     def acquire(
-        self, name: str | None, held_since: float | None = None
+        self, name: str | None, client: str = "", held_since: float | None = None
     ) -> AbstractAsyncContextManager[tuple[LoadedModel, str]]:
         """The model to answer with, and the name to answer under. `Gate.bind` has the rules."""
-        return self.policy.acquire(name, held_since)
+        return self.policy.acquire(name, client, held_since)
 
     def listings(self) -> dict[str, Listing]:
         """The models and adapters that a request may name."""
@@ -110,8 +110,10 @@ class HostPolicy:
         return self._host.default
 
     @asynccontextmanager
-    async def acquire(self, name: str | None, held_since: float | None) -> AsyncIterator[tuple[LoadedModel, str]]:
-        async with self._host.find(name).gate.bind(held_since) as model:
+    async def acquire(
+        self, name: str | None, client: str, held_since: float | None
+    ) -> AsyncIterator[tuple[LoadedModel, str]]:
+        async with self._host.find(name).gate.bind(client, held_since) as model:
             yield model, model.name_for(name)
 
     def listings(self) -> dict[str, Listing]:

@@ -78,13 +78,15 @@ class ModelScheduler(HostPolicy):
         return first | listings | first
 
     @asynccontextmanager
-    async def acquire(self, name: str | None, held_since: float | None) -> AsyncIterator[tuple[LoadedModel, str]]:
+    async def acquire(
+        self, name: str | None, client: str, held_since: float | None
+    ) -> AsyncIterator[tuple[LoadedModel, str]]:
         if not name:
-            async with super().acquire(name, held_since) as bound:
+            async with super().acquire(name, client, held_since) as bound:
                 yield bound
             return
         base_name, assignment = self._find(name)
-        async with self._gate_for(assignment).bind(held_since) as model:
+        async with self._gate_for(assignment).bind(client, held_since) as model:
             # Two manifests may have one revision, and each its own names and settings.
             yield replace(model, names=(base_name,), settings=assignment.server), name
 

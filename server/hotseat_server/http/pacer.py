@@ -2,7 +2,8 @@
 
 import asyncio
 import gc
-from collections import deque
+
+from hotseat_server.http.turns import ClientQueue
 
 # Each takes some tenths of a millisecond, and a probe needs a few turns of the loop.
 _PASSES_PER_TURN = 16
@@ -17,15 +18,13 @@ class Pacer:
 
     def __init__(self) -> None:
         self._passed = 0
-        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self._waiting = ClientQueue()
 
     async def wait(self, client: str) -> None:
         if self._passed < _PASSES_PER_TURN:
             self._count_pass()
         else:
-            turn = asyncio.get_running_loop().create_future()
-            self._waiting.setdefault(client, deque()).append(turn)
-            await turn
+            await self._waiting.join(client)
 
     def _count_pass(self) -> None:
         if not self._passed:
@@ -34,12 +33,6 @@ class Pacer:
 
     def _next_turn(self) -> None:
         self._passed = 0
-        while self._waiting and self._passed < _PASSES_PER_TURN:
-            client = next(iter(self._waiting))
-            queue = self._waiting.pop(client)
-            if not (turn := queue.popleft()).cancelled():
-                turn.set_result(None)
-                self._count_pass()
-            if queue:
-                self._waiting[client] = queue
+        while self._passed < _PASSES_PER_TURN and self._waiting.wake_next():
+            self._count_pass()
         gc.set_threshold(*(_BUSY_THRESHOLDS if self._waiting else _USUAL_THRESHOLDS))

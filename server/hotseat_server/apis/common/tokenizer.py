@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncGenerator, Callable
 
-from fastapi import Response
+from fastapi import Request, Response
 
 from hotseat_engine.api.request import check_tokens
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
 
 MAX_TEXT_LENGTH = 1 << 20
@@ -19,13 +20,19 @@ class TokenizerBody(Body):
 
 
 def on_tokenizer(
-    pipeline: Pipeline, body: TokenizerBody, work: Callable[[LoadedModel], Json], *, has_template: bool = False
+    pipeline: Pipeline,
+    request: Request,
+    body: TokenizerBody,
+    work: Callable[[LoadedModel], Json],
+    *,
+    has_template: bool = False,
 ) -> Response:
     """Runs `work` on a thread, with the model that the body names, and answers with its result."""
+    client = RequestRecord.of(request.scope).client
 
     async def answer() -> AsyncGenerator[Json, None]:
-        async with pipeline.host.acquire(body.model) as (model, _):
-            result = await pipeline.threads.run(body.size, lambda: work(model), has_template=has_template)
+        async with pipeline.host.acquire(body.model, client) as (model, _):
+            result = await pipeline.threads.run(body.size, lambda: work(model), client, has_template=has_template)
         yield result
 
     return Reply(answer())

@@ -69,12 +69,14 @@ def kobold_routes(pipeline: Pipeline, soft_prompts: SoftPrompts) -> APIRouter:
             ids = encode(model, body.prompt, body.special)
             return {"value": len(ids), "ids": ids}
 
-        return on_tokenizer(pipeline, body, work)
+        return on_tokenizer(pipeline, request, body, work)
 
     @router.post("/extra/detokenize", openapi_extra=IdsRequest.openapi())
     async def detokenize_ids(request: Request) -> Response:
         body = await IdsRequest.read(request)
-        return on_tokenizer(pipeline, body, lambda model: {"result": decode(model, body.ids, "ids"), "success": True})
+        return on_tokenizer(
+            pipeline, request, body, lambda model: {"result": decode(model, body.ids, "ids"), "success": True}
+        )
 
     @router.get("/extra/perf")
     async def performance() -> Json:

@@ -46,12 +46,12 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
                 answer["token_strs"] = list(map(model.tokenizer.backend.id_to_token, tokens))
             return answer
 
-        return on_tokenizer(pipeline, body, work, has_template=bool(body.messages))
+        return on_tokenizer(pipeline, request, body, work, has_template=bool(body.messages))
 
     @router.post("/detokenize", openapi_extra=DetokenizeRequest.openapi())
     async def detokenize(request: Request) -> Response:
         body = await DetokenizeRequest.read(request)
-        return on_tokenizer(pipeline, body, lambda model: {"prompt": decode(model, body.tokens, "tokens")})
+        return on_tokenizer(pipeline, request, body, lambda model: {"prompt": decode(model, body.tokens, "tokens")})
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
