@@ -33,7 +33,7 @@ class _NoWeights:
         return contextlib.nullcontext()
 
     async def generate(
-        self, prompts: Sequence[tuple[list[int], SamplingParams]]
+        self, prompts: Sequence[tuple[list[int], SamplingParams]], client: str = ""
     ) -> AsyncGenerator[tuple[int, Delta], None]:
         zeros = numpy.zeros(self.prepared.config.hidden_size, "<f4").tobytes()
         for index in range(len(prompts)):
