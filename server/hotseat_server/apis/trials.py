@@ -99,7 +99,9 @@ class TrialRoutes:
 
 class _ModelOnTrial(HostPolicy):
     @asynccontextmanager
-    async def acquire(self, name: str | None, held_since: float | None) -> AsyncIterator[tuple[LoadedModel, str]]:
+    async def acquire(
+        self, name: str | None, client: str, held_since: float | None
+    ) -> AsyncIterator[tuple[LoadedModel, str]]:
         """A request whose engine has died gets that same engine again, and so has no second run."""
         model = _model_on_trial.get()
         yield model, model.name_for(name)
