@@ -70,9 +70,12 @@ def main(control: socket.socket) -> None:
             exits.recv(4096)
             _reap(workers)
         if control in readable:
-            descriptors = socket.recv_fds(control, 1, 3)[1]
-            if not descriptors:
+            message, descriptors, *_ = socket.recv_fds(control, 1, 3)
+            if not message:
                 break
+            if len(descriptors) < 3:
+                # The workers go on serving, and the server starts another standby.
+                sys.exit("The process that starts engines ran out of file descriptors.")
             channel, lifeline, files = (socket.socket(fileno=descriptor) for descriptor in descriptors)
             if (pid := os.fork()) == 0:
                 # The worker keeps its own lifeline open, so the server sees it end even if the standby dies first.
