@@ -6,16 +6,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.server import Server, manifest, wait_for
+from tests.support.server import Server, is_gone, manifest, wait_for
 
 SHARDED = {"tensorParallelSize": 2, "device": "cpu"}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @contextmanager

@@ -25,6 +25,13 @@ def wait_for(get, seconds=90):
     return value
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def manifest(source, model=(), **spec):
     fields = {"model": {"source": str(source), **dict(model)}, **spec}
     top = {"apiVersion": "hotseat.dev/v1alpha1", "kind": "ModelServer", "metadata": {"name": "chat"}, "spec": fields}
