@@ -70,7 +70,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.model_name }} keeps preempting requests for lack of KV cache."
+          summary: "{{ $labels.namespace }}/{{ $labels.model_name }} keeps preempting requests, for lack of KV cache or because engine.maxNumSeqs is reached."
   - name: hotseat-operator
     rules:
       - alert: HotseatOperatorDown
