@@ -4,6 +4,7 @@ Activations are one row per token, with the tokens of all sequences laid end to 
 `activation_dtype`. Their last dimension is contiguous, but rows may be strided: q, k and v are slices of one matrix.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from torch import Tensor
 from hotseat_kernels import sampling
 from hotseat_kernels.quantized import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "identity", "clamped_swiglu"]
+"""relu2 is the square of ReLU. clamped_swiglu is only for gated experts: with the gate g at most `limit`, and
+the other half u within ±`limit`, it gives g * sigmoid(1.702 * g) * (u + 1)."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,20 +32,39 @@ class Matrix:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """One matrix for each expert, all of one shape and format. A back end may add a layout of its own."""
+    """One matrix for each expert or head, all of one shape and format. A back end may add a layout of its own."""
 
     matrices: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Mixture:
-    """One layer's experts, and how a row chooses among them."""
+    """One layer's experts, and how a row chooses among them. The tensors are float32."""
 
     up: Experts
     down: Experts
     activation: Activation
     top_k: int
     renormalize: bool
+    """The weights of a row's chosen experts are scaled to add up to 1."""
+    gated: bool = True
+    limit: float = 0.0
+    """For clamped_swiglu."""
+    up_bias: Tensor | None = None
+    """[experts, outputs], as is `down_bias`."""
+    down_bias: Tensor | None = None
+    sigmoid: bool = False
+    """An expert's weight is the sigmoid of its score, and not the softmax of the row's scores."""
+    choice_bias: Tensor | None = None
+    """[experts], only with `sigmoid`. It is added to the weights for choosing, but not for mixing."""
+    groups: int = 1
+    """Only with `sigmoid`. Neighbouring experts form this many groups, each rated by the sum of its best two."""
+    top_groups: int = 1
+    """Only the experts of this many best groups can be chosen."""
+    scales: Tensor | None = None
+    """[experts]. Multiplies the weights, after `renormalize`."""
+    weights_inputs: bool = False
+    """As in Llama 4, a weight multiplies the expert's input, and not its output."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +107,8 @@ class Rotation:
     """int32 [tokens]."""
     table: Tensor
     """float32 [positions, n]: each row's cosines, then its sines."""
+    interleaved: bool = False
+    """Element 2i is paired with element 2i + 1 instead."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +116,11 @@ class HeadNorms:
     """RMSNorm of each head, with float32 weights of [head_size]."""
 
     queries: Tensor
-    keys: Tensor
+    keys: Tensor | None
+    """None if the call has no keys."""
     eps: float
+    values: bool = False
+    """The values are normalised too, with no weight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +153,49 @@ class Attention:
     """The soft cap. If set, a scaled score s becomes cap * tanh(s / cap)."""
     causal: bool = True
     """If not, a query sees its sequence's whole context, and there is no window."""
+    chunked: bool = False
+    """The window does not slide: a query sees the keys from the last multiple of `window` up to its own."""
+    sinks: Tensor | None = None
+    """float32 [heads]: one more score in each head's softmax, whose value is zero."""
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """One recurrent layer's states, in the layout of the back end that made them. Each slot holds one state."""
+
+    inputs: Tensor
+    """The convolution's last inputs, in float32."""
+    matrices: Tensor
+    """A float32 matrix of keys by values for each head."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateSlots:
+    """Where each sequence of a step finds its state, and where states are kept. The tensors are int32.
+
+    A sequence may store to its own source. No slot is stored to twice in a step, or by one sequence while it is
+    another's source. A step may be padded as `Sequences` says.
+    """
+
+    query_starts: Tensor
+    sources: Tensor
+    """[sequences]: the slot of the state before its first row, or -1 for a state of zeros."""
+    targets: Tensor
+    """[rows]: the slot that gets the state after this row, or -1 for none."""
+    max_query_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The settings of a gated delta rule or Mamba-2 layer. The tensors are float32 [heads]."""
+
+    rates: Tensor
+    """Negative. Each token multiplies the state by exp(rate * step)."""
+    step_bias: Tensor
+    step_range: tuple[float, float] = (0.0, math.inf)
+    """A token's step is softplus(its input + step_bias), clamped to this range."""
+    skip: Tensor | None = None
+    """Mamba-2's D: this multiple of a token's value is added to its output."""
 
 
 class Kernels(ABC):
@@ -205,11 +275,17 @@ class Kernels(ABC):
 
     @abstractmethod
     def mix_experts(self, x: Tensor, scores: Tensor, mixture: Mixture) -> Tensor:
-        """For each row, the sum of down(gated activation of up(x)) over the `top_k` experts with its best scores.
+        """For each row, the weighted sum of down(activation of up(x)) over the `top_k` experts that it chooses.
 
-        Each expert is weighted by the softmax of the row's scores: of the top k if `renormalize`, else of all. A tie
-        goes to the first expert. NaN in one row affects no other row.
+        The scores may be float32. A tie goes to the first expert or group. NaN in one row affects no other row.
         """
+
+    def linear_by_head(self, x: Tensor, weights: Experts) -> Tensor:
+        """Multiplies each head of x, [tokens, heads, size], by its own float matrix. The result is contiguous.
+
+        A head's elements past the matrix's inputs are copied, and follow its outputs.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
@@ -232,17 +308,43 @@ class Kernels(ABC):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """activation(x), or if `gated`, the activation of each row's first half times its second half."""
 
+    def gate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        """activation(gate) * x. The gate has the shape of x, or one column."""
+        raise NotImplementedError
+
+    def combine(self, x: Tensor, x_scale: float, y: Tensor | None = None, y_scale: float = 1.0) -> Tensor:
+        """x * x_scale + y * y_scale, as a new tensor."""
+        raise NotImplementedError
+
+    def group_norm(self, x: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
+        """RMSNorm of each run of `group` elements in a row, times a float32 weight that is as long as the row."""
+        raise NotImplementedError
+
     @abstractmethod
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         """Room for `num_blocks` blocks of BLOCK_SIZE tokens."""
+
+    def new_latent_cache(self, num_blocks: int, latent_size: int, head_size: int) -> KVCache:
+        """A cache with one KV head, whose value is the first `latent_size` elements of its key. It is stored once."""
+        raise NotImplementedError
+
+    def write_latent(
+        self, cache: KVCache, queries: Tensor, keys: Tensor, slots: Tensor, rotation: Rotation, norm: Tensor, eps: float
+    ) -> None:
+        """`write_kv` for a latent cache. Queries are [tokens, heads, head_size], and keys [tokens, head_size].
+
+        The latent part of a key gets RMSNorm with the float32 weight `norm`. The rest of it, and of each query, is
+        rotated.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def write_kv(
         self,
         cache: KVCache,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
         slots: Tensor,
         rotation: Rotation | None = None,
         norms: HeadNorms | None = None,
@@ -250,15 +352,52 @@ class Kernels(ABC):
         """Normalise and rotate the queries in place, and the keys, which may be overwritten. Store keys and values.
 
         Each is [tokens, its heads, head_size]. A slot is int32: block * BLOCK_SIZE + offset, or -1 to store nothing.
+        The values may be overwritten too. A layer that reads another's cache gives no keys and no values.
         """
 
     @abstractmethod
     def attention(self, queries: Tensor, cache: KVCache, sequences: Sequences, kind: Attention) -> Tensor:
         """Attention of queries, [tokens, heads, head_size], over a cache that already holds their own keys.
 
-        Neighbouring query heads share a KV head. The result is contiguous and has the shape of `queries`. Padding
+        Neighbouring query heads share a KV head. The result is contiguous, [tokens, heads, a value's size]. Padding
         rows may hold anything.
         """
+
+    def new_states(
+        self, num_slots: int, channels: int, width: int, heads: int, key_size: int, value_size: int
+    ) -> States:
+        """Room for the states of a layer whose convolution has this `width`. Unwritten slots may hold anything."""
+        raise NotImplementedError
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, states: States, slots: StateSlots) -> Tensor:
+        """SiLU of each channel's causal convolution along its sequence. Padding rows may hold anything.
+
+        The weight is float32 [width, channels], with the token's own tap last. The bias is float32.
+        """
+        raise NotImplementedError
+
+    def recur(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        rule: Recurrence,
+        states: States,
+        slots: StateSlots,
+    ) -> Tensor:
+        """For each token and head, decays the state S, adds a value to it under the key k, and reads it with the query.
+
+        With `betas` it is the gated delta rule. Queries and keys are scaled to length 1, the queries also by
+        key_size ** -0.5, and what is added is sigmoid(beta) * (value - k @ S). Without, it is Mamba-2, and what is
+        added is step * value.
+
+        Queries and keys are [tokens, key heads, key_size], and neighbouring heads share a key head. Values are
+        [tokens, heads, value_size], as is the contiguous result. Steps and betas are [tokens, heads]. Padding rows may
+        hold anything.
+        """
+        raise NotImplementedError
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """An int32 token for each float32 row, as `hotseat_kernels.sampling` defines."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hotseat_kernels.interface import Adapters, KVCache, Sequences
+from hotseat_kernels.interface import Adapters, KVCache, Sequences, States, StateSlots
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +19,20 @@ class LoraBatch:
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
-    """One layer's keys and values, and the index of the cache group whose block tables address them."""
+    """One layer's storage, and the index of the cache group whose numbers address it."""
 
-    kv: KVCache
+    stored: KVCache | States
     group: int
+
+    @property
+    def kv(self) -> KVCache:
+        assert isinstance(self.stored, KVCache)
+        return self.stored
+
+    @property
+    def states(self) -> States:
+        assert isinstance(self.stored, States)
+        return self.stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +50,8 @@ class Batch:
     lora: LoraBatch | None = None
     soft_prompts: Sequence[tuple[int, Tensor]] = ()
     """A first row, and the vectors of a soft prompt that take the place of the embeddings from there."""
+
+    def state_slots(self, group: int) -> StateSlots:
+        """A recurrent group has no block tables, so `block_starts` holds its sources, and `slots` its targets."""
+        sequences = self.sequences[group]
+        return StateSlots(sequences.query_starts, sequences.block_starts, self.slots[group], sequences.max_query_len)

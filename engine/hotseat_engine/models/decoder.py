@@ -9,10 +9,11 @@ from torch import Tensor
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
 from hotseat_engine.models.layers import MIXERS, MLPS
-from hotseat_engine.models.layers.attention import rope_table
 from hotseat_engine.models.layers.base import LayerContext, Linear, Mixer, Mlp, Norm, Project, WeightSource, load_norm
-from hotseat_engine.spec.config import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, ModelConfig
-from hotseat_engine.spec.layers import Rope
+from hotseat_engine.models.layers.rope import rope_table
+from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.rope import Rope
+from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, POSITIONS
 from hotseat_kernels.interface import Kernels
 
 

@@ -7,12 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.spec.layers import LayerSpec, NormSpec
-from hotseat_engine.spec.weights import Segment, WeightSpec, linear
+from hotseat_engine.spec.layers import LayerSpec
+from hotseat_engine.spec.norm import NormSpec
+from hotseat_engine.spec.quantization import Quantization
+from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, Segment, WeightSpec, linear
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-EMBEDDING, POSITIONS, FINAL_NORM, HEAD = "embedding", "positions", "final_norm", "head"
-"""The keys of the weights that are in no layer."""
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
@@ -22,32 +22,6 @@ class Pooling(Struct, frozen=True, kw_only=True):
     normalize: bool
     lower_case: bool = False
     """Texts are put in lower case. The prepared tokenizer does that."""
-
-
-class Quantization(Struct, frozen=True, kw_only=True):
-    """How a checkpoint's matrices are stored. A weight format in `loading/formats` fills it in."""
-
-    method: str
-    bits: int
-    group_bytes: int
-    """The memory that the scale and the zero point of one group take when loaded."""
-    group_size: int = 0
-    """The inputs that share a scale, or 0 for all."""
-    block_rows: int = 1
-    """The outputs that share a scale."""
-    zero_offset: int = 0
-    """GPTQ's first format stores each zero point less 1."""
-    act_order: bool = False
-    """A group's inputs are not neighbours."""
-    unquantized: frozenset[str] = frozenset({HEAD})
-    """The keys of quantizable weights that are loaded as floats. The default is a guess, until the tensors are seen."""
-
-    def group_size_for(self, inputs: int) -> int:
-        return min(self.group_size or inputs, inputs)
-
-    def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        groups = -(-inputs // self.group_size_for(inputs))
-        return outputs * (inputs * self.bits // 8 + self.group_bytes * groups) + 4 * inputs * self.act_order
 
 
 class TransformersCode(Struct, frozen=True, kw_only=True):
@@ -81,6 +55,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     transformers: TransformersCode | None = None
     """Set for a model of no native family. Its layers then give only sizes, for the memory plan and the cache."""
+    skipped_modules: tuple[str, ...] = ()
+    """The checkpoint's modules that text does not pass through, such as a vision tower. No other may go unread."""
     allow_pickle: bool = False
     """The owner has allowed weights that are not safetensors."""
 
@@ -135,12 +111,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         total = self.num_parameters() * item_bytes
         if self.quantization:
             for weight in filter(self.is_quantized, self.weights().values()):
-                saved = math.prod(weight.shape) * item_bytes - self.quantization.matrix_bytes(*weight.shape)
+                saved = math.prod(weight.shape) * item_bytes - self.quantization.weight_bytes(weight)
                 total -= weight.copies * saved
         return int(total)
 
     def is_quantized(self, weight: WeightSpec) -> bool:
-        return self.quantization is not None and weight.quantizable and weight.key not in self.quantization.unquantized
+        return self.quantization is not None and self.quantization.holds(weight)
 
     def activation_size(self) -> int:
         """About how many numbers each token of a step takes, in the layer that needs the most."""

@@ -16,9 +16,11 @@ class PagedKV(Struct, frozen=True, kw_only=True):
     head_size: int
     window: int = 0
     """How many keys a query sees, its own included, or 0 for all. Blocks behind the window are freed."""
+    latent_size: int = 0
+    """If set, a value is this many first elements of its key, and takes no room of its own."""
 
     def block_bytes(self, item_bytes: int) -> int:
-        return 2 * self.kv_heads * self.head_size * BLOCK_SIZE * item_bytes
+        return (1 if self.latent_size else 2) * self.kv_heads * self.head_size * BLOCK_SIZE * item_bytes
 
     def first_block(self, position: int) -> int:
         """The index of the earliest block that the query at `position` reads."""
@@ -30,3 +32,19 @@ class PagedKV(Struct, frozen=True, kw_only=True):
             return blocks_for(length)
         # The window rarely starts where a block does, which costs one more.
         return min(blocks_for(length), blocks_for(self.window - 1 + step_tokens) + 1)
+
+
+class RecurrentState(Struct, frozen=True, kw_only=True):
+    """A convolution's last inputs and a matrix for each head, in float32. The size is the same for any context."""
+
+    channels: int
+    width: int
+    heads: int
+    key_size: int
+    value_size: int
+
+
+class SharedKV(Struct, frozen=True, kw_only=True):
+    """The layer keeps nothing, and reads the keys and values of an earlier one."""
+
+    layer: int

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 EXPERT = "{expert}"
 """Stands for an expert's number in a name. In the same way, "{layer}" stands for the layer's."""
+EMBEDDING, POSITIONS, FINAL_NORM, HEAD = "embedding", "positions", "final_norm", "head"
+"""The keys of the weights that are in no layer."""
 
 
 class Segment(Struct, frozen=True):
@@ -58,8 +60,14 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
 
     transposed: bool = False
     """The checkpoint stores the matrix as [inputs, outputs]."""
+    segments_per_name: tuple[int, ...] = ()
+    """How many of the row segments each name gives, if that is neither all nor one."""
+    interleave: int = 1
+    """A stored tensor that gives several segments has this many runs of rows, each with a slice of every segment."""
     stacked_name: str | None = None
     """A tensor of [experts, outputs, inputs] that a checkpoint may have in place of `names`."""
+    stacked_transposed: bool = False
+    """That tensor is [experts, inputs, outputs] if it holds floats."""
     unit_offset: bool = False
     """The checkpoint stores the weight's distance from 1."""
     added_row: str | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors
-from hotseat_engine.spec.config import Quantization
+from hotseat_engine.spec.quantization import Quantization
 from hotseat_kernels.quantized import Weight
 
 MIN_GROUP_SIZE = 32

@@ -9,7 +9,7 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats import base
 from hotseat_engine.loading.formats.base import Fields, Move, StoredWeight, UnsupportedSchemeError, as_slice
 from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors, find_tensor
-from hotseat_engine.spec.config import Quantization
+from hotseat_engine.spec.quantization import Quantization
 from hotseat_kernels.quantized import Quantized
 
 

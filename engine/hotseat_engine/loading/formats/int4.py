@@ -11,7 +11,7 @@ from torch import Tensor
 from hotseat_engine.loading.formats import base
 from hotseat_engine.loading.formats.base import Fields, Move, StoredWeight, UnsupportedSchemeError, as_slice
 from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors, find_tensor
-from hotseat_engine.spec.config import Quantization
+from hotseat_engine.spec.quantization import Quantization
 from hotseat_kernels.quantized import Quantized
 
 # Where in a 32-bit word each of eight neighbours lies.

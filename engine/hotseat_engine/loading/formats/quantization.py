@@ -11,7 +11,7 @@ from hotseat_engine.loading.formats.base import Fields, FloatWeight, StoredWeigh
 from hotseat_engine.loading.formats.checkpoint import Checkpoint, Tensors, find_tensor
 from hotseat_engine.loading.formats.fp8 import FP8
 from hotseat_engine.loading.formats.int4 import INT4
-from hotseat_engine.spec.config import Quantization
+from hotseat_engine.spec.quantization import Quantization
 
 FORMATS = (FP8, INT4)
 SETTINGS_FILES: Mapping[str, str] = {name: method for each in FORMATS for name, method in each.settings_files.items()}

@@ -3,9 +3,12 @@
 from typing import Any
 
 from hotseat_engine.models.families import common
-from hotseat_engine.spec.config import POSITIONS, ModelConfig, unsupported
-from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
-from hotseat_engine.spec.weights import WeightSpec
+from hotseat_engine.spec.attention import AttentionSpec
+from hotseat_engine.spec.config import ModelConfig, unsupported
+from hotseat_engine.spec.layers import LayerSpec
+from hotseat_engine.spec.mlp import DenseMlpSpec
+from hotseat_engine.spec.norm import NormSpec
+from hotseat_engine.spec.weights import POSITIONS, WeightSpec
 
 
 def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
@@ -64,3 +67,6 @@ def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
 def read_roberta(config: Any) -> ModelConfig:
     """Its positions start after the padding token's id."""
     return read_bert(config, position_offset=config.pad_token_id + 1)
+
+
+FAMILIES = {"bert": read_bert, "roberta": read_roberta, "xlm-roberta": read_roberta}

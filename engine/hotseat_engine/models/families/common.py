@@ -6,8 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families.rope import read_rope
+from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig, unsupported
-from hotseat_engine.spec.layers import Activation, AttentionSpec, DenseMlpSpec, LayerSpec, MixerSpec, MlpSpec, NormSpec
+from hotseat_engine.spec.layers import LayerSpec, MixerSpec, MlpSpec
+from hotseat_engine.spec.mlp import Activation, DenseMlpSpec
+from hotseat_engine.spec.norm import NormSpec
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",

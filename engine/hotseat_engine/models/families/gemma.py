@@ -7,8 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
+from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, NormSpec
+from hotseat_engine.spec.mlp import DenseMlpSpec
+from hotseat_engine.spec.norm import NormSpec
 
 
 def read_gemma2(config: Any) -> ModelConfig:
@@ -57,3 +59,6 @@ def _stack(config: Any, mixers: Sequence[AttentionSpec], rope: Mapping[str, Any]
         embedding_scale=math.sqrt(config.hidden_size),
         logit_soft_cap=config.final_logit_softcapping or 0.0,
     )
+
+
+FAMILIES = {"gemma2": read_gemma2, "gemma3_text": read_gemma3_text, "gemma3": read_gemma3}

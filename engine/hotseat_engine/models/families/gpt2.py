@@ -3,9 +3,12 @@
 from typing import Any
 
 from hotseat_engine.models.families import common
-from hotseat_engine.spec.config import POSITIONS, ModelConfig
-from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
-from hotseat_engine.spec.weights import WeightSpec
+from hotseat_engine.spec.attention import AttentionSpec
+from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.layers import LayerSpec
+from hotseat_engine.spec.mlp import DenseMlpSpec
+from hotseat_engine.spec.norm import NormSpec
+from hotseat_engine.spec.weights import POSITIONS, WeightSpec
 
 
 def read_gpt2(config: Any) -> ModelConfig:
@@ -46,3 +49,6 @@ def read_gpt2(config: Any) -> ModelConfig:
         embedding_module="wte",
         positions=WeightSpec(key=POSITIONS, shape=(config.n_positions, config.n_embd), names=("wpe.weight",)),
     )
+
+
+FAMILIES = {"gpt2": read_gpt2}

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_engine.spec.layers import ExpertsSpec
+from hotseat_engine.spec.mlp import ExpertsSpec
 
 
 def read_llama(config: Any) -> ModelConfig:
@@ -38,3 +38,6 @@ def read_phi3(config: Any) -> ModelConfig:
     attention = replace(attention, qkv_modules=("layers.{layer}.self_attn.qkv_proj",))
     mlp = replace(common.read_mlp(config), up_modules=("layers.{layer}.mlp.gate_up_proj",))
     return common.llama_like(config, common.with_windows(attention, config, by_layer=False), mlp)
+
+
+FAMILIES = {"llama": read_llama, "mistral": read_mistral, "mixtral": read_mixtral, "phi3": read_phi3}

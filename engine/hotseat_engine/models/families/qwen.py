@@ -5,8 +5,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
+from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_engine.spec.layers import AttentionSpec, ExpertsSpec, MlpSpec
+from hotseat_engine.spec.layers import MlpSpec
+from hotseat_engine.spec.mlp import ExpertsSpec
 
 
 def read_qwen2(config: Any) -> ModelConfig:
@@ -40,3 +42,6 @@ def read_qwen3_moe(config: Any) -> ModelConfig:
 def _qwen3_attention(config: Any) -> AttentionSpec:
     common.refuse_options(config, "dual_chunk_attention_config")
     return replace(common.read_attention(config, has_bias=config.attention_bias), qk_norms=common.read_qk_norms(config))
+
+
+FAMILIES = {"qwen2": read_qwen2, "qwen3": read_qwen3, "qwen3_moe": read_qwen3_moe}

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.spec.config import unsupported
-from hotseat_engine.spec.layers import Rope
+from hotseat_engine.spec.rope import Rope
 
 
 def read_rope(fields: Mapping[str, Any], head_size: int, max_positions: int) -> Rope:

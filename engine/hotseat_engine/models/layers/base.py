@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from hotseat_engine.models.batch import Batch, LayerCache
-from hotseat_engine.spec.layers import NormSpec, Rope
+from hotseat_engine.spec.norm import NormSpec
+from hotseat_engine.spec.rope import Rope
 from hotseat_engine.spec.sharding import Shard
 from hotseat_engine.spec.weights import WeightSpec
 from hotseat_kernels.interface import Experts, Kernels, Matrix

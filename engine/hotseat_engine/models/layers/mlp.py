@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from hotseat_engine.models.layers.base import LayerContext, Project
-from hotseat_engine.spec.layers import DenseMlpSpec, ExpertsSpec
+from hotseat_engine.spec.mlp import DenseMlpSpec, ExpertsSpec
 from hotseat_kernels.interface import Mixture
 
 

@@ -13,8 +13,12 @@ import transformers
 from torch import Tensor, nn
 
 from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
-from hotseat_engine.spec.config import ModelConfig, Quantization, TransformersCode
-from hotseat_engine.spec.layers import AttentionSpec, DenseMlpSpec, LayerSpec, NormSpec
+from hotseat_engine.spec.attention import AttentionSpec
+from hotseat_engine.spec.config import ModelConfig, TransformersCode
+from hotseat_engine.spec.layers import LayerSpec
+from hotseat_engine.spec.mlp import DenseMlpSpec
+from hotseat_engine.spec.norm import NormSpec
+from hotseat_engine.spec.quantization import Quantization
 
 _PROBE = "hotseat_probe"
 _TOKENS = 3

@@ -1,0 +1,3 @@
+"""DeepSeek-V3 and Kimi-K2."""
+
+FAMILIES: dict = {}

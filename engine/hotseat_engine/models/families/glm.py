@@ -1,0 +1,3 @@
+"""GLM-4.5 and GLM-4.7-Flash."""
+
+FAMILIES: dict = {}

@@ -1,0 +1,3 @@
+"""gpt-oss."""
+
+FAMILIES: dict = {}

@@ -1,0 +1,3 @@
+"""Granite 3 and 4."""
+
+FAMILIES: dict = {}

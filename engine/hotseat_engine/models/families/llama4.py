@@ -1,0 +1,3 @@
+"""Llama 4."""
+
+FAMILIES: dict = {}

@@ -1,0 +1,3 @@
+"""MiniMax-M2."""
+
+FAMILIES: dict = {}

@@ -1,0 +1,3 @@
+"""Nemotron-H."""
+
+FAMILIES: dict = {}

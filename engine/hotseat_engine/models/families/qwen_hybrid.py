@@ -1,0 +1,3 @@
+"""Qwen3-Next and Qwen3.5."""
+
+FAMILIES: dict = {}

@@ -1,0 +1,5 @@
+"""Multi-head latent attention."""
+
+
+class LatentAttention:
+    pass

@@ -1,0 +1,9 @@
+"""The gated delta rule and Mamba-2."""
+
+
+class DeltaRule:
+    pass
+
+
+class Mamba2:
+    pass
