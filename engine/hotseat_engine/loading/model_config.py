@@ -1,6 +1,8 @@
 """Makes a ModelConfig of a checkpoint's small files."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 from transformers import AutoConfig
@@ -13,6 +15,14 @@ from hotseat_engine.loading.formats.quantization import read_quantization
 from hotseat_engine.loading.pooling import MODULES_FILE, with_pooling
 from hotseat_engine.models.families import FAMILIES
 from hotseat_engine.spec.config import ModelConfig, unsupported
+
+_SAME_ARCHITECTURE: Mapping[str, str] = {"kimi_k2": "deepseek_v3"}
+"""Types that `transformers` lacks, each with the type whose architecture it has."""
+_UNSUPPORTED_PARTS: Mapping[str, str] = {
+    "index_topk": "sparse attention with an indexer",
+    "hc_mult": "several residual streams",
+}
+"""What neither a native family nor the transformers back end has, by the field that asks for it."""
 
 
 def read_config(path: Path, trust_remote_code: bool = False) -> ModelConfig:
@@ -37,6 +47,10 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
             raise unsupported(f"the head of {architecture}")
     if not isinstance(kind := fields.get("model_type"), str):
         raise ModelError("BadConfig", f"{checkpoint.config_file} has no model_type.")
+    text = fields.get("text_config") or fields
+    if parts := [f"{part} ({name})" for name, part in _UNSUPPORTED_PARTS.items() if text.get(name)]:
+        raise ModelError("UnsupportedModel", f"{kind} has {' and '.join(parts)}, which Hotseat does not support.")
+    kind = _SAME_ARCHITECTURE.get(kind, kind)
     quantization = read_quantization(checkpoint, fields)
     if kind not in FAMILIES:
         if checkpoint.has_file(MODULES_FILE):
@@ -45,9 +59,26 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
         from hotseat_engine.models.transformers_backend.probe import probe_config  # it takes seconds to import
 
         return probe_config(checkpoint.path, fields, quantization, trust_remote_code)
-    config = replace(FAMILIES[kind](AutoConfig.for_model(**fields)), quantization=quantization)
+    config = replace(FAMILIES[kind](transformers_config(fields)), quantization=quantization)
     config = with_pooling(config, checkpoint)
     if not config.is_valid():
         problem = "has numbers of layers, heads or experts that no model can have"
         raise ModelError("BadConfig", f"{checkpoint.config_file} {problem}.")
     return config
+
+
+def transformers_config(fields: Fields) -> Any:
+    """The fields as a configuration of `transformers`' own. No code that `auto_map` names is run."""
+    kind = fields["model_type"]
+    return AutoConfig.for_model(**_with_floats({**fields, "model_type": _SAME_ARCHITECTURE.get(kind, kind)}))
+
+
+def _with_floats(value: Any) -> Any:
+    """`transformers` saves a number that JSON lacks as an object, such as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_floats(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {name: _with_floats(each) for name, each in value.items()}

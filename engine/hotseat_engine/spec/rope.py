@@ -22,6 +22,10 @@ class Rope(Struct, frozen=True):
     long_factors: tuple[float, ...] = ()
     attention_factor: float = 1.0
     """Multiplies the cosines and sines."""
+    rotated_pairs: int | None = None
+    """Proportional RoPE: only the first so many pairs of elements turn, and the others have a frequency of 0."""
+    interleaved: bool = False
+    """Element 2i is paired with element 2i + 1, and not with the one that is half the rotated part further on."""
 
     def rotary_size(self, head_size: int) -> int:
         return int(head_size * self.partial_rotary_factor)

@@ -27,6 +27,8 @@ def rope_table(rope: Rope, head_size: int, length: int) -> Tensor:
 def _scaled(rope: Rope, frequencies: Tensor) -> Tensor:
     """Each frequency is a blend of itself and of itself divided by the factor."""
     unscaled = torch.zeros_like(frequencies)
+    if rope.rotated_pairs is not None:
+        frequencies = frequencies * (torch.arange(len(frequencies)) < rope.rotated_pairs)
     if rope.wavelength_band is not None:
         high, low = (2 * math.pi / wavelength for wavelength in rope.wavelength_band)
         unscaled = ((frequencies - low) / (high - low)).clamp(0, 1)
