@@ -1,6 +1,7 @@
 """Stacks the layers that a config declares, between the embedding and the head. Every native family runs as this."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
 from hotseat_engine.models.layers import MIXERS, MLPS
+from hotseat_engine.models.layers.attention import query_scale_table
 from hotseat_engine.models.layers.base import LayerContext, Linear, Mixer, Mlp, Norm, Project, WeightSource, load_norm
 from hotseat_engine.models.layers.rope import rope_table
+from hotseat_engine.spec.attention import QueryScaling
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.rope import Rope
 from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, POSITIONS
@@ -19,10 +22,11 @@ from hotseat_kernels.interface import Kernels
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    mixer: Mixer
-    mlp: Mlp
-    mixer_norm: Norm
-    mlp_norm: Norm
+    mixer: Mixer | None
+    mlp: Mlp | None
+    output_scale: float
+    mixer_norm: Norm | None = None
+    mlp_norm: Norm | None = None
     mixer_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
 
@@ -45,32 +49,41 @@ class Decoder:
         def shared_rope_table(rope: Rope, head_size: int) -> Tensor:
             return rope_table(rope, head_size, max_length).to(kernels.device)
 
+        @functools.cache
+        def shared_query_scales(scaling: QueryScaling) -> Tensor:
+            return query_scale_table(scaling, 2 * max_length).to(kernels.device, kernels.activation_dtype)
+
         self._layers = []
         for index in shard.layers:
             spec = config.layers[index]
             own = {weight.key: weight.in_layer(index) for weight in spec.weights(config.hidden_size)}
-            context = LayerContext(kernels, shard, source, own, shared_rope_table)
+            context = LayerContext(kernels, group, source, own, shared_rope_table, shared_query_scales)
             norms = {key: load_norm(source, norm, own[key]) for key, norm in spec.norms().items()}
-            mixer, mlp = MIXERS[type(spec.mixer)](spec.mixer, context), MLPS[type(spec.mlp)](spec.mlp, context)
-            self._layers.append(_Layer(mixer, mlp, **norms))
+            mixer = None if spec.mixer is None else MIXERS[type(spec.mixer)](spec.mixer, context)
+            mlp = None if spec.mlp is None else MLPS[type(spec.mlp)](spec.mlp, context)
+            self._layers.append(_Layer(mixer, mlp, spec.output_scale, **norms))
         self._final_norm = load_norm(source, config.final_norm, weights[FINAL_NORM]) if shard.is_last_stage else None
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[LayerCache | None]) -> Tensor:
         """Updates each layer's cache with the batch's tokens, and returns the last states of its output rows."""
         kernels, group, lora = self._kernels, self._group, batch.lora
         project = self._projector(lora, lora.choices if lora else None)
         # Each block leaves its result in x, and the next norm adds that to the residual stream.
         residual, x = self._embed(batch) if group.shard.is_first_stage else (self._receive(batch.tokens), None)
         for layer, cache in zip(self._layers, caches, strict=True):
-            residual, x = self._add_norm(residual, x, layer.mixer_norm)
-            x = layer.mixer.forward(x, batch, cache, project)
+            if layer.mixer is not None:
+                residual, x = self._add_norm(residual, x, layer.mixer_norm)
+                x = layer.mixer.forward(x, batch, cache, project)
             if layer is self._layers[-1] and group.shard.is_last_stage:
                 # Only the output rows go on from here. The cache has all that later steps need of the other tokens.
-                residual, x = kernels.take(residual, batch.output_rows), kernels.take(x, batch.output_rows)
+                residual = kernels.take(residual, batch.output_rows)
+                x = None if x is None else kernels.take(x, batch.output_rows)
                 project = self._projector(lora, lora.output_choices if lora else None)
-            x = self._reduce(project(x, layer.mixer.out), layer.mixer_output_norm)
-            residual, x = self._add_norm(residual, x, layer.mlp_norm)
-            x = self._reduce(layer.mlp.forward(x, project), layer.mlp_output_norm)
+            if layer.mixer is not None:
+                x = self._reduce(project(x, layer.mixer.out), layer.mixer_output_norm, layer.output_scale)
+            if layer.mlp is not None:
+                residual, x = self._add_norm(residual, x, layer.mlp_norm)
+                x = self._reduce(layer.mlp.forward(x, project), layer.mlp_output_norm, layer.output_scale)
         assert x is not None
         x = residual + x if self._final_norm is None else self._add_norm(residual, x, self._final_norm)[1]
         if group.shard.stages == 1:
@@ -86,6 +99,8 @@ class Decoder:
             routes = kernels.route(lora.output_choices[: len(states)], lora.count)
             kernels.add_low_rank(logits, states, lora.modules[HEAD], routes)
         logits = self._group.all_gather_columns(logits, self._config.vocab_size)
+        if self._config.logit_divisor != 1:
+            logits.div_(self._config.logit_divisor)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -126,7 +141,8 @@ class Decoder:
         x = self._kernels.add_norm(residual, x, *norm)
         return x if self._config.post_norm else residual, x
 
-    def _reduce(self, x: Tensor, output_norm: Norm | None) -> Tensor:
+    def _reduce(self, x: Tensor, output_norm: Norm | None, scale: float) -> Tensor:
         """A block's whole output, from this rank's term of it."""
         x = self._group.all_reduce(x)
-        return x if output_norm is None else self._kernels.add_norm(x, None, *output_norm)
+        x = x if output_norm is None else self._kernels.add_norm(x, None, *output_norm)
+        return x if scale == 1 else self._kernels.combine(x, scale)

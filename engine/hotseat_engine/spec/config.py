@@ -7,9 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.spec.layers import LayerSpec
+from hotseat_engine.spec.attention import AttentionSpec
+from hotseat_engine.spec.latent import LatentAttentionSpec
+from hotseat_engine.spec.layers import LayerSpec, MixerSpec
 from hotseat_engine.spec.norm import NormSpec
 from hotseat_engine.spec.quantization import Quantization
+from hotseat_engine.spec.state import PagedKV, RecurrentState, SharedKV
 from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, Segment, WeightSpec, linear
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -49,6 +52,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """A table of learned position embeddings, which are added to those of the tokens."""
     post_norm: bool = False
     """As in BERT, a norm's output also replaces the residual stream."""
+    logit_divisor: float = 1.0
     logit_soft_cap: float = 0.0
     pooling: Pooling | None = None
     """Set for an embedding model, which has no head."""
@@ -65,14 +69,27 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return self.transformers is None
 
     @property
+    def mixers(self) -> list[MixerSpec]:
+        """Of the layers that have one."""
+        return [layer.mixer for layer in self.layers if layer.mixer is not None]
+
+    @property
     def causal(self) -> bool:
-        return all(layer.mixer.causal for layer in self.layers)
+        return all(mixer.causal for mixer in self.mixers if isinstance(mixer, AttentionSpec))
+
+    @property
+    def has_window(self) -> bool:
+        return any(mixer.window for mixer in self.mixers if isinstance(mixer, AttentionSpec))
 
     @property
     def long_rope_threshold(self) -> int | None:
         """A sequence that grows past this length must be computed again, with other RoPE frequencies."""
-        ropes = (layer.mixer.rope for layer in self.layers)
+        ropes = (mixer.rope for mixer in self.mixers if isinstance(mixer, AttentionSpec | LatentAttentionSpec))
         return next((rope.long_threshold for rope in ropes if rope and rope.long_threshold), None)
+
+    def states(self, tensor_size: int) -> list[PagedKV | RecurrentState | SharedKV | None]:
+        """What each of so many ranks keeps of a sequence in each layer, with None where there is no mixer."""
+        return [None if layer.mixer is None else layer.mixer.state(tensor_size) for layer in self.layers]
 
     def embedding(self) -> WeightSpec:
         return replace(self._vocabulary_matrix(EMBEDDING, self.embedding_module), quantizable=False, takes_lora=False)
@@ -121,11 +138,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def activation_size(self) -> int:
         """About how many numbers each token of a step takes, in the layer that needs the most."""
         size = self.hidden_size
-        return max(layer.mixer.activation_size(size) + layer.mlp.activation_size(size) for layer in self.layers)
+        return max(sum(part.activation_size(size) for part in layer.parts()) for layer in self.layers)
 
     def is_valid(self) -> bool:
-        has_sizes = min(len(self.layers), self.max_positions, self.vocab_size) > 0
-        return has_sizes and all(layer.mixer.is_valid() and layer.mlp.is_valid() for layer in self.layers)
+        has_sizes = min(len(self.mixers), self.max_positions, self.vocab_size) > 0
+        return has_sizes and all(part.is_valid() for layer in self.layers for part in layer.parts())
 
     def _vocabulary_matrix(self, key: str, module: str) -> WeightSpec:
         return linear(key, [module], outputs=[Segment(self.vocab_size)], inputs=self.hidden_size)

@@ -15,21 +15,29 @@ from hotseat_engine.spec.norm import NormSpec
 from hotseat_engine.spec.recurrent import DeltaRuleSpec, Mamba2Spec
 from hotseat_engine.spec.weights import WeightSpec
 
-# These are unions of tagged classes, since a config travels between processes as msgpack. Every mixer has the methods
-# of AttentionSpec, and its `causal`, `window` and `rope`.
+# These are unions of tagged classes, since a config travels between processes as msgpack. Every mixer has the
+# public methods of AttentionSpec.
 MixerSpec: TypeAlias = AttentionSpec | LatentAttentionSpec | DeltaRuleSpec | Mamba2Spec
 MlpSpec: TypeAlias = DenseMlpSpec | ExpertsSpec
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):
-    """Each of the two blocks normalises its input, and may normalise its output before the residual stream gets it."""
+    """Each of the two blocks normalises its input, and may normalise its output before the residual stream gets it.
 
-    mixer_norm: NormSpec
-    mixer: MixerSpec
-    mlp_norm: NormSpec
-    mlp: MlpSpec
+    A layer may lack either block, and then has none of its norms.
+    """
+
+    mixer_norm: NormSpec | None = None
+    mixer: MixerSpec | None = None
+    mlp_norm: NormSpec | None = None
+    mlp: MlpSpec | None = None
     mixer_output_norm: NormSpec | None = None
     mlp_output_norm: NormSpec | None = None
+    output_scale: float = 1.0
+    """Multiplies each block's output."""
+
+    def parts(self) -> list[MixerSpec | MlpSpec]:
+        return [part for part in (self.mixer, self.mlp) if part is not None]
 
     def norms(self) -> dict[str, NormSpec]:
         """By the keys of their weights."""
@@ -43,4 +51,4 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
 
     def weights(self, hidden_size: int) -> list[WeightSpec]:
         norms = [norm.weight(key, hidden_size) for key, norm in self.norms().items()]
-        return [*norms, *self.mixer.weights(hidden_size), *self.mlp.weights(hidden_size)]
+        return norms + [weight for part in self.parts() for weight in part.weights(hidden_size)]

@@ -2,17 +2,25 @@
 
 from msgspec import Struct
 
-from hotseat_engine.spec.weights import WeightSpec
+from hotseat_engine.spec.weights import Segment, WeightSpec
 
 
 class NormSpec(Struct, frozen=True, kw_only=True):
-    module: str
+    module: str | None
+    """None for a norm of queries or keys that has no weight."""
     eps: float
     layer_norm: bool = False
     """It is LayerNorm with a bias, and not RMSNorm."""
     unit_offset: bool = False
     """As in Gemma, the checkpoint stores the weight's distance from 1."""
 
-    def weight(self, key: str, size: int) -> WeightSpec:
-        names = (f"{self.module}.weight",)
-        return WeightSpec(key=key, shape=(size,), names=names, has_bias=self.layer_norm, unit_offset=self.unit_offset)
+    def weight(self, key: str, size: int | Segment) -> WeightSpec:
+        """Ranks divide the weight if its size is a segment."""
+        return WeightSpec(
+            key=key,
+            shape=(size if isinstance(size, int) else size.size,),
+            names=(f"{self.module}.weight",),
+            has_bias=self.layer_norm,
+            row_segments=() if isinstance(size, int) else (size,),
+            unit_offset=self.unit_offset,
+        )

@@ -76,8 +76,8 @@ class Shard:
         if self.stages > len(config.layers):
             problem = f"pipelineParallelSize is {self.stages}, but the model has only {len(config.layers)} layers."
             raise ModelError("BadConfig", problem)
-        for layer in config.layers:
-            layer.mixer.check_tensor_size(self.tensor_size)
+        for mixer in config.mixers:
+            mixer.check_tensor_size(self.tensor_size)
 
     def _run(self, segment: Segment, start: int) -> range:
         units = self.units(segment)

@@ -1,6 +1,6 @@
 """Reads the options that many families share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -92,4 +93,15 @@ def llama_like(
         layers=tuple(layers),
         final_norm=replace(mixer_norm, module="norm"),
         tied_head=bool(config.tie_word_embeddings),
+    )
+
+
+def text_model(config: Any, read: Callable[[Any], ModelConfig], *skipped_modules: str) -> ModelConfig:
+    """The text model of a multimodal checkpoint, whose other modules are skipped. `read` takes its text_config."""
+    model = read(config.text_config)
+    return replace(
+        model,
+        family=config.model_type,
+        tied_head=bool(getattr(config, "tie_word_embeddings", model.tied_head)),
+        skipped_modules=model.skipped_modules + skipped_modules,
     )

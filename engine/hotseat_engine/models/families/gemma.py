@@ -30,8 +30,7 @@ def read_gemma3_text(config: Any) -> ModelConfig:
 
 
 def read_gemma3(config: Any) -> ModelConfig:
-    """The text model of a multimodal checkpoint."""
-    return replace(read_gemma3_text(config.text_config), family="gemma3", tied_head=bool(config.tie_word_embeddings))
+    return common.text_model(config, read_gemma3_text, "vision_tower", "multi_modal_projector")
 
 
 def _attention(config: Any, rope: Mapping[str, Any] | None = None) -> AttentionSpec:

@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, LayerCache
+from hotseat_engine.spec.attention import QueryScaling
 from hotseat_engine.spec.norm import NormSpec
 from hotseat_engine.spec.rope import Rope
 from hotseat_engine.spec.sharding import Shard
@@ -68,11 +70,16 @@ class LayerContext:
     """Builds one layer on one rank. A part asks for its weights by the keys that its spec declared."""
 
     kernels: Kernels
-    shard: Shard
+    group: Group
     source: WeightSource
     weights: Mapping[str, WeightSpec]
     rope_table: Callable[[Rope, int], Tensor]
     """Takes the settings and a head's size. Layers with the same ones share a table."""
+    query_scales: Callable[[QueryScaling], Tensor]
+
+    @property
+    def shard(self) -> Shard:
+        return self.group.shard
 
     def linear(self, key: str) -> Linear:
         return self.source.linear(self.weights[key])
@@ -82,3 +89,19 @@ class LayerContext:
 
     def tensor(self, key: str) -> Tensor:
         return self.source.tensor(self.weights[key])
+
+
+class SplitNorm:
+    """RMSNorm of rows of which every rank has an equal part, as it has of the weight."""
+
+    def __init__(self, context: LayerContext, key: str, eps: float) -> None:
+        self._kernels, self._group, self._weight, self._eps = context.kernels, context.group, context.tensor(key), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ranks = self._group.shard.tensor_size
+        if ranks == 1:
+            return self._kernels.group_norm(x, self._weight, x.shape[1], self._eps)
+        # Only a CUDA graph records a step that has collectives, and it holds PyTorch's operations too.
+        rows = x.float()
+        mean_square = self._group.all_reduce(rows.square().mean(1, keepdim=True)) / ranks
+        return (rows * (mean_square + self._eps).rsqrt() * self._weight).to(x.dtype)
