@@ -47,19 +47,20 @@ def read(folder, key, *rectangle, expert=0):
 def test_a_matrix_reads_as_its_makers_library_reads_it(narrow, tmp_path, name):
     stored = load_file(DATA / "quantized.safetensors")
     tensors = {OUT + key.partition("/")[2]: value for key, value in stored.items() if key.startswith(f"{name}/")}
+    expected = tensors.pop(OUT + "product")
     folder = shutil.copytree(narrow, tmp_path / "model")
     change_weights(folder, lambda weights: (weights.pop(OUT + "weight"), weights.update(tensors)))
     for file, fields in MAKERS[name].items():
         change_config(folder, **fields) if file == "config.json" else (folder / file).write_text(json.dumps(fields))
     product = read(folder, "0.out").dequantize() @ torch.arange(128.0).sin()
-    torch.testing.assert_close(product, stored[f"{name}/product"])
+    torch.testing.assert_close(product, expected)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_whole_models_and_any_rectangle_of_their_matrices(mixture, tmp_path, name):
     quantized, plain = write_quantized(mixture, tmp_path, name, skipped=["mlp.gate."] + ["lm_head"] * (name != "gptq"))
     rows = [range(3, 30), range(41, 96)]
-    for key, expert, cut in (("0.qkv", 0, None), ("0.down", 0, range(96, 192)), ("1.up", 2, range(32, 96))):
+    for key, expert, cut in (("0.qkv", 0, None), ("0.down", 0, range(96, 192)), ("1.experts_up", 2, range(32, 96))):
         columns = None if name == "gptq" else cut
         rectangle = read(quantized, key, rows, columns, expert=expert)
         assert rectangle.group % 32 == 0
@@ -81,14 +82,14 @@ def test_whole_models_on_triton(narrow, tmp_path, name):
 def test_fp8_experts_in_one_tensor(tmp_path):
     source = write_tiny(tmp_path / "source", "mixtral", fused=True, num_hidden_layers=1, **SHAPE)
     quantized, plain = write_quantized(source, tmp_path, "fp8")
-    for key, expert in (("0.up", 3), ("0.down", 1)):
+    for key, expert in (("0.experts_up", 3), ("0.experts_down", 1)):
         assert torch.equal(read(quantized, key, expert=expert).dequantize(), read(plain, key, expert=expert))
 
 
 def test_what_shares_a_kernel_call_with_a_module_of_floats_becomes_floats(mixture, tmp_path):
     skipped = ["lm_head", "mlp.gate.", "0.self_attn.k_proj", "experts.2.down_proj"]
     quantized, plain = write_quantized(mixture, tmp_path, "awq", skipped)
-    assert checkpoint(quantized).config.quantization.unquantized == {"head", "0.qkv", "1.down"}
+    assert checkpoint(quantized).config.quantization.unquantized == {"head", "0.qkv", "1.experts_down"}
     assert isinstance(read(quantized, "1.qkv"), Quantized)
     check_tiny(quantized, lengths=[9], count=2, oracle=plain)
 

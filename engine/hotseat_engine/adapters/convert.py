@@ -11,7 +11,8 @@ from torch import Tensor
 from hotseat_engine.adapters.loaded import SOFT_PROMPT, factor_names
 from hotseat_engine.adapters.options import CONFIG_FILE, LoraOptions, SoftPromptOptions, bad_adapter
 from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor, Tensors
-from hotseat_engine.loading.formats.huggingface import standard_name
+from hotseat_engine.loading.formats.names import standard_name
+from hotseat_engine.loading.unread import is_skipped
 from hotseat_engine.loading.weights import CheckpointWeights
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.prepared import Prepared
@@ -20,8 +21,6 @@ from hotseat_kernels import MAX_RANK
 
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
-# An adapter for a multimodal model may change these modules, which are not loaded, and which no text passes through.
-_VISION_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\b")
 _ROWS_AT_ONCE = 4096
 
 
@@ -31,6 +30,8 @@ class _Target(NamedTuple):
     weight: WeightSpec
     first_row: int
     rows: int
+    order: list[int] | None
+    """The row of the linear layer that each of them is, if they are interleaved."""
 
 
 def convert(
@@ -54,7 +55,7 @@ def _convert_soft_prompt(stored: Tensors, options: SoftPromptOptions, prepared: 
 def _convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights) -> dict[str, Tensor]:
     tensors, targets = {}, _targets(base.config)
     for module, (lora_a, lora_b) in _factors(stored, base).items():
-        if (target := targets.get(standard_name(f"{module}.weight"))) is None:
+        if not (places := targets.get(standard_name(f"{module}.weight"))):
             raise bad_adapter(f"It changes {module}, which is no linear layer of this model. Is it for another model?")
         rank, scale = options.rank_and_scale(module)
         if lora_a.shape[:1] != (rank,):
@@ -62,23 +63,24 @@ def _convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights
             raise bad_adapter(f"{lora_a.name} is {list(lora_a.shape)}, but {stated}.")
         if rank > MAX_RANK:
             raise bad_adapter(f"Its rank is {rank} at {module}, and may be {MAX_RANK} at most.")
-        down, up = factor_names(target.weight.key, target.first_row)
-        if down in tensors:
-            raise bad_adapter(f"It has {module} twice, under two names.")
-        tensors[down] = _read(lora_a, (rank, target.weight.shape[1]))
-        tensors[up] = _read(lora_b, (target.rows, rank), scale)
+        for target in places:
+            down, up = factor_names(target.weight.key, target.first_row)
+            if down in tensors:
+                raise bad_adapter(f"It has {module} twice, under two names.")
+            tensors[down] = _read(lora_a, (rank, target.weight.shape[1]))
+            tensors[up] = _read(lora_b, (target.rows, rank), scale)[target.order or slice(None)]
     if not tensors:
         raise bad_adapter("It has no LoRA weights.")
     return tensors
 
 
-def _targets(config: ModelConfig) -> dict[str, _Target]:
-    """By the standard name of the tensor that the checkpoint has for each."""
-    targets = {}
+def _targets(config: ModelConfig) -> dict[str, list[_Target]]:
+    """By the standard name of the checkpoint's tensor. One tensor may serve twice, as keys and as values."""
+    targets: dict[str, list[_Target]] = {}
     for weight in config.lora_targets().values():
         first_row = 0
-        for name, rows in weight.sources():
-            targets[name] = _Target(weight, first_row, rows)
+        for (name, rows), order in zip(weight.sources(), weight.row_orders(), strict=True):
+            targets.setdefault(name, []).append(_Target(weight, first_row, rows, order))
             first_row += rows
     return targets
 
@@ -93,7 +95,7 @@ def _factors(stored: Tensors, base: CheckpointWeights) -> dict[str, tuple[Stored
             raise bad_adapter(f"It changes the embeddings ({name}), and only linear layers can be changed.")
         if standard_name(name).startswith(experts):
             raise bad_adapter(f"It changes experts ({name}), which Hotseat does not have. Merge it into the model.")
-        if _VISION_MODULES.search(name):
+        if is_skipped(standard_name(name), base.config):
             continue
         if factor := _FACTOR.fullmatch(name):
             if factors.setdefault(factor[1], {}).setdefault(factor[2], tensor) is not tensor:

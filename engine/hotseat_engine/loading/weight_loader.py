@@ -42,9 +42,15 @@ class WeightLoader:
         return self._kernels.pack_experts([self._matrix(weight, expert) for expert in range(weight.experts)])
 
     def tensor(self, weight: WeightSpec, dtype: torch.dtype = torch.float32) -> Tensor:
-        values = self._read(weight)
-        assert isinstance(values, Tensor)
-        return values.to(self._kernels.device, dtype, copy=True)
+        """For a weight that has experts, such as their bias, the first dimension is theirs."""
+        copies = [
+            self._floats(weight, expert).to(self._kernels.device, dtype, copy=True) for expert in range(weight.copies)
+        ]
+        return torch.stack(copies) if weight.experts else copies[0]
+
+    def _floats(self, weight: WeightSpec, expert: int) -> Tensor:
+        values = self._read(weight, expert)
+        return values if isinstance(values, Tensor) else values.dequantize()
 
     def _matrix(self, weight: WeightSpec, expert: int = 0) -> Matrix:
         values = self._read(weight, expert)

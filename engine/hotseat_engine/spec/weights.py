@@ -1,5 +1,6 @@
 """How a part of a model declares a weight. Code that needs to know what a weight is for reads it here."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -41,7 +42,7 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
     """The engine's name for the weight. It is an identifier, and nothing parses it."""
     shape: tuple[int, ...]
     names: tuple[str, ...]
-    """The checkpoint's tensors that the weight is fused from: one in all, or one for each row segment."""
+    """The tensors that the weight is fused from: one in all, or one for each row segment. A name may recur."""
     layer: int | None = None
     experts: int = 0
     """If set, there is a matrix of this shape for each expert, and one kernel call multiplies by them all."""
@@ -67,7 +68,7 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
     stacked_name: str | None = None
     """A tensor of [experts, outputs, inputs] that a checkpoint may have in place of `names`."""
     stacked_transposed: bool = False
-    """That tensor is [experts, inputs, outputs] if it holds floats."""
+    """That tensor is published as [experts, inputs, outputs]. Its shape shows if it was saved the other way round."""
     unit_offset: bool = False
     """The checkpoint stores the weight's distance from 1."""
     added_row: str | None = None
@@ -95,12 +96,23 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
             layer=self.layer,
             experts=self.experts,
             row_segments=self.row_segments,
+            segments_per_name=self.segments_per_name,
+            interleave=self.interleave,
+            stacked_name=self.stacked_name and f"{self.stacked_name}_bias",
         )
 
     def sources(self, expert: int = 0) -> list[tuple[str, int]]:
         """The name of each tensor that the weight is fused from, with the number of rows that it gives."""
-        heights = [segment.size for segment in self.row_segments] if len(self.names) > 1 else self.shape[:1]
-        return [(name.replace(EXPERT, str(expert)), rows) for name, rows in zip(self.names, heights, strict=True)]
+        sources = zip(self.names, self._heights(), strict=True)
+        return [(name.replace(EXPERT, str(expert)), sum(heights)) for name, heights in sources]
+
+    def row_orders(self) -> list[list[int] | None]:
+        """For each of the `sources`, where it stores each row that it gives, or None if they are in order."""
+        return [_interleaved_rows(heights, self.interleave) for heights in self._heights()]
+
+    def as_one_tensor(self, name: str) -> Self:
+        """The same weight, in a checkpoint that has it fused."""
+        return replace(self, names=(name,), segments_per_name=())
 
     def in_layer(self, layer: int) -> Self:
         """A layer's part declares a weight without knowing which layer it is in. This fills that in."""
@@ -115,6 +127,23 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
             names=tuple(map(numbered, self.names)),
             stacked_name=self.stacked_name and numbered(self.stacked_name),
         )
+
+    def _heights(self) -> list[list[int]]:
+        """For each name, the sizes of the row segments that it gives."""
+        sizes = [segment.size for segment in self.row_segments] or [self.shape[0]]
+        counts = self.segments_per_name or ([len(sizes)] if len(self.names) == 1 else [1] * len(sizes))
+        return [sizes[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def _interleaved_rows(heights: Sequence[int], runs: int) -> list[int] | None:
+    if runs == 1 or len(heights) == 1:
+        return None
+    rows: list[int] = []
+    stride, start = sum(heights) // runs, 0
+    for width in (height // runs for height in heights):
+        rows += (run * stride + start + row for run in range(runs) for row in range(width))
+        start += width
+    return rows
 
 
 def linear(key: str, modules: Sequence[str], *, outputs: int | Sequence[Segment], inputs: int | Segment) -> WeightSpec:

@@ -35,6 +35,10 @@ class StoredWeight(ABC):
     def read(self, rows: range, columns: range | None, move: Move) -> Weight:
         """A rectangle of the weight as [outputs, inputs]. It may be a strided view of the file."""
 
+    def tensors(self) -> list[StoredTensor]:
+        """All that `read` takes from the checkpoint."""
+        return [field for field in vars(self).values() if isinstance(field, StoredTensor)]
+
     def fuses_with(self, other: "StoredWeight") -> bool:
         """Whether the rows of both can be one matrix, and stay quantized."""
         return type(other) is type(self) and other.group_size == self.group_size

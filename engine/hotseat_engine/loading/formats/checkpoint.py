@@ -84,7 +84,14 @@ def find_tensor(
     if tensor.dtype not in dtypes:
         wanted = "a 16- or 32-bit float" if dtypes[0] in FLOAT_DTYPES else dtypes[0]
         raise ModelError("UnsupportedModel", f"The tensor {name} is {tensor.dtype}, not {wanted}.")
-    if shape is not None and tensor.shape != shape:
+    if shape is None or tensor.shape == shape:
+        return tensor
+    # A convolution is stored as [channels, 1, width], and a scalar with one axis or none.
+    if squeezed(tensor.shape) != squeezed(shape):
         found = f"{tensor.name} is {list(tensor.shape)}"
         raise ModelError("BadWeights", f"The weights do not fit config.json, which needs {list(shape)}: {found}.")
-    return tensor
+    return StoredTensor(tensor.name, shape, tensor.dtype, lambda: tensor.view().reshape(shape))
+
+
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -8,7 +8,7 @@ import torch
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats import base
 from hotseat_engine.loading.formats.base import Fields, Move, StoredWeight, UnsupportedSchemeError, as_slice
-from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors, find_tensor
+from hotseat_engine.loading.formats.checkpoint import StoredTensor, Tensors, find_tensor, squeezed
 from hotseat_engine.spec.quantization import Quantization
 from hotseat_kernels.quantized import Quantized
 
@@ -40,9 +40,10 @@ def _find(tensors: Tensors, module: str, shape: tuple[int, int], scheme: Quantiz
     name = f"{module}weight_scale_inv" if f"{module}weight_scale_inv" in tensors else f"{module}weight_scale"
     scales = find_tensor(tensors, name, None)
     # The number of scales tells whether each is for a block, for a row or for the whole matrix.
-    sizes = [size for size in scales.shape if size != 1]
-    for rows, group_size in ((scheme.block_rows, scheme.group_size_for(inputs)), (1, inputs), (outputs, inputs)):
-        if sizes == [size for size in (-(-outputs // rows), -(-inputs // group_size)) if size != 1]:
+    # Stacked experts may have one for the gate and one for the up projection.
+    whole_rows = [(rows, inputs) for rows in (1, outputs, -(-outputs // 2))]
+    for rows, group_size in ((scheme.block_rows, scheme.group_size_for(inputs)), *whole_rows):
+        if squeezed(scales.shape) == squeezed((-(-outputs // rows), -(-inputs // group_size))):
             return Fp8Weight(values, scales, rows, group_size)
     found = f"{scales.name} is {list(scales.shape)} for a matrix of {list(shape)}"
     raise ModelError("BadWeights", f"The weights do not fit their quantization_config: {found}.")
