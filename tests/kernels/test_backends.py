@@ -5,29 +5,10 @@ import torch
 
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_kernels.interface import Attention, HeadNorms, Mixture, Rotation, Sequences
-from hotseat_kernels.reference import ReferenceKernels
 from hotseat_kernels.sampling import NO_TOKEN
 from tests.support.kernels import CPU, TRITON_DEVICE, assert_close, attend, draw, ints, random_weight, rows, triton_pair
 
 seeds = pytest.mark.parametrize("seed", range(6))
-
-
-TYPES = ("bfloat16", "float16", "float32")
-# The interpreter is wrong in bfloat16.
-PAIRS = [f"{name}-{dtype}" for name in ("cpu", "portable") for dtype in TYPES]
-PAIRS += [pytest.param(f"triton-{dtype}", marks=pytest.mark.slow) for dtype in TYPES[TRITON_DEVICE == CPU :]]
-
-
-@pytest.fixture(scope="module", params=PAIRS)
-def pair(request):
-    """A back end, and the reference with the same types."""
-    name, dtype = request.param.split("-")
-    dtype = getattr(torch, dtype)
-    if name == "triton":
-        return triton_pair(dtype)
-    from hotseat_kernels.cpu.backend import CpuKernels
-
-    return CpuKernels(dtype, threads=3, portable=name == "portable"), ReferenceKernels(CPU, dtype)
 
 
 @seeds
