@@ -35,9 +35,8 @@ def read_config(path: Path, trust_remote_code: bool = False) -> ModelConfig:
         raise
     except Exception as error:  # transformers has no one type for a bad value
         raise ModelError("BadConfig", f"{checkpoint.config_file} is not valid: {one_line(error)}.") from None
-    has_window = any(layer.mixer.window for layer in config.layers)
-    if not config.causal and (config.pooling is None or has_window):
-        raise unsupported("bidirectional attention " + ("with a window" if has_window else "to generate with"))
+    if not config.causal and (config.pooling is None or config.has_window):
+        raise unsupported("bidirectional attention " + ("with a window" if config.has_window else "to generate with"))
     return config
 
 

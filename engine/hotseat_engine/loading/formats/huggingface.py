@@ -1,28 +1,18 @@
 """A folder as `transformers` saves it: config.json, the tokenizer's files, and safetensors or pickles."""
 
-import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.checkpoint import Checkpoint, StoredTensor, read_json
+from hotseat_engine.loading.formats.names import standard_name
 from hotseat_engine.loading.formats.tensor_files import read_tensors
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
 # Each is the name of a single file, and that of the index of several.
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-# What wraps the layers depends on the class that saved them: with a head or none, beside a vision tower, under PEFT.
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|bert|roberta)\.)+")
-_OLD_NAMES: Mapping[str, str] = {
-    "block_sparse_moe": "mlp",
-    "w1": "gate_proj",
-    "w2": "down_proj",
-    "w3": "up_proj",
-    "gamma": "weight",
-    "beta": "bias",
-}
 
 
 class HuggingFaceFolder(Checkpoint):
@@ -47,11 +37,6 @@ class HuggingFaceFolder(Checkpoint):
     def tensors(self, allow_pickle: bool) -> list[tuple[str, StoredTensor]]:
         files = self.weight_files(allow_pickle)
         return [(standard_name(tensor.name), tensor) for file in files for tensor in read_tensors(file)]
-
-
-def standard_name(stored: str) -> str:
-    """The name of a tensor or a module as weight specs write it."""
-    return ".".join(_OLD_NAMES.get(word, word) for word in _WRAPPERS.sub("", stored).split("."))
 
 
 def weight_file_names(source: object, present: Container[str], folder: Path, allow_pickle: bool) -> list[str]:
