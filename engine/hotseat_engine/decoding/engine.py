@@ -27,7 +27,8 @@ from hotseat_engine.execution.executor import Executor, OnLoss
 from hotseat_engine.execution.layout import lay_out
 from hotseat_engine.scheduling.cache_manager import CacheManager
 from hotseat_engine.scheduling.scheduler import Scheduler
-from hotseat_engine.scheduling.sequence import Chunk
+from hotseat_engine.scheduling.sequence import NO_STATE, Chunk
+from hotseat_engine.spec.plan import Plan
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_engine.spec.state import blocks_for
 from hotseat_engine.tokenization.tokenizer import Tokenizer
@@ -71,12 +72,12 @@ class Engine:
         if plan.max_model_len < prepared.plan.max_model_len:
             logger.warning("The GPU's memory limits the context to %d tokens.", plan.max_model_len)
         logger.info(
-            "Loaded on %s as %s, with the kernel back end %s. Context: %d tokens. KV cache: %d tokens in %s.",
+            "Loaded on %s as %s, with the kernel back end %s. Context: %d tokens. KV cache: %s in %s.",
             plan.device if plan.ranks == 1 else f"{plan.ranks} {plan.device} ranks",
             plan.weights,
             self._executor.kernels.describe(),
             plan.max_model_len,
-            plan.num_blocks * BLOCK_SIZE,
+            _describe_cache(plan),
             size_text(plan.cache_bytes),
         )
 
@@ -233,9 +234,19 @@ class Engine:
         tokens = [index % vocab_size for index in range(length)]
         for start, end in ((0, length - 1), (length - 1, length)):
             chunk = Chunk(sequence_id=0, start=start, tokens=tokens[start:end], blocks=blocks, num_sampled=1)
+            if plan.cache.recurrent:
+                chunk.state_source, chunk.state_targets = 0 if start else NO_STATE, {end - start - 1: 0}
             logits = self._run([chunk])
             if not logits.isfinite().all():
                 problem = f"The model's output is not a number. Its weights are corrupt, or overflow {plan.dtype}."
                 raise ModelError("BadWeights", problem)
         if plan.async_scheduling:
             DevicePicks(self._executor.kernels, logits, [Draw(SamplingParams(logprobs=1), 0, 0)]).result()
+
+
+def _describe_cache(plan: Plan) -> str:
+    parts = [f"{plan.num_blocks * BLOCK_SIZE} tokens"] if plan.cache.groups else []
+    if plan.cache.recurrent:
+        running = min(plan.max_num_seqs, plan.cache.max_sequences)
+        parts.append(f"{plan.cache.num_slots} recurrent states (sequences at once: {running})")
+    return " and ".join(parts)

@@ -14,7 +14,7 @@ from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.execution.executor import Executor, OnLoss
 from hotseat_engine.execution.layout import lay_out
-from hotseat_engine.scheduling.sequence import Chunk, Sequence
+from hotseat_engine.scheduling.sequence import NO_STATE, Chunk, Sequence
 from hotseat_engine.scheduling.waiting import Load, WaitingQueue
 from hotseat_engine.spec.prepared import OnProgress, Prepared, no_progress
 from hotseat_engine.spec.state import blocks_for
@@ -98,16 +98,22 @@ class Embedder:
 
     def _next_texts(self) -> tuple[list[Chunk], list[float]]:
         plan, chunks, arrivals, tokens, blocks = self.prepared.plan, list[Chunk](), [], 0, 0
+        groups, source = len(plan.cache.groups), NO_STATE if plan.cache.recurrent else None
         load: Load = Counter()
         while text := self._waiting.first(load):
             length = text.length
             own = range(blocks, blocks + blocks_for(length))
             tokens, blocks = tokens + length, own.stop
-            has_room = tokens <= plan.max_num_batched_tokens and blocks <= plan.num_blocks
+            has_room = tokens <= plan.max_num_batched_tokens and (blocks <= plan.num_blocks or not groups)
             if chunks and (not has_room or len(chunks) == plan.max_num_seqs):
                 break
             wanted = {"first": range(1), "last": range(length - 1, length)}.get(self._pooling.mode, range(length))
-            chunks += [Chunk(sequence_id=text.id, start=0, tokens=text.tokens, blocks=[[*own]], scored=wanted)]
+            tables = [[*own]] * groups
+            chunks.append(
+                Chunk(
+                    sequence_id=text.id, start=0, tokens=text.tokens, blocks=tables, state_source=source, scored=wanted
+                )
+            )
             arrivals.append(self._texts.pop(text.id)[1])
             self._waiting.remove(text)
             self._waiting.end_turn(text)

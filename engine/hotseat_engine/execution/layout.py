@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from hotseat_engine.scheduling.sequence import Chunk
+from hotseat_engine.scheduling.sequence import NO_STATE, Chunk
+from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_kernels import BLOCK_SIZE
 
 
@@ -39,7 +40,7 @@ class Step(Struct, tag=True, array_like=True):
     """Plain data, which every rank gets. Batch and Sequences say what most of it means."""
 
     slots: list[list[int]]
-    """A list for each cache group, as in block_starts."""
+    """A list for each cache group, as in block_starts. The recurrent group has its targets and its sources there."""
     block_starts: list[list[int]]
     tokens: list[int] = []
     positions: list[int] = []
@@ -56,6 +57,8 @@ class Step(Struct, tag=True, array_like=True):
     """Where each of those tokens is among that step's samples."""
     soft_prompts: list[tuple[int, int, int, int]] = []
     """A first row, a soft prompt's number, and the start and the end of its part that goes there."""
+    has_states: bool = False
+    """The last cache group is the recurrent one."""
 
     def shape(self) -> Shape:
         longest = max(end - start for start, end in itertools.pairwise(self.query_starts))
@@ -68,7 +71,8 @@ class Step(Struct, tag=True, array_like=True):
         for name, length in shape.lengths(1).items():
             for own in getattr(self, name) if name in ("slots", "block_starts") else [getattr(self, name)]:
                 numbers += own
-                numbers += [fillers.get(name, 0)] * (length - len(own))
+                is_sources = self.has_states and own is self.block_starts[-1]
+                numbers += [NO_STATE if is_sources else fillers.get(name, 0)] * (length - len(own))
         return np.array(numbers + self.blocks + self.pending_rows + self.pending_sources, np.int32)
 
 
@@ -102,18 +106,33 @@ def lay_out(chunks: Sequence[Chunk], vocab_size: int, long_rope_start: int = 0) 
             block_starts.append(len(step.blocks))
             step.blocks += blocks
     step.query_starts.append(len(tokens))
+    if chunks[0].state_source is not None:
+        _add_states(step, chunks)
     step.output_rows = scored + sampled
     step.output_adapters = [step.adapters[row] for row in step.output_rows]
     return step
 
 
-def dummy_step(num_tokens: int, num_outputs: int, num_groups: int, adapter: int = -1) -> Step:
+def _add_states(step: Step, chunks: Sequence[Chunk]) -> None:
+    sources, targets = [], [NO_STATE] * len(step.tokens)
+    for chunk, first in zip(chunks, step.query_starts, strict=False):
+        assert chunk.state_source is not None
+        sources.append(chunk.state_source)
+        for index, slot in chunk.state_targets.items():
+            targets[first + index] = slot
+    step.block_starts.append(sources)
+    step.slots.append(targets)
+    step.has_states = True
+
+
+def dummy_step(num_tokens: int, num_outputs: int, cache: CachePlan, adapter: int = -1) -> Step:
     """A step for warming up and measuring. It stores nothing, and its sequences read whatever the first block holds."""
     starts = [*range(0, num_tokens, BLOCK_SIZE), num_tokens]
     lengths = [end - start for start, end in itertools.pairwise(starts)]
+    has_states = cache.recurrent is not None
     return Step(
-        slots=[[-1] * num_tokens] * num_groups,
-        block_starts=[[0] * len(lengths)] * num_groups,
+        slots=[[-1] * num_tokens] * cache.num_groups,
+        block_starts=[[0] * len(lengths)] * len(cache.groups) + [[NO_STATE] * len(lengths)] * has_states,
         tokens=[0] * num_tokens,
         positions=[0] * num_tokens,
         adapters=[adapter] * num_tokens,
@@ -122,4 +141,5 @@ def dummy_step(num_tokens: int, num_outputs: int, num_groups: int, adapter: int 
         query_starts=starts,
         context_lens=lengths,
         blocks=[0],
+        has_states=has_states,
     )

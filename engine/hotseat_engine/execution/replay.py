@@ -48,10 +48,9 @@ class Recordings:
         self._kernels, self._plan = kernels, plan
         self._made: OrderedDict[tuple[Shape, bool], tuple[Tensor, Callable[[], None]]] = OrderedDict()
         rows = MAX_PADDED_TOKENS if plan.replay == "padded" else _MAX_EXACT_TOKENS
-        num_groups = len(plan.cache.groups)
-        # A sequence has a block table in each cache group, and two numbers more if its last token is pending.
-        each_sequence = num_groups * blocks_for(plan.max_model_len) + 2
-        size = sum(Shape(rows, rows, rows, rows).lengths(num_groups).values())
+        # A sequence has a block table in each paged group, and two numbers more if its last token is pending.
+        each_sequence = len(plan.cache.groups) * blocks_for(plan.max_model_len) + 2
+        size = sum(Shape(rows, rows, rows, rows).lengths(plan.cache.num_groups).values())
         size += min(rows, plan.max_num_seqs) * each_sequence
         self.inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
         """Every recording reads its step from the start of this."""

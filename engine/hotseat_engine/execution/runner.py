@@ -28,7 +28,7 @@ from hotseat_kernels.select import select_kernels
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor: ...
+    def forward(self, batch: Batch, caches: list[LayerCache | None]) -> Tensor: ...
 
 
 class Runner:
@@ -38,7 +38,7 @@ class Runner:
         self.plan = plan = prepared.plan
         """With the size of cache that there turned out to be room for."""
         self._config, self._group = prepared.config, group
-        self._num_groups = len(plan.cache.groups)
+        self._num_groups = plan.cache.num_groups
         try:
             self.kernels = select_kernels(plan.backend, group.device, getattr(torch, plan.dtype), plan.threads)
         except ValueError as error:
@@ -135,36 +135,44 @@ class Runner:
         with closing(WeightLoader(CheckpointWeights(folder, config), kernels, shard, plan.int8, on_loaded)) as weights:
             return Decoder(config, weights, kernels, self._group, plan.max_model_len)
 
-    def _new_caches(self, plan: CachePlan) -> list[LayerCache]:
-        """One for each of this rank's layers."""
-        layers, caches = self._group.shard.layers, {}
+    def _new_caches(self, plan: CachePlan) -> list[LayerCache | None]:
+        """One for each of this rank's layers, or None for a layer with no mixer."""
+        layers, kernels, caches = self._group.shard.layers, self.kernels, {}
         for index, group in enumerate(plan.groups):
             for layer in set(group.layers).intersection(layers):
-                kv = self.kernels.new_cache(group.num_blocks, group.state.kv_heads, group.state.head_size)
+                if group.state.latent_size:
+                    kv = kernels.new_latent_cache(group.num_blocks, group.state.latent_size, group.state.head_size)
+                else:
+                    kv = kernels.new_cache(group.num_blocks, group.state.kv_heads, group.state.head_size)
                 caches[layer] = LayerCache(kv, index)
-        # An embedding model's layers all use the first one's cache.
-        return [caches[0 if self._config.pooling else layer] for layer in layers]
+        for layer in layers:
+            if plan.recurrent and (state := plan.recurrent.states.get(layer)):
+                sizes = state.channels, state.width, state.heads, state.key_size, state.value_size
+                caches[layer] = LayerCache(kernels.new_states(plan.num_slots, *sizes), len(plan.groups))
+            elif layer in plan.shared:
+                caches[layer] = caches[plan.shared[layer]]
+        return [caches.get(layer) for layer in layers]
 
     def _run_largest_step(self) -> Tensor:
         plan = self.plan
         tokens = plan.max_num_batched_tokens
         outputs = tokens if self._config.pooling else min(tokens, plan.max_num_seqs + MAX_SCORED_TOKENS)
-        step = dummy_step(tokens, outputs, self._num_groups)
+        step = dummy_step(tokens, outputs, self.plan.cache)
         return self._run(step, step.shape(), replays=False)
 
     def _warm_up(self) -> None:
         """Compiles every kernel that a request can need, and records the graphs of steps that have no LoRA."""
         for shape in padded_shapes(self.plan) if isinstance(self._model, Decoder) else ():
-            self._run(dummy_step(1, shape.outputs, self._num_groups), shape, replays=self.plan.replay == "padded")
+            self._run(dummy_step(1, shape.outputs, self.plan.cache), shape, replays=self.plan.replay == "padded")
         # The experts' tiles grow with the step.
         has_experts = any(weight.experts for weight in self._config.weights().values())
         for tokens in range(1024, self.plan.max_num_batched_tokens, 2048) if has_experts else ():
-            self.run(dummy_step(tokens, 1, self._num_groups))
+            self.run(dummy_step(tokens, 1, self.plan.cache))
         if not self.plan.gpu_budget:
             self._run_largest_step()
         if isinstance(self._model, Decoder) and self._config.pooling is None:
             self.put_adapter(0, dummy_lora(self._config))
             for tokens in (1, self.plan.max_num_batched_tokens):
-                step = dummy_step(tokens, 1, self._num_groups, adapter=0)
+                step = dummy_step(tokens, 1, self.plan.cache, adapter=0)
                 self._run(step, step.shape(), replays=False)
             self.put_adapter(0, {})

@@ -1,4 +1,4 @@
-"""A pool of KV cache blocks: how many sequences use each, and which can be found again by their content."""
+"""A pool of blocks or of state slots: how many sequences use each, and which can be found again by their content."""
 
 import hashlib
 from array import array
@@ -59,10 +59,24 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, name: bytes) -> None:
-        """Enters a full block in `by_hash`, unless another has the same content."""
+        """Enters a full block in `by_hash`, unless one that is in use has the same content."""
+        # A free copy would be evicted before the blocks that follow this one, and make them useless.
+        if name in self.by_hash:
+            self.discard(self.by_hash[name])
         if name not in self.by_hash:
             self.by_hash[name] = block
             self._hash_of[block] = name
+
+    def touch(self, block: int) -> None:
+        """Makes a free block the last to be evicted."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block)
+
+    def discard(self, block: int) -> None:
+        """Forgets what a published block holds, unless it is in use."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+            self._blank.append(self._evict())
 
     def release(self, blocks: Sequence[int]) -> None:
         # The end of a sequence is evicted first, since a prefix hit has no use for it without the start.

@@ -1,7 +1,10 @@
-"""Gives sequences their blocks in every cache group, so that the scheduler need not know what the groups are."""
+"""Gives sequences their room in every cache group, so that the scheduler need not know what the groups are."""
+
+from collections.abc import Iterable
 
 from hotseat_engine.scheduling.blocks import NO_BLOCK, BlockPool, BlockTable
-from hotseat_engine.scheduling.sequence import Sequence
+from hotseat_engine.scheduling.sequence import Chunk, Sequence
+from hotseat_engine.scheduling.states import StateCache
 from hotseat_engine.spec.cache_plan import CacheGroup, CachePlan
 from hotseat_engine.spec.state import blocks_for
 from hotseat_kernels import BLOCK_SIZE
@@ -11,25 +14,48 @@ class CacheManager:
     """Owns a pool for each cache group. A call that cannot be met in every group takes no block in any."""
 
     def __init__(self, plan: CachePlan) -> None:
+        self.max_sequences = plan.max_sequences
         self._plan = plan
         self.clear()
 
     def clear(self) -> None:
         """Forgets what every block holds. No sequence may have any."""
         self._groups = [_PagedGroup(group, self._plan.step_tokens) for group in self._plan.groups]
+        self._states = StateCache(self._plan.recurrent) if self._plan.recurrent else None
+        self._all_groups = [*self._groups, self._states] if self._states else [*self._groups]
 
     def usage(self) -> float:
-        """The share of its blocks that the fullest pool has in use."""
-        return max(1 - group.pool.num_free / group.pool.size for group in self._groups)
+        """The share of the fullest pool that running sequences have, of what they may have."""
+        return max(group.usage() for group in self._all_groups)
+
+    def begin_step(self) -> None:
+        """Call it before planning a step. The step before must have been launched, and its drafts confirmed."""
+        if self._states:
+            self._states.begin_step()
+
+    def place(self, chunks: Iterable[tuple[Sequence, Chunk]]) -> None:
+        """Ends the planning of a step. What no sequence needed goes to snapshots for the prefix cache."""
+        if self._states:
+            for sequence, chunk in chunks:
+                self._states.place(sequence, chunk)
 
     def match_prefix(self, sequence: Sequence, max_tokens: int) -> int:
         """How many leading tokens, up to `max_tokens`, every group has the state for. It changes nothing."""
         count = max_tokens // BLOCK_SIZE
         hashes = sequence.hash_blocks(count)
-        # A windowed group that can resume at one length may be unable to at a shorter one, so all are asked again.
-        while (agreed := min(group.match_prefix(hashes, count) for group in self._groups)) < count:
+        # A group that can resume at one length may be unable to at a shorter one, so all are asked again.
+        while (agreed := min(group.match_prefix(hashes, count) for group in self._all_groups)) < count:
             count = agreed
         return count * BLOCK_SIZE
+
+    def request_prefix(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence gets a longer prefix hit after the step being planned, which then keeps it."""
+        if self._states is None:
+            return False
+        cached = self.match_prefix(sequence, sequence.num_reusable) // BLOCK_SIZE
+        return self._states.request_snapshot(
+            sequence.hashes, range(cached + 1, sequence.num_reusable // BLOCK_SIZE + 1)
+        )
 
     def admit(self, sequence: Sequence, num_cached: int) -> bool:
         """Gives a waiting sequence the prefix that `match_prefix` found, and blocks for the rest of its tokens.
@@ -44,6 +70,8 @@ class CacheManager:
             if not group.pool.can_take(new, shared):
                 return False
             wanted.append((group.pool, first, new, shared))
+        if self._states and not self._states.admit(sequence, count):
+            return False
         sequence.tables = [
             BlockTable([NO_BLOCK] * first + pool.take(new, shared), first) for pool, first, new, shared in wanted
         ]
@@ -63,6 +91,16 @@ class CacheManager:
             table.blocks += pool.take(new)
         return True
 
+    def allocate_drafts(self, sequence: Sequence, start: int, count: int) -> int:
+        """Makes room for up to `count` draft tokens in a step from position `start`, and says for how many."""
+        if self._states:
+            count = min(count, self._states.room_for_drafts())
+        if not count or not self.allocate(sequence, start, sequence.length + count):
+            return 0
+        if self._states:
+            self._states.allocate_drafts(sequence, count)
+        return count
+
     def commit(self, sequence: Sequence, num_computed: int) -> None:
         """Counts so many tokens as computed, and offers the blocks that they fill to the prefix cache.
 
@@ -76,6 +114,8 @@ class CacheManager:
                 # A block that a pending token filled is published a step late, and a tiny window may have passed it.
                 if index >= table.first:
                     group.pool.publish(table.blocks[index], name)
+            if self._states:
+                self._states.note_block(sequence, name)
         sequence.num_computed, sequence.num_published = num_computed, full
 
     def roll_back(self, sequence: Sequence) -> None:
@@ -87,8 +127,10 @@ class CacheManager:
 
     def free(self, sequence: Sequence) -> None:
         """Takes back all of a sequence's blocks. The prefix cache can find them until their room is needed."""
-        for group, table in zip(self._groups, sequence.tables, strict=False):
+        for group, table in zip(self._groups, sequence.tables, strict=True):
             group.pool.release(table.blocks[table.first :])
+        if self._states:
+            self._states.free(sequence)
         sequence.tables, sequence.num_computed = [], 0
 
 
@@ -97,6 +139,9 @@ class _PagedGroup:
 
     def __init__(self, group: CacheGroup, step_tokens: int) -> None:
         self.state, self.pool, self._step_tokens = group.state, BlockPool(group.num_blocks), step_tokens
+
+    def usage(self) -> float:
+        return 1 - self.pool.num_free / self.pool.size
 
     def match_prefix(self, hashes: list[bytes], max_blocks: int) -> int:
         """The most leading blocks after which a sequence can resume, because all that it would read are cached."""

@@ -45,9 +45,10 @@ class Scheduler:
         self.counts = Stats()
         self.running: list[Sequence] = []
         self._cache = cache
-        self._max_sequences = max_sequences
+        self._max_sequences = min(max_sequences, cache.max_sequences)
         self._token_budget = token_budget
         self._waiting = WaitingQueue()
+        self._deferred: list[Sequence] = []
         self._load: Load = Counter()
         self._admissions = itertools.count()
         self._is_sorted = True
@@ -58,7 +59,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence that finished or was aborted."""
-        if sequence.tables:
+        if sequence.is_running:
             self._stop_running(sequence)
             self._waiting.end_turn(sequence)
         else:
@@ -75,12 +76,19 @@ class Scheduler:
 
         `drafts` has tokens that may come next, by sequence id. They count as computed only after `confirm`.
         """
+        self._cache.begin_step()
         self._sort_running()
+        while self._deferred:
+            self._deferred.pop().deferred = False
         step, running = _PlannedStep(self._token_budget), self.running
         newcomer = self._waiting.first(self._load)
         while step.budget > 0:
             is_last = step.place == len(running)
             if newcomer and step.may_admit and (is_last or self._rank(newcomer) < self._rank(running[step.place])):
+                if self._defer(newcomer):
+                    has_seat = len(running) + len(self._deferred) < self._max_sequences
+                    newcomer = self._waiting.first(self._load) if has_seat else None
+                    continue
                 newcomer = self._waiting.first(self._load) if self._start_newcomer(newcomer, step) else None
             if step.place == len(running) or not self._allocate(sequence := running[step.place], step):
                 break
@@ -93,6 +101,7 @@ class Scheduler:
                 newcomer = newcomer and self._waiting.first(self._load)
             self._add_chunk(sequence, step, self._prompt_budget(step), step.score_budget)
         self._add_drafts(drafts, step)
+        self._cache.place(step.chunks)
         self.num_scheduled = self._token_budget - step.budget
         return [chunk for _, chunk in step.chunks]
 
@@ -118,7 +127,8 @@ class Scheduler:
 
     def _rank(self, sequence: Sequence) -> tuple[int, int]:
         """Its priority and its turn. A waiting sequence would come after all that its client runs."""
-        return sequence.priority, sequence.turn if sequence.tables else self._load[sequence.priority, sequence.client]
+        turn = sequence.turn if sequence.is_running else self._load[sequence.priority, sequence.client]
+        return sequence.priority, turn
 
     def _sort_running(self) -> None:
         if self._is_sorted:
@@ -129,6 +139,13 @@ class Scheduler:
             sequence.turn = self._load[sequence.priority, sequence.client]
             self._load[sequence.priority, sequence.client] += 1
         self.running.sort(key=self._rank)
+
+    def _defer(self, sequence: Sequence) -> bool:
+        """Has a waiting sequence sit out this step, if it would otherwise compute the same prefix as another does."""
+        if self._cache.request_prefix(sequence):
+            sequence.deferred = True
+            self._deferred.append(sequence)
+        return sequence.deferred
 
     def _start_newcomer(self, newcomer: Sequence, step: _PlannedStep) -> bool:
         """If the first waiting sequence finds no room, the room that comes free is kept for it."""
@@ -149,14 +166,14 @@ class Scheduler:
         """
         budget, score_budget = self._prompt_budget(step) // 2, step.score_budget // 2
         for sequence in self._overtakers(long, step) if budget > 0 else ():
-            if sequence.tables:
+            if sequence.is_running:
                 self.running.remove(sequence)
                 self.running.insert(step.place, sequence)
                 self._is_sorted = False
             else:
                 # A long prompt that waits for room would preempt a sequence of a later turn again at once.
-                may_start = step.may_admit and (long.tables or self._rank(sequence) <= self._rank(long))
-                if not (may_start and self._admit(sequence, step)):
+                may_start = step.may_admit and (long.is_running or self._rank(sequence) <= self._rank(long))
+                if not may_start or self._defer(sequence) or not self._admit(sequence, step):
                     continue
             if not self._allocate(sequence, step):
                 return
@@ -167,7 +184,7 @@ class Scheduler:
                 return
 
     def _overtakers(self, long: Sequence, step: _PlannedStep) -> list[Sequence]:
-        limit = (long.num_unread if long.tables else long.length) // 2
+        limit = (long.num_unread if long.is_running else long.length) // 2
         begun = (each for each in self.running[step.place :] if each.priority == long.priority and not each.is_decoding)
         others = itertools.chain(begun, self._waiting.with_priority(long.priority))
         shorter = (each for each in others if each.num_unread < limit and each is not long and each.can_step)
@@ -190,7 +207,7 @@ class Scheduler:
         self._load[sequence.priority, sequence.client] += 1
         self._waiting.remove(sequence)
         self.running.insert(step.place, sequence)
-        self._is_sorted = False
+        sequence.is_running, self._is_sorted = True, False
         return True
 
     def _victim_for(self, newcomer: Sequence, step: _PlannedStep) -> Sequence | None:
@@ -225,7 +242,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._cache.free(sequence)
         self._load[sequence.priority, sequence.client] -= 1
-        self._is_sorted = False
+        sequence.is_running, self._is_sorted = False, False
 
     def _prompt_budget(self, step: _PlannedStep) -> int:
         """Prompts leave a token for each decoding sequence behind them, up to half of the whole budget."""
@@ -259,10 +276,10 @@ class Scheduler:
         return chunk
 
     def _add_drafts(self, drafts: Mapping[int, list[int]], step: _PlannedStep) -> None:
-        """Draft tokens come last, so that they get only the budget and the blocks that no sequence needs."""
+        """Draft tokens come last, so that they get only the budget and the room that no sequence needs."""
         for sequence, chunk in step.chunks:
-            own = drafts.get(sequence.id, [])[: step.budget]
-            if own and chunk.num_sampled and self._cache.allocate(sequence, chunk.start, sequence.length + len(own)):
-                chunk.tokens += own
-                chunk.num_sampled += len(own)
-                step.budget -= len(own)
+            if chunk.num_sampled and (own := drafts.get(sequence.id, [])[: step.budget]):
+                count = self._cache.allocate_drafts(sequence, chunk.start, len(own))
+                chunk.tokens += own[:count]
+                chunk.num_sampled += count
+                step.budget -= count

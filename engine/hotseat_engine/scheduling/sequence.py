@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from hotseat_engine.scheduling.blocks import BlockTable, block_hash, root_hash
 from hotseat_kernels import BLOCK_SIZE
 
+NO_STATE = -1
+"""As a source, the state of zeros that a sequence starts from. As a target, no slot."""
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -21,6 +24,8 @@ class Sequence:
     """Positions of the prompt whose logits are still wanted. The engine shortens the range as they come."""
     paused: bool = False
     """A paused sequence keeps its blocks, but takes no step."""
+    deferred: bool = False
+    """It waits out the step being planned, which computes a prefix that the sequence can then reuse."""
     pending: int | None = None
     """If a step in flight is sampling one more token, that token's row among the step's samples."""
     limit: int = sys.maxsize
@@ -28,6 +33,8 @@ class Sequence:
     adapter: int = -1
     long_rope: bool = False
     """The sequence is past the length at which long RoPE changes its frequencies."""
+    prompt_length: int = field(init=False)
+    is_running: bool = False
     admission: int = 0
     """Orders the running sequences by when they last started to run."""
     turn: int = 0
@@ -40,17 +47,25 @@ class Sequence:
     num_cached: int | None = None
     """Prompt tokens that the prefix cache held when the sequence first ran. None until then."""
     tables: list[BlockTable] = field(default_factory=list)
-    """One for each cache group while the sequence runs, and none while it waits."""
+    """One for each group of keys and values while the sequence runs, and none while it waits."""
     hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
     @property
     def length(self) -> int:
         return len(self.tokens) + (self.pending is not None)
 
     @property
+    def num_settled(self) -> int:
+        """The computed tokens, without one that is pending and those that were taken back."""
+        return min(self.num_computed, len(self.tokens))
+
+    @property
     def num_unread(self) -> int:
         """The tokens to compute before the next is sampled. While the sequence waits, it is an estimate."""
-        return self.length - self.num_computed if self.tables else self.num_uncached
+        return self.length - self.num_computed if self.is_running else self.num_uncached
 
     @property
     def num_reusable(self) -> int:
@@ -63,7 +78,7 @@ class Sequence:
 
     @property
     def can_step(self) -> bool:
-        return not self.paused and (self.pending is None or self.length < self.limit)
+        return not (self.paused or self.deferred) and (self.pending is None or self.length < self.limit)
 
     def hash_blocks(self, count: int) -> list[bytes]:
         """The hashes of at least the first `count` blocks."""
@@ -81,7 +96,11 @@ class Chunk:
     start: int
     tokens: list[int]
     blocks: list[list[int]]
-    """The sequence's block table in each cache group."""
+    """The sequence's block table in each group of keys and values."""
+    state_source: int | None = None
+    """The slot of the recurrent state before the first token. None if the model has no recurrent layer."""
+    state_targets: dict[int, int] = field(default_factory=dict)
+    """By index in `tokens`, the slots that get the state after that token."""
     num_sampled: int = 0
     """How many of the last tokens have a next token sampled: none within a prompt, else 1, and 1 for each draft."""
     scored: range = range(0)

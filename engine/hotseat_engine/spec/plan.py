@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError, need_text, size_text
-from hotseat_engine.spec.cache_plan import CachePlan
+from hotseat_engine.spec.cache_plan import CachePlan, reusing_caches
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.sharding import Shard
 from hotseat_engine.spec.state import blocks_for
@@ -94,7 +94,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def num_blocks(self) -> int:
         """In the largest pool."""
-        return max(group.num_blocks for group in self.cache.groups)
+        return max((group.num_blocks for group in self.cache.groups), default=0)
 
     @property
     def cache_bytes(self) -> int:
@@ -198,8 +198,7 @@ def make_plan(
         fixed += _CUDA_CONTEXT_BYTES
         limit, where = int(machine.gpu_bytes * settings.gpu_memory_utilization), "GPU memory it may use"
 
-    room = limit - fixed if on_gpu else min(limit - fixed, _DEFAULT_CPU_CACHE_BYTES)
-    cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, room)
+    cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, limit - fixed, on_gpu)
     cache_bytes, tokenizer_bytes = cache.num_bytes, _TOKENIZER_BYTES_PER_TOKEN * config.vocab_size
 
     def min_bytes(context: int) -> int:
@@ -214,9 +213,9 @@ def make_plan(
         enough = need_text(min_bytes(max_model_len or min(length, _USABLE_CONTEXT)))
         raise ModelError(
             "OutOfMemory",
-            f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}, more than the "
-            f"{size_text(max(limit, 0))} of {where}. Give it {'a GPU of' if on_gpu else 'a total of'} {enough} or "
-            "more, or choose a smaller model, dtype, context or cache.",
+            f"The model needs {size_text(fixed)} and its KV cache {size_text(cache_bytes)}{_states_text(cache)}, more "
+            f"than the {size_text(max(limit, 0))} of {where}. Give it {'a GPU of' if on_gpu else 'a total of'} "
+            f"{enough} or more, or choose a smaller model, dtype, context or cache.",
         )
 
     replay: Literal["none", "exact", "padded"] = "none"
@@ -280,7 +279,7 @@ def _shrink_cache(plan: Plan) -> Plan:
         return plan
     length, max_sequences = plan.max_model_len, plan.max_num_seqs
     smallest = plan.cache.for_one_sequence(length if plan.context_is_set else min(length, _USABLE_CONTEXT))
-    cache = smallest.grown_to(plan.cache_bytes + free, length, max_sequences, max_sequences * blocks_for(length))
+    cache = smallest.grown_to(plan.cache_bytes + free, length, max_sequences)
     return replace(
         plan._grown(cache.num_bytes - plan.cache_bytes), cache=cache, max_model_len=cache.max_context(length)
     )
@@ -295,10 +294,10 @@ def with_cache_room(plan: Plan, room: int) -> Plan:
         raise ModelError(
             "OutOfMemory",
             f"The GPU has {size_text(max(room, 0))} left for the KV cache, and {blocks_for(shortest) * BLOCK_SIZE} "
-            f"tokens need {size_text(smallest.num_bytes)}. Lower maxModelLen or maxNumBatchedTokens, raise "
-            "gpuMemoryUtilization, or end what else uses the GPU.",
+            f"tokens need {size_text(smallest.num_bytes)}{_states_text(smallest)}. Lower maxModelLen or "
+            "maxNumBatchedTokens, raise gpuMemoryUtilization, or end what else uses the GPU.",
         )
-    cache = smallest.grown_to(room, length, max_sequences, max_blocks=max_sequences * blocks_for(length))
+    cache = smallest.grown_to(room, length, max_sequences)
     return replace(
         plan,
         max_model_len=cache.max_context(length),
@@ -315,22 +314,30 @@ def _plan_cache(
     max_model_len: int | None,
     settings: EngineSettings,
     room: int,
+    on_gpu: bool,
 ) -> CachePlan:
-    """A cache of `room` bytes, unless the user set its size or a context that needs more."""
+    """A cache of up to `room` bytes, unless the user set its size or a context that needs more."""
     length, max_sequences = max_model_len or config.max_positions, settings.max_num_seqs
-    states = [layer.mixer.state(settings.tensor_parallel_size) for layer in config.layers]
+    states = config.states(settings.tensor_parallel_size)
     stages = [shard.layers for shard in shards]
     if config.pooling:
-        # Each text is read in one step, so every layer can reuse the blocks of the layer before it.
-        shared = CachePlan.for_layers([replace(states[0], window=0)], stages, item_bytes, step_tokens)
-        return shared.with_blocks([blocks_for(max(step_tokens, length)) + max_sequences])
+        shared = CachePlan.for_layers(reusing_caches(states), stages, item_bytes, step_tokens)
+        num_blocks = blocks_for(max(step_tokens, length)) + max_sequences
+        return shared.with_blocks([num_blocks] * len(shared.groups), num_slots=1)
     smallest = CachePlan.for_layers(states, stages, item_bytes, step_tokens).for_one_sequence(max_model_len or 1)
     if not settings.kv_cache_memory_bytes:
-        return smallest.grown_to(room, length, max_sequences, max_blocks=max_sequences * blocks_for(length))
+        # A long context must not take the slots' half of the default, or one sequence would run at a time.
+        with_slots = smallest.num_bytes + _DEFAULT_CPU_CACHE_BYTES // 2 if smallest.recurrent else 0
+        room = room if on_gpu else min(room, max(_DEFAULT_CPU_CACHE_BYTES, with_slots))
+        return smallest.grown_to(room, length, max_sequences)
     if smallest.num_bytes > settings.kv_cache_memory_bytes:
-        needs = f"{max_model_len or BLOCK_SIZE} tokens need {smallest.num_bytes} bytes"
+        needs = f"{max_model_len or BLOCK_SIZE} tokens need {smallest.num_bytes} bytes{_states_text(smallest)}"
         raise ModelError("OutOfMemory", f"kvCacheMemoryBytes is {settings.kv_cache_memory_bytes}, but {needs}.")
-    return smallest.grown_to(settings.kv_cache_memory_bytes, length, max_sequences)
+    return smallest.grown_to(settings.kv_cache_memory_bytes, length, max_sequences, is_automatic=False)
+
+
+def _states_text(cache: CachePlan) -> str:
+    return f" (with {size_text(cache.state_bytes)} of recurrent states)" if cache.recurrent else ""
 
 
 def _shards(config: ModelConfig, settings: EngineSettings, machine: Machine) -> list[Shard]:

@@ -1,5 +1,7 @@
 """What a layer keeps of a sequence from one step to the next."""
 
+from typing import TypeAlias
+
 from msgspec import Struct
 
 from hotseat_kernels import BLOCK_SIZE
@@ -43,8 +45,15 @@ class RecurrentState(Struct, frozen=True, kw_only=True):
     key_size: int
     value_size: int
 
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * (self.channels * (self.width - 1) + self.heads * self.key_size * self.value_size)
+
 
 class SharedKV(Struct, frozen=True, kw_only=True):
     """The layer keeps nothing, and reads the keys and values of an earlier one."""
 
     layer: int
+
+
+LayerState: TypeAlias = PagedKV | RecurrentState | SharedKV

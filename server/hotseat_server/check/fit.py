@@ -59,13 +59,23 @@ def _context(preview: Preview, machine: Machine, where: str) -> Iterator[Finding
         yield failure(f"{where}: {error}" + (f" A maxModelLen of {longest:,} fits." if longest else ""))
         return
     limit, room = preview.config.max_positions, plan.num_blocks * BLOCK_SIZE
-    cache = "" if preview.config.pooling else f", and a KV cache of {room:,} tokens for all requests together"
+    cache = (
+        f", and a KV cache of {room:,} tokens for all requests together" if room and not preview.config.pooling else ""
+    )
     yield Finding("context", f"{where}: {plan.max_model_len:,} of the model's {limit:,} tokens{cache}")
+    if plan.cache.recurrent and not preview.config.pooling:
+        yield _states(plan, where)
     if plan.device == "cpu" and plan.server_bytes > machine.memory_bytes:
         yield Finding("warning", "The tokenizer and any adapters pass the memory limit, so the server may be killed.")
     if not plan.context_is_set and plan.max_model_len < limit:
         advice = f"Set maxModelLen to insist on a length; up to {_longest(preview, machine):,} fits."
         yield Finding("warning", f"The KV cache shortens the context. {advice}")
+
+
+def _states(plan: Plan, where: str) -> Finding:
+    slots, running = plan.cache.num_slots, min(plan.max_num_seqs, plan.cache.max_sequences)
+    states = f"{slots:,} recurrent states of {size_text(plan.cache.state_bytes // slots)} each"
+    return Finding("context", f"{where}: {states}, for the prefix cache and up to {running:,} running at once")
 
 
 def _longest(preview: Preview, machine: Machine) -> int:
