@@ -17,6 +17,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ import transformers
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, SamplingParams
+from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_server.cli import check
 from hotseat_server.cli.arguments import make_parser
@@ -161,20 +163,17 @@ def _logprobs(completion):
     return [sample.logprob for sample in completion.prompt_samples[1:]]
 
 
-def _smallest_cache(model, **settings):
-    plan = prepared(model.folder, max_model_len=_CONTEXT, **settings).plan
-    return plan.cache.for_one_sequence(_CONTEXT).num_bytes
-
-
 def _squeezed(model, prompts, params, **settings):
-    """Runs the prompts in a cache that starts several of them and cannot finish them all."""
-    smallest = _smallest_cache(model, **settings)
-    for factor in (1, 1.5, 2, 3):
-        llm = model.llm(kv_cache_memory_bytes=int(smallest * factor), **settings)
-        completions = llm.generate(prompts, params)
-        if llm.stats().preemptions:
-            return completions
-    raise AssertionError("Nothing was preempted.")
+    """Runs the prompts with blocks for one sequence. Too few slots for states would only make the others wait."""
+
+    def smallest_pools(plan, *arguments, **options):
+        return plan.with_blocks([group.num_blocks for group in plan.groups], 12 if plan.recurrent else 0)
+
+    with mock.patch.object(CachePlan, "grown_to", smallest_pools):
+        llm = model.llm(**settings)
+    completions = llm.generate(prompts, params)
+    assert llm.stats().preemptions > 0
+    return completions
 
 
 class _Checks:
