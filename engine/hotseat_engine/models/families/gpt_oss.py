@@ -1,3 +1,37 @@
-"""gpt-oss."""
+"""gpt-oss: attention with sinks, and biased experts whose activation is clamped."""
 
-FAMILIES: dict = {}
+from typing import Any
+
+from msgspec.structs import replace
+
+from hotseat_engine.models.families import common
+from hotseat_engine.spec.config import ModelConfig, unsupported
+from hotseat_engine.spec.mlp import ExpertsSpec, RouterSpec, StackedExperts
+
+# The kernels' clamped_swiglu has this factor in its sigmoid.
+_SWIGLU_ALPHA = 1.702
+
+
+def read_gpt_oss(config: Any) -> ModelConfig:
+    if config.swiglu_alpha != _SWIGLU_ALPHA:
+        raise unsupported(f"swiglu_alpha {config.swiglu_alpha}")
+    attention = common.read_attention(config, has_bias=config.attention_bias)
+    attention = replace(attention, sinks="layers.{layer}.self_attn.sinks")
+    module = "layers.{layer}.mlp.experts"
+    experts = ExpertsSpec(
+        num_experts=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.intermediate_size,
+        activation="clamped_swiglu",
+        limit=float(config.swiglu_limit),
+        renormalize=True,
+        has_bias=True,
+        router=RouterSpec(module="layers.{layer}.mlp.router", has_bias=True),
+        stacked=StackedExperts(
+            up=f"{module}.gate_up_proj", down=f"{module}.down_proj", transposed=True, interleaved=True
+        ),
+    )
+    return common.llama_like(config, common.with_windows(attention, config, by_layer=True), experts)
+
+
+FAMILIES = {"gpt_oss": read_gpt_oss}

@@ -1,14 +1,18 @@
-"""Qwen2, which biases q, k and v, and Qwen3, which normalises queries and keys."""
+"""Qwen2, which biases q, k and v, and Qwen3, which normalises queries and keys.
 
+The text model of a Qwen-VL is one of these. Its RoPE has three axes, on all of which a text's token has one position.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
 from hotseat_engine.spec.attention import AttentionSpec
-from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.config import ModelConfig, unsupported
 from hotseat_engine.spec.layers import MlpSpec
-from hotseat_engine.spec.mlp import ExpertsSpec
+from hotseat_engine.spec.mlp import ExpertsSpec, StackedExperts
 
 
 def read_qwen2(config: Any) -> ModelConfig:
@@ -23,13 +27,47 @@ def read_qwen3(config: Any) -> ModelConfig:
 
 
 def read_qwen3_moe(config: Any) -> ModelConfig:
+    return _with_experts(config, renormalize=config.norm_topk_prob)
+
+
+def read_qwen2_vl(config: Any) -> ModelConfig:
+    return _without_vision(config, read_qwen2)
+
+
+def read_qwen3_vl(config: Any) -> ModelConfig:
+    def read_text(text: Any) -> ModelConfig:
+        return common.llama_like(text, [_qwen3_attention(text)] * text.num_hidden_layers, common.read_mlp(text))
+
+    return _without_vision(config, read_text)
+
+
+def read_qwen3_vl_moe(config: Any) -> ModelConfig:
+    def read_text(text: Any) -> ModelConfig:
+        if not getattr(text, "norm_topk_prob", True):
+            # `transformers` ignores it here, and other engines do not.
+            raise unsupported("norm_topk_prob false")
+        module = "layers.{layer}.mlp.experts"
+        stacked = StackedExperts(up=f"{module}.gate_up_proj", down=f"{module}.down_proj", transposed=True)
+        return _with_experts(text, renormalize=True, stacked=stacked)
+
+    return _without_vision(config, read_text)
+
+
+def _without_vision(config: Any, read_text: Callable[[Any], ModelConfig]) -> ModelConfig:
+    # An old config has the text model's options at its top level, where those that `transformers` lacks stay.
+    common.refuse_options(config, "dual_chunk_attention_config")
+    return common.text_model(config, read_text, "visual")
+
+
+def _with_experts(config: Any, *, renormalize: bool, stacked: StackedExperts | None = None) -> ModelConfig:
     mixers, dense = common.with_windows(_qwen3_attention(config), config, by_layer=False), common.read_mlp(config)
     experts = ExpertsSpec(
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
         activation=dense.activation,
-        renormalize=config.norm_topk_prob,
+        renormalize=renormalize,
+        stacked=stacked,
     )
 
     def mlp_of(layer: int) -> MlpSpec:
@@ -44,4 +82,12 @@ def _qwen3_attention(config: Any) -> AttentionSpec:
     return replace(common.read_attention(config, has_bias=config.attention_bias), qk_norms=common.read_qk_norms(config))
 
 
-FAMILIES = {"qwen2": read_qwen2, "qwen3": read_qwen3, "qwen3_moe": read_qwen3_moe}
+FAMILIES = {
+    "qwen2": read_qwen2,
+    "qwen3": read_qwen3,
+    "qwen3_moe": read_qwen3_moe,
+    "qwen2_vl": read_qwen2_vl,
+    "qwen2_5_vl": read_qwen2_vl,
+    "qwen3_vl": read_qwen3_vl,
+    "qwen3_vl_moe": read_qwen3_vl_moe,
+}
