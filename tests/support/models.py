@@ -68,6 +68,15 @@ def byte_tokenizer():
     return tokenizer
 
 
+def write_tokenizer(folder):
+    """It has a token for each of a tiny model's 259 rows, since a row with no token is never sampled."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<257>", "<258>"])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
 def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=torch.float32, fused=False, **options):
     fields = {"vocab_size": 259, "eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": None}
     fields |= SHAPES.get(family, LLAMA) | options
@@ -81,9 +90,7 @@ def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=tor
         is_norm = weight.ndim == 1 and name.endswith("weight")
         weight.data = torch.randn(weight.shape, generator=generator) * 0.25 + is_norm
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(), eos_token="<eos>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
+    write_tokenizer(folder)
     return folder
 
 
