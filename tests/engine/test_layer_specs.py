@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from hotseat_engine.loading.formats.huggingface import standard_name
+from hotseat_engine.loading.formats.names import standard_name
 from hotseat_engine.models.families import FAMILIES
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.sharding import Shard
@@ -46,6 +46,6 @@ def test_ranks_hold_each_row_and_column_once_and_only_kv_heads_more_often(ranks)
         if weight.column_segment:
             assert [column for shard in shards for column in shard.columns(weight)] == [*range(weight.shape[1])]
             divided.add(key)
-    in_layers = {f"{layer}.{key}" for layer in (0, 1) for key in ("qkv", "out", "up", "down")}
-    assert divided == {"embedding", "head", *in_layers}
+    in_layers = {f"{layer}.{key}" for layer in (0, 1) for key in ("qkv", "out")}
+    assert divided == {"embedding", "head", *in_layers, "0.up", "0.down", "1.experts_up", "1.experts_down"}
     assert [layer.mixer.state(ranks).kv_heads for layer in config.layers] == [1, 1]

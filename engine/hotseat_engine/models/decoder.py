@@ -1,34 +1,26 @@
 """Stacks the layers that a config declares, between the embedding and the head. Every native family runs as this."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.models.batch import Batch, LayerCache, LoraBatch
-from hotseat_engine.models.layers import MIXERS, MLPS
 from hotseat_engine.models.layers.attention import query_scale_table
-from hotseat_engine.models.layers.base import LayerContext, Linear, Mixer, Mlp, Norm, Project, WeightSource, load_norm
+from hotseat_engine.models.layers.base import LayerContext, Linear, Project, WeightSource, load_norm
+from hotseat_engine.models.layers.embedding import Embedding
+from hotseat_engine.models.layers.gemma4 import Gemma4Layer, LayerInputs
+from hotseat_engine.models.layers.layer import Layer
 from hotseat_engine.models.layers.rope import rope_table
 from hotseat_engine.spec.attention import QueryScaling
 from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.gemma4 import Gemma4LayerSpec
 from hotseat_engine.spec.rope import Rope
 from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, POSITIONS
 from hotseat_kernels.interface import Kernels
-
-
-@dataclass(frozen=True, slots=True)
-class _Layer:
-    mixer: Mixer | None
-    mlp: Mlp | None
-    output_scale: float
-    mixer_norm: Norm | None = None
-    mlp_norm: Norm | None = None
-    mixer_output_norm: Norm | None = None
-    mlp_output_norm: Norm | None = None
 
 
 class Decoder:
@@ -37,59 +29,53 @@ class Decoder:
     def __init__(
         self, config: ModelConfig, source: WeightSource, kernels: Kernels, group: Group, max_length: int
     ) -> None:
-        self._config, self._kernels, self._group = config, kernels, group
-        shard, weights = group.shard, config.weights()
-        if shard.is_first_stage:
-            self._embedding = source.linear(weights[EMBEDDING]).weight
-            self._positions = source.linear(weights[POSITIONS]).weight if config.positions else None
-            self._head = source.linear(weights[HEAD]).weight if HEAD in weights else self._embedding
-            (self._vocabulary,) = shard.rows(weights[EMBEDDING]) or [range(config.vocab_size)]
-
         @functools.cache
         def shared_rope_table(rope: Rope, head_size: int) -> Tensor:
             return rope_table(rope, head_size, max_length).to(kernels.device)
 
         @functools.cache
         def shared_query_scales(scaling: QueryScaling) -> Tensor:
-            return query_scale_table(scaling, 2 * max_length).to(kernels.device, kernels.activation_dtype)
+            # With long RoPE, the positions of a long sequence count from `max_length`.
+            table = query_scale_table(scaling, max_length).repeat(2 if config.long_rope_threshold else 1, 1)
+            return table.to(kernels.device, kernels.activation_dtype)
 
-        self._layers = []
-        for index in shard.layers:
-            spec = config.layers[index]
-            own = {weight.key: weight.in_layer(index) for weight in spec.weights(config.hidden_size)}
-            context = LayerContext(kernels, group, source, own, shared_rope_table, shared_query_scales)
-            norms = {key: load_norm(source, norm, own[key]) for key, norm in spec.norms().items()}
-            mixer = None if spec.mixer is None else MIXERS[type(spec.mixer)](spec.mixer, context)
-            mlp = None if spec.mlp is None else MLPS[type(spec.mlp)](spec.mlp, context)
-            self._layers.append(_Layer(mixer, mlp, spec.output_scale, **norms))
+        self._config, self._kernels, self._group = config, kernels, group
+        self._input_size = config.layer_inputs.size if config.layer_inputs else 0
+        shard, weights = group.shard, config.weights()
+        context = LayerContext(kernels, group, source, weights, shared_rope_table, shared_query_scales)
+        if shard.is_first_stage:
+            self._embedding = Embedding(context, EMBEDDING, config.embedding_scale)
+            self._positions = context.linear(POSITIONS).weight if config.positions else None
+            self._head = context.linear(HEAD).weight if HEAD in weights else self._embedding.table
+            self._layer_inputs = LayerInputs(config.layer_inputs, context) if config.layer_inputs else None
+        self._layers = [_load_layer(index, context) for index in shard.layers]
         self._final_norm = load_norm(source, config.final_norm, weights[FINAL_NORM]) if shard.is_last_stage else None
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache | None]) -> Tensor:
         """Updates each layer's cache with the batch's tokens, and returns the last states of its output rows."""
-        kernels, group, lora = self._kernels, self._group, batch.lora
+        kernels, group, lora, size = self._kernels, self._group, batch.lora, self._input_size
         project = self._projector(lora, lora.choices if lora else None)
-        # Each block leaves its result in x, and the next norm adds that to the residual stream.
-        residual, x = self._embed(batch) if group.shard.is_first_stage else (self._receive(batch.tokens), None)
+        # If layers have inputs of their own, `inputs` holds those of the layers that are still to come.
+        residual, x, inputs = self._embed(batch, project) if group.shard.is_first_stage else self._take_over(batch)
         for layer, cache in zip(self._layers, caches, strict=True):
-            if layer.mixer is not None:
-                residual, x = self._add_norm(residual, x, layer.mixer_norm)
-                x = layer.mixer.forward(x, batch, cache, project)
+            residual, x = layer.mix(residual, x, batch, cache, project)
             if layer is self._layers[-1] and group.shard.is_last_stage:
                 # Only the output rows go on from here. The cache has all that later steps need of the other tokens.
                 residual = kernels.take(residual, batch.output_rows)
-                x = None if x is None else kernels.take(x, batch.output_rows)
+                x, inputs = (None if each is None else kernels.take(each, batch.output_rows) for each in (x, inputs))
                 project = self._projector(lora, lora.output_choices if lora else None)
-            if layer.mixer is not None:
-                x = self._reduce(project(x, layer.mixer.out), layer.mixer_output_norm, layer.output_scale)
-            if layer.mlp is not None:
-                residual, x = self._add_norm(residual, x, layer.mlp_norm)
-                x = self._reduce(layer.mlp.forward(x, project), layer.mlp_output_norm, layer.output_scale)
-        assert x is not None
-        x = residual + x if self._final_norm is None else self._add_norm(residual, x, self._final_norm)[1]
+            own_input, inputs = (None, None) if inputs is None else (inputs[:, :size], inputs[:, size:])
+            residual, x = layer.finish(residual, x, own_input, project)
+        if self._final_norm is not None:
+            x = kernels.add_norm(residual, x, *self._final_norm)
+        else:
+            x = residual if x is None else residual + x
         if group.shard.stages == 1:
             return x
         group.send_to_next_stage(x)
-        return self._receive(batch.output_rows) if group.shard.is_first_stage else x
+        if inputs is not None:
+            group.send_to_next_stage(inputs.contiguous())
+        return self._receive(len(batch.output_rows), self._config.hidden_size) if group.shard.is_first_stage else x
 
     def logits(self, states: Tensor, lora: LoraBatch | None) -> Tensor:
         """In float32, for the first rows of what `forward` returned in the first stage."""
@@ -103,25 +89,24 @@ class Decoder:
             logits.div_(self._config.logit_divisor)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The embeddings of the tokens, and those of their positions if the model has learned ones."""
-        kernels, table, scale = self._kernels, self._embedding, self._config.embedding_scale
-        if self._group.shard.tensor_size == 1:
-            rows = kernels.embed(batch.tokens, table, scale)
-        else:
-            # A rank gives zeros for the tokens that are outside its part of the vocabulary.
-            wanted = batch.tokens - self._vocabulary.start
-            nearest = wanted.clamp(0, len(self._vocabulary) - 1)
-            rows = self._group.all_reduce(kernels.embed(nearest, table, scale) * (wanted == nearest).unsqueeze(1))
+    def _embed(self, batch: Batch, project: Project) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The embeddings of the tokens and, if the model has them, those of their positions and the layers' inputs."""
+        rows = self._embedding.forward(batch.tokens)
         for first, vectors in batch.soft_prompts:
-            rows[first : first + len(vectors)] = vectors
-        return rows, None if self._positions is None else kernels.embed(batch.positions, self._positions)
+            rows[first : first + len(vectors)] = vectors * self._config.soft_prompt_scale
+        positions = None if self._positions is None else self._kernels.embed(batch.positions, self._positions)
+        inputs = None if self._layer_inputs is None else self._layer_inputs.forward(batch.tokens, rows, project)
+        return rows, positions, inputs
 
-    def _receive(self, rows: Tensor) -> Tensor:
-        """The previous stage's states, one for each entry of `rows`."""
-        shape, kernels = (len(rows), self._config.hidden_size), self._kernels
-        states = torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
-        return self._group.receive_from_previous_stage(states)
+    def _take_over(self, batch: Batch) -> tuple[Tensor, None, Tensor | None]:
+        """What a later stage has in place of `_embed`."""
+        rows, layers_left = len(batch.tokens), len(self._config.layers) - self._group.shard.layers.start
+        residual = self._receive(rows, self._config.hidden_size)
+        return residual, None, self._receive(rows, layers_left * self._input_size) if self._input_size else None
+
+    def _receive(self, rows: int, width: int) -> Tensor:
+        into = torch.empty((rows, width), dtype=self._kernels.activation_dtype, device=self._kernels.device)
+        return self._group.receive_from_previous_stage(into)
 
     def _projector(self, lora: LoraBatch | None, choices: Tensor | None) -> Project:
         """Applies linear layers to rows that have these adapters."""
@@ -136,13 +121,10 @@ class Decoder:
 
         return project
 
-    def _add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The residual stream with x added, and the next block's input."""
-        x = self._kernels.add_norm(residual, x, *norm)
-        return x if self._config.post_norm else residual, x
 
-    def _reduce(self, x: Tensor, output_norm: Norm | None, scale: float) -> Tensor:
-        """A block's whole output, from this rank's term of it."""
-        x = self._group.all_reduce(x)
-        x = x if output_norm is None else self._kernels.add_norm(x, None, *output_norm)
-        return x if scale == 1 else self._kernels.combine(x, scale)
+def _load_layer(index: int, context: LayerContext) -> Layer:
+    config = context.shard.config
+    spec = config.layers[index]
+    own = {weight.key: weight.in_layer(index) for weight in spec.weights(config.hidden_size)}
+    context = dataclasses.replace(context, weights=own)
+    return Gemma4Layer(spec, context) if isinstance(spec, Gemma4LayerSpec) else Layer(spec, context)

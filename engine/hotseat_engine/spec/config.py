@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.spec.attention import AttentionSpec
+from hotseat_engine.spec.gemma4 import Gemma4LayerSpec, LayerInputsSpec
 from hotseat_engine.spec.latent import LatentAttentionSpec
 from hotseat_engine.spec.layers import LayerSpec, MixerSpec
 from hotseat_engine.spec.norm import NormSpec
 from hotseat_engine.spec.quantization import Quantization
-from hotseat_engine.spec.state import PagedKV, RecurrentState, SharedKV
+from hotseat_engine.spec.state import LayerState
 from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, Segment, WeightSpec, linear
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -42,14 +43,17 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_positions: int
     hidden_size: int
-    layers: tuple[LayerSpec, ...]
+    layers: tuple[LayerSpec | Gemma4LayerSpec, ...]
     final_norm: NormSpec
     tied_head: bool
     embedding_module: str = "embed_tokens"
     head_module: str = "lm_head"
     embedding_scale: float = 1.0
+    soft_prompt_scale: float = 1.0
+    """Multiplies a soft prompt's vectors, where the model scales its input and not its embedding."""
     positions: WeightSpec | None = None
     """A table of learned position embeddings, which are added to those of the tokens."""
+    layer_inputs: LayerInputsSpec | None = None
     post_norm: bool = False
     """As in BERT, a norm's output also replaces the residual stream."""
     logit_divisor: float = 1.0
@@ -87,7 +91,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         ropes = (mixer.rope for mixer in self.mixers if isinstance(mixer, AttentionSpec | LatentAttentionSpec))
         return next((rope.long_threshold for rope in ropes if rope and rope.long_threshold), None)
 
-    def states(self, tensor_size: int) -> list[PagedKV | RecurrentState | SharedKV | None]:
+    def states(self, tensor_size: int) -> list[LayerState | None]:
         """What each of so many ranks keeps of a sequence in each layer, with None where there is no mixer."""
         return [None if layer.mixer is None else layer.mixer.state(tensor_size) for layer in self.layers]
 
@@ -109,6 +113,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             weights.append(replace(self.positions, shape=shape, has_spare_rows=self.pooling is not None))
         if not self.tied_head and self.pooling is None:
             weights.append(self.head())
+        if self.layer_inputs is not None:
+            weights += self.layer_inputs.weights(self.hidden_size, len(self.layers))
         for index, layer in enumerate(self.layers):
             weights += [weight.in_layer(index) for weight in layer.weights(self.hidden_size)]
         weights.append(self.final_norm.weight(FINAL_NORM, self.hidden_size))
@@ -116,7 +122,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def lora_targets(self) -> dict[str, WeightSpec]:
         """The weights that an adapter may change, by their keys."""
-        return {key: weight for key, weight in self.weights().items() if weight.takes_lora} | {HEAD: self.head()}
+        return {HEAD: self.head()} | {key: weight for key, weight in self.weights().items() if weight.takes_lora}
 
     def num_parameters(self) -> int:
         if self.transformers is not None:
@@ -137,8 +143,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def activation_size(self) -> int:
         """About how many numbers each token of a step takes, in the layer that needs the most."""
-        size = self.hidden_size
-        return max(sum(part.activation_size(size) for part in layer.parts()) for layer in self.layers)
+        size, inputs = self.hidden_size, self.layer_inputs.activation_size(len(self.layers)) if self.layer_inputs else 0
+        return inputs + max(sum(part.activation_size(size) for part in layer.parts()) for layer in self.layers)
 
     def is_valid(self) -> bool:
         has_sizes = min(len(self.mixers), self.max_positions, self.vocab_size) > 0

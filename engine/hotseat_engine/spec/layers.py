@@ -21,7 +21,7 @@ MixerSpec: TypeAlias = AttentionSpec | LatentAttentionSpec | DeltaRuleSpec | Mam
 MlpSpec: TypeAlias = DenseMlpSpec | ExpertsSpec
 
 
-class LayerSpec(Struct, frozen=True, kw_only=True):
+class LayerSpec(Struct, frozen=True, kw_only=True, tag=True):
     """Each of the two blocks normalises its input, and may normalise its output before the residual stream gets it.
 
     A layer may lack either block, and then has none of its norms.

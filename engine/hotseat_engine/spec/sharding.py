@@ -1,10 +1,12 @@
 """Which part of a model a rank has. This is arithmetic only."""
 
+import functools
 from dataclasses import dataclass
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig
-from hotseat_engine.spec.weights import Segment, WeightSpec
+from hotseat_engine.spec.weights import FINAL_NORM, Segment, WeightSpec
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,16 @@ class Shard:
     def is_last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
-    @property
+    @functools.cached_property
     def layers(self) -> range:
-        """Later stages get any layers that are left over, since the first has the embedding and the head."""
-        count = len(self.config.layers)
-        return range(count * self.stage // self.stages, count * (self.stage + 1) // self.stages)
+        """Stages are as even as the model allows. Later ones get the odd layers, since the first has the embedding."""
+        count, starts, cuts = len(self.config.layers), [0], self._possible_cuts()
+        for stage in range(1, self.stages):
+            # Each of the stages after this one needs a place to start at too.
+            choices = [cut for cut in cuts[: len(cuts) - (self.stages - 1 - stage)] if cut > starts[-1]]
+            even = count * stage // self.stages
+            starts.append(min((abs(cut - even), cut) for cut in choices)[1])
+        return range(*[*starts, count][self.stage : self.stage + 2])
 
     def units(self, segment: Segment) -> range:
         """This rank's units of a segment, such as its heads."""
@@ -60,12 +67,16 @@ class Shard:
 
     def weight_share(self) -> float:
         """About what fraction of the weights this rank holds."""
-        config = self.config
         if self.tensor_size == self.stages == 1:
             return 1
-        tables = config.embedding().num_parameters * (1 if config.tied_head else 2) / config.num_parameters()
-        layers = (1 - tables) * len(self.layers) / len(config.layers)
-        return (tables * self.is_first_stage + layers) / self.tensor_size
+        config, own, total = self.config, 0.0, 0
+        for weight in config.weights().values():
+            size = 2 * weight.num_parameters
+            if config.quantization and config.is_quantized(weight):
+                size = weight.copies * config.quantization.weight_bytes(weight)
+            own += size * self._share_of(weight)
+            total += size
+        return own / total
 
     def check(self) -> None:
         """Raises ModelError unless the model can be sharded like this."""
@@ -76,8 +87,32 @@ class Shard:
         if self.stages > len(config.layers):
             problem = f"pipelineParallelSize is {self.stages}, but the model has only {len(config.layers)} layers."
             raise ModelError("BadConfig", problem)
+        if self.stages > (most := len(self._possible_cuts()) + 1):
+            problem = f"pipelineParallelSize is {self.stages}, but may be {most} at most for this model"
+            raise ModelError("BadConfig", f"{problem}: layers that share keys and values must be in one stage.")
         for mixer in config.mixers:
             mixer.check_tensor_size(self.tensor_size)
+
+    def _possible_cuts(self) -> list[int]:
+        """The layers that a later stage may start with. A layer that reads another's cache must be in its stage."""
+        cuts = set(range(1, len(self.config.layers)))
+        for index, layer in enumerate(self.config.layers):
+            if isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_layer is not None:
+                cuts -= set(range(layer.mixer.kv_layer + 1, index + 1))
+        return sorted(cuts)
+
+    def _holds(self, weight: WeightSpec) -> bool:
+        """Whether this rank's stage has the weight."""
+        if weight.layer is not None:
+            return weight.layer in self.layers
+        return self.is_last_stage if weight.key == FINAL_NORM else self.is_first_stage
+
+    def _share_of(self, weight: WeightSpec) -> float:
+        if not self._holds(weight):
+            return 0
+        rows, columns = self.rows(weight), self.columns(weight)
+        share = 1 if rows is None else sum(map(len, rows)) / weight.shape[0]
+        return share if columns is None else share * len(columns) / weight.shape[1]
 
     def _run(self, segment: Segment, start: int) -> range:
         units = self.units(segment)

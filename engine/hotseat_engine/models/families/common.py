@@ -35,6 +35,13 @@ def refuse_options(config: Any, *options: str) -> None:
             raise unsupported(option)
 
 
+def require_options(config: Any, **values: object) -> None:
+    """Each of these options must have this value, if the config sets it."""
+    for option, value in values.items():
+        if (found := getattr(config, option, None)) not in (None, value):
+            raise unsupported(f"{option} {found!r}")
+
+
 def read_attention(
     config: Any, *, has_bias: bool = False, rope: Mapping[str, Any] | None = None, allows_partial_rope: bool = False
 ) -> AttentionSpec:
@@ -92,7 +99,7 @@ def llama_like(
         hidden_size=config.hidden_size,
         layers=tuple(layers),
         final_norm=replace(mixer_norm, module="norm"),
-        tied_head=bool(config.tie_word_embeddings),
+        tied_head=bool(getattr(config, "tie_word_embeddings", False)),
     )
 
 

@@ -14,7 +14,7 @@ from hotseat_engine.spec.norm import NormSpec
 
 
 def read_gemma2(config: Any) -> ModelConfig:
-    return _stack(config, common.with_windows(_attention(config), config, by_layer=True))
+    return gemma_like(config, common.with_windows(_attention(config), config, by_layer=True))
 
 
 def read_gemma3_text(config: Any) -> ModelConfig:
@@ -26,7 +26,7 @@ def read_gemma3_text(config: Any) -> ModelConfig:
     attention = replace(_attention(config, ropes["full_attention"]), qk_norms=qk_norms)
     mixers = common.with_windows(attention, config, by_layer=True)
     mixers = [replace(mixer, rope=window_rope) if mixer.window else mixer for mixer in mixers]
-    return _stack(config, mixers, ropes["full_attention"])
+    return gemma_like(config, mixers, ropes["full_attention"])
 
 
 def read_gemma3(config: Any) -> ModelConfig:
@@ -38,9 +38,11 @@ def _attention(config: Any, rope: Mapping[str, Any] | None = None) -> AttentionS
     return replace(attention, scale=config.query_pre_attn_scalar**-0.5, soft_cap=config.attn_logit_softcapping or 0.0)
 
 
-def _stack(config: Any, mixers: Sequence[AttentionSpec], rope: Mapping[str, Any] | None = None) -> ModelConfig:
+def gemma_like(
+    config: Any, mixers: Sequence[AttentionSpec], rope: Mapping[str, Any] | None = None, *, unit_offset: bool = True
+) -> ModelConfig:
     def norm(module: str) -> NormSpec:
-        return NormSpec(module=module, eps=config.rms_norm_eps, unit_offset=True)
+        return NormSpec(module=module, eps=config.rms_norm_eps, unit_offset=unit_offset)
 
     norms = {
         "mixer_norm": norm("layers.{layer}.input_layernorm"),

@@ -5,7 +5,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
-from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.models.families.rope import take_key
+from hotseat_engine.spec.attention import QueryScaling
+from hotseat_engine.spec.config import ModelConfig, unsupported
 from hotseat_engine.spec.mlp import ExpertsSpec
 
 
@@ -18,6 +20,24 @@ def read_mistral(config: Any) -> ModelConfig:
     by_layer = bool(getattr(config, "layer_types", None))
     mixers = common.with_windows(common.read_attention(config), config, by_layer=by_layer)
     return common.llama_like(config, mixers, common.read_mlp(config))
+
+
+def read_ministral3(config: Any) -> ModelConfig:
+    """Its queries grow with their position, once that is past the trained context."""
+    # With a window, `transformers` ignores this field here, and other implementations do not.
+    if config.sliding_window:
+        common.refuse_options(config, "layer_types")
+    gain, rope = take_key(config.rope_parameters, "llama_4_scaling_beta")
+    scaling = QueryScaling(gain=gain, period=rope["original_max_position_embeddings"]) if gain else None
+    attention = replace(common.read_attention(config, rope=rope), query_scaling=scaling)
+    return common.llama_like(config, common.with_windows(attention, config, by_layer=False), common.read_mlp(config))
+
+
+def read_mistral3(config: Any) -> ModelConfig:
+    readers, kind = {"mistral": read_mistral, "ministral3": read_ministral3}, config.text_config.model_type
+    if kind not in readers:
+        raise unsupported(f"a text model of type {kind}")
+    return common.text_model(config, readers[kind], "vision_tower", "multi_modal_projector")
 
 
 def read_mixtral(config: Any) -> ModelConfig:
@@ -40,4 +60,11 @@ def read_phi3(config: Any) -> ModelConfig:
     return common.llama_like(config, common.with_windows(attention, config, by_layer=False), mlp)
 
 
-FAMILIES = {"llama": read_llama, "mistral": read_mistral, "mixtral": read_mixtral, "phi3": read_phi3}
+FAMILIES = {
+    "llama": read_llama,
+    "mistral": read_mistral,
+    "mistral3": read_mistral3,
+    "ministral3": read_ministral3,
+    "mixtral": read_mixtral,
+    "phi3": read_phi3,
+}

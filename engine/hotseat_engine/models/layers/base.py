@@ -67,7 +67,7 @@ def load_norm(source: WeightSource, spec: NormSpec, weight: WeightSpec) -> Norm:
 
 @dataclass(frozen=True, slots=True)
 class LayerContext:
-    """Builds one layer on one rank. A part asks for its weights by the keys that its spec declared."""
+    """Builds one layer, or what comes before them all, on one rank. A part asks for weights by its spec's keys."""
 
     kernels: Kernels
     group: Group
