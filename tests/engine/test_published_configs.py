@@ -1,0 +1,68 @@
+"""Reads the config.json of much-deployed models. They are other people's files, so they lie beside the repository."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from hotseat_engine import ModelError
+from hotseat_engine.loading.model_config import read_config, transformers_config
+
+CONFIGS = Path(os.environ.get("HOTSEAT_TEST_CONFIGS") or Path(__file__).parents[3] / "shared/models/configs")
+REFUSED = {
+    "DeepSeek-V4-Flash": "deepseek_v4 has sparse attention with an indexer",
+    "GLM-5": "glm_moe_dsa has sparse attention with an indexer",
+    "bge-reranker-v2-m3": "the head of XLMRobertaForSequenceClassification",
+}
+READ = sorted({path.parent.name for path in CONFIGS.glob("*/config.json")} - set(REFUSED))
+
+pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason=f"{CONFIGS} is absent")
+
+
+def count(*modules):
+    """The numbers that a checkpoint stores for them: parameters, once if tied, and such buffers as a router's bias."""
+    stored = {id(each): each for module in modules for each in module.state_dict(keep_vars=True).values()}
+    return sum(each.numel() for each in stored.values())
+
+
+def count_in_transformers(folder):
+    config = transformers_config(json.loads((folder / "config.json").read_text()))
+    if config.model_type in ("bert", "xlm-roberta"):
+        return count_of_encoder(config)
+    has_towers = config.get_text_config() is not config
+    maker = transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
+    model = maker.from_config(config)
+    return count(model.get_decoder(), model.get_output_embeddings())
+
+
+def count_of_encoder(config):
+    model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
+    # The first token type is added to the positions while loading, and RoBERTa's positions start after the padding's.
+    unused_positions = 0 if config.model_type == "bert" else config.pad_token_id + 1
+    return count(model) - count(model.embeddings.token_type_embeddings) - unused_positions * config.hidden_size
+
+
+def test_the_folder_has_the_models_that_were_counted():
+    assert len(READ) >= 37
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_by_name(name):
+    with pytest.raises(ModelError, match=REFUSED[name]):
+        read_config(CONFIGS / name)
+
+
+@pytest.mark.parametrize("name", READ)
+def test_read_natively(name):
+    assert read_config(CONFIGS / name).native
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", READ)
+def test_the_text_model_has_as_many_parameters_as_in_transformers(name):
+    with torch.device("meta"):
+        expected = count_in_transformers(CONFIGS / name)
+    assert read_config(CONFIGS / name).num_parameters() == expected
