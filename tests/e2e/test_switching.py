@@ -12,7 +12,7 @@ from tests.e2e.toolbox import service_url, wait_for_route
 from tests.e2e.traffic import Traffic, ask
 from tests.support.server import wait_for
 
-SMALL, LARGE = "pvc://models/small", "pvc://models/large"
+SMALL, LARGE, HYBRID = "pvc://models/small", "pvc://models/large", "pvc://models/hybrid"
 CHECKS = [{"prompt": "The capital of France is", "expect": "Paris"}]
 ADAPTERS = [{"name": "tuned", "source": "pvc://models/adapter"}]
 RESOURCES = {"limits": {"nvidia.com/gpu": GPUS, "memory": "6Gi"}, "requests": {"cpu": 0.1, "memory": "0.5Gi"}}
@@ -75,6 +75,25 @@ def test_switches_there_and_back_under_load(chat, url, strategy):
             assert [status["strategy"] for status in chat.pod_statuses().values()] == [strategy]
     assert revisions[0] == revisions[2] != revisions[1]
     traffic.assert_flawless(revisions)
+    assert chat.restarts() == restarts
+
+
+def test_switches_from_a_llama_to_a_qwen3_5_and_back_under_load(chat, url):
+    restarts, llama = chat.restarts(), chat.revision()
+    with Traffic(url, "chat") as traffic:
+        traffic.wait_for(llama)
+        # Its weights are random, so it cannot pass the checks.
+        chat.apply(HYBRID, rollout={"checks": []}).wait()
+        hybrid = chat.revision()
+        traffic.wait_for(hybrid)
+        # The second starts from the recurrent state that the first has left in the prefix cache.
+        first, second = ask(url, "chat"), ask(url, "chat")
+        chat.apply().wait()
+        traffic.wait_for(llama)
+    assert chat.revision() == llama != hybrid
+    assert first.fingerprints == {hybrid}
+    assert second == first
+    traffic.assert_flawless([llama, hybrid])
     assert chat.restarts() == restarts
 
 

@@ -1,29 +1,128 @@
 """The families with recurrent layers, and Granite, against `transformers`."""
 
-from dataclasses import replace
+import copy
+import json
 
+import pytest
+from msgspec.structs import replace
+
+from hotseat_engine import ModelError
+from hotseat_engine.loading.model_config import read_config
+from hotseat_engine.spec.sharding import Shard
 from tests.support import hybrids
-from tests.support.families import Variant, family_tests
-from tests.support.hybrids import GRANITE_4, GRANITE_FIELDS, NEMOTRON_NANO, QWEN3_5_TEXT
+from tests.support.families import PROMPTS, TOLERANCE, Variant, family_tests
+from tests.support.hybrids import GRANITE_4, GRANITE_FIELDS, NEMOTRON_NANO, QWEN3_5_TEXT, QWEN3_NEXT, changed
+from tests.support.models import change_config, greedy
 
+GRANITE = Variant("granite", GRANITE_FIELDS | {"mlp_bias": True, "attention_bias": True})
+GRANITE_4_NO_EXPERTS = changed(GRANITE_4, num_local_experts=0, num_experts_per_tok=0, position_embedding_type="rope")
+QWEN3_5_MOE_TEXT = hybrids.hybrid("qwen3_5_moe_text", hybrids.QWEN3_5_FIELDS | hybrids.QWEN_EXPERTS)
 
-def changed(variant, **fields):
-    return replace(variant, fields=variant.fields | fields)
-
-
-NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
 TestFamilies = family_tests(
     {
         "qwen3_5": hybrids.QWEN3_5,
         "qwen3_5_moe": hybrids.QWEN3_5_MOE,
-        "qwen3_next": hybrids.QWEN3_NEXT,
+        "qwen3_next": QWEN3_NEXT,
         "nemotron nano": NEMOTRON_NANO,
         "nemotron super": hybrids.NEMOTRON_SUPER,
         "granite 4": GRANITE_4,
-        "granite 4 dense": changed(
-            GRANITE_4, layer_types=["attention"] * 3, position_embedding_type="rope", **NO_EXPERTS
-        ),
-        "granite": Variant("granite", GRANITE_FIELDS | {"mlp_bias": True, "attention_bias": True}),
+        "granite 4 dense": changed(GRANITE_4_NO_EXPERTS, layer_types=["attention"] * 3),
+        "granite": GRANITE,
         "granitemoe": Variant("granitemoe", GRANITE_FIELDS | {"num_local_experts": 6, "num_experts_per_tok": 2}),
     }
 )
+
+OPTIONS = {
+    "tied, with one key head": changed(
+        QWEN3_5_TEXT, linear_num_key_heads=1, linear_conv_kernel_dim=2, attention_bias=True
+    ),
+    "a module for each expert": QWEN3_5_MOE_TEXT,
+    "biases, clamped steps and groups of experts": changed(
+        hybrids.NEMOTRON_SUPER,
+        use_bias=True,
+        mlp_bias=True,
+        use_conv_bias=False,
+        time_step_limit=[0.3, 0.8],
+        n_group=2,
+        topk_group=1,
+        norm_topk_prob=False,
+    ),
+    "no experts, and two groups": changed(
+        GRANITE_4_NO_EXPERTS, mamba_n_groups=2, mamba_proj_bias=True, mamba_conv_bias=False, time_step_limit=[0.3, 0.8]
+    ),
+    "no attention": changed(GRANITE_4_NO_EXPERTS, layer_types=["mamba"] * 3),
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_option(tmp_path, option):
+    model = OPTIONS[option].write(tmp_path)
+    model.check_chunks_and_prefix_hit()
+    model.check_parameter_count()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_option_with_tensor_parallelism(tmp_path, launcher, option):
+    OPTIONS[option].write(tmp_path).check_sharded(launcher, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_granite_multiplies_a_soft_prompt_as_it_does_an_embedding(tmp_path):
+    import peft  # only in the process that runs these tests, since it is slow
+
+    model = GRANITE.write(tmp_path / "model")
+    options = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    oracle = peft.get_peft_model(copy.deepcopy(model.oracle), options).eval()
+    oracle.save_pretrained(tmp_path / "soft")
+    llm = model.llm()
+    llm.load_adapter("soft", tmp_path / "soft")
+    (completion,) = llm.generate([PROMPTS[1]], replace(greedy(4), adapter="soft"))
+    assert max(model.errors(PROMPTS[1], completion.samples, oracle=oracle)) < TOLERANCE
+
+
+def config_of(folder, variant):
+    (folder / "config.json").write_text(json.dumps({"model_type": variant.model_type, **variant.fields}))
+    return read_config(folder)
+
+
+def test_a_multimodal_qwen_is_tied_if_its_text_model_is(tmp_path):
+    assert not config_of(tmp_path, hybrids.QWEN3_5).tied_head
+    assert read_config(change_config(tmp_path, text_config=QWEN3_5_TEXT.fields)).tied_head
+
+
+@pytest.mark.parametrize(
+    ("variant", "option", "value"),
+    [
+        (QWEN3_5_TEXT, "attn_output_gate", False),
+        (QWEN3_5_TEXT, "output_gate_type", "sigmoid"),
+        (QWEN3_5_TEXT, "hidden_act", "gelu"),
+        (QWEN3_5_MOE_TEXT, "norm_topk_prob", False),
+        (QWEN3_5_MOE_TEXT, "mlp_only_layers", [0]),
+        (QWEN3_NEXT, "use_sliding_window", True),
+        (NEMOTRON_NANO, "mamba_hidden_act", "gelu"),
+        (NEMOTRON_NANO, "sliding_window", 8),
+        (NEMOTRON_NANO, "attention_bias", True),
+        (NEMOTRON_NANO, "n_shared_experts", 2),
+        (GRANITE_4, "hidden_act", "gelu"),
+        (GRANITE_4, "position_embedding_type", "alibi"),
+        (GRANITE_4, "normalization_function", "layernorm"),
+    ],
+    ids=lambda each: getattr(each, "model_type", str(each)),
+)
+def test_an_option_that_would_change_the_maths_is_refused_by_name(tmp_path, variant, option, value):
+    with pytest.raises(ModelError, match=f"asks for {option}"):
+        config_of(tmp_path, changed(variant, **{option: value}))
+
+
+def test_heads_that_do_not_form_groups_are_refused(tmp_path):
+    with pytest.raises(ModelError, match="no model can have"):
+        config_of(tmp_path, changed(QWEN3_5_TEXT, linear_num_key_heads=4))
+
+
+@pytest.mark.parametrize(
+    ("variant", "words"), [(QWEN3_5_TEXT, "6 recurrent heads"), (NEMOTRON_NANO, "8 recurrent heads in 2 groups")]
+)
+def test_ranks_that_cannot_divide_the_heads_or_the_norms_are_refused(tmp_path, variant, words):
+    with pytest.raises(ModelError, match=words):
+        Shard(config_of(tmp_path, variant), 4).check()

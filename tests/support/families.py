@@ -146,6 +146,29 @@ class RandomModel:
             assert all(error <= TOLERANCE for error in errors), f"off by {max(errors)}"
         return completions
 
+    def check_chunks_and_prefix_hit(self):
+        llm = self.llm(max_num_batched_tokens=24)
+        *_, last = self.check(llm.generate(PROMPTS, scored(6)))
+        (turn,) = self.check(llm.generate([last.prompt_tokens + last.tokens + random_tokens(5)], greedy(3)))
+        assert turn.cached_tokens >= 64
+
+    def check_sharded(self, launcher, **sizes):
+        settings = {"backend": BACKEND, "dtype": "float32", "max_model_len": _CONTEXT, "max_num_batched_tokens": 24}
+        found = [[] for _ in PROMPTS]
+
+        async def run():
+            engine = await launcher.load(prepared(self.folder, **sizes, **settings), no_progress)
+            try:
+                async for index, delta in engine.generate([(prompt, greedy(6)) for prompt in PROMPTS]):
+                    found[index].append(delta.sample)
+            finally:
+                await engine.stop("done")
+
+        asyncio.run(run())
+        for prompt, samples in zip(PROMPTS, found, strict=True):
+            assert len(samples) == 6
+            assert all(error <= TOLERANCE for error in self.errors(prompt, samples))
+
     def check_parameter_count(self):
         """Of the text model. What `transformers` keeps as stored buffers, such as a router's bias, may count or not."""
         decoder = self.oracle.get_decoder()
@@ -178,10 +201,7 @@ def _squeezed(model, prompts, params, **settings):
 
 class _Checks:
     def test_in_chunks_decoding_and_on_a_prefix_hit(self, model):
-        llm = model.llm(max_num_batched_tokens=24)
-        *_, last = model.check(llm.generate(PROMPTS, scored(6)))
-        (turn,) = model.check(llm.generate([last.prompt_tokens + last.tokens + random_tokens(5)], greedy(3)))
-        assert turn.cached_tokens >= 64
+        model.check_chunks_and_prefix_hit()
         model.check_parameter_count()
 
     @pytest.mark.slow
@@ -197,21 +217,7 @@ class _Checks:
     @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
     def test_sharded(self, model, launcher, kind):
         size = {f"{kind}_parallel_size": model.variant.tensor_size if kind == "tensor" else 2}
-        settings = {"backend": BACKEND, "dtype": "float32", "max_model_len": _CONTEXT, "max_num_batched_tokens": 24}
-        found = [[] for _ in PROMPTS]
-
-        async def run():
-            engine = await launcher.load(prepared(model.folder, **size, **settings), no_progress)
-            try:
-                async for index, delta in engine.generate([(prompt, greedy(6)) for prompt in PROMPTS]):
-                    found[index].append(delta.sample)
-            finally:
-                await engine.stop("done")
-
-        asyncio.run(run())
-        for prompt, samples in zip(PROMPTS, found, strict=True):
-            assert len(samples) == 6
-            assert all(error <= TOLERANCE for error in model.errors(prompt, samples))
+        model.check_sharded(launcher, **size)
 
     @pytest.mark.slow
     @pytest.mark.skipif(BACKEND != "cpu", reason="only the cpu back end promises the same bits")
@@ -257,10 +263,11 @@ class _Checks:
         base = copy.deepcopy(model.oracle)
         linears = {each for each in base.get_decoder().modules() if type(each) is torch.nn.Linear}
         names = [name for name, each in base.named_modules() if each in linears]
-        pattern = "|".join(re.escape(name) for name in names if not re.search(model.variant.no_lora, name))
+        # PEFT would widen a pattern to the experts' matrices of the same last names.
+        targets = [name for name in names if not re.search(model.variant.no_lora, name)]
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            oracle = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=8, target_modules=pattern)).eval()
+            oracle = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets)).eval()
             for name, weight in oracle.named_parameters():
                 if "lora_B" in name:
                     weight.data.normal_(std=0.2)

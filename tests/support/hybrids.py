@@ -1,6 +1,7 @@
 """Small models with recurrent layers, shrunk from published configs. `QWEN3_5.write(folder)` makes one."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,10 @@ def with_mtp_head(tensors):
 
 def hybrid(model_type, fields, publish=with_mtp_head, **options):
     return Variant(model_type, fields, publish, adjust=long_memory, **options)
+
+
+def changed(variant, **fields):
+    return replace(variant, fields=variant.fields | fields)
 
 
 SIZES = {"hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -105,12 +110,15 @@ NEMOTRON_FIELDS = SIZES | {
     "partial_rotary_factor": 1.0,
     "sliding_window": None,
 }
-NEMOTRON_NANO = hybrid("nemotron_h", NEMOTRON_FIELDS)
-NEMOTRON_SUPER = hybrid(
-    "nemotron_h",
-    NEMOTRON_FIELDS
-    | {"moe_latent_size": 32, "time_step_limit": [0.0, math.inf], "n_groups": 4}
-    | {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"},
+# PEFT refuses to adapt the output projection of this family's Mamba-2.
+NEMOTRON_NANO = hybrid("nemotron_h", NEMOTRON_FIELDS, no_lora="out_proj")
+NEMOTRON_SUPER = changed(
+    NEMOTRON_NANO,
+    moe_latent_size=32,
+    n_groups=4,
+    time_step_limit=[0.0, math.inf],
+    num_nextn_predict_layers=1,
+    mtp_hybrid_override_pattern="*E",
 )
 
 GRANITE_FIELDS = SIZES | {
