@@ -29,7 +29,7 @@ from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_server.cli import check
 from hotseat_server.cli.arguments import make_parser
-from tests.support.models import EOS, TEMPLATE, byte_tokenizer, change_weights, greedy, prepared
+from tests.support.models import EOS, change_weights, greedy, prepared, write_tokenizer
 from tests.support.server import manifest
 
 BACKEND = os.environ.get("HOTSEAT_TEST_BACKEND", "cpu")
@@ -99,9 +99,7 @@ class RandomModel:
         change_weights(folder, self._publish)
         fields |= {"architectures": [type(self.oracle).__name__], **variant.published_fields}
         (folder / "config.json").write_text(json.dumps(fields))
-        transformers.PreTrainedTokenizerFast(
-            tokenizer_object=byte_tokenizer(), eos_token="<eos>", chat_template=TEMPLATE
-        ).save_pretrained(folder)
+        write_tokenizer(folder)
 
     def _randomize(self):
         """Far larger than a fresh model's, and biases, norms and buffers too, so that a wrong detail shows."""

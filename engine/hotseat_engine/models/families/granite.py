@@ -44,6 +44,7 @@ def _stack(config: Any, mixers: Sequence[MixerSpec], mlp: MlpSpec) -> ModelConfi
         model,
         layers=tuple(replace(layer, output_scale=float(config.residual_multiplier)) for layer in model.layers),
         embedding_scale=float(config.embedding_multiplier),
+        soft_prompt_scale=float(config.embedding_multiplier),
         logit_divisor=float(config.logits_scaling),
     )
 
