@@ -16,7 +16,8 @@ function(add_routines name)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-nanobind_add_module(_native NOMINSIZE module.cpp cpu.cpp cpu_attention.cpp cpu_linear.cpp cpu_routed.cpp pool.cpp)
+nanobind_add_module(_native NOMINSIZE
+  module.cpp cpu.cpp cpu_attention.cpp cpu_experts.cpp cpu_linear.cpp cpu_low_rank.cpp cpu_recurrent.cpp pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 add_routines(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

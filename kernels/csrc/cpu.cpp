@@ -2,11 +2,14 @@
 #include "cpu.h"
 
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
 namespace hotseat {
 namespace {
+
+constexpr Size kCacheLine = 64;
 
 const Routines& best_routines() {
 #ifdef WITH_AVX2
@@ -26,8 +29,30 @@ void check_indices(const int32_t* indices, Size count, Size limit, const char* w
   }
 }
 
+void Buckets::fill(const int32_t* keys, Size count, Size limit) {
+  // Key k is counted in starts[k + 2], so the prefix sum leaves its bucket's start in starts[k + 1]. Filling the bucket
+  // moves that entry to the bucket's end, which is the start of bucket k + 1.
+  starts.assign(limit + 2, 0);
+  for (Size i = 0; i < count; i++) {
+    if (keys[i] >= 0) starts[keys[i] + 2]++;
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  members.resize(starts.back());
+  for (Size i = 0; i < count; i++) {
+    if (keys[i] >= 0) members[starts[keys[i] + 1]++] = int32_t(i);
+  }
+}
+
 Cpu::Cpu(int threads, bool portable)
-    : routines_(portable ? portable_routines : best_routines()), pool_(std::max(threads, 1)), scores_(pool_.size()) {}
+    : routines_(portable ? portable_routines : best_routines()), pool_(std::max(threads, 1)), scratch_(pool_.size()) {}
+
+void Cpu::reserve_scratch(Size size) {
+  for (auto& each : scratch_) grow_to(each, size + kCacheLine / sizeof(float));
+}
+
+float* Cpu::scratch(int thread) {
+  return floats(ceil_div(reinterpret_cast<Address>(scratch_[thread].data()), kCacheLine) * kCacheLine);
+}
 
 void Cpu::take(Address x, Size stride, Size rows, Size width, Address indices, Size count, Address out) {
   check_indices(ints(indices), count, rows, "row");
@@ -48,7 +73,37 @@ void Cpu::add_norm(Address residual, Size residual_stride, Address x, Size x_str
 void Cpu::activate(Address x, Size stride, Size rows, Size width, Activation kind, bool gated, Address out) {
   for_rows(rows, width, [&](Size row) {
     const float* gate = floats(x) + row * stride;
-    routines_.activate(kind, gate, gated ? gate + width : nullptr, floats(out) + row * width, width);
+    routines_.activate(kind, 0.f, gate, gated ? gate + width : nullptr, floats(out) + row * width, width);
+  });
+}
+
+void Cpu::gate(Address gate, Size gate_stride, Size gate_width, Address x, Size x_stride, Size rows, Size width,
+               Activation kind, Address out) {
+  for_rows(rows, width, [&](Size row) {
+    const float *gates = floats(gate) + row * gate_stride, *gated = floats(x) + row * x_stride;
+    float* to = floats(out) + row * width;
+    if (gate_width == width) return routines_.activate(kind, 0.f, gates, gated, to, width);
+    float factor;
+    routines_.activate(kind, 0.f, gates, nullptr, &factor, 1);
+    routines_.combine(gated, factor, nullptr, 0.f, to, width);
+  });
+}
+
+void Cpu::combine(Address x, Size x_stride, float x_scale, Address y, Size y_stride, float y_scale, Size rows,
+                  Size width, Address out) {
+  for_rows(rows, width, [&](Size row) {
+    const float* added = y ? floats(y) + row * y_stride : nullptr;
+    routines_.combine(floats(x) + row * x_stride, x_scale, added, y_scale, floats(out) + row * width, width);
+  });
+}
+
+void Cpu::group_norm(Address x, Size stride, Size rows, Size width, Address weight, Size group, float eps,
+                     Address out) {
+  for_rows(rows, width, [&](Size row) {
+    for (Size first = 0; first < width; first += group) {
+      Norm op = {floats(weight) + first, nullptr, group, eps, false};
+      routines_.add_norm(op, floats(x) + row * stride + first, nullptr, floats(out) + row * width + first);
+    }
   });
 }
 

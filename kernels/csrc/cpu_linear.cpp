@@ -9,7 +9,7 @@ namespace {
 // Rows are multiplied in bands of this size, which stay in the L2 cache while the panels stream past.
 constexpr Size kBandBytes = 256 << 10;
 
-bool takes_integers(Type type) { return type == Type::int8 || type == Type::bytes || type == Type::nibbles; }
+bool takes_integers(Type type) { return type >= Type::int8 && type != Type::float8; }
 
 // The last matmul whose field `first` is no more than `index`.
 template <class Matmul>
@@ -23,10 +23,11 @@ void Cpu::pack(const Matrix& packed, Address source) {
   pool_.run(ceil_div(packed.out, kPanel), [&](Size panel, int) { routines_.pack(packed, floats(source), panel); });
 }
 
-void Cpu::pack_quantized(const Matrix& packed, Address values, Address scales, Address zeros, Size group) {
+void Cpu::pack_quantized(const Matrix& packed, Address values, Address scales, Address zeros, Address row_scales,
+                         Size group) {
   if (packed.order) check_indices(packed.order, packed.in, packed.in, "input");
-  auto bytes = [](Address address) { return reinterpret_cast<const uint8_t*>(address); };
-  Quantized source = {bytes(values), bytes(zeros), floats(scales), group};
+  Quantized source = {reinterpret_cast<const uint8_t*>(values), reinterpret_cast<const void*>(scales),
+                      reinterpret_cast<const int16_t*>(zeros), floats(row_scales), group};
   pool_.run(ceil_div(packed.out, kPanel), [&](Size panel, int) { routines_.pack_quantized(packed, source, panel); });
 }
 
@@ -46,14 +47,34 @@ void Cpu::linear(const Matrix& weight, Address x, Size stride, Size rows, Addres
   multiply();
 }
 
+void Cpu::linear_by_head(const Experts& weights, const Heads& x, Size rows, Size size, Address out) {
+  if (rows == 0) return;
+  const Matrix& first = weights.matrices->at(0);
+  const Size heads = weights.matrices->size(), copied = size - first.in, out_size = first.out + copied;
+  const Heads to = {floats(out), heads * out_size, out_size};
+  matmuls_.clear();
+  for (Size head = 0; head < heads; head++) {
+    const Rows inputs = {head_of(x, 0, head), x.row_stride}, outputs = {head_of(to, 0, head), to.row_stride};
+    matmuls_.push_back({{inputs, outputs, (*weights.matrices)[head]}, rows});
+  }
+  multiply();
+  if (copied == 0) return;
+  for_rows(rows, heads * copied, [&](Size row) {
+    for (Size head = 0; head < heads; head++) {
+      std::copy_n(head_of(x, row, head) + first.in, copied, head_of(to, row, head) + first.out);
+    }
+  });
+}
+
 // Permutes the activations for matrices with their own order of columns, and quantizes them for integer weights.
 void Cpu::prepare_inputs() {
-  const Size in = matmuls_[0].op.weight.in, max_spans = ceil_div(in, kMinSpan);
-  Size rows = 0;
+  const Size in = matmuls_[0].op.weight.in;
+  Size rows = 0, max_spans = 1;
   bool reorders = false, quantizes = false;
   for (Matmul& matmul : matmuls_) {
     matmul.first_row = rows, rows += matmul.rows;
     reorders |= matmul.op.weight.order != nullptr, quantizes |= takes_integers(matmul.op.weight.type);
+    if (matmul.op.weight.span) max_spans = std::max(max_spans, ceil_div(in, matmul.op.weight.span));
   }
   if (!reorders && !quantizes) return;
   for (Matmul& matmul : matmuls_) {

@@ -1,6 +1,7 @@
 // Packing weights into panels, and multiplying by them.
 #pragma once
 
+#include "fp4.h"
 #include "int8.h"
 #include "quantized.h"
 #include "tile.h"
@@ -27,6 +28,12 @@ void pack(const Matrix& packed, const void* source, Size panel) {
     auto* from = static_cast<decltype(data)>(const_cast<void*>(source));
     pack_panel(data + first, from + first, min(kPanel, packed.out - panel * kPanel), packed.in);
   });
+}
+
+void pack_quantized(const Matrix& packed, const Quantized& source, Size panel) {
+  const Size offset = panel * packed.panel_bytes;
+  if (is_fp4(packed.type)) return pack_fp4(static_cast<Fp4*>(packed.data) + offset, packed, source, panel);
+  with_quantized(packed, [&](auto* data) { pack_spans(data + offset, packed, source, panel); });
 }
 
 void embed(const Matrix& weight, Size id, float* out) {
@@ -59,6 +66,10 @@ template <>
 constexpr Size kPrefetchStep<Int4> = kLine;
 template <>
 constexpr Size kPrefetchStep<Int8> = kLine;
+template <>
+constexpr Size kPrefetchStep<OffsetInt8> = kLine;
+template <>
+constexpr Size kPrefetchStep<Fp4> = kLine;
 
 // With one tile of rows, each weight is read once and memory bandwidth is the limit, so this prefetches just ahead.
 template <int R, class T>
@@ -101,6 +112,7 @@ void linear(const Linear& op, Size first_row, Size end_row, Size first_panel, Si
     with_rows(rows, [&](auto r) { stream_panels<decltype(r)::value>(op, weights, first_row, first_panel, end_panel); });
   };
   if (op.weight.type == Type::int8) return multiply_by(static_cast<const Int8Group*>(op.weight.data));
+  if (is_fp4(op.weight.type)) return multiply_by(static_cast<const Fp4*>(op.weight.data));
   if (has_spans(op.weight.type)) return with_quantized(op.weight, multiply_by);
   with_type(op.weight.type, op.weight.data, multiply_by);
 }

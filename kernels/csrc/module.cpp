@@ -44,6 +44,7 @@ auto taped(void (Cpu::*method)(Arguments...)) {
 
 NB_MODULE(_native, m) {
   using namespace hotseat;
+  using namespace nb::literals;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
   m.attr("MIN_SPAN") = kMinSpan;
@@ -56,11 +57,21 @@ NB_MODULE(_native, m) {
       .value("int8", Type::int8)
       .value("nibbles", Type::nibbles)
       .value("bytes", Type::bytes)
-      .value("float8", Type::float8);
+      .value("offset_bytes", Type::offset_bytes)
+      .value("float8", Type::float8)
+      .value("nvfp4", Type::nvfp4)
+      .value("mxfp4", Type::mxfp4);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid)
+      .value("identity", Activation::identity)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
+  nb::class_<Heads>(m, "Heads").def("__init__", [](Heads* self, Address data, Size row_stride, Size head_stride) {
+    new (self) Heads{floats(data), row_stride, head_stride};
+  });
   nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address data, Type type, Size out, Size in,
                                                      Size panel_bytes, Size span, Address order) {
     new (self) Matrix{floats(data), type, out, in, panel_bytes, span, ints(order)};
@@ -72,11 +83,24 @@ NB_MODULE(_native, m) {
   nb::class_<Adapters>(m, "Adapters").def("__init__", [](Adapters* self, std::vector<std::vector<LowRank>> updates) {
     new (self) Adapters{std::make_shared<decltype(updates)>(std::move(updates))};
   });
-  nb::class_<Cache>(m, "Cache").def(
-      "__init__", [](Cache* self, Address keys, Address values, Type type, Size blocks, Size kv_heads, Size head_size) {
-        Size value_size = ceil_div(head_size, kPanel) * kPanel;
-        new (self) Cache{floats(keys), floats(values), type, blocks, kv_heads, head_size, value_size};
-      });
+  nb::class_<Mixture>(m, "Mixture")
+      .def(nb::init<Experts, Experts, Activation, Size, bool, bool, float, Address, Address, bool, Address, Size, Size,
+                    Address, bool>(),
+           "up"_a, "down"_a, "activation"_a, "top_k"_a, "renormalize"_a, "gated"_a, "limit"_a, "up_bias"_a,
+           "down_bias"_a, "sigmoid"_a, "choice_bias"_a, "groups"_a, "top_groups"_a, "scales"_a, "weights_inputs"_a);
+  nb::class_<Cache>(m, "Cache").def("__init__", [](Cache* self, Address keys, Address values, Type type, Size blocks,
+                                                   Size kv_heads, Size head_size, Size value_size) {
+    new (self) Cache{floats(keys), floats(values), type, blocks, kv_heads, head_size, value_size};
+  });
+  nb::class_<Rotation>(m, "Rotation").def(nb::init<Address, Address, Size, Size, bool>());
+  nb::class_<HeadNorms>(m, "HeadNorms").def(nb::init<Address, Address, float, bool>());
+  nb::class_<States>(m, "States").def("__init__", [](States* self, Address inputs, Address matrices, Size slots,
+                                                     Size channels, Size width, Size heads, Size key_size,
+                                                     Size value_size) {
+    new (self) States{floats(inputs), floats(matrices), slots, channels, width, heads, key_size, value_size};
+  });
+  nb::class_<StateSlots>(m, "StateSlots").def(nb::init<Size, Size, Address, Address, Address>());
+  nb::class_<RecurrenceRule>(m, "RecurrenceRule").def(nb::init<Address, Address, float, float, Address>());
   nb::class_<Tape>(m, "Tape").def(nb::init<>()).def("play", &Tape::play, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Recorder>(m, "Cpu")
       .def(nb::init<int, bool>())
@@ -86,11 +110,18 @@ NB_MODULE(_native, m) {
       .def("pack_quantized", &Cpu::pack_quantized)
       .def("embed", taped(&Cpu::embed))
       .def("linear", taped(&Cpu::linear))
+      .def("linear_by_head", taped(&Cpu::linear_by_head))
       .def("add_low_rank", taped(&Cpu::add_low_rank))
       .def("mix_experts", taped(&Cpu::mix_experts))
       .def("take", taped(&Cpu::take))
       .def("add_norm", taped(&Cpu::add_norm))
       .def("activate", taped(&Cpu::activate))
+      .def("gate", taped(&Cpu::gate))
+      .def("combine", taped(&Cpu::combine))
+      .def("group_norm", taped(&Cpu::group_norm))
       .def("write_kv", taped(&Cpu::write_kv))
-      .def("attention", taped(&Cpu::attention));
+      .def("write_latent", taped(&Cpu::write_latent))
+      .def("attention", taped(&Cpu::attention))
+      .def("convolve", taped(&Cpu::convolve))
+      .def("recur", taped(&Cpu::recur));
 }

@@ -20,11 +20,23 @@ struct Int8 {
   int8_t bits;
 };
 
+struct OffsetInt8 : Int8 {};
 struct Fp8 : Int8 {};
 
 constexpr Size kLine = 64;
-// An int4 span's zero point is kept in the low bits of its float32 scale, which a 16-bit scale leaves unused.
-constexpr uint32_t kZeroBits = 31;
+
+// A span's zero point, less the lowest that there is, is kept in these low bits of its float32 scale, which a 16-bit
+// scale leaves unused.
+template <class T>
+constexpr uint32_t kZeroBits = 0;
+template <>
+constexpr uint32_t kZeroBits<Int4> = 31;
+template <>
+constexpr uint32_t kZeroBits<OffsetInt8> = 511;
+template <class T>
+constexpr int32_t kMinZero = 0;
+template <>
+constexpr int32_t kMinZero<OffsetInt8> = -128;
 
 template <class T>
 constexpr Size kLineInputs = 4;
@@ -66,10 +78,11 @@ void pack_spans(T* to, const Matrix& packed, const Quantized& source, Size panel
         std::memcpy(tail, from + k, depth - k);
         no_nan &= put_line(to + (1 + k / kInputs) * kLine, column, tail);
       }
-      // `widen` would turn a NaN weight into a number, so the span's scale is made NaN instead.
-      float scale = no_nan ? source.scales[group] : __builtin_nanf("");
-      uint32_t bits = read<uint32_t>(&scale);
-      if (source.zeros) bits = (bits & ~kZeroBits) | (source.zeros[group] & kZeroBits);
+      float scale = static_cast<const float*>(source.scales)[group];
+      // `widen` would turn a NaN weight into a number, and rounding would do so to some NaN scales.
+      if (!no_nan || scale != scale) scale = __builtin_nanf("");
+      uint32_t bits = (read<uint32_t>(&scale) + kZeroBits<T> / 2) & ~kZeroBits<T>;
+      if (source.zeros) bits |= (source.zeros[group] - kMinZero<T>) & kZeroBits<T>;
       std::memcpy(to + 4 * column, &bits, sizeof bits);
     }
   }
@@ -81,12 +94,9 @@ INLINE void with_quantized(const Matrix& matrix, Body body) {
   switch (matrix.type) {
     case Type::nibbles: return body(static_cast<Int4*>(matrix.data));
     case Type::bytes: return body(static_cast<Int8*>(matrix.data));
+    case Type::offset_bytes: return body(static_cast<OffsetInt8*>(matrix.data));
     default: return body(static_cast<Fp8*>(matrix.data));
   }
-}
-
-void pack_quantized(const Matrix& packed, const Quantized& source, Size panel) {
-  with_quantized(packed, [&](auto* data) { pack_spans(data + panel * packed.panel_bytes, packed, source, panel); });
 }
 
 // Quantizes one row of activations for integer weights. x is already in the matrix's order of columns.
@@ -133,10 +143,24 @@ INLINE void load_step(const Int4* line, int step, Ints& low, Ints& high) {
   high &= *reloaded(&kLowNibbles);
 }
 
+// Adds the products of one line in each of P panels with R rows of activations, which lie `stride` apart.
+template <int R, int P, class T>
+INLINE void add_line(Ints (&sums)[R][2 * P], const T* line, Size panel_bytes, const int16_t* x, Size stride) {
+  UNROLL for (int step = 0; step < kLineInputs<T> / 2; step++) {
+    UNROLL for (int p = 0; p < P; p++) {
+      Ints low, high;
+      load_step<R>(line + p * panel_bytes, step, low, high);
+      UNROLL for (int r = 0; r < R; r++) {
+        Ints pair = Ints{} + read<int32_t>(x + r * stride + 2 * step);
+        accumulate_pairs(sums[r][2 * p], pair, low);
+        accumulate_pairs(sums[r][2 * p + 1], pair, high);
+      }
+    }
+  }
+}
+
 template <int R, int P, class T>
 INLINE void multiply_integers(const Linear& op, const T* line, Size row, Size column, Prefetch ahead) {
-  constexpr Size kInputs = kLineInputs<T>;
-  constexpr bool kHasZeros = kInputs == kLineInputs<Int4>;
   const Size in = op.weight.in, span = op.weight.span, spans = ceil_div(in, span);
   const Size stride = quantized_width(in), panel_bytes = op.weight.panel_bytes;
   const int16_t* x = op.quantized_x + row * stride;
@@ -148,33 +172,24 @@ INLINE void multiply_integers(const Linear& op, const T* line, Size row, Size co
   };
   Tile<R, P> tile;
   for (Size first = 0; first < in; first += span, x_params++) {
-    const T* scales = line;
+    auto scale_bits = [&, scales = line](int v) {
+      return read<Bits>(scales + v / 2 * panel_bytes + v % 2 * sizeof(Vec));
+    };
     fetch();
     line += kLine;
     Ints sums[R][2 * P];
     UNROLL for (int v = 0; v < 2 * P; v++) {
-      Ints zeros =
-          kHasZeros ? -Ints(read<Bits>(scales + v / 2 * panel_bytes + v % 2 * sizeof(Vec)) & kZeroBits) : Ints{};
+      Ints zeros = -kMinZero<T> - Ints(scale_bits(v) & kZeroBits<T>);
       UNROLL for (int r = 0; r < R; r++) sums[r][v] = zeros * x_params[r * spans].sum;
     }
     const int16_t* end = x + min(span, in - first);
     _Pragma("GCC unroll 1") do {
       fetch();
-      UNROLL for (int step = 0; step < kInputs / 2; step++) {
-        UNROLL for (int p = 0; p < P; p++) {
-          Ints low, high;
-          load_step<R>(line + p * panel_bytes, step, low, high);
-          UNROLL for (int r = 0; r < R; r++) {
-            Ints pair = Ints{} + read<int32_t>(x + r * stride + 2 * step);
-            accumulate_pairs(sums[r][2 * p], pair, low);
-            accumulate_pairs(sums[r][2 * p + 1], pair, high);
-          }
-        }
-      }
-      x += kInputs, line += kLine;
+      add_line<R, P>(sums, line, panel_bytes, x, stride);
+      x += kLineInputs<T>, line += kLine;
     } while (x < end);
     UNROLL for (int v = 0; v < 2 * P; v++) {
-      Vec scale = Vec(read<Bits>(scales + v / 2 * panel_bytes + v % 2 * sizeof(Vec)) & (kHasZeros ? ~kZeroBits : ~0u));
+      Vec scale = Vec(scale_bits(v) & ~kZeroBits<T>);
       UNROLL for (int r = 0; r < R; r++) {
         Vec sum = __builtin_convertvector(sums[r][v], Vec);
         tile.sums[r][v] = fma(sum, scale * x_params[r * spans].scale, tile.sums[r][v]);
@@ -191,6 +206,11 @@ NOINLINE void multiply(const Linear& op, const Int4* panels, Size row, Size colu
 
 template <int R, int P>
 NOINLINE void multiply(const Linear& op, const Int8* panels, Size row, Size column, Prefetch ahead) {
+  multiply_integers<R, P>(op, panels, row, column, ahead);
+}
+
+template <int R, int P>
+NOINLINE void multiply(const Linear& op, const OffsetInt8* panels, Size row, Size column, Prefetch ahead) {
   multiply_integers<R, P>(op, panels, row, column, ahead);
 }
 

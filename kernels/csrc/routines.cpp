@@ -5,13 +5,14 @@
 #include "attention.h"
 #include "low_rank.h"
 #include "matmul.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace hotseat {
 
 const Routines ROUTINES = {
     pack, pack_quantized, embed, quantize_row, linear, add_low_rank,
-    add_scaled, add_norm, activate, rope, write_kv, attend,
+    combine, add_norm, activate, rope, write_kv, attend, convolve, recur,
 };
 
 }  // namespace hotseat

@@ -23,14 +23,20 @@ constexpr Size kGroup = 64;
 constexpr Size kMinSpan = 32, kMaxSpan = 128;
 constexpr Size kMaxRank = 512;
 
-// int8 is Hotseat's own quantization, which int8.h reads. The rest are checkpoints' formats, which quantized.h reads:
-// nibbles is int4, bytes is int8 and float8 is FP8 E4M3.
-enum class Type { float32, float16, bfloat16, int8, nibbles, bytes, float8 };
-enum class Activation { silu, gelu, gelu_tanh };
+// The columns of a recurrent state that one task works on. With 128 keys they take 16 KiB, and stay in the L1 cache.
+constexpr Size kStateColumns = 32;
+// The channels in one task of a convolution.
+constexpr Size kConvolutionChannels = 512;
+
+// int8 is Hotseat's own quantization, which int8.h reads. The rest are checkpoints' formats. quantized.h reads
+// nibbles (int4), bytes (int8), offset_bytes (int8 with zero points) and float8 (E4M3), and fp4.h reads the last two.
+enum class Type { float32, float16, bfloat16, int8, nibbles, bytes, offset_bytes, float8, nvfp4, mxfp4 };
+enum class Activation { silu, gelu, gelu_tanh, relu2, sigmoid, identity, clamped_swiglu };
 
 // These are static so that each instruction set has its own copy. routines.cpp says why.
 static inline Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 static inline bool has_spans(Type type) { return type > Type::int8; }
+static inline bool is_fp4(Type type) { return type > Type::float8; }
 // The number of elements in a row of quantized activations, padding included.
 static inline Size quantized_width(Size in) { return ceil_div(in, kGroup) * kGroup; }
 
@@ -40,7 +46,17 @@ struct Rows {
   Size stride;
 };
 
-// [panels][in][kPanel], with the last panel padded by zeros. int8.h and quantized.h have panels of their own.
+// Float32 [rows][heads][size], of which only the last dimension is contiguous.
+struct Heads {
+  float* data;
+  Size row_stride, head_stride;
+};
+
+static inline float* head_of(const Heads& x, Size row, Size head) {
+  return x.data + row * x.row_stride + head * x.head_stride;
+}
+
+// [panels][in][kPanel], with the last panel padded by zeros. Each quantized type has panels of its own.
 struct Matrix {
   void* data;
   Type type;
@@ -49,10 +65,12 @@ struct Matrix {
   const int32_t* order;  // if set, column k is for the input order[k]
 };
 
-// The rows of a matrix as hotseat_kernels.quantized lays them out. `zeros` may be null.
+// The rows of a matrix as hotseat_kernels.quantized lays them out. `zeros` and `row_scales` may be null.
 struct Quantized {
-  const uint8_t *values, *zeros;
-  const float* scales;
+  const uint8_t* values;
+  const void* scales;  // bytes for FP4, and otherwise float32
+  const int16_t* zeros;
+  const float* row_scales;
   Size group;
 };
 
@@ -64,7 +82,8 @@ struct LowRank {
 
 // Keys and values are stored as panels, ready to be multiplied.
 // Keys are [blocks][kv_heads][head_size][tokens].
-// Values are [blocks][kv_heads][panels][tokens][kPanel], with head_size rounded up to value_size in whole panels.
+// Values are [blocks][kv_heads][panels][tokens][kPanel], with value_size rounded up to whole panels.
+// In a latent cache `values` is null, and a value is the first value_size elements of its key.
 struct Cache {
   void *keys, *values;
   Type type;
@@ -87,7 +106,7 @@ struct Linear {
 };
 
 struct Norm {
-  const float *weight, *bias;
+  const float *weight, *bias;  // either may be null
   Size width;
   float eps;
   bool centre;
@@ -98,9 +117,16 @@ struct Attention {
   Cache cache;
   Size group;  // query heads per KV head
   float scale, cap;
-  Size window;  // INT32_MAX if the layer has no sliding window
-  bool causal;
+  Size window;  // INT32_MAX if the layer has no window
+  bool causal, chunked;
+  const float* sinks;  // null, or a score for each query head
 };
+
+// The position of the earliest key that the query at `position` sees.
+static inline Size first_key(const Attention& op, Size position) {
+  if (position < op.window) return 0;
+  return op.chunked ? position - position % op.window : position + 1 - op.window;
+}
 
 // A sequence has tokens * group query rows for each KV head. A tile is up to kTileRows of them.
 struct AttentionTile {
@@ -111,6 +137,42 @@ struct AttentionTile {
   Size kv_head, first_row, rows;
 };
 
+// Inputs are [slots][width - 1][channels]. Matrices are [slots][heads][tiles][key_size][columns], where a tile has
+// kStateColumns of the value_size columns, and the last has those that are left.
+struct States {
+  float *inputs, *matrices;
+  Size slots, channels, width, heads, key_size, value_size;
+};
+
+// A sequence's rows in a step, and the slot of the state before them, or -1 for zeros.
+struct SequenceRows {
+  Size first, end, source;
+};
+
+struct Convolution {
+  Rows x, out;
+  const float *weight, *bias;
+  States states;
+  const int32_t* targets;
+};
+
+// What one token does to one head's state: it multiplies it by `decay`, and adds a value times `strength`.
+struct StateUpdate {
+  float decay, strength;
+};
+
+struct Recurrence {
+  const float* queries_and_keys;  // [key heads][rows][2][key_size], already scaled
+  const StateUpdate* updates;     // [heads][rows]
+  Heads values, out;
+  Size rows;
+  Size group;         // heads per key head
+  bool delta;         // the gated delta rule, and not Mamba-2
+  const float* skip;  // null, or a factor for each head
+  States states;
+  const int32_t* targets;
+};
+
 struct Routines {
   void (*pack)(const Matrix& packed, const void* source, Size panel);
   void (*pack_quantized)(const Matrix& packed, const Quantized& source, Size panel);
@@ -118,13 +180,18 @@ struct Routines {
   void (*quantize_row)(const Linear&, Size row, const float* x);
   void (*linear)(const Linear&, Size first_row, Size end_row, Size first_panel, Size end_panel);
   void (*add_low_rank)(const LowRank&, Rows x, Rows out, const int32_t* rows, Size count);
-  void (*add_scaled)(float* to, const float* x, float scale, Size width);
+  // `y` may be null, and `out` may be `x`.
+  void (*combine)(const float* x, float x_scale, const float* y, float y_scale, float* out, Size width);
   void (*add_norm)(const Norm&, float* residual, const float* x, float* out);
-  void (*activate)(Activation, const float* gate, const float* up, float* out, Size width);
-  void (*rope)(float* x, Size heads, Size head_size, const float* angles, Size rotary_dim);
+  void (*activate)(Activation, float limit, const float* gate, const float* up, float* out, Size width);
+  void (*rope)(float* x, Size heads, Size head_size, const float* angles, Size rotary_dim, bool interleaved);
   void (*write_kv)(const Cache&, const float* keys, const float* values, Size slot);
   // `scores` has room for kTileRows times the blocks that the tile sees.
   void (*attend)(const Attention&, const AttentionTile&, float* scores);
+  // `scratch` has room for width - 1 rows of kConvolutionChannels.
+  void (*convolve)(const Convolution&, const SequenceRows&, Size first_channel, float* scratch);
+  // `scratch` has room for key_size rows of kStateColumns.
+  void (*recur)(const Recurrence&, const SequenceRows&, Size head, Size first_column, float* scratch);
 };
 
 extern const Routines portable_routines, avx2_routines;

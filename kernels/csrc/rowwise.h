@@ -14,9 +14,11 @@ INLINE void for_lanes(Size width, Body body) {
   if (i < width) body(i, width - i);
 }
 
-__attribute__((flatten)) void add_scaled(float* to, const float* x, float scale, Size width) {
+__attribute__((flatten)) void combine(const float* x, float x_scale, const float* y, float y_scale, float* out,
+                                      Size width) {
   for_lanes(width, [&](Size i, Size lanes) {
-    store(to + i, fma(load(x + i, lanes), splat(scale), load(to + i, lanes)), lanes);
+    Vec scaled = load(x + i, lanes) * x_scale;
+    store(out + i, y ? fma(load(y + i, lanes), splat(y_scale), scaled) : scaled, lanes);
   });
 }
 
@@ -37,7 +39,8 @@ __attribute__((flatten)) void add_norm(const Norm& op, float* residual, const fl
   float scale = 1.f / __builtin_sqrtf(sum(squares) / op.width + op.eps);
 
   for_lanes(op.width, [&](Size i, Size lanes) {
-    Vec row = (load(residual + i, lanes) - mean) * scale * load(op.weight + i, lanes);
+    Vec row = (load(residual + i, lanes) - mean) * scale;
+    if (op.weight) row *= load(op.weight + i, lanes);
     store(out + i, op.bias ? row + load(op.bias + i, lanes) : row, lanes);
   });
 }
@@ -55,29 +58,60 @@ INLINE Vec gelu(Vec x) {
   return fma(-abs_x, exp(series), maximum(Vec{}, x));
 }
 
-INLINE Vec activation(Activation kind, Vec x) {
-  if (kind == Activation::gelu) return gelu(x);
-  // The tanh form of GELU is x * sigmoid(y) too, as (1 + tanh(y / 2)) / 2 is sigmoid(y).
-  Vec y = kind == Activation::silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-  return x / (1.f + exp(-y));
+INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.f + exp(-y)); }
+
+__attribute__((flatten)) void activate(Activation kind, float limit, const float* gate, const float* up, float* out,
+                                       Size width) {
+  auto apply = [&](auto activation) {
+    for_lanes(width, [&](Size i, Size lanes) {
+      Vec result = activation(load(gate + i, lanes));
+      store(out + i, up ? result * load(up + i, lanes) : result, lanes);
+    });
+  };
+  switch (kind) {
+    case Activation::silu: return apply([](Vec x) { return times_sigmoid(x, x); });
+    case Activation::gelu: return apply([](Vec x) { return gelu(x); });
+    case Activation::gelu_tanh:
+      // The tanh form of GELU is x * sigmoid(y) too, as (1 + tanh(y / 2)) / 2 is sigmoid(y).
+      return apply([](Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
+    case Activation::relu2: return apply([](Vec x) { return maximum(Vec{}, x) * maximum(Vec{}, x); });
+    case Activation::sigmoid: return apply([](Vec x) { return times_sigmoid(splat(1.f), x); });
+    case Activation::identity: return apply([](Vec x) { return x; });
+    case Activation::clamped_swiglu:
+      return for_lanes(width, [&](Size i, Size lanes) {
+        Vec x = minimum(splat(limit), load(gate + i, lanes));
+        Vec factor = maximum(splat(-limit), minimum(splat(limit), load(up + i, lanes))) + 1.f;
+        store(out + i, times_sigmoid(x, 1.702f * x) * factor, lanes);
+      });
+  }
 }
 
-__attribute__((flatten)) void activate(Activation kind, const float* gate, const float* up, float* out, Size width) {
-  for_lanes(width, [&](Size i, Size lanes) {
-    Vec result = activation(kind, load(gate + i, lanes));
-    store(out + i, up ? result * load(up + i, lanes) : result, lanes);
+INLINE void rotate_halves(float* x, const float* cosines, const float* sines, Size half) {
+  for_lanes(half, [&](Size i, Size lanes) {
+    Vec cos = load(cosines + i, lanes), sin = load(sines + i, lanes);
+    Vec first = load(x + i, lanes), second = load(x + half + i, lanes);
+    store(x + i, first * cos - second * sin, lanes);
+    store(x + half + i, second * cos + first * sin, lanes);
   });
 }
 
-__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles, Size rotary_dim) {
-  Size half = rotary_dim / 2;
+INLINE void rotate_neighbours(float* __restrict x, const float* cosines, const float* sines, Size half) {
+  for (Size i = 0; i < half; i++) {
+    float first = x[2 * i], second = x[2 * i + 1];
+    x[2 * i] = first * cosines[i] - second * sines[i];
+    x[2 * i + 1] = second * cosines[i] + first * sines[i];
+  }
+}
+
+__attribute__((flatten)) void rope(float* x, Size heads, Size head_size, const float* angles, Size rotary_dim,
+                                   bool interleaved) {
+  const Size half = rotary_dim / 2;
   for (; heads > 0; heads--, x += head_size) {
-    for_lanes(half, [&](Size i, Size lanes) {
-      Vec cos = load(angles + i, lanes), sin = load(angles + half + i, lanes);
-      Vec first = load(x + i, lanes), second = load(x + half + i, lanes);
-      store(x + i, first * cos - second * sin, lanes);
-      store(x + half + i, second * cos + first * sin, lanes);
-    });
+    if (interleaved) {
+      rotate_neighbours(x, angles, angles + half, half);
+    } else {
+      rotate_halves(x, angles, angles + half, half);
+    }
   }
 }
 

@@ -76,6 +76,24 @@ INLINE void put(Fp16* to, Vec x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+// Stores lane j of rows[i] at to[j * stride + i].
+INLINE void store_transposed(float* to, Size stride, const Vec* rows) {
+  Vec pairs[kLanes], quads[kLanes];
+  UNROLL for (Size i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  UNROLL for (Size i = 0; i < kLanes; i += 2) {
+    const Size from = i / 4 * 4 + i % 4 / 2;
+    quads[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+  }
+  UNROLL for (Size j = 0; j < 4; j++) {
+    store(to + j * stride, _mm256_permute2f128_ps(quads[j], quads[j + 4], 0x20));
+    store(to + (j + 4) * stride, _mm256_permute2f128_ps(quads[j], quads[j + 4], 0x31));
+  }
+}
+
 #else
 
 INLINE Vec maximum(Vec a, Vec b) { return blend(a > b, a, b); }
@@ -108,6 +126,12 @@ INLINE void put(Fp16* to, float x) {
 }
 INLINE void put(Fp16* to, Vec x) {
   for (Size i = 0; i < kLanes; i++) put(to + i, x[i]);
+}
+
+INLINE void store_transposed(float* to, Size stride, const Vec* rows) {
+  for (Size j = 0; j < kLanes; j++) {
+    for (Size i = 0; i < kLanes; i++) to[j * stride + i] = rows[i][j];
+  }
 }
 
 #endif

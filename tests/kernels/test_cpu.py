@@ -1,38 +1,31 @@
-"""What only the cpu back end has or promises. test_backends.py has what it shares with the others."""
+"""What only the cpu back end has or promises. The other test_cpu files have its attention, formats and states."""
 
 import random
 
 import pytest
 import torch
 
-from hotseat_kernels import BLOCK_SIZE, MAX_RANK
+from hotseat_kernels import MAX_RANK
 from hotseat_kernels.cpu.backend import CpuKernels
 from hotseat_kernels.interface import Attention, Mixture, Rotation, Sequences
 from hotseat_kernels.quantized import Quantized
-from hotseat_kernels.reference import ReferenceKernels
+from tests.support.cpu_kernels import (
+    REFERENCE,
+    assert_close,
+    assert_replays,
+    assert_same_bits_in_any_batch,
+    ints,
+    paths,
+    rows,
+)
 
-REFERENCE = ReferenceKernels(torch.device("cpu"), torch.bfloat16)
 FLOAT8 = torch.float8_e4m3fn
-paths = pytest.mark.parametrize("portable", [False, True])
 value_types = pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, FLOAT8], ids=str)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def rows(count, width):
-    """Random rows that are a slice of wider ones."""
-    return torch.randn(count, width + 24)[:, 8 : 8 + width]
-
-
-def assert_close(actual, expected, tolerance):
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
 def quantized(dtype, outputs, inputs, group, ordered=False):
@@ -58,16 +51,6 @@ def adapters(kernels, weights):
 
 def low_rank(start, outputs, inputs, rank):
     return start, torch.randn(rank, inputs) / inputs**0.5, torch.randn(outputs, rank) / rank**0.5
-
-
-def assert_same_bits_in_any_batch(compute, count, portable):
-    """compute(kernels) gives a function from a slice of the rows to its results."""
-    together = compute(CpuKernels(torch.bfloat16, 3, portable))(slice(0, count))
-    some = compute(CpuKernels(torch.bfloat16, 1, portable))
-    for size in (1, 2, 5, 13):
-        parts = [some(slice(first, min(first + size, count))) for first in range(0, count, size)]
-        assert torch.equal(torch.cat(parts), together)
-    return together
 
 
 @paths
@@ -173,39 +156,6 @@ def test_linear_is_the_same_in_any_batch(pack):
 
 
 @paths
-@pytest.mark.parametrize("group", [1, 3])
-@pytest.mark.parametrize(
-    "kind",
-    [Attention(0.2), Attention(0.2, 1), Attention(0.2, 16), Attention(0.2, 21, 2.0), Attention(0.2, 0, 50.0)],
-    ids=str,
-)
-def test_attention_is_the_same_in_any_chunks_and_reads_nothing_before_its_window(kind, group, portable):
-    queries, keys, values = torch.randn(70, 2 * group + 4, 24).split([2 * group, 2, 2], 1)
-    table = ints([2, 0, 4, 1, 3])
-    slots = (table[:, None] * BLOCK_SIZE + ints(range(BLOCK_SIZE))).flatten()
-
-    def compute(kernels):
-        cache = kernels.new_cache(len(table), 2, 24)
-
-        def attend(some):
-            seen = slice(max(some.start + 1 - (kind.window or 99), 0), some.stop)
-            blocks = table.clone()
-            if kernels is not REFERENCE:
-                cache.keys.fill_(torch.nan)
-                cache.values.fill_(torch.nan)
-                blocks[: seen.start // BLOCK_SIZE] = 10**9
-            kernels.write_kv(cache, queries[seen], keys[seen], values[seen], slots[seen])
-            count = some.stop - some.start
-            sequences = Sequences(ints([0, count]), ints([some.stop]), ints([0]), blocks, count)
-            return kernels.attention(queries[some], cache, sequences, kind)
-
-        return attend
-
-    actual = assert_same_bits_in_any_batch(compute, len(queries), portable)
-    assert_close(actual, compute(REFERENCE)(slice(0, len(queries))), 2e-5)
-
-
-@paths
 def test_low_rank_updates_are_right_and_the_same_in_any_batch(portable):
     weights = [
         [low_rank(0, 70, 50, 16), low_rank(70, 13, 50, 3), low_rank(90, 10, 50, 100)],
@@ -243,6 +193,44 @@ def test_experts_are_right_and_the_same_in_any_batch(dtype, renormalize, portabl
 
     actual = assert_same_bits_in_any_batch(compute, len(x), portable)
     assert_close(actual, compute(REFERENCE)(slice(None)), 5e-4 if dtype == torch.uint8 else 2e-5)
+
+
+@paths
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "clamped_swiglu", "limit": 0.7, "up_bias": (8, 40), "down_bias": (8, 40)},
+        {"activation": "silu", "sigmoid": True, "choice_bias": (8,), "groups": 4, "top_groups": 2, "scales": (8,)},
+        {"activation": "relu2", "gated": False, "sigmoid": True, "weights_inputs": True},
+    ],
+    ids=lambda options: options["activation"],
+)
+def test_the_options_of_experts_are_right_and_the_same_in_any_batch(options, portable):
+    options = {key: torch.randn(value) / 4 if isinstance(value, tuple) else value for key, value in options.items()}
+    up, down = torch.randn(8, 40, 40) / 8, torch.randn(8, 40, 20 if options.get("gated", True) else 40) / 8
+    x, scores = rows(180, 40), rows(180, 8)
+
+    def compute(kernels):
+        mixture = Mixture(experts(kernels, up), experts(kernels, down), top_k=3, renormalize=True, **options)
+        return lambda some: kernels.mix_experts(x[some], scores[some], mixture)
+
+    assert_close(assert_same_bits_in_any_batch(compute, len(x), portable), compute(REFERENCE)(slice(None)), 2e-5)
+
+
+@paths
+def test_gates_sums_and_group_norms_are_the_same_in_any_batch_and_in_a_replay(portable):
+    x, y, weight = rows(150, 60), rows(150, 60), torch.randn(60)
+
+    def compute(kernels):
+        def work(some):
+            gated = kernels.gate(y[some, :1], kernels.gate(y[some], x[some], "silu"), "sigmoid")
+            return kernels.group_norm(kernels.combine(gated, 0.3, y[some], 1.7), weight, 20, 1e-5)
+
+        return work
+
+    assert_same_bits_in_any_batch(compute, len(x), portable)
+    kernels = CpuKernels(torch.bfloat16, 2, portable)
+    assert_replays(kernels, lambda: compute(kernels)(slice(None)), [x, y])
 
 
 def test_a_replay_computes_on_what_its_inputs_hold_by_then():
@@ -317,6 +305,9 @@ def test_a_shape_that_would_corrupt_memory_is_refused():
     def update(*shape):
         kernels.add_low_rank(x, x, adapters(kernels, [[low_rank(*shape)]]), kernels.route(ints([0]), 1))
 
+    def mix(**options):
+        kernels.mix_experts(x, x[:, :2], Mixture(up, down, "silu", 1, True, **options))
+
     for call, reason in (
         (lambda: update(1, 8, 8, 2), "does not fit"),
         (lambda: update(0, 8, 9, 2), "does not fit"),
@@ -324,6 +315,18 @@ def test_a_shape_that_would_corrupt_memory_is_refused():
         (lambda: kernels.mix_experts(x, x[:, :2], Mixture(up, up, "silu", 1, True)), "do not fit"),
         (lambda: kernels.mix_experts(x, x[:, :2], Mixture(up, down, "silu", 3, True)), "cannot choose"),
         (lambda: kernels.mix_experts(x, x, Mixture(up, down, "silu", 1, True)), "rows of 2"),
+        (lambda: mix(gated=False), "do not fit"),
+        (lambda: mix(up_bias=torch.ones(2, 8)), "12 contiguous"),
+        (lambda: mix(down_bias=torch.ones(2, 6)), "16 contiguous"),
+        (lambda: mix(scales=torch.ones(1)), "2 contiguous"),
+        (lambda: mix(sigmoid=True, groups=2), "2 groups among 2 experts"),
+        (lambda: mix(choice_bias=torch.ones(2)), "need sigmoid"),
+        (lambda: kernels.linear_by_head(torch.ones(1, 2, 7), up), "heads of at least 8"),
+        (lambda: kernels.linear_by_head(torch.ones(1, 3, 8), up), "2 contiguous heads"),
+        (lambda: kernels.activate(x, "clamped_swiglu", gated=True), "only for gated experts"),
+        (lambda: kernels.gate(x[:, :4], x, "silu"), "rows of 8"),
+        (lambda: kernels.combine(x, 1, x[:, :4]), "rows of 8"),
+        (lambda: kernels.group_norm(x, x[0], 3, 0.1), "groups of 3"),
         (lambda: kernels.pack(Quantized(values, torch.ones(2, 1), 32)), "expected scales"),
         (lambda: kernels.pack(Quantized(values, torch.ones(2, 4), 16)), "a group of 16"),
         (lambda: kernels.pack(Quantized(values.byte(), torch.ones(2, 1), 64)), "without zeros"),

@@ -1,21 +1,33 @@
-"""The addresses of tensors, after a check that they are what the C++ will take them for."""
+"""The addresses of tensors, after a check that they are what the C++ will take them for. None has the address 0."""
 
 import torch
 from torch import Tensor
 
+from hotseat_kernels.cpu import _native
 
-def rows(x: Tensor, count: int, width: int) -> tuple[int, int]:
+
+def rows(x: Tensor | None, count: int, width: int) -> tuple[int, int]:
+    if x is None:
+        return 0, 0
     strides = x.stride()
     if x.dtype is not torch.float32 or x.shape != (count, width) or (strides[1] != 1 and width > 1):
         raise mismatch(x, f"{count} contiguous float32 rows of {width}")
     return x.data_ptr(), strides[0]
 
 
-def heads(x: Tensor, count: int, each: int, size: int) -> tuple[int, int]:
+def heads(x: Tensor | None, count: int, each: int, size: int) -> tuple[int, int]:
+    if x is None:
+        return 0, 0
     row, head, element = x.stride()
     if x.dtype is not torch.float32 or x.shape != (count, each, size) or element != 1 or (head != size and each > 1):
         raise mismatch(x, f"{count} contiguous float32 rows of {each} heads of {size}")
     return x.data_ptr(), row
+
+
+def strided_heads(x: Tensor, count: int, each: int, size: int) -> _native.Heads:
+    if x.dtype is not torch.float32 or x.shape != (count, each, size) or (x.stride(2) != 1 and size > 1):
+        raise mismatch(x, f"{count} float32 rows of {each} contiguous heads of {size}")
+    return _native.Heads(x.data_ptr(), x.stride(0), x.stride(1))
 
 
 def floats(x: Tensor | None, count: int) -> int:

@@ -18,14 +18,32 @@ from hotseat_kernels.quantized import Quantized
 _PANELS_AT_ONCE = 8
 
 _LINE_BYTES = 64
-# For each type of quantized values: its name in the C++, and how many inputs of a panel fill a cache line.
-_FORMATS = {
-    torch.uint8: (_native.Type.nibbles, 8),
-    torch.int8: (_native.Type.bytes, 4),
-    torch.float8_e4m3fn: (_native.Type.float8, 4),
-}
+# How many spans' scales fill a cache line in FP4. Other formats have a line for each span.
+_FP4_LINE_SPANS = 4
 # How many inputs may share a stored scale. A longer group is cut into spans, so that integer sums cannot overflow.
 _SPANS = range(_native.MAX_SPAN, 0, -_native.MIN_SPAN)
+
+
+@dataclass(frozen=True, slots=True)
+class _Format:
+    kind: _native.Type
+    line_inputs: int
+    """How many inputs of a panel fill a cache line."""
+    zero_range: tuple[int, int] = (0, 0)
+
+
+# By the types of the values and of the zeros.
+_FORMATS = {
+    (torch.uint8, torch.uint8): _Format(_native.Type.nibbles, 8, (0, 16)),
+    (torch.int8, None): _Format(_native.Type.bytes, 4),
+    (torch.int8, torch.int16): _Format(_native.Type.offset_bytes, 4, (-128, 128)),
+    (torch.float8_e4m3fn, None): _Format(_native.Type.float8, 4),
+}
+# By the type of the scales.
+_FP4_FORMATS = {
+    torch.float8_e4m3fn: _Format(_native.Type.nvfp4, 8),
+    torch.float8_e8m0fnu: _Format(_native.Type.mxfp4, 8),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,33 +86,65 @@ def pack_int8(arena: Arena, weight: Tensor) -> PanelMatrix:
 
 
 def pack_quantized(cpu: _native.Cpu, arena: Arena, weight: Quantized) -> PanelMatrix:
-    """Copies a checkpoint's quantized matrix into the layout of quantized.h."""
-    _check(weight)
+    """Copies a checkpoint's quantized matrix into the layout of quantized.h or fp4.h."""
+    form = _format_of(weight)
+    span = _span(weight, form)
+    _check_scales(weight, form)
     out_features, in_features = weight.shape
-    kind, line_inputs = _FORMATS[weight.values.dtype]
-    span = next(span for span in _SPANS if weight.group >= in_features or weight.group % span == 0)
-    lines = -(-in_features // span) + -(-in_features // line_inputs)
-    data = arena.empty((panels(out_features), lines, _LINE_BYTES), torch.uint8)
+    spans = -(-in_features // span)
+    scale_lines = 1 + -(-spans // _FP4_LINE_SPANS) if weight.fp4 else spans
+    data = arena.empty(
+        (panels(out_features), scale_lines + -(-in_features // form.line_inputs), _LINE_BYTES), torch.uint8
+    )
     order = None if weight.order is None else weight.order.to("cpu", copy=True).contiguous()
-    packed = _packed(data, kind, weight.shape, span, order)
-    values, scales = weight.values.cpu().contiguous(), weight.scales.to("cpu", torch.float32).contiguous()
-    zeros = None if weight.zeros is None else weight.zeros.cpu().contiguous()
-    zeros_address = 0 if zeros is None else zeros.data_ptr()
-    cpu.pack_quantized(packed.native, values.data_ptr(), scales.data_ptr(), zeros_address, weight.group)
+    packed = _packed(data, form.kind, weight.shape, span, order)
+    values = weight.values.cpu().contiguous()
+    scales = weight.scales.to("cpu", weight.scales.dtype if weight.fp4 else torch.float32).contiguous()
+    zeros = None if weight.zeros is None else weight.zeros.to("cpu", torch.int16).contiguous()
+    row_scales = None if weight.row_scales is None else weight.row_scales.cpu().contiguous()
+    cpu.pack_quantized(
+        packed.native,
+        values.data_ptr(),
+        scales.data_ptr(),
+        0 if zeros is None else zeros.data_ptr(),
+        addresses.floats(row_scales, out_features),
+        weight.group,
+    )
     return packed
 
 
-def _check(weight: Quantized) -> None:
-    (out_features, in_features), dtype, zeros = weight.shape, weight.values.dtype, weight.zeros
-    if dtype not in _FORMATS or (dtype is torch.uint8) != (zeros is not None):
-        raise ValueError(f"cannot pack {dtype} values {'without' if zeros is None else 'with'} zeros")
-    if weight.group < 1 or (weight.group < in_features and weight.group % _SPANS[-1]):
-        raise ValueError(f"a group of {weight.group} is neither a multiple of {_SPANS[-1]} nor the whole row")
+def _format_of(weight: Quantized) -> _Format:
+    dtype, zeros = weight.values.dtype, None if weight.zeros is None else weight.zeros.dtype
+    with_zeros = "without zeros" if zeros is None else f"with {zeros} zeros"
+    if weight.fp4:
+        if (dtype, zeros) != (torch.uint8, None) or weight.scales.dtype not in _FP4_FORMATS:
+            raise ValueError(f"cannot pack FP4 from {dtype} values and {weight.scales.dtype} scales, {with_zeros}")
+        return _FP4_FORMATS[weight.scales.dtype]
+    if (dtype, zeros) not in _FORMATS:
+        raise ValueError(f"cannot pack {dtype} values {with_zeros}")
+    if weight.row_scales is not None:
+        raise ValueError("only FP4 can have row scales")
+    return _FORMATS[dtype, zeros]
+
+
+def _span(weight: Quantized, form: _Format) -> int:
+    group, in_features = weight.group, weight.shape[1]
+    if weight.fp4:
+        if not 0 < group <= _native.MAX_SPAN or group % form.line_inputs:
+            raise ValueError(f"cannot pack FP4 in groups of {group}")
+        return group
+    if group < 1 or (group < in_features and group % _SPANS[-1]):
+        raise ValueError(f"a group of {group} is neither a multiple of {_SPANS[-1]} nor the whole row")
+    return next(span for span in _SPANS if group >= in_features or group % span == 0)
+
+
+def _check_scales(weight: Quantized, form: _Format) -> None:
+    (out_features, in_features), zeros, (low, high) = weight.shape, weight.zeros, form.zero_range
     shape = (out_features, -(-in_features // weight.group))
     if weight.scales.shape != shape:
         raise addresses.mismatch(weight.scales, f"scales of {shape}")
-    if zeros is not None and (zeros.shape != shape or zeros.dtype is not torch.uint8):
-        raise addresses.mismatch(zeros, f"uint8 zeros of {shape}")
+    if zeros is not None and (zeros.shape != shape or ((zeros < low) | (zeros > high)).any()):
+        raise addresses.mismatch(zeros, f"zeros of {shape} from {low} to {high}")
 
 
 def _packed(

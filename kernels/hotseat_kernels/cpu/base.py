@@ -1,0 +1,47 @@
+"""What the parts of the cpu back end share: the C++ module's threads, and the recording of calls."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hotseat_kernels import BLOCK_SIZE, INT8_GROUP, MAX_RANK
+from hotseat_kernels.cpu import _native
+from hotseat_kernels.cpu.buffers import Buffers
+from hotseat_kernels.interface import Kernels
+
+assert (_native.PANEL, _native.GROUP, _native.MAX_RANK) == (BLOCK_SIZE, INT8_GROUP, MAX_RANK)
+
+
+class NativeKernels(Kernels):
+    """Each operation checks its tensors, takes its output from `_empty`, and passes their addresses to `_cpu`."""
+
+    def __init__(self, dtype: torch.dtype, threads: int, portable: bool) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self._cpu = _native.Cpu(threads, portable)
+        self._threads = threads
+        self._buffers = Buffers()
+        self._empty: Callable[..., Tensor] = _new_floats
+
+    def describe(self) -> str:
+        return f"{self.name} ({self._cpu.instruction_set}, {self._threads} threads)"
+
+    def record(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+        tape = _native.Tape()
+        try:
+            self._cpu.record(tape)
+            self._empty = self._buffers.empty
+            result = work()
+        finally:
+            self._cpu.record(None)
+            self._empty = _new_floats
+        return self._buffers.alias(result), functools.partial(self._play, tape)
+
+    def _play(self, tape: _native.Tape) -> None:
+        """This is a method so that whoever holds a replay also keeps alive the threads and buffers that it uses."""
+        tape.play()
+
+
+def _new_floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
