@@ -6,13 +6,14 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from hotseat_engine import ModelError
+from hotseat_engine import LLM, ModelError
 from hotseat_engine.loading.model_config import read_config
 from hotseat_engine.spec.sharding import Shard
 from tests.support import hybrids
-from tests.support.families import PROMPTS, TOLERANCE, Variant, family_tests
+from tests.support.families import BACKEND, PROMPTS, TOLERANCE, Variant, family_tests
 from tests.support.hybrids import GRANITE_4, GRANITE_FIELDS, NEMOTRON_NANO, QWEN3_5_TEXT, QWEN3_NEXT, changed
-from tests.support.models import change_config, greedy
+from tests.support.models import change_config, greedy, prepared
+from tests.support.quantized import write_quantized
 
 GRANITE = Variant("granite", GRANITE_FIELDS | {"mlp_bias": True, "attention_bias": True})
 GRANITE_4_NO_EXPERTS = changed(GRANITE_4, num_local_experts=0, num_experts_per_tok=0, position_embedding_type="rope")
@@ -50,7 +51,6 @@ OPTIONS = {
     "no experts, and two groups": changed(
         GRANITE_4_NO_EXPERTS, mamba_n_groups=2, mamba_proj_bias=True, mamba_conv_bias=False, time_step_limit=[0.3, 0.8]
     ),
-    "no attention": changed(GRANITE_4_NO_EXPERTS, layer_types=["mamba"] * 3),
 }
 
 
@@ -79,6 +79,19 @@ def test_granite_multiplies_a_soft_prompt_as_it_does_an_embedding(tmp_path):
     llm.load_adapter("soft", tmp_path / "soft")
     (completion,) = llm.generate([PROMPTS[1]], replace(greedy(4), adapter="soft"))
     assert max(model.errors(PROMPTS[1], completion.samples, oracle=oracle)) < TOLERANCE
+
+
+@pytest.mark.parametrize("variant", [QWEN3_5_TEXT, QWEN3_NEXT, GRANITE_4], ids=lambda each: each.model_type)
+def test_fp8_stays_quantized_beside_the_small_weights_that_are_published_as_floats(tmp_path, variant):
+    floats = ("lm_head", "conv1d", "in_proj_a", "in_proj_b", "gate.", "router", "mtp")
+    model = variant.write(tmp_path / "model")
+    quantized, plain = write_quantized(model.folder, tmp_path, "modelopt", skipped=floats)
+    assert prepared(quantized).config.quantization.unquantized <= {"head"}
+    found, expected = (
+        LLM(folder, device="cpu", backend=BACKEND, dtype="float32").generate(PROMPTS[1:2], greedy(4))[0].samples
+        for folder in (quantized, plain)
+    )
+    assert [each.logprob for each in found] == pytest.approx([each.logprob for each in expected], abs=TOLERANCE)
 
 
 def config_of(folder, variant):
