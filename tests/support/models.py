@@ -68,10 +68,10 @@ def byte_tokenizer():
     return tokenizer
 
 
-def write_tokenizer(folder):
-    """It has a token for each of a tiny model's 259 rows, since a row with no token is never sampled."""
+def write_tokenizer(folder, vocab_size=259):
+    """It has a token for each of a tiny model's rows, since a row with no token is never sampled."""
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens(["<257>", "<258>"])
+    tokenizer.add_special_tokens([f"<{token}>" for token in range(EOS + 1, min(vocab_size, 300))])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<eos>", chat_template=TEMPLATE
     ).save_pretrained(folder)
@@ -80,6 +80,7 @@ def write_tokenizer(folder):
 def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=torch.float32, fused=False, **options):
     fields = {"vocab_size": 259, "eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": None}
     fields |= SHAPES.get(family, LLAMA) | options
+    vocab_size = fields["vocab_size"]
     if family == "gemma3":
         fields = {"text_config": fields, "vision_config": VISION, "mm_tokens_per_image": 1}
     maker = transformers.AutoModel if family in ENCODERS else transformers.AutoModelForCausalLM
@@ -90,7 +91,7 @@ def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=tor
         is_norm = weight.ndim == 1 and name.endswith("weight")
         weight.data = torch.randn(weight.shape, generator=generator) * 0.25 + is_norm
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
-    write_tokenizer(folder)
+    write_tokenizer(folder, vocab_size)
     return folder
 
 
