@@ -92,7 +92,6 @@ GLM_4_5 = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16, "
 TestFamilies = family_tests(
     {
         "deepseek_v3": DEEPSEEK,
-        "deepseek_v3 in fp8": DEEPSEEK_FP8,
         "deepseek_v3 with the other options": Variant("deepseek_v3", V3 | UNUSUAL, no_lora=NO_LORA),
         "kimi_k2": Variant(
             "deepseek_v3",
@@ -111,6 +110,10 @@ TestFamilies = family_tests(
         ),
     }
 )
+
+
+class TestFp8(family_tests({"deepseek_v3": DEEPSEEK_FP8})):
+    test_int8 = None  # it is quantized already
 
 
 @pytest.fixture(scope="module")
@@ -138,8 +141,8 @@ def test_fp8_stays_small_and_the_cache_has_576_numbers_a_token(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"scoring_func": "softmax"}, "scoring_func softmax"),
-        ({"topk_method": "group_limited_greedy"}, "topk_method group_limited_greedy"),
+        ({"scoring_func": "softmax"}, "scoring_func 'softmax'"),
+        ({"topk_method": "group_limited_greedy"}, "topk_method 'group_limited_greedy'"),
         ({"moe_layer_freq": 2}, "moe_layer_freq 2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),

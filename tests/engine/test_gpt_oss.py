@@ -55,7 +55,11 @@ FLOATS = Variant("gpt_oss", FIELDS | {"hidden_size": 64, "intermediate_size": 64
 PUBLISHED = Variant(
     "gpt_oss", FIELDS, adjust=initialize, publish=store_in_mxfp4, published_fields={"quantization_config": MXFP4}
 )
-TestFamilies = family_tests({"gpt_oss": FLOATS, "gpt_oss in mxfp4": PUBLISHED})
+TestFamilies = family_tests({"gpt_oss": FLOATS})
+
+
+class TestMxfp4(family_tests({"gpt_oss": PUBLISHED})):
+    test_int8 = None  # it is quantized already
 
 
 def test_only_the_experts_are_quantized_and_they_stay_so(tmp_path):

@@ -1,6 +1,6 @@
 """DeepSeek-V3, whose architecture Kimi-K2 has too: latent attention, and experts chosen by sigmoids in groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,8 +12,6 @@ from hotseat_engine.spec.latent import LatentAttentionSpec
 from hotseat_engine.spec.layers import MixerSpec
 from hotseat_engine.spec.mlp import ExpertsSpec, RouterSpec, SharedExpert, gated_mlp
 
-_ONLY_VALUES: Mapping[str, Any] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-"""Options of the publishers' own code, which `transformers` takes to have these values."""
 # The norms within attention do not take rms_norm_eps.
 _LATENT_EPS = 1e-6
 
@@ -26,8 +24,7 @@ def read_latent_attention(config: Any) -> LatentAttentionSpec:
     rope, rope_size = config.rope_parameters, config.qk_rope_head_dim
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise unsupported("partial_rotary_factor")
-    if not getattr(config, "is_causal", True):
-        raise unsupported("latent attention that is not causal (is_causal)")
+    common.require_options(config, is_causal=True)
     return LatentAttentionSpec(
         heads=config.num_attention_heads,
         latent_size=config.kv_lora_rank,
@@ -53,9 +50,8 @@ def deepseek_like(config: Any, mixer: MixerSpec, *, dense_layers: Sequence[int])
 
 
 def _read_experts(config: Any) -> ExpertsSpec:
-    for option, only in _ONLY_VALUES.items():
-        if (value := getattr(config, option, only)) != only:
-            raise unsupported(f"{option} {value}")
+    # The publishers' own code has these options, and `transformers` takes them to have these values.
+    common.require_options(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     activation = common.read_activation(config.hidden_act)
     shared_size = config.moe_intermediate_size * config.n_shared_experts
     shared = SharedExpert(mlp=gated_mlp("layers.{layer}.mlp.shared_experts", shared_size, activation))

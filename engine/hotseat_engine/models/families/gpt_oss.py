@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
-from hotseat_engine.spec.config import ModelConfig, unsupported
+from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.mlp import ExpertsSpec, RouterSpec, StackedExperts
 
 # The kernels' clamped_swiglu has this factor in its sigmoid.
@@ -13,8 +13,7 @@ _SWIGLU_ALPHA = 1.702
 
 
 def read_gpt_oss(config: Any) -> ModelConfig:
-    if config.swiglu_alpha != _SWIGLU_ALPHA:
-        raise unsupported(f"swiglu_alpha {config.swiglu_alpha}")
+    common.require_options(config, swiglu_alpha=_SWIGLU_ALPHA)
     attention = common.read_attention(config, has_bias=config.attention_bias)
     attention = replace(attention, sinks="layers.{layer}.self_attn.sinks")
     module = "layers.{layer}.mlp.experts"

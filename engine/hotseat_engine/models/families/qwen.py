@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
 from hotseat_engine.spec.attention import AttentionSpec
-from hotseat_engine.spec.config import ModelConfig, unsupported
+from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.layers import MlpSpec
 from hotseat_engine.spec.mlp import ExpertsSpec, StackedExperts
 
@@ -43,9 +43,8 @@ def read_qwen3_vl(config: Any) -> ModelConfig:
 
 def read_qwen3_vl_moe(config: Any) -> ModelConfig:
     def read_text(text: Any) -> ModelConfig:
-        if not getattr(text, "norm_topk_prob", True):
-            # `transformers` ignores it here, and other engines do not.
-            raise unsupported("norm_topk_prob false")
+        # `transformers` ignores this option here, and other engines do not.
+        common.require_options(text, norm_topk_prob=True)
         module = "layers.{layer}.mlp.experts"
         stacked = StackedExperts(up=f"{module}.gate_up_proj", down=f"{module}.down_proj", transposed=True)
         return _with_experts(text, renormalize=True, stacked=stacked)
