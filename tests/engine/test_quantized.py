@@ -89,7 +89,9 @@ def test_fp8_experts_in_one_tensor(tmp_path):
 def test_what_shares_a_kernel_call_with_a_module_of_floats_becomes_floats(mixture, tmp_path):
     skipped = ["lm_head", "mlp.gate.", "0.self_attn.k_proj", "experts.2.down_proj"]
     quantized, plain = write_quantized(mixture, tmp_path, "awq", skipped)
-    assert checkpoint(quantized).config.quantization.unquantized == {"head", "0.qkv", "1.experts_down"}
+    config = checkpoint(quantized).config
+    floats = {key for key, weight in config.weights().items() if weight.quantizable and not config.is_quantized(weight)}
+    assert floats == {"head", "0.qkv", "1.experts_down"}
     assert isinstance(read(quantized, "1.qkv"), Quantized)
     check_tiny(quantized, lengths=[9], count=2, oracle=plain)
 
@@ -112,6 +114,11 @@ def test_settings_that_a_quantized_checkpoint_cannot_meet(mixture, tmp_path):
     assert "is F8_E4M3, not a 16- or 32-bit float" in refusal(change_config(quantized, "quantization_config"))
 
 
+def mixed(algorithms):
+    layers = {module: {"quant_algo": algorithm} for module, algorithm in algorithms.items()}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 def tensors(kind, bits, form):
     groups = {"group_0": {"weights": {"type": kind, "num_bits": bits}}}
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
@@ -121,17 +128,20 @@ def tensors(kind, bits, form):
     ("settings", "expected"),
     [
         ({"quant_method": "bitsandbytes"}, "the bitsandbytes method"),
-        ({"quant_method": "mxfp4"}, "the mxfp4 method"),
-        ({"quant_method": "fp8", "scale_fmt": "ue8m0"}, "fp8 whose scale_fmt is ue8m0"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
-        (tensors("int", 4, "pack-quantized"), "compressed-tensors int4 (pack-quantized)"),
-        (tensors("float", 8, "mxfp8-quantized"), "compressed-tensors float8 (mxfp8-quantized)"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 whose fmt is e5m2"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        ({"quant_algo": "W4A8_NVFP4_FP8", "group_size": 32}, "ModelOpt's W4A8_NVFP4_FP8 in groups of 32"),
+        (mixed({"a": "FP8", "b": "W4A16_AWQ"}), "ModelOpt's W4A16_AWQ"),
+        (mixed({}), "ModelOpt's MIXED_PRECISION, and names no quantized_layers"),
+        (tensors("int", 3, "pack-quantized"), "compressed-tensors int3 (pack-quantized)"),
+        (tensors("int", 4, "marlin-24"), "compressed-tensors int4 (marlin-24)"),
+        (tensors("float", 6, "mxfp6-pack-quantized"), "compressed-tensors float6 (mxfp6-pack-quantized)"),
         (tensors("float", 8, "float-quantized") | {"transform_config": {"a": 1}}, "compressed-tensors transforms"),
         (FORMATS["awq"] | {"version": "GEMV"}, "AWQ in the gemv layout"),
         (FORMATS["awq"] | {"group_size": 16}, "awq in groups of 16"),
-        (FORMATS["gptq"] | {"bits": 8}, "8-bit GPTQ"),
+        (FORMATS["gptq"] | {"bits": 3}, "3-bit GPTQ"),
         (FORMATS["gptq"] | {"checkpoint_format": "marlin"}, "GPTQ in the marlin layout"),
-        (FORMATS["gptq"] | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "GPTQ settings that differ"),
+        (FORMATS["gptq"] | {"dynamic": {"+:.*down_proj": {"bits": 2}}}, "2-bit GPTQ"),
     ],
 )
 def test_other_schemes_are_refused_by_name_with_no_need_of_the_weights(tmp_path, settings, expected):

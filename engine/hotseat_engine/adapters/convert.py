@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hotseat_engine.adapters.loaded import SOFT_PROMPT, factor_names
 from hotseat_engine.adapters.options import CONFIG_FILE, LoraOptions, SoftPromptOptions, bad_adapter
+from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor, Tensors
 from hotseat_engine.loading.formats.names import standard_name
 from hotseat_engine.loading.unread import is_skipped
@@ -56,7 +57,7 @@ def _convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights
     tensors, targets = {}, _targets(base.config)
     for module, (lora_a, lora_b) in _factors(stored, base).items():
         if not (places := targets.get(standard_name(f"{module}.weight"))):
-            raise bad_adapter(f"It changes {module}, which is no linear layer of this model. Is it for another model?")
+            raise _no_target(module, base.config)
         rank, scale = options.rank_and_scale(module)
         if lora_a.shape[:1] != (rank,):
             stated = f"its {CONFIG_FILE} says that the rank is {rank}"
@@ -72,6 +73,16 @@ def _convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights
     if not tensors:
         raise bad_adapter("It has no LoRA weights.")
     return tensors
+
+
+def _no_target(module: str, config: ModelConfig) -> ModelError:
+    name = standard_name(f"{module}.weight")
+    if any(
+        name in weight.names and weight.layer is not None and len(weight.shape) == 2
+        for weight in config.weights().values()
+    ):
+        return bad_adapter(f"It changes {module}, which takes no adapter in Hotseat. Merge it into the model.")
+    return bad_adapter(f"It changes {module}, which is no linear layer of this model. Is it for another model?")
 
 
 def _targets(config: ModelConfig) -> dict[str, list[_Target]]:

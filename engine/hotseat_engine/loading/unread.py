@@ -15,12 +15,13 @@ _HARMLESS = re.compile(
     | (\b|_)(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$
     | \b(k_proj\.k_bias|v_proj\.v_bias|\w+_quantizer\._amax)$
     # What a quantized format repeats from its settings.
-    | \b(g_idx|weight_shape)$
+    | \b(g_idx|weight_g_idx|weight_shape)$
     # Heads that only training used: BERT's pooler and pretraining heads, and the value head of RLHF.
     | ^(pooler|cls|v_head)\.
     """,
     re.VERBOSE,
 )
+_ZEROS_TYPES = (*FLOAT_DTYPES, "I8", "F8_E4M3")
 _IMAGE_MODULES = ("vision_tower", "multi_modal_projector")
 
 
@@ -48,5 +49,9 @@ def _may_go_unread(name: str, tensor: StoredTensor, config: ModelConfig) -> bool
         return True
     if config.pooling is not None and name.startswith(f"{config.head_module}."):
         return True
-    # AutoGPTQ gives every linear layer a bias, which is zero if the model has none.
-    return name.endswith(".bias") and tensor.dtype in FLOAT_DTYPES and not tensor.view().any()
+    # AutoGPTQ saves zeros for a bias that the model lacks, and compressed-tensors did for symmetric zero points.
+    return (
+        name.endswith((".bias", ".weight_zero_point"))
+        and tensor.dtype in _ZEROS_TYPES
+        and not tensor.view().float().any()
+    )

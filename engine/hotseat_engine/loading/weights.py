@@ -13,12 +13,13 @@ from torch import Tensor
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading import stacked
 from hotseat_engine.loading.formats import open_checkpoint
-from hotseat_engine.loading.formats.base import Move, StoredWeight
+from hotseat_engine.loading.formats.base import Move, QuantizedWeight, StoredWeight
 from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor, Tensors, find_tensor
-from hotseat_engine.loading.formats.quantization import correct_quantization, find_weight, has_weight
+from hotseat_engine.loading.formats.quantization import find_weight, has_weight
 from hotseat_engine.loading.formats.rows import concatenate, take_rows
 from hotseat_engine.loading.unread import check_unread
 from hotseat_engine.spec.config import Dtype, ModelConfig
+from hotseat_engine.spec.quantization import Scheme
 from hotseat_engine.spec.weights import WeightSpec
 from hotseat_kernels.quantized import Weight
 
@@ -92,8 +93,12 @@ class CheckpointWeights:
     def check_shards(self, shards: int) -> None:
         """Raises ModelError unless tensor parallelism can cut the quantized matrices by their inputs."""
         for weight in self.config.weights().values() if shards > 1 else ():
-            for part in self._all_parts(weight) if weight.column_segment else ():
-                if problem := part.sharding_problem(weight.shape[1], shards):
+            if (segment := weight.column_segment) is None:
+                continue
+            units = (segment.units_of(rank, shards) for rank in range(shards))
+            runs = [range(each.start * segment.unit, each.stop * segment.unit) for each in units]
+            for part in self._all_parts(weight):
+                if isinstance(part, QuantizedWeight) and (problem := part.sharding_problem(runs)):
                     advice = "Use engine.pipelineParallelSize, or another checkpoint."
                     problem = f"tensorParallelSize {shards} cannot cut this model: {problem}."
                     raise ModelError("UnsupportedModel", f"{problem} {advice}")
@@ -103,8 +108,6 @@ class CheckpointWeights:
         # As in transformers, a stored head counts even if the config says that it is tied. Fine-tunes have such heads.
         if has_weight(tensors, config.head().names[0]):
             config = replace(config, tied_head=False)
-        if config.quantization:
-            config = replace(config, quantization=correct_quantization(config.quantization, tensors))
         self.config = config
         weights = config.weights().values()
         transposed = stacked.are_transposed(weights, tensors)
@@ -112,8 +115,8 @@ class CheckpointWeights:
             for each in (weight, weight.bias()) if weight.has_bias else (weight,):
                 self._parts[each.key] = self._find_experts(each, transposed and each.stacked_transposed)
         if config.quantization:
-            floats = frozenset(each.key for each in weights if each.quantizable and not self._stays_quantized(each))
-            self.config = replace(config, quantization=replace(config.quantization, unquantized=floats))
+            held = {weight.key: self._held_scheme(weight) for weight in weights if weight.quantizable}
+            self.config = replace(config, quantization=config.quantization.holding(held))
 
     def _find_experts(self, weight: WeightSpec, transposed: bool) -> list[list[_Part]]:
         """A weight that has no experts counts as one."""
@@ -125,17 +128,24 @@ class CheckpointWeights:
         return [self._find(weight.as_one_tensor(name), tensors, orders) for name, tensors in experts]
 
     def _find(self, weight: WeightSpec, tensors: Tensors, orders: list[Tensor | None], expert: int = 0) -> list[_Part]:
-        parts = []
+        parts, schemes = [], self._schemes(weight)
         for (name, rows), order in zip(weight.sources(expert), orders, strict=True):
             height = rows + weight.skipped_rows
             if weight.has_spare_rows and name in tensors:
                 height = max((height, *tensors[name].shape[:1]))
-            found = find_weight(tensors, name, (height, *weight.shape[1:]), self.config.quantization, weight.transposed)
+            found = find_weight(tensors, name, (height, *weight.shape[1:]), schemes, weight.transposed)
             parts.append(_Part(height, found, order))
         if weight.added_row:
             table = find_tensor(tensors, weight.added_row, None)
             find_tensor(tensors, weight.added_row, (*table.shape[:1], *weight.shape[1:]))
         return parts
+
+    def _schemes(self, weight: WeightSpec) -> tuple[Scheme, ...]:
+        """The one that the settings give this weight comes first, but the tensors have the last word."""
+        if (quantization := self.config.quantization) is None:
+            return ()
+        stated = quantization.scheme_of(weight)
+        return (stated, *quantization.schemes) if stated else quantization.schemes
 
     def _read_names(self) -> set[str]:
         """The tensors that some weight is read from, as their files name them."""
@@ -146,11 +156,15 @@ class CheckpointWeights:
     def _all_parts(self, weight: WeightSpec) -> list[StoredWeight]:
         return [part.stored for parts in self._parts[weight.key] for part in parts]
 
-    def _stays_quantized(self, weight: WeightSpec) -> bool:
-        """One kernel call takes one format, so if a part or an expert has another, all are loaded as floats."""
-        group_sizes = {part.group_size for part in self._all_parts(weight)}
-        fuses = (first.stored.fuses_with(part.stored) for first, *rest in self._parts[weight.key] for part in rest)
-        return len(group_sizes) == 1 and 0 not in group_sizes and all(fuses)
+    def _held_scheme(self, weight: WeightSpec) -> Scheme | None:
+        """One kernel call takes one scheme, so if a part or an expert has another, all are loaded as floats."""
+        schemes = set()
+        for parts in self._parts[weight.key]:
+            quantized = [part.stored for part in parts if isinstance(part.stored, QuantizedWeight)]
+            if len(quantized) < len(parts) or not all(map(quantized[0].has_order_of, quantized[1:])):
+                return None
+            schemes |= {each.scheme for each in quantized}
+        return schemes.pop() if len(schemes) == 1 else None
 
 
 def _row_orders(weight: WeightSpec) -> list[Tensor | None]:

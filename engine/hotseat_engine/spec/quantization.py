@@ -1,39 +1,84 @@
 """How a checkpoint's matrices are stored, as far as the memory plan and the loader need to know."""
 
+import math
+from collections.abc import Mapping
+from typing import Literal, Self
+
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hotseat_engine.spec.weights import HEAD, WeightSpec
+from hotseat_engine.spec.weights import WeightSpec
+
+Format = Literal["fp8", "int", "awq", "gptq", "nvfp4", "mxfp4"]
+
+# The back ends repeat the scale of a longer group for each run of this many inputs.
+_MAX_SPAN = 128
 
 
-class Quantization(Struct, frozen=True, kw_only=True):
-    """How a checkpoint's matrices are stored. A weight format in `loading/formats` fills it in."""
+class Scheme(Struct, frozen=True, kw_only=True):
+    """How one matrix is quantized."""
 
-    method: str
+    format: Format
     bits: int
-    group_bytes: int
-    """The memory that the scale and the zero point of one group take when loaded."""
     group_size: int = 0
     """The inputs that share a scale, or 0 for all."""
     block_rows: int = 1
     """The outputs that share a scale."""
+    has_zeros: bool = False
+    """Zero points are stored."""
     zero_offset: int = 0
     """GPTQ's first format stores each zero point less 1."""
     act_order: bool = False
     """A group's inputs are not neighbours."""
-    unquantized: frozenset[str] = frozenset({HEAD})
-    """The keys of quantizable weights that are loaded as floats. The default is a guess, until the tensors are seen."""
+
+    @property
+    def name(self) -> str:
+        return f"int{self.bits}" if self.format == "int" else self.format
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.format in ("nvfp4", "mxfp4")
 
     def group_size_for(self, inputs: int) -> int:
         return min(self.group_size or inputs, inputs)
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        groups = -(-inputs // self.group_size_for(inputs))
-        return outputs * (inputs * self.bits // 8 + self.group_bytes * groups) + 4 * inputs * self.act_order
+        """When loaded. FP4 has a byte for each group and 4 for each row, and the others have 4 for each span."""
+        if self.is_fp4:
+            scale_bytes = -(-inputs // self.group_size) + 4
+        else:
+            span = _MAX_SPAN if self.group_size_for(inputs) == inputs else math.gcd(self.group_size, _MAX_SPAN)
+            scale_bytes = 4 * -(-inputs // span)
+        return outputs * (inputs * self.bits // 8 + scale_bytes) + 4 * inputs * self.act_order
+
+
+class Quantization(Struct, frozen=True, kw_only=True):
+    schemes: tuple[Scheme, ...]
+    """All that the checkpoint's settings name."""
+    held: tuple[tuple[Scheme, frozenset[str]], ...] = ()
+    """The keys of the weights that stay in each scheme when loaded. The settings say, until the tensors are seen."""
+
+    @property
+    def method(self) -> str:
+        return " and ".join(sorted({scheme.name for scheme in self.schemes}))
+
+    def holding(self, schemes: Mapping[str, Scheme | None]) -> Self:
+        """Takes each weight's scheme by its key, with None for floats."""
+        keys: dict[Scheme, set[str]] = {}
+        for key, scheme in schemes.items():
+            if scheme:
+                keys.setdefault(scheme, set()).add(key)
+        return replace(self, held=tuple((scheme, frozenset(each)) for scheme, each in keys.items()))
+
+    def scheme_of(self, weight: WeightSpec) -> Scheme | None:
+        return next((scheme for scheme, keys in self.held if weight.key in keys), None)
 
     def holds(self, weight: WeightSpec) -> bool:
         """Whether the weight stays quantized in memory."""
-        return weight.quantizable and weight.key not in self.unquantized
+        return self.scheme_of(weight) is not None
 
     def weight_bytes(self, weight: WeightSpec) -> int:
         """The loaded size of one matrix of a weight that stays quantized."""
-        return self.matrix_bytes(*weight.shape)
+        scheme = self.scheme_of(weight)
+        assert scheme is not None
+        return scheme.matrix_bytes(*weight.shape)

@@ -1,7 +1,7 @@
 """How checkpoints are stored. It may know no family and no kind of layer.
 
-A container implements `Checkpoint`, and `open_checkpoint` chooses it. A quantized weight format implements
-`base.WeightFormat`, and has a row in `quantization`.
+A container implements `Checkpoint`, and `open_checkpoint` chooses it. A quantized format implements
+`base.StoredWeight`, and a maker's settings are read in `makers`. Both have a row in `quantization`.
 """
 
 from pathlib import Path

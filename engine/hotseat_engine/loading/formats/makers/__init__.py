@@ -1,0 +1,1 @@
+"""Reads the settings that each maker of quantized checkpoints writes, as rules that give each module its scheme."""
