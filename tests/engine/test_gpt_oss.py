@@ -8,8 +8,9 @@ from tests.support.models import change_config, prepared, refusal
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "truncate": False}
 FIELDS = {
-    "hidden_size": 96,
-    "intermediate_size": 128,
+    "hidden_size": 128,
+    # Two ranks get unequal shares of its three MXFP4 blocks.
+    "intermediate_size": 96,
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
     "sliding_window": 20,

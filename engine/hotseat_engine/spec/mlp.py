@@ -120,6 +120,8 @@ class ExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
     has_bias: bool = False
     limit: float = 0.0
     """Where clamped_swiglu clamps its inputs."""
+    shard_unit: int = 1
+    """Ranks divide the intermediate size in runs of this many, and the last may get fewer runs than the others."""
     router: RouterSpec = RouterSpec()
     shared: SharedExpert | None = None
     latent: LatentSpace | None = None
@@ -143,7 +145,7 @@ class ExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
         return self.router.can_choose(self.top_k, self.num_experts)
 
     def _expert_weights(self, width: int) -> list[WeightSpec]:
-        inner, prefix = Segment(self.intermediate_size), self.experts_module
+        inner, prefix = Segment(self.intermediate_size // self.shard_unit, self.shard_unit), self.experts_module
         parts = ("gate", "up") if self.gated else ("up",)
         stacked = self.stacked or StackedExperts(up=f"{prefix}.{'_'.join(parts)}_proj", down=f"{prefix}.down_proj")
         up_modules = [f"{prefix}.{EXPERT}.{part}_proj" for part in parts]

@@ -10,6 +10,7 @@ from hotseat_engine.spec.mlp import ExpertsSpec, RouterSpec, StackedExperts
 
 # The kernels' clamped_swiglu has this factor in its sigmoid.
 _SWIGLU_ALPHA = 1.702
+_MXFP4_BLOCK = 32
 
 
 def read_gpt_oss(config: Any) -> ModelConfig:
@@ -23,6 +24,8 @@ def read_gpt_oss(config: Any) -> ModelConfig:
         intermediate_size=config.intermediate_size,
         activation="clamped_swiglu",
         limit=float(config.swiglu_limit),
+        # The published size has 90 blocks, which 4 or 8 ranks cannot share equally without cutting one.
+        shard_unit=1 if config.intermediate_size % _MXFP4_BLOCK else _MXFP4_BLOCK,
         renormalize=True,
         has_bias=True,
         router=RouterSpec(module="layers.{layer}.mlp.router", has_bias=True),
