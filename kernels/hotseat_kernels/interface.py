@@ -280,12 +280,12 @@ class Kernels(ABC):
         The scores may be float32. A tie goes to the first expert or group. NaN in one row affects no other row.
         """
 
+    @abstractmethod
     def linear_by_head(self, x: Tensor, weights: Experts) -> Tensor:
         """Multiplies each head of x, [tokens, heads, size], by its own float matrix. The result is contiguous.
 
         A head's elements past the matrix's inputs are copied, and follow its outputs.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def embed(self, ids: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
@@ -308,26 +308,27 @@ class Kernels(ABC):
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         """activation(x), or if `gated`, the activation of each row's first half times its second half."""
 
+    @abstractmethod
     def gate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
         """activation(gate) * x. The gate has the shape of x, or one column."""
-        raise NotImplementedError
 
+    @abstractmethod
     def combine(self, x: Tensor, x_scale: float, y: Tensor | None = None, y_scale: float = 1.0) -> Tensor:
         """x * x_scale + y * y_scale, as a new tensor."""
-        raise NotImplementedError
 
+    @abstractmethod
     def group_norm(self, x: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
         """RMSNorm of each run of `group` elements in a row, times a float32 weight that is as long as the row."""
-        raise NotImplementedError
 
     @abstractmethod
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         """Room for `num_blocks` blocks of BLOCK_SIZE tokens."""
 
+    @abstractmethod
     def new_latent_cache(self, num_blocks: int, latent_size: int, head_size: int) -> KVCache:
         """A cache with one KV head, whose value is the first `latent_size` elements of its key. It is stored once."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write_latent(
         self, cache: KVCache, queries: Tensor, keys: Tensor, slots: Tensor, rotation: Rotation, norm: Tensor, eps: float
     ) -> None:
@@ -336,7 +337,6 @@ class Kernels(ABC):
         The latent part of a key gets RMSNorm with the float32 weight `norm`. The rest of it, and of each query, is
         rotated.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def write_kv(
@@ -363,19 +363,20 @@ class Kernels(ABC):
         rows may hold anything.
         """
 
+    @abstractmethod
     def new_states(
         self, num_slots: int, channels: int, width: int, heads: int, key_size: int, value_size: int
     ) -> States:
         """Room for the states of a layer whose convolution has this `width`. Unwritten slots may hold anything."""
-        raise NotImplementedError
 
+    @abstractmethod
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, states: States, slots: StateSlots) -> Tensor:
         """SiLU of each channel's causal convolution along its sequence. Padding rows may hold anything.
 
         The weight is float32 [width, channels], with the token's own tap last. The bias is float32.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def recur(
         self,
         queries: Tensor,
@@ -397,7 +398,6 @@ class Kernels(ABC):
         [tokens, heads, value_size], as is the contiguous result. Steps and betas are [tokens, heads]. Padding rows may
         hold anything.
         """
-        raise NotImplementedError
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """An int32 token for each float32 row, as `hotseat_kernels.sampling` defines."""

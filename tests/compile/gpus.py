@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hotseat_kernels.interface import Attention, HeadNorms, Mixture, Rotation, Sequences
+from hotseat_kernels.interface import Attention, HeadNorms, Mixture, Recurrence, Rotation, Sequences, StateSlots
 from hotseat_kernels.quantized import Quantized
 from hotseat_kernels.triton.backend import TritonKernels
 
@@ -33,31 +33,73 @@ def indices(*shape):
     return empty(*shape, dtype=torch.int32)
 
 
-def projections(kernels, tokens, head_size):
-    fused = empty(tokens, HEADS + 2 * KV_HEADS, head_size, dtype=kernels.dtype)
-    return fused.split([HEADS, KV_HEADS, KV_HEADS], 1)
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def projections(kernels, tokens, head_size, heads=HEADS, kv_heads=KV_HEADS):
+    fused = empty(tokens, heads + 2 * kv_heads, head_size, dtype=kernels.dtype)
+    return fused.split([heads, kv_heads, kv_heads], 1)
 
 
 def weight(kind, outputs, inputs):
     if kind == "float":
         return empty(outputs, inputs, dtype=torch.float32)
+    if kind in ("nvfp4", "mxfp4"):
+        group, dtype = (16, torch.float8_e4m3fn) if kind == "nvfp4" else (32, torch.float8_e8m0fnu)
+        values, scales = empty(outputs, inputs, dtype=torch.uint8), empty(outputs, inputs // group, dtype=dtype)
+        return Quantized(values, scales, group, fp4=True, row_scales=floats(outputs) if kind == "nvfp4" else None)
     group = 64 if kind == "int8" else 128
-    dtype = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}.get(kind, torch.uint8)
-    zeros = empty(outputs, inputs // group, dtype=dtype) if dtype == torch.uint8 else None
+    dtype = {"int8": torch.int8, "int8-zeros": torch.int8, "fp8": torch.float8_e4m3fn}.get(kind, torch.uint8)
+    zeros = None
+    if kind not in ("int8", "fp8"):
+        zeros = empty(outputs, inputs // group, dtype=torch.int16 if kind == "int8-zeros" else torch.uint8)
     scales = empty(outputs, inputs // group, dtype=torch.float16)
     return Quantized(
         empty(outputs, inputs, dtype=dtype), scales, group, zeros, indices(inputs) if kind == "ordered" else None
     )
 
 
-def attention(kernels, count, head_size, **kind):
-    # Enough sequences to fill a GPU with decodes, and few enough that their contexts are split.
-    for sequences, query_len in ((64 + count, 1), (count, 500)):
-        queries, _, _ = projections(kernels, sequences * query_len, head_size)
-        places = Sequences(
-            indices(sequences + 1), indices(sequences), indices(sequences), indices(count + 31), query_len
+def steps(count):
+    """Enough sequences to fill a GPU with decodes, and few enough that their contexts are split."""
+    for sequences, query_len in ((256 + count, 1), (count, 500)):
+        lists = (indices(sequences + 1), indices(sequences), indices(sequences), indices(count + 31))
+        yield sequences * query_len, Sequences(*lists, query_len)
+
+
+def attention(kernels, count, head_size, heads=HEADS, kv_heads=KV_HEADS, **kind):
+    for tokens, sequences in steps(count):
+        queries, _, _ = projections(kernels, tokens, head_size, heads, kv_heads)
+        kernels.attention(queries, kernels.new_cache(64, kv_heads, head_size), sequences, Attention(0.1, **kind))
+
+
+def latent(kernels, count, heads):
+    cache = kernels.new_latent_cache(64, 512, 576)
+    for tokens, sequences in steps(count):
+        queries, keys = empty(tokens, heads, 576, dtype=kernels.dtype), empty(tokens, 576, dtype=kernels.dtype)
+        rotation = Rotation(indices(tokens), floats(512, 64), interleaved=True)
+        kernels.write_latent(cache, queries, keys, indices(tokens), rotation, floats(512), 1e-6)
+        kernels.attention(queries, cache, sequences, Attention(0.1))
+
+
+def recurrent(kernels, count, key_heads, heads, value_size, delta):
+    sizes = [key_heads * 128, key_heads * 128, heads * value_size]
+    states = kernels.new_states(8, sum(sizes), 4, heads, 128, value_size)
+    rule = Recurrence(floats(heads), floats(heads), skip=None if delta else floats(heads))
+    for tokens, sequences in steps(count):
+        # A step's lists are slices of one array, so their alignment varies.
+        starts, sources, targets = (
+            indices(count + size)[count:] for size in (len(sequences.query_starts), len(sequences.context_lens), tokens)
         )
-        kernels.attention(queries, kernels.new_cache(64, KV_HEADS, head_size), places, Attention(0.1, **kind))
+        slots = StateSlots(starts, sources, targets, sequences.max_query_len)
+        x, inputs, betas = empty(tokens, sum(sizes) + 2 * heads, dtype=kernels.dtype).split(
+            [sum(sizes), heads, heads], 1
+        )
+        x = kernels.convolve(x, floats(4, sum(sizes)), None if delta else floats(sum(sizes)), states, slots)
+        parts = (
+            part.unflatten(1, (-1, size)) for part, size in zip(x.split(sizes, 1), (128, 128, value_size), strict=True)
+        )
+        kernels.recur(*parts, inputs, betas if delta else None, rule, states, slots)
 
 
 def elementwise(kernels, count):
@@ -72,6 +114,20 @@ def elementwise(kernels, count):
         kernels.activate(empty(count, 2 * INTERMEDIATE, dtype=kernels.dtype), activation, gated)
 
 
+def elementwise_options(kernels, count):
+    cache, norm, rotation = kernels.new_cache(64, 4, 512), floats(512), Rotation(indices(count), floats(512, 128), True)
+    queries, keys, values = projections(kernels, count, 512, kv_heads=4)
+    kernels.write_kv(cache, queries, keys, values, indices(count), rotation, HeadNorms(norm, norm, 1e-6, values=True))
+    kernels.write_kv(cache, queries, None, None, indices(count), rotation, HeadNorms(norm, None, 1e-6))
+    rows = empty(count, 6144, dtype=kernels.dtype)
+    kernels.gate(rows, rows, "sigmoid")
+    kernels.gate(empty(count, 1, dtype=kernels.dtype), rows, "identity")
+    kernels.combine(rows, count)
+    kernels.combine(rows, 0.2, rows, count)
+    for group in (128, 6144):
+        kernels.group_norm(rows, floats(6144), group, 1e-5)
+
+
 def sample(kernels, count):
     kernels.sample(empty(count, 128_256, dtype=torch.float32), empty(count, 5, dtype=torch.float32))
 
@@ -82,13 +138,17 @@ def linear(kernels, count, kind):
         kernels.linear(empty(rows, INTERMEDIATE, dtype=kernels.dtype), packed)
 
 
-def experts(kernels, count, kind):
+def experts(kernels, count, kind, experts=8, width=2048, inner=768, **options):
+    options = {"activation": "silu", "top_k": 2, "renormalize": True} | options
     up, down = (
-        kernels.pack_experts([kernels.pack(weight(kind, *shape))] * 8) for shape in ((2 * 768, 2048), (2048, 768))
+        kernels.pack_experts([kernels.pack(weight(kind, *shape))] * experts)
+        for shape in (((1 + options.get("gated", True)) * inner, width), (width, inner))
     )
-    for rows in (count, 128 + count, 4096 + count):
-        x, scores = (empty(rows, width, dtype=kernels.dtype) for width in (2048, 8))
-        kernels.mix_experts(x, scores, Mixture(up, down, "silu", 2, True))
+    # These give each expert a short, a medium and a tall tile of rows.
+    for rows_each in (0, 32, 1024):
+        rows = rows_each * experts // options["top_k"] + count
+        x, scores = (empty(rows, size, dtype=kernels.dtype) for size in (width, experts))
+        kernels.mix_experts(x, scores, Mixture(up, down, **options))
 
 
 def lora(kernels, count):
@@ -104,16 +164,43 @@ def case(work, dtype="bfloat16", **arguments):
     return functools.partial(work, **arguments), getattr(torch, dtype)
 
 
+GPT_OSS = {"experts": 128, "width": 2880, "inner": 2880, "top_k": 4, "activation": "clamped_swiglu", "limit": 7.0}
+GPT_OSS |= {"up_bias": floats(128, 5760), "down_bias": floats(128, 2880)}
+DEEPSEEK = {"experts": 256, "width": 7168, "inner": 2048, "top_k": 8, "groups": 8, "top_groups": 4}
+DEEPSEEK |= {"sigmoid": True, "choice_bias": floats(256), "scales": floats(256)}
+NEMOTRON = {"experts": 512, "width": 1024, "inner": 2688, "top_k": 22, "activation": "relu2", "gated": False}
+NEMOTRON |= {"sigmoid": True, "choice_bias": floats(512), "scales": floats(512)}
+LLAMA_4 = {"experts": 16, "width": 5120, "inner": 8192, "top_k": 1, "renormalize": False}
+LLAMA_4 |= {"sigmoid": True, "weights_inputs": True}
+DELTA = {"key_heads": 16, "heads": 48, "value_size": 128, "delta": True}
+
 CASES = {
     "elementwise": case(elementwise),
+    "elementwise-options": case(elementwise_options),
     "sample": case(sample),
     "attention-64": case(attention, head_size=64, causal=False),
     "attention-128": case(attention, head_size=128),
     "attention-256": case(attention, head_size=256, window=4096, cap=50.0),
     "attention-float32": case(attention, "float32", head_size=64),
-    **{f"linear-{kind}": case(linear, kind=kind) for kind in ("int8", "fp8", "int4")},
+    "attention-sinks": case(attention, head_size=64, heads=64, window=128, sinks=floats(64)),
+    "attention-chunked": case(attention, head_size=128, heads=40, window=8192, chunked=True),
+    "attention-256-full": case(attention, head_size=256, heads=16, kv_heads=2),
+    "attention-512": case(attention, head_size=512, kv_heads=4),
+    "attention-512-float32": case(attention, "float32", head_size=512, kv_heads=4),
+    "latent-128": case(latent, heads=128),
+    "latent-20": case(latent, heads=20),
+    "latent-float32": case(latent, "float32", heads=16),
+    "delta": case(recurrent, **DELTA),
+    "delta-float32": case(recurrent, "float32", **DELTA),
+    "mamba": case(recurrent, key_heads=8, heads=64, value_size=64, delta=False),
+    **{f"linear-{kind}": case(linear, kind=kind) for kind in ("int8", "int8-zeros", "fp8", "int4", "nvfp4", "mxfp4")},
+    "linear-nvfp4-float16": case(linear, "float16", kind="nvfp4"),
     "linear-int4-float16": case(linear, "float16", kind="int4"),
     **{f"experts-{kind}": case(experts, kind=kind) for kind in ("float", "fp8", "ordered")},
+    "experts-gpt-oss": case(experts, kind="mxfp4", **GPT_OSS),
+    "experts-deepseek": case(experts, kind="nvfp4", **DEEPSEEK),
+    "experts-nemotron": case(experts, kind="int8-zeros", **NEMOTRON),
+    "experts-llama4": case(experts, kind="float", **LLAMA_4),
     "lora": case(lora),
 }
 

@@ -34,7 +34,13 @@ def test_every_kernel_compiles_fits_and_uses_tensor_cores(capability):
         assert not binary["is_late"], f"{case} compiles {binary['name']} again for another batch size"
         # In float32 there are none, since tensor cores would cut it to TF32.
         products = [] if case.endswith("float32") else ["f16" if case.endswith("float16") else "bf16"]
-        assert binary["products"] == (products if binary["name"] in MULTIPLYING else []), case
+        if binary["name"] == "_recur":
+            # The chunked kernel multiplies states as TF32, and the recurrent one has no matmul.
+            assert binary["products"] in ([], products and [*products, "tf32"]), case
+        else:
+            assert binary["products"] == (products if binary["name"] in MULTIPLYING else []), case
+    chunked = {case for case, binary in binaries if binary["name"] == "_recur" and binary["products"]}
+    assert chunked == {"delta", "mamba"}
 
 
 def test_cpu_without_the_interpreter_says_what_to_set():

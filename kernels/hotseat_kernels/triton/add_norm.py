@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped"
-"""The residual sum and its norm, in one pass over each row."""
+"""The residual sum and its norm, in one pass over each row, and the norm of groups within a row."""
 
 import triton.language as tl
 from torch import Tensor
@@ -28,10 +28,30 @@ def add_norm(
         WIDTH=width,
         TILE_ROWS=tile_rows,
         TILE_COLUMNS=tile_columns,
-        # A whole row stays in registers, so a wide one needs more threads.
-        num_warps=min(max(tile_columns // 512, 4), 16),
+        num_warps=_warps(tile_columns),
     )
     return out
+
+
+def group_norm(x: Tensor, weight: Tensor, group: int, eps: float) -> Tensor:
+    tokens, groups = len(x), x.shape[1] // group
+    out = x.new_empty(x.shape)
+    tile_columns = next_power_of_2(group)
+    tile_rows = rows_per_program(tokens * groups, tile_columns)
+    _group_norm[(ceil_div(tokens * groups, tile_rows),)](
+        out, x, weight, x.stride(0), tokens, eps,
+        GROUPS=groups,
+        GROUP=group,
+        TILE_ROWS=tile_rows,
+        TILE_COLUMNS=tile_columns,
+        num_warps=_warps(tile_columns),
+    )  # fmt: skip
+    return out
+
+
+def _warps(tile_columns: int) -> int:
+    """A whole row stays in registers, so a wide one needs more threads."""
+    return min(max(tile_columns // 512, 4), 16)
 
 
 @kernel("tokens")
@@ -73,3 +93,28 @@ def _add_norm(
     if bias is not None:
         result += tl.load(bias + column, in_width, other=0.0)
     tl.store(out + row * WIDTH + column, result, inside)
+
+
+@kernel("tokens")
+def _group_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    x_stride: int,
+    tokens: int,
+    eps: float,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    # A row of the tile is one group of one token.
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    within = tl.arange(0, TILE_COLUMNS)[None, :]
+    token, column = row // GROUPS, row % GROUPS * GROUP + within
+    inside = (token < tokens) & (within < GROUP)
+    value = tl.load(x + token * x_stride + column, inside, other=0.0).to(tl.float32)
+    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / GROUP + eps)
+    tl.store(out + row * GROUP + within, value * tl.load(weight + column, inside, other=0.0), inside)

@@ -1,4 +1,4 @@
-"""The default back end on a GPU."""
+"""Runs each operation on its Triton kernel."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,20 +12,25 @@ from hotseat_kernels.interface import (
     LowRank,
     Matrix,
     Mixture,
+    Recurrence,
     Routes,
+    States,
+    StateSlots,
 )
 from hotseat_kernels.quantized import Quantized, Weight
 from hotseat_kernels.reference import ReferenceKernels
 from hotseat_kernels.triton import experts, low_rank, packed
-from hotseat_kernels.triton.activate import activate
-from hotseat_kernels.triton.add_norm import add_norm
+from hotseat_kernels.triton.activate import activate, combine, gate
+from hotseat_kernels.triton.add_norm import add_norm, group_norm
 from hotseat_kernels.triton.attention import attention
+from hotseat_kernels.triton.convolve import convolve
 from hotseat_kernels.triton.graphs import CudaGraphs
 from hotseat_kernels.triton.groups import find_groups
 from hotseat_kernels.triton.launch import INTERPRETED
 from hotseat_kernels.triton.matmul import MAX_SPLIT_TILES, matmul
+from hotseat_kernels.triton.recur import Rows, recur
 from hotseat_kernels.triton.sample import sample
-from hotseat_kernels.triton.write_kv import write_kv
+from hotseat_kernels.triton.write_kv import write_kv, write_latent
 
 # With more rows than this, dequantizing a matrix for cuBLAS is faster than the fused matmul.
 _MAX_FUSED_ROWS = 128
@@ -38,11 +43,18 @@ class TritonKernels(ReferenceKernels):
     # These need nothing of the back end's state.
     add_norm = staticmethod(add_norm)
     activate = staticmethod(activate)
+    gate = staticmethod(gate)
+    combine = staticmethod(combine)
+    group_norm = staticmethod(group_norm)
+    linear_by_head = staticmethod(experts.linear_by_head)
+    convolve = staticmethod(convolve)
     write_kv = staticmethod(write_kv)
+    write_latent = staticmethod(write_latent)
     attention = staticmethod(attention)
     sample = staticmethod(sample)
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, chunked: bool = True) -> None:
+        """Unless `chunked`, a recurrent layer takes a prompt one token at a time."""
         super().__init__(device, dtype)
         if device.type == "cpu" and not INTERPRETED:
             raise ValueError(
@@ -54,6 +66,7 @@ class TritonKernels(ReferenceKernels):
             torch.cuda.set_device(device)
         self._graphs = CudaGraphs() if device.type == "cuda" else None
         self._split_counters = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
+        self._chunked = chunked
 
     def pack(self, weight: Weight) -> Matrix:
         return packed.pack(weight, self.device) if isinstance(weight, Quantized) else super().pack(weight)
@@ -97,6 +110,25 @@ class TritonKernels(ReferenceKernels):
             return super().embed(ids, weight, scale)
         rows = packed.unpack(weight, self.activation_dtype, ids)
         return rows if scale == 1 else rows * scale
+
+    def new_states(
+        self, num_slots: int, channels: int, width: int, heads: int, key_size: int, value_size: int
+    ) -> States:
+        """A matrix is stored as values by keys, so that a sum over keys stays within a warp."""
+        return super().new_states(num_slots, channels, width, heads, key_size=value_size, value_size=key_size)
+
+    def recur(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        rule: Recurrence,
+        states: States,
+        slots: StateSlots,
+    ) -> Tensor:
+        return recur(Rows(queries, keys, values, steps, betas), rule, states.matrices, slots, self._chunked)
 
     def _multiply(self, x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         data = weight.data

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped"
-"""Groups rows by their expert or adapter, with no sort, so that a grouped matmul can take them a tile at a time."""
+"""Groups rows by their expert, adapter or sequence, with no sort, so that a kernel can take them a tile at a time."""
 
 from typing import NamedTuple
 
@@ -66,3 +66,17 @@ def group_tile(
     place = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     size = tl.sum(tl.where(groups == group, each_size, 0), 0)
     return group, tl.load(members + group * stride + place, place < size, other=-1)
+
+
+@inline
+def find_tile(
+    query_starts: tl.tensor, num_sequences: int, tile: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's sequence and its first row. Sequence i's tiles begin at query_starts[i] * GROUP // TILE_ROWS + i."""
+    sequence = -1
+    for searched in range(0, num_sequences, 256):
+        candidate = searched + tl.arange(0, 256)
+        exists = candidate < num_sequences
+        begins = tl.load(query_starts + candidate, exists, other=0) * GROUP // TILE_ROWS + candidate
+        sequence += tl.sum((exists & (begins <= tile)).to(tl.int32), 0)
+    return sequence, (tile - tl.load(query_starts + sequence) * GROUP // TILE_ROWS - sequence) * TILE_ROWS

@@ -88,6 +88,12 @@ def next_power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+@triton.constexpr_function  # type: ignore[untyped-decorator]
+def tile_side(size: int) -> int:
+    """`next_power_of_2` for a kernel's constants."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def rows_per_program(rows: int, tile_columns: int) -> int:
     """The height of an element-wise kernel's tile. On a GPU it ignores `rows`, so one binary serves every batch."""
     if INTERPRETED:
@@ -95,6 +101,33 @@ def rows_per_program(rows: int, tile_columns: int) -> int:
         return max(1, min(next_power_of_2(rows), 65536 // tile_columns))
     # This gives four warps that each load 16 bytes a thread.
     return max(1, 1024 // tile_columns)
+
+
+def elementwise_grid(out: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid of a kernel that fills this matrix, and the constants that it hands to `elementwise_tile`."""
+    tokens, width = out.shape
+    # Rows are cut up so that even one token's work spreads over the GPU.
+    tile_columns = min(next_power_of_2(width), 1024)
+    tile_rows = rows_per_program(tokens, tile_columns)
+    grid = ceil_div(tokens, tile_rows), ceil_div(width, tile_columns)
+    return grid, {"WIDTH": width, "TILE_ROWS": tile_rows, "TILE_COLUMNS": tile_columns}
+
+
+@inline
+def elementwise_tile(
+    tokens: int, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows and columns, and the mask of those that exist."""
+    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    return row, column, (row < tokens) & (column < WIDTH)
+
+
+@inline
+def sigmoid(logit: tl.tensor) -> tl.tensor:
+    """The exponent is never positive, so it cannot overflow."""
+    decay = tl.exp(-tl.abs(logit))
+    return tl.where(logit >= 0, 1.0, decay) / (1.0 + decay)
 
 
 def needs_small_tiles(dtype: torch.dtype) -> bool:

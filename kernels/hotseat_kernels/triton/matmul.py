@@ -19,11 +19,12 @@ from hotseat_kernels.triton.launch import (
     await_inputs,
     ceil_div,
     current_gpu,
+    inline,
     kernel,
     needs_small_tiles,
     next_power_of_2,
 )
-from hotseat_kernels.triton.packed import PackedQuantized, widen
+from hotseat_kernels.triton.packed import PackedQuantized, load_fp4_scales, widen, widen_fp4
 
 MAX_SPLIT_TILES = 4096
 _MAX_SPLITS = 8
@@ -51,14 +52,20 @@ def _tiling(rows_each: int, weight: Matrix, dtype: torch.dtype) -> _MatmulTiling
 
 
 def matmul(
-    x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, counters: Tensor, groups: Groups | None = None
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    counters: Tensor,
+    groups: Groups | None = None,
+    item_scales: Tensor | None = None,
 ) -> Tensor:
     """x @ weight.T + bias as `dtype`.
 
     `counters` is int32 [MAX_SPLIT_TILES], and all zero before and after. It counts each tile's finished splits.
 
-    With groups, the weight's tensors have a first dimension for them, and the result has a row for each item. Items
-    share the rows of x evenly, in order.
+    With groups, the weight's tensors and the bias have a first dimension for them, and the result has a row for each
+    item. Items share the rows of x evenly, in order. `item_scales` has a float32 factor for each item's inputs.
     """
     rows = len(x) if groups is None else groups.items
     out = x.new_empty(rows, weight.out_features, dtype=dtype)
@@ -72,13 +79,15 @@ def matmul(
     )
     splits = max(min(tiling.programs * current_gpu().num_sms // tiles, ceil_div(chunks, 4), _MAX_SPLITS), 1)
     sums = x.new_empty(tiles * splits * tiling.rows * tiling.outputs if splits > 1 else 1, dtype=torch.float32)
-    scales = zeros = order = None
+    scales = zeros = row_scales = order = None
     if isinstance(weight, PackedQuantized):
+        scales, zeros, row_scales = weight.scales, weight.zeros, weight.row_scales
         # Without groups, the caller has already permuted x.
-        scales, zeros, order = weight.scales, weight.zeros, weight.order if groups else None
+        order = weight.order if groups else None
     grouping = (None, None, 0, 0) if groups is None else (groups.members, groups.sizes, *groups.members.shape)
     _matmul[tiles, splits](
-        out, sums, counters, x, weight.data, bias, scales, zeros, order, *grouping, x.stride(0), rows, row_tiles,
+        out, sums, counters, x, weight.data, bias, scales, zeros, row_scales, order, item_scales,
+        *grouping, x.stride(0), rows, row_tiles,
         OUT=weight.out_features,
         IN=weight.in_features,
         FORMAT=weight.format if isinstance(weight, PackedQuantized) else "float",
@@ -103,7 +112,9 @@ def _matmul(
     bias: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    row_scales: tl.tensor,
     order: tl.tensor,
+    item_scales: tl.tensor,
     members: tl.tensor,
     sizes: tl.tensor,
     count: int,
@@ -123,7 +134,7 @@ def _matmul(
 ) -> None:
     await_inputs(PDL)
     CHUNKS: tl.constexpr = (IN + TILE_IN - 1) // TILE_IN
-    HALVES: tl.constexpr = 2 if FORMAT == "int4" else 1
+    HALVES: tl.constexpr = 1 if FORMAT == "int8" or FORMAT == "fp8" else 2
     WIDTH: tl.constexpr = TILE_IN // HALVES
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     # Programs that run together cover a band of rows, so that they find both operands in the L2 cache.
@@ -151,28 +162,36 @@ def _matmul(
             weight = tl.load(weight_rows + column, inside, other=0.0)
             inputs = tl.load(x_rows + column, (item >= 0)[:, None] & inside, other=0.0)
             total = tl.dot(weight, tl.trans(inputs), total, input_precision="ieee")
+    elif FORMAT == "nvfp4" or FORMAT == "mxfp4":
+        place = (group.to(tl.int64) * CHUNKS + first) * OUT + source
+        scale_bits = load_fp4_scales(scales, place, FORMAT, TILE_IN)
+        for chunk in range(first, end):
+            raw = _load_chunk(data, group, chunk, source, CHUNKS, OUT, WIDTH)
+            place += tl.where(chunk + 1 < end, OUT, 0)
+            next_bits = load_fp4_scales(scales, place, FORMAT, TILE_IN)
+            for half in tl.static_range(HALVES):
+                weight, column = widen_fp4(raw, scale_bits, FORMAT, half, x.dtype.element_ty)
+                inputs = _load_inputs(x_rows, item, chunk * TILE_IN + column, order, group, IN)
+                total = tl.dot(weight, tl.trans(inputs), total, input_precision="ieee")
+            scale_bits = next_bits
+        if row_scales is not None:
+            total *= tl.load(row_scales + group * OUT + source)[:, None]
     else:
         place = (group.to(tl.int64) * CHUNKS + first) * OUT + source
         # Scales and zero points are prefetched by hand, since they are too small for Triton to pipeline.
         scale = tl.load(scales + place)
         zero = scale if zeros is None else tl.load(zeros + place)
         for chunk in range(first, end):
-            raw = tl.load(
-                data + ((group.to(tl.int64) * CHUNKS + chunk) * OUT + source)[:, None] * WIDTH + tl.arange(0, WIDTH)
-            )
+            raw = _load_chunk(data, group, chunk, source, CHUNKS, OUT, WIDTH)
             place += tl.where(chunk + 1 < end, OUT, 0)
             next_scale = tl.load(scales + place)
             next_zero = zero if zeros is None else tl.load(zeros + place)
             product = tl.full([TILE_OUT, TILE_ROWS], 0.0, tl.float32)
             for half in tl.static_range(HALVES):
                 column = chunk * TILE_IN + half * WIDTH + tl.arange(0, WIDTH)[None, :]
-                inside = column < IN
-                if order is not None:
-                    column = tl.load(order + group * IN + column, inside, other=0)
-                inputs = tl.load(x_rows + column, (item >= 0)[:, None] & inside, other=0.0)
-                product = tl.dot(
-                    widen(raw, zero, FORMAT, half, inputs.dtype), tl.trans(inputs), product, input_precision="ieee"
-                )
+                inputs = _load_inputs(x_rows, item, column, order, group, IN)
+                weight = widen(raw, None if zeros is None else zero, FORMAT, half, inputs.dtype)
+                product = tl.dot(weight, tl.trans(inputs), product, input_precision="ieee")
             total += product * scale.to(tl.float32)[:, None]
             scale, zero = next_scale, next_zero
 
@@ -191,8 +210,34 @@ def _matmul(
         for each in tl.static_range(8):
             wanted = tl.where(each < splits, item, -1)[None, :] >= 0
             total += tl.load(own + each * (TILE_ROWS * TILE_OUT), wanted, other=0.0, cache_modifier=".cg")
+    if item_scales is not None:
+        total *= tl.load(item_scales + item, item >= 0, other=0.0)[None, :]
     if bias is not None:
-        total += tl.load(bias + source).to(tl.float32)[:, None]
+        total += tl.load(bias + group * OUT + source).to(tl.float32)[:, None]
     tl.store(
         out + item.to(tl.int64)[None, :] * OUT + output[:, None], total, (item >= 0)[None, :] & (output < OUT)[:, None]
     )
+
+
+@inline
+def _load_chunk(
+    data: tl.tensor,
+    group: tl.tensor,
+    chunk: int,
+    output: tl.tensor,
+    CHUNKS: tl.constexpr,
+    OUT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(data + ((group.to(tl.int64) * CHUNKS + chunk) * OUT + output)[:, None] * WIDTH + tl.arange(0, WIDTH))
+
+
+@inline
+def _load_inputs(
+    x_rows: tl.tensor, item: tl.tensor, column: tl.tensor, order: tl.tensor, group: tl.tensor, IN: tl.constexpr
+) -> tl.tensor:
+    """The inputs that these columns of a quantized matrix multiply."""
+    inside = column < IN
+    if order is not None:
+        column = tl.load(order + group * IN + column, inside, other=0)
+    return tl.load(x_rows + column, (item >= 0)[:, None] & inside, other=0.0)
