@@ -25,8 +25,9 @@ def select_kernels(backend: Backend, device: torch.device, dtype: torch.dtype, t
             return CpuKernels(dtype, threads)
         if name == "triton":
             from hotseat_kernels.triton.backend import TritonKernels
+            from hotseat_kernels.triton.checked import CheckedKernels
 
-            return TritonKernels(device, dtype)
+            return (CheckedKernels if device.type == "cuda" else TritonKernels)(device, dtype)
     except ImportError as error:
         problem = f"the {name} back end cannot be loaded ({error})"
         if backend != "auto":

@@ -11,16 +11,18 @@ from hotseat_kernels import BLOCK_SIZE
 from hotseat_kernels.interface import Attention, Sequences
 from hotseat_kernels.quantized import Quantized
 from hotseat_kernels.reference import ReferenceKernels
-from hotseat_kernels.select import select_kernels
 
 CPU = torch.device("cpu")
 TRITON_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def triton_pair(dtype):
+    """The kernels themselves, with no fallback that could hide a wrong one."""
     if sys.platform != "linux":
         pytest.skip("Triton is for Linux only")
-    pair = select_kernels("triton", TRITON_DEVICE, dtype, 1), ReferenceKernels(TRITON_DEVICE, dtype)
+    from hotseat_kernels.triton.backend import TritonKernels
+
+    pair = TritonKernels(TRITON_DEVICE, dtype), ReferenceKernels(TRITON_DEVICE, dtype)
     for kernels in pair:
         kernels.activation_dtype = dtype  # as on a GPU
     return pair
