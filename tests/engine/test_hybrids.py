@@ -86,7 +86,9 @@ def test_fp8_stays_quantized_beside_the_small_weights_that_are_published_as_floa
     floats = ("lm_head", "conv1d", "in_proj_a", "in_proj_b", "gate.", "router", "mtp")
     model = variant.write(tmp_path / "model")
     quantized, plain = write_quantized(model.folder, tmp_path, "modelopt", skipped=floats)
-    assert prepared(quantized).config.quantization.unquantized <= {"head"}
+    config = prepared(quantized).config
+    in_floats = {key for key, each in config.weights().items() if each.quantizable and not config.is_quantized(each)}
+    assert in_floats <= {"head", "embedding"}
     found, expected = (
         LLM(folder, device="cpu", backend=BACKEND, dtype="float32").generate(PROMPTS[1:2], greedy(4))[0].samples
         for folder in (quantized, plain)

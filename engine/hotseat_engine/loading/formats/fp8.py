@@ -33,5 +33,6 @@ def find(tensors: Tensors, module: str, shape: tuple[int, int], scheme: Scheme) 
     name = f"{module}weight_scale_inv" if f"{module}weight_scale_inv" in tensors else f"{module}weight_scale"
     scales = find_tensor(tensors, name, None, [*FLOAT_DTYPES, "U8", "F8_E8M0"])
     block_rows, group_size = find_blocks(scales, shape, scheme)
-    found = Scheme(format="fp8", bits=8, group_size=group_size)
+    # The engine reads the checkpoint again with this scheme, and needs the settings' block to find the same scales.
+    found = Scheme(format="fp8", bits=8, group_size=group_size, block_rows=scheme.block_rows)
     return Fp8Weight(scheme=found, inputs=shape[1], values=values, scales=scales, block_rows=block_rows)
