@@ -72,3 +72,8 @@ def test_only_the_experts_are_quantized_and_they_stay_so(tmp_path):
 
 def test_another_swiglu_alpha_is_refused(tmp_path):
     assert "swiglu_alpha 1.0" in refusal(change_config(FLOATS.write(tmp_path).folder, swiglu_alpha=1.0))
+
+
+def test_more_ranks_than_blocks_are_refused(tmp_path):
+    model = Variant("gpt_oss", FIELDS | {"intermediate_size": 32}).write(tmp_path)
+    assert "leaves a rank no part of" in refusal(model.folder, tensor_parallel_size=2)

@@ -92,6 +92,10 @@ class Shard:
             raise ModelError("BadConfig", f"{problem}: layers that share keys and values must be in one stage.")
         for mixer in config.mixers:
             mixer.check_tensor_size(self.tensor_size)
+        for weight in config.weights().values() if self.tensor_size > 1 else ():
+            if weight.column_segment and not weight.column_segment.units_of(self.tensor_size - 1, self.tensor_size):
+                problem = f"tensorParallelSize is {self.tensor_size}, which leaves a rank no part of"
+                raise ModelError("BadConfig", f"{problem} {weight.stacked_name or weight.names[0]}.")
 
     def _possible_cuts(self) -> list[int]:
         """The layers that a later stage may start with. A layer that reads another's cache must be in its stage."""
