@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from hotseat_engine import ModelError
 from hotseat_kernels import BLOCK_SIZE
-from tests.support.families import Variant, family_tests
-from tests.support.models import change_config, prepared, refusal
+from tests.support.families import PROMPTS, Variant, family_tests
+from tests.support.models import change_config, change_weights, greedy, prepared, refusal
 
 EXPERTS = {
     "hidden_size": 48,
@@ -154,6 +154,20 @@ def test_fp8_stays_small_and_the_cache_has_576_numbers_a_token(tmp_path):
 )
 def test_what_is_refused(folder, fields, words):
     assert words in refusal(change_config(folder, **fields))
+
+
+def test_the_bias_that_chooses_experts_is_not_rounded_in_a_bfloat16_model(tmp_path):
+    """Published biases are large and close together. Adding the same to all of them changes no choice."""
+
+    def shift(tensors):
+        for name in [name for name in tensors if name.endswith("e_score_correction_bias")]:
+            tensors[name] += 16
+
+    model = DEEPSEEK.write(tmp_path)
+    (before,) = model.llm(dtype="bfloat16").generate(PROMPTS[1:2], greedy(4))
+    change_weights(tmp_path, shift)
+    (after,) = model.llm(dtype="bfloat16").generate(PROMPTS[1:2], greedy(4))
+    assert after.samples == before.samples
 
 
 def test_ranks_must_divide_the_heads(folder):

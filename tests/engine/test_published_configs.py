@@ -10,6 +10,8 @@ import transformers
 
 from hotseat_engine import ModelError
 from hotseat_engine.loading.model_config import read_config, transformers_config
+from tests.support.families import Variant
+from tests.support.hybrids import QWEN_VISION, long_memory
 
 CONFIGS = Path(os.environ.get("HOTSEAT_TEST_CONFIGS") or Path(__file__).parents[3] / "shared/models/configs")
 REFUSED = {
@@ -66,3 +68,44 @@ def test_the_text_model_has_as_many_parameters_as_in_transformers(name):
     with torch.device("meta"):
         expected = count_in_transformers(CONFIGS / name)
     assert read_config(CONFIGS / name).num_parameters() == expected
+
+
+SHRUNK = [
+    name for name in READ if name.startswith(("Qwen3.", "Qwen3-VL", "NVIDIA", "granite", "gpt-oss", "Deep", "Kimi"))
+]
+WIDTHS = ("intermediate_size", "moe_intermediate_size", "moe_latent_size", "q_lora_rank", "shared_intermediate_size")
+SMALL = dict.fromkeys((*WIDTHS, "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 32) | {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "mamba_num_heads": 16,
+    "mamba_n_heads": 2,
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "ME*M",
+    "vision_config": QWEN_VISION,
+}
+
+
+def shrunk(fields):
+    """Fewer layers and heads, and narrower MLPs. The sizes of heads, the routing and all the options stay."""
+    dropped = ("quantization_config", "auto_map", "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")
+    small = {name: SMALL.get(name, value) for name, value in fields.items() if name not in dropped}
+    if "text_config" in small:
+        small["text_config"] = shrunk(small["text_config"])
+    if "layer_types" in small:
+        small["layer_types"] = small["layer_types"][: small["num_hidden_layers"]]
+    if "kv_lora_rank" in small:
+        small["num_key_value_heads"] = small["num_attention_heads"]
+    return small
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHRUNK)
+def test_shrunk_it_matches_transformers(tmp_path, name):
+    fields = shrunk(json.loads((CONFIGS / name / "config.json").read_text()))
+    published = {"model_type": fields.pop("model_type")}
+    model_type = transformers_config(fields | published).model_type
+    variant = Variant(model_type, fields, published_fields=published, adjust=long_memory, original_format=False)
+    variant.write(tmp_path).check_chunks_and_prefix_hit()

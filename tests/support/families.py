@@ -37,6 +37,8 @@ TOLERANCE = 2e-3
 """In logprobs. Both sides compute in float32, so this is a tenth of what a family is allowed."""
 _TOKENS = {"vocab_size": 259, "eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": None}
 _CONTEXT = 112
+_FLOAT32 = ("A_log", "linear_attn.norm.weight", "e_score_correction_bias")
+"""Published checkpoints have these in float32, among tensors of bfloat16."""
 
 
 def random_tokens(length, seed=0):
@@ -66,6 +68,10 @@ class Variant:
 
     def write(self, folder: Path) -> "RandomModel":
         return RandomModel(self, folder)
+
+
+def _as_stored(name, weight):
+    return weight if name.endswith(_FLOAT32) else weight.bfloat16()
 
 
 class _RefusingTies(torch.overrides.TorchFunctionMode):
@@ -108,10 +114,10 @@ class RandomModel:
                 noise = torch.randn(weight.shape)
                 weight.copy_(noise * 1.5 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else weight + noise / 4)
                 self.variant.adjust(name, weight)
-                weight.copy_(weight.bfloat16())
+                weight.copy_(_as_stored(name, weight))
 
     def _publish(self, tensors):
-        tensors.update({name: each.bfloat16() for name, each in tensors.items() if each.is_floating_point()})
+        tensors.update({name: _as_stored(name, each) for name, each in tensors.items() if each.is_floating_point()})
         self.variant.publish(tensors)
 
     def llm(self, **settings):
