@@ -20,6 +20,8 @@ VARIANTS = {
         **{"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2},
         **{"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
     },
+    # It has no convolution here, yet makes a mask for one, and reads that mask's values.
+    "lfm2": {"layer_types": ["full_attention"] * 2, "block_multiple_of": 8},
     "vaultgemma": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9, "sliding_window": 7},
 }
 OWN_CODE = """
@@ -79,12 +81,14 @@ def test_remote_code_runs_only_when_allowed(olmo, folder, tmp_path, monkeypatch)
     [
         ("t5", {}, "no causal language model"),
         ("bloom", {}, "attention of its own"),
-        ("qwen3_next", {"num_hidden_layers": 4}, "linear_attention layers"),
-        ("gpt_oss", {}, "attention sinks"),
+        ("lfm2", {"layer_types": ["conv"]}, "conv layers"),
+        ("granite_swa", {}, "attention sinks"),
         ("doge", {}, "attention biases"),
         ("minicpm3", {}, "keys and values of different sizes"),
         ("camembert", {"is_decoder": True}, "positions that start after the padding token"),
         ("olmo2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ("olmo2", {"rope_scaling": {"type": "yarn", "factor": 2.0, "attn_factor": 0.9}}, "the RoPE option attn_factor"),
+        ("olmo2", {"rope_scaling": {"type": "linear", "factor": 2.0, "alpha": 9}}, "the RoPE option alpha"),
         ("olmo2", {"quantization_config": {"quant_method": "fp8"}}, "fp8 weights"),
     ],
 )

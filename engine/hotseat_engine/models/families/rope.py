@@ -28,7 +28,7 @@ def read_rope(fields: Mapping[str, Any], head_size: int, max_positions: int, *, 
     kind = fields.get("rope_type", "default")
     if kind not in ("default", "mrope", "linear", "proportional", "llama3", "yarn", "longrope"):
         raise unsupported(f"{kind} RoPE scaling")
-    if unknown := unknown_keys(fields):
+    if unknown := _unknown_keys(fields):
         raise unsupported(f"the RoPE option {unknown[0]}")
     fraction = float(fields.get("partial_rotary_factor") or 1)
     rope = Rope(float(fields["rope_theta"]), partial_rotary_factor=fraction, interleaved=interleaved)
@@ -62,7 +62,13 @@ def take_key(fields: Mapping[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
     return others.pop(key, None), others
 
 
-def unknown_keys(fields: Mapping[str, Any]) -> list[str]:
+def keys_ignored_by_transformers(fields: Mapping[str, Any]) -> list[str]:
+    """The keys that ask for something which the common code of `transformers` does not do."""
+    ours = [key for key in ("attn_factor", "apply_yarn_scaling") if fields.get(key) not in (None, 1)]
+    return ours * (fields["rope_type"] == "yarn") + _unknown_keys(fields)
+
+
+def _unknown_keys(fields: Mapping[str, Any]) -> list[str]:
     return sorted(key for key in fields.keys() - _KEYS if fields[key] not in (None, _NEUTRAL.get(key)))
 
 
@@ -83,10 +89,10 @@ def _yarn(rope: Rope, fields: Mapping[str, Any], size: int, trained: int) -> Rop
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
     ramp = (float(first), last + 0.001 * (first == last))
-    return replace(rope, yarn_ramp=ramp, attention_factor=yarn_attention_factor(fields, rope.factor))
+    return replace(rope, yarn_ramp=ramp, attention_factor=_yarn_attention_factor(fields, rope.factor))
 
 
-def yarn_attention_factor(fields: Mapping[str, Any], factor: float) -> float:
+def _yarn_attention_factor(fields: Mapping[str, Any], factor: float) -> float:
     """An `attention_factor` is the result itself, while an `attn_factor` multiplies what YaRN computes."""
     if given := fields.get("attention_factor"):
         return float(given)

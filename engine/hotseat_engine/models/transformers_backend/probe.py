@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
+from hotseat_engine.models.families.rope import keys_ignored_by_transformers
 from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig, TransformersCode
 from hotseat_engine.spec.layers import LayerSpec
@@ -70,9 +71,13 @@ def _check_config(config: Any, is_remote: bool) -> None:
     if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise _UnsupportedFeatureError(f"{min(others)} layers")
     ropes = getattr(text, "rope_parameters", None) or {}
-    for rope in (ropes, *ropes.values()):
-        if isinstance(rope, dict) and (scaling := rope.get("rope_type")) in ("dynamic", "longrope"):
-            raise _UnsupportedFeatureError(f"{scaling} RoPE, which depends on a sequence's length")
+    for rope in (each for each in (ropes, *ropes.values()) if isinstance(each, dict) and "rope_type" in each):
+        if rope["rope_type"] in ("dynamic", "longrope"):
+            raise _UnsupportedFeatureError(f"{rope['rope_type']} RoPE, which depends on a sequence's length")
+        # A class lists the keys that it reads beside the common ones. A checkpoint's own code may read any.
+        own = getattr(text, "ignore_keys_at_rope_validation", None) or ()
+        if not is_remote and (ignored := [key for key in keys_ignored_by_transformers(rope) if key not in own]):
+            raise _UnsupportedFeatureError(f"the RoPE option {ignored[0]}, which that code ignores")
 
 
 def _check_model(model: Any) -> None:
@@ -107,7 +112,8 @@ def _probe(config: Any, is_remote: bool, drops_arguments: bool = False) -> Model
             if isinstance(module, nn.Conv1d):
                 module.register_forward_pre_hook(_refuse_convolution)
         ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
-        mask = _note_mask() if drops_arguments else ids + 1
+        # The mask is no meta tensor, since transformers reads its values to look for padding.
+        mask = _note_mask() if drops_arguments else torch.ones(1, _TOKENS, dtype=torch.long)
         # Each call of attention finds `specs.append` among its arguments or on the mask, and records what it asks for.
         vars(mask)["hotseat"] = record = specs.append
         with torch.no_grad():
