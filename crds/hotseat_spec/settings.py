@@ -330,7 +330,8 @@ class CacheSettings(Settings):
     """Where downloaded models are kept."""
 
     size: Bytes | None = None
-    """The most disk space for downloads, such as 200Gi. Unused models are evicted first. Unset means 100Gi."""
+    """The most disk space for downloads, such as 200Gi. Unused models are evicted first. Unset means what
+    the disk and the pod's limit on ephemeral-storage have room for."""
     claim_name: str | None = Field(None, min_length=1)
     """A PersistentVolumeClaim (PVC) for the cache, which pods may share. Unset means an emptyDir. Editing it replaces
     the pods."""

@@ -11,12 +11,15 @@ import pytest
 from hotseat_engine import ModelError
 from hotseat_engine.loading.sources.cache import WeightCache
 
+GIB = 1 << 30
+
 
 def put(cache, name, size, used_at=0, written=True):
     entry = cache.hold(name, "c")
     with cache.downloading(entry):
         cache.make_room(entry, size)
-        (entry / "weights").write_bytes(bytes(size if written else 0))
+        with (entry / "weights").open("wb") as sparse:
+            sparse.truncate(size if written else 0)
     os.utime(entry / "reserved", (used_at, used_at))
     return entry
 
@@ -86,6 +89,26 @@ def test_a_disk_bounds_the_cache_too_and_keeps_the_tenth_that_a_kubelet_wants(tm
     cache.hold_only([])
     put(cache, "b", 600)
     assert present(cache) == "b"
+
+
+def test_with_no_size_the_disk_is_the_limit_and_unused_models_get_half_of_it(tmp_path, monkeypatch):
+    def usage(path):
+        used = sum(file.stat().st_size for file in tmp_path.rglob("weights"))
+        return SimpleNamespace(total=1000 * GIB, free=1000 * GIB - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    cache = WeightCache(tmp_path)
+    for name in "abc":
+        put(cache, name, 200 * GIB, written=name != "c")
+    # The download of c has yet to take its part of the disk.
+    with pytest.raises(ModelError, match="has room for 290"):
+        put(cache, "d", 300 * GIB)
+    with pytest.raises(ModelError, match=r"Raise cache\.size"):
+        put(WeightCache(tmp_path, 650 * GIB), "d", 100 * GIB)
+    put(cache, "c", 200 * GIB)
+    cache.hold_only([("c", "c")])
+    put(cache, "d", 40 * GIB)
+    assert present(cache) in ("acd", "bcd")
 
 
 def test_names_that_read_alike_do_not_share_a_folder_and_none_escapes(tmp_path):

@@ -1,5 +1,6 @@
 """How many pods switch at once, whether they leave the Service, and where a rollout stops."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -103,6 +104,20 @@ def test_operators_own_settings_reach_no_server():
     assert assignment.rollout.as_set() == {"drainTimeout": 5}
     assert assignment.model_fields_set.isdisjoint({"mode", "cache_size"})
     assert World.serving("a").edit(cache={"size": "1Ki"}).assign["a"].assignment.cache_size == 1024
+
+
+def test_with_no_size_the_cache_keeps_within_the_pods_ephemeral_storage():
+    def size(**spec):
+        plan = World(resources={"limits": {"ephemeral-storage": "200G"}}, **spec).step()
+        (config_map,) = (change.child for change in plan.apply if change.child["kind"] == "ConfigMap")
+        return json.loads(config_map["data"]["assignment.json"]).get("cacheSize")
+
+    own = {
+        "volumes": [{"name": "own", "persistentVolumeClaim": {"claimName": "own"}}],
+        "volumeMounts": [{"name": "own", "mountPath": "/var/cache/hotseat"}],
+    }
+    assert (size(), size(cache={"size": "1Ki"})) == (190 * 10**9, 1024)
+    assert (size(cache={"claimName": "shared"}), size(pod=own)) == (None, None)
 
 
 def test_partition_stops_the_rollout_even_if_only_the_canary_runs():

@@ -623,7 +623,7 @@ spec:
                 properties:
                   size:
                     description: The most disk space for downloads, such as 200Gi. Unused models are evicted first. Unset
-                      means 100Gi.
+                      means what the disk and the pod's limit on ephemeral-storage have room for.
                     anyOf:
                     - type: integer
                     - type: string

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Rule
+from hotseat_operator.workloads import templates
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.server_status import Failure
 from hotseat_spec.settings import ModelServerSpec, ModelSettings
@@ -105,7 +106,7 @@ class Rollout:
             server=self.spec.server,
         )
         optional = {
-            "cache_size": self.spec.cache.size,
+            "cache_size": self.spec.cache.size or templates.room_for_cache(release.template),
             "previous": self.previous,
             "vector_space": self.vector_space,
             "capabilities": self.capabilities,

@@ -7,6 +7,7 @@ from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.workloads import names
 from hotseat_operator.workloads.names import Object, digest
 from hotseat_spec import admission, assignment, resources
+from hotseat_spec.quantity import parse_quantity
 from hotseat_spec.settings import ModelServerSpec, PodSettings
 from hotseat_spec.status import Template
 
@@ -17,6 +18,8 @@ _CACHE_FOLDER = "/var/cache/hotseat"
 _KEYS_FOLDER = "/etc/hotseat/keys"
 _PRE_STOP_SECONDS = 5
 _MIN_GRACE_SECONDS = 300
+# The rest of a pod's ephemeral storage is for its logs and compiled kernels.
+_CACHE_PERCENT = 95
 
 
 def config_map_name(name: str, template_id: str) -> str:
@@ -57,6 +60,18 @@ def make(name: str, spec: ModelServerSpec, config: OperatorConfig) -> Template:
     }
     text = json.dumps(manifest, separators=(",", ":"), sort_keys=True)
     return Template(id=id, spec_hash=spec_hash, chart_hash=chart_hash, claims=pvcs, manifest=text)
+
+
+def room_for_cache(template: Template) -> int | None:
+    """The bytes that the limit on ephemeral storage leaves for the cache, if the cache counts against such a limit.
+
+    A server cannot find this out, since it sees the whole disk of its node.
+    """
+    pod = json.loads(template.manifest)["spec"]
+    container = pod["containers"][0]
+    limit = parse_quantity((container.get("resources", {}).get("limits") or {}).get("ephemeral-storage"))
+    is_own = {"name": "hotseat-cache", "emptyDir": {}} in pod["volumes"]
+    return int(limit * _CACHE_PERCENT // 100) if limit and is_own else None
 
 
 def _spec_hash(spec: ModelServerSpec) -> str:

@@ -29,7 +29,8 @@ from hotseat_engine.spec.prepared import OnProgress, no_progress
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_SIZE = 100 << 30
+# With no size set, unused models are kept up to this size, or up to half of the room on the disk if that is more.
+_MIN_KEPT_BYTES = 100 << 30
 _RESERVED = "reserved"
 # A kubelet evicts pods when a node's disk has less than a tenth free.
 _SPARE_DISK = 0.11
@@ -43,7 +44,7 @@ class WeightCache:
         """Whether an earlier download may be used when the source cannot be reached."""
         self.root = folder or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hotseat")
         self.kernels = self.root / "kernels"
-        self._size = size or DEFAULT_SIZE
+        self._size = size
         self._holds: dict[str, BinaryIO] = {}
         self._exclusive: list[BinaryIO] = []
 
@@ -112,15 +113,18 @@ class WeightCache:
                     unused.append(other)
             in_use = sum(size for other, size in others.items() if other not in unused)
             # Nothing is evicted for a model that would not fit anyway.
-            if in_use + needed > self._size:
+            if self._size and in_use + needed > self._size:
                 raise ModelError(
                     "DiskFull",
                     f"The model needs {size_text(needed)}, and models in use take {size_text(in_use)} of the "
-                    f"cache's {size_text(self._size)}. Raise cache.size.",
+                    f"cache's {size_text(self._size)}. Raise cache.size, or the pod's limit on ephemeral-storage.",
                 )
-            require_disk(self.root, more, self._free_disk() + sum(map(_bytes_in, unused)))
+            # Other downloads have yet to write some of what they have reserved.
+            promised = sum(max(size - _bytes_in(other), 0) for other, size in others.items() if other not in unused)
+            require_disk(self.root, more, max(self._free_disk() + sum(map(_bytes_in, unused)) - promised, 0))
+            kept = self._size or max(_MIN_KEPT_BYTES, (self._free_disk() + _bytes_in(self.root / "models")) // 2)
             for victim in sorted(unused, key=lambda other: _modified(other / _RESERVED)):
-                if sum(others.values()) + needed > self._size or self._free_disk() < more:
+                if sum(others.values()) + needed > kept or self._free_disk() < more + promised:
                     self._evict(victim, report)
                     del others[victim]
             (entry / _RESERVED).write_text(str(needed))
