@@ -59,7 +59,25 @@ def test_offsets_count_only_what_the_text_shows(tokenizer):
     prompt, writer = tokenizer.encode("a b"), LogprobWriter(tokenizer)
     writer.expect_prompt("a b", len(prompt))
     written = writer.for_completion([Sample(token) for token in [*prompt, 0, 4]])
-    assert (written["tokens"], written["text_offset"]) == (["<s>", *" a b", "<s>", "c"], [0, 0, 0, 1, 2, 3, 3])
+    assert (written["tokens"], written["text_offset"]) == (["<s>", "", *"a b", "<s>", "c"], [0, 0, 0, 1, 2, 3, 3])
+
+
+@pytest.mark.parametrize("text", ["\nA", "A b", " A", "  \n", "é😀A"])
+def test_echoed_tokens_join_to_the_text_on_sentencepiece(text):
+    pieces = ["▁", "A", "b", "▁A", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab, decoders = {piece: at for at, piece in enumerate(pieces)}, tokenizers.decoders
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "A"), ("▁", "b")], byte_fallback=True))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    made.decoder = decoders.Sequence(steps)
+    tokenizer = Tokenizer(TokenizerData(made.to_str(), None, {}), 20)
+    prompt, writer = tokenizer.encode(text), LogprobWriter(tokenizer)
+    writer.expect_prompt(text, len(prompt))
+    written = writer.for_completion([Sample(token, -1.0, []) for token in [*prompt, vocab["▁b"]]])
+    assert "".join(written["tokens"]) == f"{text} b"
+    assert written["top_logprobs"] == [{token: -1.0} for token in written["tokens"]]
+    after_nothing = LogprobWriter(tokenizer, starts_text=True).for_completion([Sample(vocab["▁b"])] * 2)
+    assert after_nothing["tokens"] == ["b", " b"]
 
 
 def test_large_requests_leave_threads_for_small_ones_even_when_their_clients_hang_up():

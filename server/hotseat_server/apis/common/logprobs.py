@@ -11,7 +11,9 @@ from hotseat_server.http.reply import Json
 class LogprobWriter:
     """Writes the logprobs of one choice, at once or in pieces."""
 
-    def __init__(self, tokenizer: Tokenizer, as_ids: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, as_ids: bool = False, starts_text: bool = False) -> None:
+        """`starts_text` says that the prompt has no text, after which a decoder may strip the output's first space."""
+        self._starts_text = starts_text
         self._tokenizer = tokenizer
         self._as_ids = as_ids
         self._offset = 0
@@ -23,14 +25,19 @@ class LogprobWriter:
         self._prompt, self._prompt_tokens = text, count
 
     def for_completion(self, samples: Sequence[Sample], hides_special: bool = True) -> Json:
-        offsets = []
+        offsets, names = [], []
         for sample in samples:
             offsets.append(self._offset)
-            self._advance(sample.token, hides_special)
+            text = self._advance(sample.token, hides_special)
+            is_special = sample.token in self._tokenizer.special_ids
+            names.append(self._name(sample.token) if self._as_ids or is_special else text)
         return {
-            "tokens": [self._name(sample.token) for sample in samples],
+            "tokens": names,
             "token_logprobs": [sample.logprob for sample in samples],
-            "top_logprobs": [None if sample.logprob is None else self._top(sample) for sample in samples],
+            "top_logprobs": [
+                None if sample.logprob is None else self._top(sample, name)
+                for sample, name in zip(samples, names, strict=True)
+            ],
             "text_offset": offsets,
         }
 
@@ -57,24 +64,30 @@ class LogprobWriter:
 
         return [None if sample.logprob is None else by_id(sample) for sample in samples]
 
-    def _advance(self, token: int, hides_special: bool) -> None:
-        """Moves the text offset past a token."""
+    def _advance(self, token: int, hides_special: bool) -> str:
+        """Moves the text offset past a token, and returns the text that the token completes."""
         text = self._decoder.decode(self._tokenizer.token_bytes(token))
         is_special = token in self._tokenizer.special_ids
         if not self._prompt_tokens:
-            self._offset += 0 if is_special and hides_special else len(text)
-            return
+            if is_special and hides_special:
+                return ""
+            if self._starts_text and not self._tokenizer.decode([token]).startswith(" "):
+                text = text.removeprefix(" ")
+            self._starts_text = False
+            self._offset += len(text)
+            return text
         # The tokenizer may have added BOS, and a space before a word.
         if not self._prompt.startswith(text, self._offset):
             text = "" if is_special else text.removeprefix(" ")
         self._prompt_tokens -= 1
         self._offset = min(self._offset + len(text), len(self._prompt)) if self._prompt_tokens else len(self._prompt)
+        return text
 
-    def _top(self, sample: Sample) -> Json:
+    def _top(self, sample: Sample, name: str) -> Json:
         top: Json = {}
         for token, logprob in [*sample.top_logprobs, (sample.token, sample.logprob)]:
             # Of tokens that read the same, the likeliest keeps the key.
-            top.setdefault(self._name(token), logprob)
+            top.setdefault(name if token == sample.token else self._name(token), logprob)
         return top
 
     def _name(self, token: int) -> str:

@@ -34,8 +34,11 @@ class ChoiceWriter(ABC):
         as_ids, model = body.return_tokens_as_token_ids, generation.model
         self._index = index
         self._prompt_logprobs = body.prompt_logprobs
+        prompt, tokenizer = generation.prompt_of(index), model.tokenizer
         self._logprobs = LogprobWriter(
-            model.tokenizer, model.settings.return_tokens_as_token_ids if as_ids is None else as_ids
+            tokenizer,
+            as_ids=model.settings.return_tokens_as_token_ids if as_ids is None else as_ids,
+            starts_text=prompt.params.skip_special_tokens and tokenizer.special_ids.issuperset(prompt.tokens),
         )
         self._is_first = True
 
