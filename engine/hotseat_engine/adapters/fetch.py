@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hotseat_engine.adapters.options import CONFIG_FILE, bad_adapter, read_options
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.placeholders import is_present
 from hotseat_engine.loading.prepare import fetch_remote
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.download import FetchJob, FileFilter
@@ -50,7 +51,7 @@ def fetch_adapter(adapter: AdapterSettings, commit: str | None, job: FetchJob) -
 
 def weights_file(folder: Path, allow_pickle: bool) -> Path:
     for name in (_SAFETENSORS, _PICKLE) if allow_pickle else (_SAFETENSORS,):
-        if (folder / name).exists():
+        if is_present(folder / name, "BadAdapter"):
             return folder / name
     other = f"and no {_PICKLE}" if allow_pickle else f"and a pickled {_PICKLE} is read only with model.allowPickle"
     raise bad_adapter(f"It has no {_SAFETENSORS}, {other}.")
@@ -63,7 +64,7 @@ def _local_adapter_folder(source: str) -> Path | None:
             return None
         if not folder.exists():
             raise ModelError("ModelNotFound", f"The folder {folder} does not exist.")
-        if not (folder / CONFIG_FILE).exists():
+        if not is_present(folder / CONFIG_FILE, "BadAdapter"):
             raise ModelError("ModelNotFound", f"{folder} is not a folder that holds an {CONFIG_FILE}.")
     except PermissionError:
         raise ModelError("AccessDenied", f"The server's user may not read the folder {source}.") from None

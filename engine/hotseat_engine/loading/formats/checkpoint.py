@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.loading.placeholders import is_present
 from hotseat_engine.spec.config import Dtype
 
 FLOAT_DTYPES: Mapping[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -66,6 +67,7 @@ class Checkpoint(ABC):
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    is_present(path, "BadConfig")
     try:
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.formats.checkpoint import StoredTensor
+from hotseat_engine.loading.placeholders import is_present
 
 _DTYPES: Mapping[str, torch.dtype] = {
     "F32": torch.float32,
@@ -44,10 +45,9 @@ def without_mapping() -> Iterator[None]:
 
 def read_tensors(path: Path) -> list[StoredTensor]:
     try:
-        with path.open("rb") as raw:
-            start = raw.read(32)
-        if start.startswith(b"version https://git-lfs"):
-            raise ModelError("BadWeights", f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        is_present(path, "BadWeights")
+        # Python says why a file cannot be opened, where the libraries may give a wrong cause.
+        path.open("rb").close()
         return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
     except OSError as error:
         raise ModelError("BadWeights", f"The weights file {path} cannot be read: {error.strerror or error}.") from None

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.loading.placeholders import is_present
 from hotseat_engine.loading.sources.disk import disk_error
 from hotseat_engine.loading.sources.refusals import quote
 from hotseat_spec.assignment import PVC_MOUNT_FOLDER, split_pvc_source
@@ -86,8 +87,10 @@ def check_folder(folder: Path, has_model: bool = True) -> None:
         if not folder.is_dir():
             held = "config.json" if has_model else "it"
             raise ModelError("ModelNotFound", f"{folder} is a file. Give the folder that holds {held}.")
-        if not (folder / "config.json").exists() and has_model:
+        if has_model and not is_present(folder / "config.json", "BadConfig"):
             advice = ADAPTER_ADVICE if (folder / "adapter_config.json").exists() else "Give the folder that has one."
+            if snapshot := next(folder.glob("snapshots/*"), None):
+                advice = f"It is a model's folder in a Hugging Face cache, so give a snapshot, such as {snapshot}."
             raise ModelError("ModelNotFound", f"The folder {folder} holds no model: it has no config.json. {advice}")
     except PermissionError:
         raise ModelError("AccessDenied", f"The server's user may not read the model folder {folder}.") from None
