@@ -12,6 +12,8 @@ from hotseat_engine.spec.config import Pooling
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from tests.support.models import change_weights, prepared, refusal, write_pooling, write_tiny
 
+TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}
+
 
 @pytest.fixture
 def folder(tiny, tmp_path):
@@ -48,6 +50,39 @@ def test_what_would_give_other_vectors_is_refused(folder):
     assert "default_prompt_name" in refusal(folder)
     (folder / "1_Pooling/config.json").unlink()
     assert "1_Pooling/config.json cannot be read" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 16}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "model_type SparseEncoder"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
+        ("sentence_bert_config.json", {"config_args": {"is_causal": False}}, "is_causal"),
+        ("sentence_bert_config.json", {"processor_kwargs": {"add_eos_token": True}}, "add_eos_token"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+        ("sentence_bert_config.json", {"modality_config": {"text": TEXT, "message": TEXT}}, "modality_config"),
+        ("1_Pooling/config.json", {"pooling_mode": "mean", "layer": -2}, "pooling option layer"),
+        ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
+    ],
+)
+def test_saved_options_that_change_the_vectors_are_refused_by_name(folder, name, fields, expected):
+    (write_pooling(folder, {}, "Normalize") / "2_Normalize").mkdir()
+    (folder / name).write_text(json.dumps(fields))
+    assert expected in refusal(folder)
+
+
+def test_the_model_must_be_in_the_folder_itself(folder):
+    modules = write_pooling(folder, {}) / "modules.json"
+    modules.write_text(modules.read_text().replace('"path": ""', '"path": "0_Transformer"'))
+    assert "inner folder 0_Transformer" in refusal(folder)
+
+
+def test_the_usual_options_are_taken(folder):
+    usual = {"transformer_task": "feature-extraction", "modality_config": {"text": TEXT}, "query_expansion": None}
+    loader = {"tokenizer_args": {"model_max_length": 50}, "model_args": {"torch_dtype": "float16"}}
+    (write_pooling(folder, {}) / "sentence_bert_config.json").write_text(json.dumps(usual | loader))
+    assert prepared(folder).plan.max_model_len == 50
 
 
 def test_a_bare_roberta_takes_the_mean_and_its_positions_start_after_the_padding(tmp_path):
