@@ -28,6 +28,9 @@ _FIRST_CANDIDATES = 128
 # `_fast_topk` folds a row of logits into a matrix with this many rows.
 _FOLDS = 32
 
+Runs = Sequence[tuple[int, int]]
+"""The start and the stop of each run of token ids."""
+
 
 @dataclass(frozen=True, slots=True)
 class Draw:
@@ -45,8 +48,14 @@ class Draw:
         return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-    """One sample for each float32 row, or None if the row has NaN or no finite maximum, or its chain failed."""
+def sample(logits: Tensor, draws: Sequence[Draw], never_sampled: Runs = ()) -> list[Sample | None]:
+    """One sample for each float32 row, or None if the row has NaN or no finite maximum, or its chain failed.
+
+    It overwrites the logits that are `never_sampled`. Those still count in logprobs, which are the model's own.
+    """
+    wanted = (row for row, draw in enumerate(draws) if draw.params.logprobs is not None)
+    logprobs = {row: exclude(finite_logprobs(logits[row]), never_sampled) for row in wanted}
+    exclude(logits, never_sampled)
     groups: defaultdict[tuple[Callable[[Tensor, Sequence[Draw]], Tensor], int], list[int]] = defaultdict(list)
     for row, (draw, peak) in enumerate(zip(draws, logits.amax(-1).tolist(), strict=True)):
         if math.isfinite(peak):
@@ -60,7 +69,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
         for row, token in zip(rows, tokens.flatten().tolist(), strict=True):
             count = draws[row].params.logprobs
             if token != NO_TOKEN:
-                samples[row] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
+                samples[row] = Sample(token) if count is None else _with_logprobs(logprobs[row], token, count)
     return samples
 
 
@@ -89,6 +98,18 @@ def chained_pick(logits: NDArray[np.float32], draw: Draw) -> int:
 def finite_logprobs(logits: Tensor) -> Tensor:
     # JSON has no minus infinity.
     return logits.log_softmax(-1).clamp_(min=-9999.0)
+
+
+def exclude(logits: Tensor, runs: Runs) -> Tensor:
+    """Sets these tokens to minus infinity in every row, in place."""
+    for start, stop in runs:
+        logits[..., start:stop].fill_(-math.inf)
+    return logits
+
+
+def top_logprobs(tokens: Sequence[int], logprobs: Sequence[float]) -> list[tuple[int, float]]:
+    """Without excluded tokens, since a beam search continues with any that is listed."""
+    return [(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True) if logprob != -math.inf]
 
 
 def _method(draw: Draw, vocab_size: int) -> Callable[[Tensor, Sequence[Draw]], Tensor]:
@@ -170,7 +191,6 @@ def _column(values: Sequence[float], like: Tensor, dtype: torch.dtype = torch.fl
     return torch.tensor(values, dtype=dtype, device=like.device).unsqueeze(1)
 
 
-def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
-    logprobs = finite_logprobs(logits)
+def _with_logprobs(logprobs: Tensor, token: int, count: int) -> Sample:
     values, tokens = logprobs.topk(min(count, len(logprobs)))
-    return Sample(token, float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
+    return Sample(token, float(logprobs[token]), top_logprobs(tokens.tolist(), values.tolist()))

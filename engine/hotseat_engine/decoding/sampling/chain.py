@@ -98,7 +98,11 @@ class Chain:
 
     def candidates(self, logits: NDArray[np.float32], coin: float) -> Candidates:
         """Applies the bans and the samplers, and returns what is left to draw from. The best logit must be finite."""
-        tokens = np.flatnonzero(logits > -np.inf if self.allowed is None else self.allowed)
+        possible = logits > -np.inf
+        # A grammar that allows only impossible tokens is obeyed all the same.
+        if self.allowed is not None:
+            possible = both if (both := possible & self.allowed).any() else self.allowed
+        tokens = np.flatnonzero(possible)
         candidates = Candidates(tokens, logits[tokens].astype(np.float64).clip(min=-1e30))
         candidates.add(self._biased, self._biases)
         if (permitted := self._permitted(len(logits))) is not None:

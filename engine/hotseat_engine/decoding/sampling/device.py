@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hotseat_engine.api.params import GREEDY_BELOW
 from hotseat_engine.api.request import Sample
-from hotseat_engine.decoding.sampling.batch import Draw, chained_pick, finite_logprobs
+from hotseat_engine.decoding.sampling.batch import Draw, Runs, chained_pick, exclude, finite_logprobs, top_logprobs
 from hotseat_engine.decoding.sampling.samplers import Changes
 from hotseat_engine.execution.transfer import Download, upload
 from hotseat_kernels.interface import Kernels
@@ -24,15 +24,16 @@ class DevicePicks:
     That includes the whole row of a request whose samplers the device lacks, which the host then picks from.
     """
 
-    def __init__(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, kernels: Kernels, logits: Tensor, draws: Sequence[Draw], never_sampled: Runs = ()) -> None:
         """Overwrites the logits."""
-        self._draws, self._device = draws, logits.device
+        self._draws, self._device, self._never_sampled = draws, logits.device, never_sampled
         self._host_rows = [row for row, draw in enumerate(draws) if draw.chain is not None and draw.chain.needs_host]
         self._logprob_rows = [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]
         wanted = [logits.index_select(0, self._upload(self._host_rows))] if self._host_rows else []
         if self._logprob_rows:
             logprob_rows = self._upload(self._logprob_rows)
-            logprobs = finite_logprobs(logits.index_select(0, logprob_rows))
+            logprobs = exclude(finite_logprobs(logits.index_select(0, logprob_rows)), never_sampled)
+        exclude(logits, never_sampled)
         self._apply_chains(logits)
         self.tokens = kernels.sample(logits, upload(np.array([*map(_settings, draws)], np.float32), self._device))
         if self._logprob_rows:
@@ -48,11 +49,12 @@ class DevicePicks:
         own_logprobs = {}
         for row, logits in zip(self._host_rows, rest.pop(0) if self._host_rows else (), strict=True):
             if tokens[row] != NO_TOKEN:
-                tokens[row] = chained_pick(logits, self._draws[row])
-                own_logprobs[row] = float(finite_logprobs(torch.from_numpy(logits))[tokens[row]])
+                logprobs = finite_logprobs(shared := torch.from_numpy(logits))
+                tokens[row] = chained_pick(exclude(shared, self._never_sampled).numpy(), self._draws[row])
+                own_logprobs[row] = float(logprobs[tokens[row]])
         samples = [None if token == NO_TOKEN else Sample(token) for token in tokens]
         for row, (own,), values, best in zip(self._logprob_rows, *(each.tolist() for each in rest), strict=False):
-            top = list(zip(best, values, strict=True))[: self._draws[row].params.logprobs]
+            top = top_logprobs(best, values)[: self._draws[row].params.logprobs]
             samples[row] = samples[row] and Sample(tokens[row], own_logprobs.get(row, own), top)
         return samples
 
