@@ -11,7 +11,7 @@ COMMIT = "c0ffee" + "0" * 34
 
 class FaultyHub:
     def __init__(self, folder):
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         self.commit = COMMIT
         self.claimed_sizes = {}
         self.refusal = None
@@ -63,7 +63,7 @@ class FaultyHub:
             self.tokens.add(request.headers["Authorization"])
             self.requests.append(request)
         path = request.path.partition("?")[0]
-        name, body, status, headers = path.rpartition("/")[2], b"", 200, {"X-Repo-Commit": self.commit}
+        name, body, status, headers = path.split("/", 5)[-1], b"", 200, {"X-Repo-Commit": self.commit}
         if self.refusal:
             status, headers = self.refusal[0], {"X-Error-Code": self.refusal[1]}
         elif "org/tiny" in path and (answer := self.interfere(request)):

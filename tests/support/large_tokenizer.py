@@ -17,6 +17,7 @@ def write_with_large_tokenizer(folder: Path, vocab_size=VOCAB_SIZE, **options):
     definition = json.loads((folder / "tokenizer.json").read_text())
     vocab, merges, rng = definition["model"]["vocab"], definition["model"]["merges"], random.Random(0)
     vocab["<eos>"] = EOS
+    del definition["added_tokens"][1:]
     pieces = [*string.ascii_letters, "Ġ"]
     while len(vocab) < vocab_size:
         left, right = (pieces[int(len(pieces) * rng.random() ** 5)] for _ in range(2))

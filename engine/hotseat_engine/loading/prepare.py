@@ -39,8 +39,12 @@ def prepare(
     """
 
     def check(folder: Path) -> None:
-        # A model that does not fit even in 16 bits is not worth downloading.
-        plan_for(config_for(folder, model, engine), "float16", model, engine, machine)
+        config = config_for(folder, model, engine)
+        # A model that does not fit even in 16 bits is not worth downloading, and neither is one with a bad tokenizer.
+        plan_for(config, "float16", model, engine, machine)
+        if not wanted.is_complete(folder):
+            read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
+            generation_config.eos_tokens(open_checkpoint(folder))
 
     # A mistake in either source is found before the other is downloaded.
     for source in filter(None, (model.source, model.tokenizer)):
@@ -73,8 +77,8 @@ def _read(
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
         logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
-    tokenizer, eos = read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
-    eos |= generation_config.eos_tokens(checkpoint)
+    tokenizer, _, eos = read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
+    eos = frozenset(token for token in eos | generation_config.eos_tokens(checkpoint) if 0 <= token < config.vocab_size)
     return Prepared(
         folder=str(folder),
         commit=commit,
@@ -83,7 +87,7 @@ def _read(
         engine_files=files.read_by_engine(config.native),
         config=config,
         tokenizer=tokenizer,
-        eos_tokens=frozenset(token for token in eos if 0 <= token < config.vocab_size),
+        eos_tokens=eos,
         plan=plan,
         sampling_defaults=generation_config.sampling_defaults(checkpoint),
         bad_words=generation_config.bad_words(checkpoint, config.vocab_size),

@@ -1,51 +1,114 @@
-"""Has `transformers` load a checkpoint's tokenizer and chat template, and makes plain data of them."""
+"""Reads a checkpoint's tokenizer and chat templates, and makes plain data of them.
 
+A tokenizer.json is used as it is. `transformers` would rebuild it from the defaults of a class, which gives other ids.
+"""
+
+import inspect
 import os
 from pathlib import Path
+from typing import Any
 
-from tokenizers import normalizers
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, normalizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
 from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
+from hotseat_engine.loading import tiktoken_files, tokenizer_options
+from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
 from hotseat_engine.spec.config import Pooling
-from hotseat_engine.tokenization.tokenizer import TokenizerData
+from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES, TokenizerData
 from hotseat_spec.settings import NO_CHAT_TEMPLATE, ModelSettings
 
 
 def read_tokenizer(
     checkpoint: Checkpoint, model: ModelSettings, pooling: Pooling | None
-) -> tuple[TokenizerData, frozenset[int]]:
-    """The tokenizer, and its own EOS token if it has one."""
-    folder, has_code = checkpoint.tokenizer_folder(), False
+) -> tuple[TokenizerData, frozenset[int], frozenset[int]]:
+    """The tokenizer, the ids of all its tokens, and its own EOS token if it has one."""
+    folder = checkpoint.tokenizer_folder()
     try:
-        has_code = "auto_map" in checkpoint.settings("tokenizer_config.json")
-        # trust_remote_code is passed on only if the tokenizer needs it, since it would import the model's code too.
-        runs_code = model.trust_remote_code and has_code
-        loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=runs_code)
-        backend = loaded.backend_tokenizer
+        settings = tokenizer_options.read_settings(checkpoint)
+        templates = {} if model.chat_template or pooling else _own_templates(checkpoint, settings)
+        backend, special = _read_pipeline(checkpoint, settings, model.trust_remote_code)
+        tokenizer_options.add_tokens(backend, settings, special, templates.values())
+        tokenizer_options.apply_options(backend, settings, special)
+    except ModelError:
+        raise
     except Exception as error:  # tokenizers raises bare exceptions
-        if has_code and not model.trust_remote_code:
-            problem = f"The tokenizer in {folder} is Python code. If you trust it, set model.trustRemoteCode."
-            raise UntrustedCodeError("BadTokenizer", problem) from None
-        raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {one_line(error)}.") from None
-    # A tokenizer saved after training may still cut or pad every text.
-    backend.no_truncation()
-    backend.no_padding()
+        cause = f"the field {error} is missing" if isinstance(error, KeyError) else one_line(error)
+        raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {cause}.") from None
     if pooling and pooling.lower_case:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     if pooling:
         # A text that starts by spelling the BOS token is given no special tokens, so it would lose its closing one too.
         special.pop("bos_token", None)
-    own = loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
-    data = TokenizerData(
-        backend.to_str(),
-        _read_template(model.chat_template) if model.chat_template else None if pooling else own.get("default"),
-        special,
-        None if model.chat_template else own.get("tool_use"),
-    )
-    return data, frozenset(() if loaded.eos_token_id is None else (loaded.eos_token_id,))
+    template = _read_template(model.chat_template) if model.chat_template else templates.get("default")
+    eos = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
+    data = TokenizerData(backend.to_str(), template, special, templates.get("tool_use"))
+    return data, frozenset(backend.get_vocab().values()), frozenset(() if eos is None else (eos,))
+
+
+def _read_pipeline(checkpoint: Checkpoint, settings: Fields, trusts_code: bool) -> tuple[Tokenizer, dict[str, str]]:
+    """The pipeline, and its special tokens by their names."""
+    file = checkpoint.path / next(filter(checkpoint.has_file, VOCABULARY_FILES))
+    named, code = tokenizer_options.named_tokens(settings), settings.get("auto_map")
+    is_kimi = tiktoken_files.KIMI_CLASS in str(code)
+    if code and trusts_code and not is_kimi and file.name != "tiktoken.model":
+        return _from_transformers(AutoTokenizer, checkpoint, trust_remote_code=True)
+    if file.name == "tokenizer.json":
+        if settings.get("fix_mistral_regex"):
+            # This class keeps the file's pipeline, and has the pattern that replaces a wrong one of Mistral's.
+            return _from_transformers(PreTrainedTokenizerFast, checkpoint)
+        backend = Tokenizer.from_file(str(file))
+        return backend, _tokens_of_class(checkpoint, backend, settings) | named
+    if file.name == "tekken.json":
+        return tiktoken_files.read_tekken(file), tiktoken_files.TEKKEN_SPECIAL_TOKENS | named
+    if file.name == "tiktoken.model":
+        if is_kimi:
+            return tiktoken_files.read_kimi(file, tokenizer_options.declared_tokens(settings)), named
+        advice = "Set model.tokenizer to a source that has it as a tokenizer.json."
+        raise ModelError("BadTokenizer", f"{file} does not say how to split a text, and is not Kimi's. {advice}")
+    if file.name == "vocab.json" and not code and not any(map(checkpoint.has_file, ("merges.txt", "vocab.txt"))):
+        raise ValueError("it has a vocab.json, but no merges.txt")
+    try:
+        return _from_transformers(AutoTokenizer, checkpoint, trust_remote_code=False)
+    except Exception:
+        if code:
+            problem = f"The tokenizer in {checkpoint.path} is Python code. If you trust it, set model.trustRemoteCode."
+            raise UntrustedCodeError("BadTokenizer", problem) from None
+        raise
+
+
+def _from_transformers(maker: Any, checkpoint: Checkpoint, **options: bool) -> tuple[Tokenizer, dict[str, str]]:
+    loaded = maker.from_pretrained(checkpoint.path, local_files_only=True, **options)
+    return loaded.backend_tokenizer, tokenizer_options.named_tokens(loaded.special_tokens_map)
+
+
+def _tokens_of_class(checkpoint: Checkpoint, backend: Tokenizer, settings: Fields) -> dict[str, str]:
+    """Older tokenizers, such as GPT-2's, leave their special tokens to the defaults of a class of `transformers`."""
+    name = settings.get("tokenizer_class")
+    name = name or TOKENIZER_MAPPING_NAMES.get(checkpoint.settings("config.json").get("model_type", ""))
+    maker = name and tokenizer_class_from_name(name.removesuffix("Fast"))
+    parameters = inspect.signature(maker.__init__).parameters.values() if maker else ()
+    defaults = {each.name: each.default for each in parameters if each.name not in settings}
+    named = tokenizer_options.named_tokens(defaults)
+    return {name: token for name, token in named.items() if backend.token_to_id(token) is not None}
+
+
+def _own_templates(checkpoint: Checkpoint, settings: Fields) -> dict[str, str]:
+    """By their names. A file of Jinja wins over the settings, and those over a multimodal processor's file."""
+    names = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
+    files = [*names.items(), ("default", "chat_template.jinja")]
+    read = {name: (checkpoint.path / file).read_text("utf-8-sig") for name, file in files if checkpoint.has_file(file)}
+    if "default" in read:
+        return read
+    given = settings.get("chat_template") or checkpoint.settings("chat_template.json").get("chat_template") or {}
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    templates = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(template, str) for template in templates.values()):
+        raise ValueError("its chat_template is not a text")
+    return templates | read
 
 
 def template_file(setting: str | None) -> Path | None:

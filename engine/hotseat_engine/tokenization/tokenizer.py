@@ -1,7 +1,7 @@
 """Text and chat messages to tokens, with no torch.
 
-`transformers` decides what a checkpoint's tokenizer is, once, while the model is prepared. It is slow to import and
-brings torch with it, so every other process gets the result as a TokenizerData.
+A checkpoint's tokenizer is read once, while the model is prepared. That may take `transformers`, which is slow to
+import and brings torch with it, so every other process gets the result as a TokenizerData.
 """
 
 import bisect
@@ -19,7 +19,11 @@ from msgspec import Struct
 
 from hotseat_engine.api.errors import ChatTemplateError, RequestError, one_line
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
+    *("tekken.json", "tiktoken.model"),
+)
+"""The first that a checkpoint has is its tokenizer."""
 
 
 class TokenizerData(Struct, frozen=True):
@@ -151,8 +155,8 @@ class Tokenizer:
         piece = self.backend.id_to_token(token) or ""
         if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(match[1])
-        if all(character in _BYTE_OF for character in piece):
-            return bytes(_BYTE_OF[character] for character in piece)
+        if all(character in BYTE_OF for character in piece):
+            return bytes(BYTE_OF[character] for character in piece)
         return str(once).encode()
 
 
@@ -195,4 +199,4 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(others)}
 
 
-_BYTE_OF: Mapping[str, int] = _byte_level_alphabet()
+BYTE_OF: Mapping[str, int] = _byte_level_alphabet()

@@ -8,11 +8,18 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.checkpoint import Checkpoint, StoredTensor, read_json
 from hotseat_engine.loading.formats.names import standard_name
 from hotseat_engine.loading.formats.tensor_files import read_tensors
+from hotseat_engine.loading.placeholders import is_present
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
 # Each is the name of a single file, and that of the index of several.
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+TOKENIZER_SETTINGS = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+    *("additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
+)
+_TOKENIZER_FILES = (*VOCABULARY_FILES, *TOKENIZER_SETTINGS)
 
 
 class HuggingFaceFolder(Checkpoint):
@@ -23,6 +30,9 @@ class HuggingFaceFolder(Checkpoint):
     def config(self) -> dict[str, Any]:
         return read_json(self.config_file)
 
+    def has_file(self, name: str) -> bool:
+        return is_present(self.path / name, "BadTokenizer" if name in _TOKENIZER_FILES else "BadConfig")
+
     def tokenizer_folder(self) -> Path:
         # With none of these files, transformers makes up a tokenizer that has no words.
         if not any(map(self.has_file, VOCABULARY_FILES)):
@@ -31,7 +41,11 @@ class HuggingFaceFolder(Checkpoint):
         return self.path
 
     def weight_files(self, allow_pickle: bool) -> list[Path]:
-        present = set(filter(self.has_file, SAFETENSORS + PICKLES))
+        present = {name for name in SAFETENSORS + PICKLES if (self.path / name).exists()}
+        # A broken link is the cause only if no other copy of the weights can be used.
+        if present.isdisjoint(usable := SAFETENSORS + PICKLES if allow_pickle else SAFETENSORS):
+            for name in usable:
+                is_present(self.path / name, "BadWeights")
         return [self.path / name for name in weight_file_names(self.path, present, self.path, allow_pickle)]
 
     def tensors(self, allow_pickle: bool) -> list[tuple[str, StoredTensor]]:
@@ -53,6 +67,7 @@ def weight_file_names(source: object, present: Container[str], folder: Path, all
 
 
 def _shard_names(index: Path) -> list[str]:
+    is_present(index, "BadWeights")
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise ModelError("BadWeights", f"{index} has no weight_map from tensors to files.")

@@ -10,17 +10,20 @@ from pathlib import Path
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading import pooling
 from hotseat_engine.loading.formats import quantization
-from hotseat_engine.loading.formats.huggingface import PICKLES, SAFETENSORS, HuggingFaceFolder, weight_file_names
+from hotseat_engine.loading.formats.huggingface import (
+    PICKLES,
+    SAFETENSORS,
+    TOKENIZER_SETTINGS,
+    HuggingFaceFolder,
+    weight_file_names,
+)
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.partial import FileDownload
 from hotseat_engine.loading.sources.transfer import Transfer
 from hotseat_engine.spec.prepared import OnProgress, no_progress
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
-_TOKENIZER_SETTINGS = (
-    *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("merges.txt", "chat_template.jinja"),
-)
+_TOKENIZER_SETTINGS = ("config.json", *TOKENIZER_SETTINGS)
 _MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.SETTINGS_FILES, *quantization.SETTINGS_FILES)
 
 
@@ -36,7 +39,9 @@ class FileFilter:
     @property
     def marker_files(self) -> tuple[str, ...]:
         """A source that has none of these files is not of this kind."""
-        return ("config.json",) if self.weights else ("tokenizer_config.json", "config.json", "tokenizer.json")
+        if self.weights:
+            return ("config.json",)
+        return ("tokenizer_config.json", "config.json", "tokenizer.json", "tekken.json")
 
     @property
     def kind(self) -> str:
@@ -47,14 +52,13 @@ class FileFilter:
         """Metadata is fetched first, so that it can be checked before the payload, which is usually the weights."""
         if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):
             return True
-        is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_Pooling/config\.json", name) is not None
+        is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_(Pooling|Normalize)/config\.json", name) is not None
         return self.weights and (is_setting or name in VOCABULARY_FILES or (self.pickles and name == PICKLES[1]))
 
     def small_files(self, folder: Path) -> list[Path]:
         """All but the weights that may be read from the folder, whether it has them or not."""
         names = [*_TOKENIZER_SETTINGS, *VOCABULARY_FILES, *(_MODEL_SETTINGS if self.weights else ())]
-        found = [*folder.glob("additional_chat_templates/*.jinja"), *(folder.glob("*.py") if self.code else ())]
-        return [folder / name for name in names] + found
+        return [*(folder / name for name in names), *(folder.glob("*.py") if self.code else ())]
 
     def may_be_payload(self, name: str) -> bool:
         if not self.weights:

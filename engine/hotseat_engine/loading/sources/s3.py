@@ -8,6 +8,7 @@ import glob
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,11 @@ from hotseat_engine.loading.sources.transfer import Advance, Transfer
 logger = logging.getLogger(__name__)
 
 _FILES = "files"
+_INNER_FOLDERS = ("_Pooling/", "_Normalize/", "additional_chat_templates/")
+# An earlier release did not read these files, and left them out of the fingerprints that revisions are pinned to.
+_LATER_FILES = re.compile(
+    r"chat_template\.json|tekken\.json|tiktoken\.model|(additional_chat_templates|\d+_Normalize)/.*"
+)
 # S3 limits the speed of each connection, so a file comes in pieces.
 _PIECE_BYTES = 16 << 20
 _THREADS = 16
@@ -89,7 +95,7 @@ class _RemoteFolder:
         self.transfer = Transfer(functools.partial(explain, source, disk, limit), job.report)
         self._client = self.transfer.call(lambda _: boto3.Session().client("s3", config=_CONFIG))
         self.listed = self._list(self._prefix)
-        """The ETag and size of each file in the folder, and in that of an embedding model's pooling."""
+        """The ETag and size of each file in the folder, and in the inner folders that have settings."""
         self.fingerprint = _fingerprint(source, self.listed, job.wanted)
 
     def stream(self, name: str, span: range, advance: Advance) -> Iterator[bytes]:
@@ -117,7 +123,7 @@ class _RemoteFolder:
             for item in page.get("Contents", ()):
                 files[item["Key"].removeprefix(self._prefix)] = (item["ETag"].strip('"'), item["Size"])
             for inner in (each["Prefix"] for each in page.get("CommonPrefixes", ())):
-                if inner.endswith("_Pooling/"):
+                if inner.endswith(_INNER_FOLDERS):
                     files |= self._list(inner)
         return files
 
@@ -133,10 +139,12 @@ def _fingerprint(source: str, listed: dict[str, tuple[str, int]], wanted: FileFi
 
 def _download(remote: _RemoteFolder, pinned: str | None, job: FetchJob) -> tuple[Path, str]:
     source, cache = remote.source, job.cache
-    if pinned and remote.fingerprint != pinned:
+    commit = pinned or remote.fingerprint
+    earlier = {name: facts for name, facts in remote.listed.items() if not _LATER_FILES.fullmatch(name)}
+    if commit != remote.fingerprint and commit != _fingerprint(source, earlier, job.wanted):
         advice = "Change rollout.nonce to move every replica to the new ones."
         raise ModelError("ModelNotFound", f"The files at {source} have changed since this revision began. {advice}")
-    entry = cache.hold(source, remote.fingerprint, job.report)
+    entry = cache.hold(source, commit, job.report)
 
     def plan(name: str) -> FileDownload:
         part, file = entry / "parts" / name, entry / _FILES / name
@@ -157,4 +165,4 @@ def _download(remote: _RemoteFolder, pinned: str | None, job: FetchJob) -> tuple
         lock=lambda: cache.downloading(entry, job.report),
     )
     download(RemoteFiles(source, remote.listed, plan, remote.transfer, _THREADS), destination, job)
-    return destination.folder, remote.fingerprint
+    return destination.folder, commit
