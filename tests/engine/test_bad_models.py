@@ -10,9 +10,11 @@ from safetensors.torch import load_file
 from hotseat_engine import LLM, ModelError
 from hotseat_engine.loading.machine import find_machine
 from hotseat_engine.loading.sources.locate import model_name
-from tests.support.models import change_config, change_weights, check_tiny, refusal, write_tiny
+from tests.support.adapters import write_lora
+from tests.support.models import change_config, change_weights, check_tiny, prepared, refusal, write_pooling, write_tiny
 
 WEIGHTS = "model.safetensors"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
 @pytest.fixture
@@ -40,13 +42,14 @@ def test_a_model_is_named_after_its_folder_or_hub_id(folder, monkeypatch):
     ("name", "content", "expected"),
     [
         *((WEIGHTS, slice(size), "BadWeights: The weights file .* is truncated or corrupt") for size in (0, 100, -1)),
-        (WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         (WEIGHTS, None, "has no model.safetensors"),
         ("config.json", slice(50), "BadConfig: .*config.json cannot be read"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("generation_config.json", b'{"eos_token_id": "x"}', "eos_token_id in .* must be"),
         ("tokenizer.json", slice(50), "BadTokenizer: The tokenizer in .* cannot be loaded"),
         ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer_config.json", b"", "tokenizer_config.json is empty"),
+        ("generation_config.json", b'{"suppress_tokens": 5}', "suppress_tokens in .* must be"),
     ],
 )
 def test_damaged_files(folder, name, content, expected):
@@ -55,6 +58,46 @@ def test_damaged_files(folder, name, content, expected):
     if content is not None:
         (folder / name).write_bytes(whole[content] if isinstance(content, slice) else content)
     assert re.search(expected, refusal(folder))
+
+
+@pytest.mark.parametrize("embeds", [False, True])
+def test_each_file_that_a_clone_or_a_copy_left_unfinished_is_named(tmp_path, embeds):
+    folder = write_tiny(tmp_path / "model", shard_size="100KB")
+    if embeds:
+        (write_pooling(folder, {}) / "chat_template.jinja").unlink()
+        for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+            (folder / name).write_text("{}")
+    for file in [path for path in folder.rglob("*") if path.is_file()]:
+        kept = file.rename(tmp_path / "kept")
+        file.write_bytes(LFS_POINTER)
+        assert f"{file} is a Git LFS pointer" in refusal(folder)
+        file.unlink()
+        file.symlink_to("../../blobs/1234")
+        assert f"{file} is a link to ../../blobs/1234, which does not exist" in refusal(folder)
+        kept.replace(file)
+    for unread in ("tokenizer.model", "pytorch_model.bin", "consolidated.safetensors"):
+        (folder / unread).write_bytes(LFS_POINTER)
+    assert prepared(folder).config.family == "llama"
+    (tmp_path / "snapshots/c0ffee").mkdir(parents=True)
+    assert f"give a snapshot, such as {tmp_path}/snapshots/c0ffee" in refusal(tmp_path)
+
+
+def test_a_broken_link_is_named_rather_than_a_pickle_that_is_not_allowed(folder):
+    (folder / WEIGHTS).rename(folder / "pytorch_model.bin")
+    (folder / WEIGHTS).symlink_to("gone")
+    assert f"{WEIGHTS} is a link to gone" in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapters_unfinished_files_are_named_too(tiny, tmp_path, name):
+    llm, file = LLM(tiny, device="cpu"), write_lora(tmp_path / "lora", tiny) / name
+    file.write_bytes(LFS_POINTER)
+    with pytest.raises(ModelError, match=f"{name} is a Git LFS pointer"):
+        llm.load_adapter("a", file.parent)
+    file.unlink()
+    file.symlink_to("gone")
+    with pytest.raises(ModelError, match=f"{name} is a link to gone"):
+        llm.load_adapter("a", file.parent)
 
 
 @pytest.mark.parametrize(

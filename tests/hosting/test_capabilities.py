@@ -9,6 +9,7 @@ from hotseat_server.hosting.scheduler import ModelScheduler
 from tests.support.fake_engine import FakeLoader, FakeServer, assignment_for
 
 CHAT, PLAIN, BROKEN, FAILING = "org/chat", "org/plain", "org/broken", "org/failing"
+BEAMS = "org/beams"
 
 
 class Loader(FakeLoader):
@@ -16,6 +17,7 @@ class Loader(FakeLoader):
         prepared, source = await super().prepare(revision, fetch, on_progress), revision.model.source
         template, fault = None if source == PLAIN else "a", "It is broken." if source == BROKEN else None
         prepared.tokenizer = replace(prepared.tokenizer, chat_template=template, template_fault=fault)
+        prepared.unsupported_defaults = ("num_beams",) if source == BEAMS else ()
         return prepared
 
 
@@ -36,7 +38,7 @@ def server(loop):
     return server
 
 
-def settle(loop, server, source, fallback=None, capabilities=(), **spec):
+def settle(loop, server, /, source, fallback=None, capabilities=(), **spec):
     """Why the revision failed, and the reasons of all events so far."""
     fields = {"fallback": fallback and assignment_for(fallback).wanted, "capabilities": capabilities}
     failure = loop.run(server.supervisor.settle(assignment_for(source, **spec).model_copy(update=fields)))
@@ -75,6 +77,14 @@ def test_a_new_pod_compares_with_what_the_operator_says(loop, server, source, ca
 
 def test_a_template_that_the_owner_set_must_work_from_the_start(loop, server):
     assert settle(loop, server, BROKEN, model={"chatTemplate": "{{ a }}"}) == ("BadTokenizer", [])
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [({}, "UnsupportedModel"), ({"server": {"generationConfig": "none"}}, None), ({"fallback": BEAMS}, None)],
+)
+def test_a_default_that_cannot_be_honoured_fails_a_new_revision_that_wants_the_defaults(loop, server, given, reason):
+    assert settle(loop, server, BEAMS, **given) == (reason, [])
 
 
 def test_a_rollback_loses_nothing(loop, server):

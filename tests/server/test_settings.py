@@ -53,7 +53,8 @@ HISTOGRAMS = [
 def small(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("settings")
     model, path = shutil.copytree(tiny, folder / "model"), folder / "chat.yaml"
-    (model / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 9}')
+    rules = {"stop_strings": ["QR"], "bad_words_ids": [[ord("Q"), ord("Q")]]}
+    (model / "generation_config.json").write_text(json.dumps({"top_k": 1, "max_new_tokens": 9} | rules))
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"bad_words_ids": [[97], [98, 98]]}))
     path.write_text(manifest(model))
@@ -88,6 +89,17 @@ def test_defaults_come_from_the_request_the_server_and_the_model_in_that_order(s
     assert (texts(), texts(top_k=1)) == ((4, 12), (1, 12))
     small.configure(generationConfig="none")
     assert texts() == (4, 16)
+
+
+def test_the_models_own_stop_strings_and_bad_words_are_defaults(small):
+    def text(**fields):
+        biases = {ord("Q"): 100, ord("R"): 60}
+        return small.complete(temperature=0, max_tokens=4, logit_bias=biases, **fields).json()["choices"][0]["text"]
+
+    small.configure(generationConfig="auto")
+    assert (text(), text(stop="never")) == ("", "QRQR")
+    small.configure(generationConfig="none")
+    assert text() == "QQQQ"
 
 
 def test_the_models_own_bad_words_replace_the_brackets(small):

@@ -35,6 +35,7 @@ from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.api.request import Delta, Stats
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.spec.plan import Machine, Plan, make_room_for_adapters
+from hotseat_engine.spec.prepared import Prepared
 from hotseat_engine.tokenization.tokenizer import TokenizerData
 from hotseat_server.hosting.follow import assignment_of
 from hotseat_server.hosting.host import Host
@@ -113,6 +114,8 @@ class FakePrepared:
     files_version: int
     config = SimpleNamespace(pooling=None)
     tokenizer: TokenizerData = _TOKENIZER
+    unsupported_defaults: tuple[str, ...] = ()
+    check_sampling_defaults = Prepared.check_sampling_defaults
 
     def check(self, prompt, params, soft_tokens=0):
         pass

@@ -173,10 +173,10 @@ class Engine:
                 requests.append((generation, drafts := chunk.drafts))
                 draws += generation.draws(drafts)
         if draws and self.prepared.plan.async_scheduling:
-            picks = DevicePicks(self._executor.kernels, logits, draws)
+            picks = DevicePicks(self._executor.kernels, logits, draws, self.prepared.never_sampled)
             self._in_flight = _InFlightStep(requests, picks.result, picks.tokens)
         elif draws:
-            self._in_flight = _InFlightStep(requests, lambda: sample(logits, draws))
+            self._in_flight = _InFlightStep(requests, lambda: sample(logits, draws, self.prepared.never_sampled))
         return failures
 
     def _update(self) -> list[Delta]:

@@ -11,6 +11,7 @@ from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
+from hotseat_engine.loading.formats.huggingface import SAFETENSORS
 from hotseat_engine.loading.formats.quantization import read_quantization
 from hotseat_engine.loading.pooling import MODULES_FILE, with_pooling
 from hotseat_engine.models.families import FAMILIES
@@ -46,6 +47,8 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
             raise unsupported(f"the head of {architecture}")
     if not isinstance(kind := fields.get("model_type"), str):
         raise ModelError("BadConfig", f"{checkpoint.config_file} has no model_type.")
+    if (weights := fields.get("transformers_weights")) not in (None, *SAFETENSORS):
+        raise unsupported(f"weights under another name ({weights} as transformers_weights)")
     text = fields.get("text_config") or fields
     if parts := [f"{part} ({name})" for name, part in _UNSUPPORTED_PARTS.items() if text.get(name)]:
         raise ModelError("UnsupportedModel", f"{kind} has {' and '.join(parts)}, which Hotseat does not support.")

@@ -1,6 +1,8 @@
 """Everything that can be done, and can go wrong, before a model is loaded. It takes no GPU memory."""
 
+import itertools
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -77,8 +79,9 @@ def _read(
     if model.max_model_len is None and plan.max_model_len < config.max_positions:
         limits = (plan.max_model_len, config.max_positions)
         logger.warning("The KV cache limits the context to %d of the model's %d tokens.", *limits)
-    tokenizer, _, eos = read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
+    tokenizer, tokens, eos = read_tokenizer(open_checkpoint(tokenizer_folder or folder), model, config.pooling)
     eos = frozenset(token for token in eos | generation_config.eos_tokens(checkpoint) if 0 <= token < config.vocab_size)
+    sampled = (tokens | eos) - generation_config.suppressed_tokens(checkpoint)
     return Prepared(
         folder=str(folder),
         commit=commit,
@@ -89,9 +92,17 @@ def _read(
         tokenizer=tokenizer,
         eos_tokens=eos,
         plan=plan,
-        sampling_defaults=generation_config.sampling_defaults(checkpoint),
+        sampling_defaults=generation_config.sampling_defaults(checkpoint, config.vocab_size, eos),
         bad_words=generation_config.bad_words(checkpoint, config.vocab_size),
+        unsupported_defaults=generation_config.unsupported_options(checkpoint),
+        never_sampled=_gaps(sampled, config.vocab_size),
     )
+
+
+def _gaps(tokens: Iterable[int], vocab_size: int) -> list[tuple[int, int]]:
+    """The start and the stop of each run of ids that are not among the tokens."""
+    edges = [-1, *sorted(token for token in tokens if token < vocab_size), vocab_size]
+    return [(last + 1, following) for last, following in itertools.pairwise(edges) if last + 1 < following]
 
 
 def config_for(folder: Path, model: ModelSettings, engine: EngineSettings) -> ModelConfig:

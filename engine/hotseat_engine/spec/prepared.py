@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,10 +38,14 @@ class Prepared(Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerData
     eos_tokens: frozenset[int]
     plan: Plan
-    sampling_defaults: dict[str, int | float]
+    sampling_defaults: dict[str, Any]
     """From generation_config.json, by the names of SamplingParams."""
     bad_words: list[list[int]] | None
     """bad_words_ids of config.json."""
+    unsupported_defaults: list[str] = []
+    """The options of generation_config.json that change the output, and that `sampling_defaults` cannot express."""
+    never_sampled: list[tuple[int, int]] = []
+    """The start and the stop of each run of rows in the head that have no token, or that the model suppresses."""
     vector_space: str | None = None
     """Set for an embedding model that a server is to load. See `vectors.vector_space`."""
 
@@ -57,6 +61,13 @@ class Prepared(Struct, frozen=True, kw_only=True):
             raise RequestError(problem, "prompt", "context_length_exceeded")
         for field, tokens in (("prompt", prompt), *params.token_lists()):
             check_tokens(tokens, self.config.vocab_size, field)
+
+    def check_sampling_defaults(self) -> None:
+        """Raises ModelError if requests cannot be given the defaults that generation_config.json asks for."""
+        if self.unsupported_defaults and self.config.pooling is None:
+            problem = f"generation_config.json asks for {' and '.join(self.unsupported_defaults)}"
+            advice = "To serve without its defaults, set server.generationConfig or --generation-config to none."
+            raise ModelError("UnsupportedModel", f"{problem}, which Hotseat does not support. {advice}")
 
     def with_room_for_adapters(self, num_bytes: int) -> Self:
         """`num_bytes` is their size on one rank. Raises ModelError if they do not fit."""

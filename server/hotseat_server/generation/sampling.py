@@ -14,6 +14,8 @@ _SHORT_BAN_BYTES = 12
 
 def with_defaults(request: GenerationRequest, defaults: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {**defaults, **request.sampling}
+    # Every dialect gives a list of stop strings, which is empty if the client left it out.
+    arguments["stop"] = arguments.get("stop") or defaults.get("stop", ())
     has_bounds = arguments.get("dynatemp_min") or arguments.get("dynatemp_max")
     if (spread := request.temperature_spread) and not has_bounds:
         middle = arguments.get("temperature", 1.0)
@@ -35,7 +37,8 @@ def ban_arguments(request: GenerationRequest, model: LoadedModel) -> dict[str, A
     tokens.update(request.sampling.get("banned_tokens", ()), (word[0] for word in bad_words if len(word) == 1))
     if request.ban_eos:
         tokens |= prepared.eos_tokens
-    return {"banned_tokens": sorted(tokens), "banned_sequences": [word for word in bad_words if len(word) > 1]}
+    sequences = [*model.sampling_defaults().get("banned_sequences", ()), *(word for word in bad_words if len(word) > 1)]
+    return {"banned_tokens": sorted(tokens), "banned_sequences": sequences}
 
 
 def chat_arguments(chat: TemplatedChat, model: LoadedModel) -> dict[str, Any]:
