@@ -11,16 +11,17 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu import checkpoint, engines
+from benchmarks.gpu import checkpoint, engines, layers
 from benchmarks.gpu.kernels import attention_times, ceilings
 from hotseat_engine import LLM
 from hotseat_engine.loading.model_config import read_config
 from hotseat_kernels.select import select_kernels
 
 TESTS = (
-    "tests/kernels/test_backends.py",
-    "tests/kernels/test_triton_offsets.py",
+    # A machine with a GPU may not have the cpu back end built.
+    *sorted(str(path) for path in Path("tests/kernels").glob("test_*.py") if not path.name.startswith("test_cpu")),
     "tests/engine/test_gpu_path.py",
+    "tests/engine/test_triton_families.py",
     "tests/gpu",
 )
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
@@ -43,10 +44,10 @@ def measure_engine(folder: Path, bandwidth: float, flops: float, short: int, lon
     config = read_config(folder)
     attention, specs = config.layers[0].mixer, config.weights()
     table, attended = config.vocab_size * config.hidden_size, len(config.layers) * attention.head_size
-    layers = config.num_parameters() - 2 * table
+    body = config.num_parameters() - 2 * table
     with LLM(folder) as llm:
         gap = engines.token_seconds(llm, short, short)
-        read = 2 * (layers + table) + 4 * attended * attention.kv_heads * 1.5 * short
+        read = 2 * (body + table) + 4 * attended * attention.kv_heads * 1.5 * short
         print(f"Decode, batch 1: {1 / gap:.1f} tokens/s, {read / gap / bandwidth:.0%} of the bandwidth (target 80%)")
         gap = engines.token_seconds(llm, short, short, **SAMPLED)
         print(f"  sampled with a penalty, top-k and top-p: {1 / gap:.1f} tokens/s")
@@ -54,7 +55,7 @@ def measure_engine(folder: Path, bandwidth: float, flops: float, short: int, lon
         took = engines.batch_seconds(llm, 4, long, 1)
         # Of a prompt's tokens, the last layer needs only the keys and values.
         skipped = sum(specs[f"0.{key}"].num_parameters for key in ("out", "up", "down"))
-        done = 4 * long * (2 * (layers - skipped) + 2 * attended * attention.heads * long)
+        done = 4 * long * (2 * (body - skipped) + 2 * attended * attention.heads * long)
         share = f"{done / took / flops:.0%} of the matmul rate (target 70%)"
         print(f"Prefill, 4 x {long}: {4 * long / took:,.0f} tokens/s, {share}")
         sampled = engines.batch_seconds(llm, 256, short, short, **SAMPLED)
@@ -102,6 +103,9 @@ def main() -> None:
         del llm
         free_memory()
         print(f"Switch: requests are held for {engines.switch_seconds(folder):.1f} s")
+    free_memory()
+    for line in layers.report(kernels, bandwidth, arguments.tiny):
+        print(line)
     print(f"It all took {time.monotonic() - began:.0f} s.")
     if not passed:
         sys.exit("Tests failed. They are named above the figures.")

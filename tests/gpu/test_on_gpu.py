@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import gc
+import logging
 import random
 
 import pytest
@@ -18,6 +19,14 @@ WIDE = {"hidden_size": 384, "intermediate_size": 512, "head_dim": 64, "max_posit
 # Tests share the GPU.
 SMALL = {"kv_cache_memory_bytes": "64Mi", "max_num_batched_tokens": 700, "max_num_seqs": 48}
 WINDOW = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.fixture(autouse=True)
+def _every_kernel_passes_its_trial(caplog):
+    """A kernel that failed would be replaced by PyTorch, and the test would pass."""
+    yield
+    trials = [each for each in caplog.get_records("call") if each.name == "hotseat_kernels.triton.trials"]
+    assert not [each.message for each in trials if each.levelno > logging.INFO]
 
 
 def write_well_scaled(folder, family="llama", **options):

@@ -27,10 +27,7 @@ from msgspec.structs import replace
 from hotseat_engine import LLM, SamplingParams
 from hotseat_engine.spec.cache_plan import CachePlan
 from hotseat_engine.spec.prepared import no_progress
-from hotseat_server.cli import check
-from hotseat_server.cli.arguments import make_parser
 from tests.support.models import EOS, change_weights, greedy, prepared, write_tokenizer
-from tests.support.server import manifest
 
 BACKEND = os.environ.get("HOTSEAT_TEST_BACKEND", "cpu")
 TOLERANCE = 2e-3
@@ -285,6 +282,11 @@ class _Checks:
 
     @pytest.mark.slow
     def test_hotseat_check_passes_it(self, model, tmp_path):
+        # `make gpu-check` imports this module on machines that lack the server's packages.
+        from hotseat_server.cli import check
+        from hotseat_server.cli.arguments import make_parser
+        from tests.support.server import manifest
+
         (tmp_path / "chat.yaml").write_text(manifest(model.folder))
         with pytest.raises(SystemExit) as ended, contextlib.redirect_stdout(io.StringIO()) as output:
             check.run(make_parser().parse_args(["check", str(tmp_path / "chat.yaml")]))
