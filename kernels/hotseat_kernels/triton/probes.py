@@ -67,9 +67,11 @@ def linear_by_head(kernels: Kernels, x: Tensor, weights: Experts) -> Iterator[Te
 
 
 def mix_experts(kernels: Kernels, x: Tensor, scores: Tensor, mixture: Mixture) -> Iterator[Tensor]:
+    # Rows repeat a few scores. Among thousands, some would be so near a tie that two right routers disagree.
+    (few,) = _random_rows(8, scores)
     for rows_each in (0, 20, 70):
-        x, scores = _random_rows(1 + rows_each * scores.shape[1] // mixture.top_k, x, scores)
-        yield kernels.mix_experts(x, scores, mixture)
+        count = 1 + rows_each * scores.shape[1] // mixture.top_k
+        yield kernels.mix_experts(_random_rows(count, x)[0], few.repeat(count // len(few) + 1, 1)[:count], mixture)
 
 
 def write_kv(
