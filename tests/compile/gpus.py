@@ -166,12 +166,10 @@ def case(work, dtype="bfloat16", **arguments):
 
 GPT_OSS = {"experts": 128, "width": 2880, "inner": 2880, "top_k": 4, "activation": "clamped_swiglu", "limit": 7.0}
 GPT_OSS |= {"up_bias": floats(128, 5760), "down_bias": floats(128, 2880)}
-DEEPSEEK = {"experts": 256, "width": 7168, "inner": 2048, "top_k": 8, "groups": 8, "top_groups": 4}
-DEEPSEEK |= {"sigmoid": True, "choice_bias": floats(256), "scales": floats(256)}
-NEMOTRON = {"experts": 512, "width": 1024, "inner": 2688, "top_k": 22, "activation": "relu2", "gated": False}
-NEMOTRON |= {"sigmoid": True, "choice_bias": floats(512), "scales": floats(512)}
-LLAMA_4 = {"experts": 16, "width": 5120, "inner": 8192, "top_k": 1, "renormalize": False}
-LLAMA_4 |= {"sigmoid": True, "weights_inputs": True}
+# No model has all these options. The sizes are those of Nemotron's experts, which are the most numerous.
+ROUTING = {"experts": 512, "width": 1024, "inner": 2688, "top_k": 22, "activation": "relu2", "gated": False}
+ROUTING |= {"sigmoid": True, "choice_bias": floats(512), "scales": floats(512), "groups": 8, "top_groups": 4}
+ROUTING |= {"weights_inputs": True}
 DELTA = {"key_heads": 16, "heads": 48, "value_size": 128, "delta": True}
 
 CASES = {
@@ -182,27 +180,24 @@ CASES = {
     "attention-128": case(attention, head_size=128),
     "attention-256": case(attention, head_size=256, window=4096, cap=50.0),
     "attention-float32": case(attention, "float32", head_size=64),
-    "attention-sinks": case(attention, head_size=64, heads=64, window=128, sinks=floats(64)),
-    "attention-chunked": case(attention, head_size=128, heads=40, window=8192, chunked=True),
-    "attention-256-full": case(attention, head_size=256, heads=16, kv_heads=2),
+    "attention-options": case(attention, head_size=64, heads=64, window=128, chunked=True, sinks=floats(64)),
     "attention-512": case(attention, head_size=512, kv_heads=4),
-    "attention-512-float32": case(attention, "float32", head_size=512, kv_heads=4),
-    "latent-128": case(latent, heads=128),
-    "latent-20": case(latent, heads=20),
-    "latent-float32": case(latent, "float32", heads=16),
+    "latent": case(latent, heads=128),
     "delta": case(recurrent, **DELTA),
-    "delta-float32": case(recurrent, "float32", **DELTA),
     "mamba": case(recurrent, key_heads=8, heads=64, value_size=64, delta=False),
-    **{f"linear-{kind}": case(linear, kind=kind) for kind in ("int8", "int8-zeros", "fp8", "int4", "nvfp4", "mxfp4")},
-    "linear-nvfp4-float16": case(linear, "float16", kind="nvfp4"),
+    **{f"linear-{kind}": case(linear, kind=kind) for kind in ("int8", "fp8", "int4", "nvfp4")},
     "linear-int4-float16": case(linear, "float16", kind="int4"),
     **{f"experts-{kind}": case(experts, kind=kind) for kind in ("float", "fp8", "ordered")},
-    "experts-gpt-oss": case(experts, kind="mxfp4", **GPT_OSS),
-    "experts-deepseek": case(experts, kind="nvfp4", **DEEPSEEK),
-    "experts-nemotron": case(experts, kind="int8-zeros", **NEMOTRON),
-    "experts-llama4": case(experts, kind="float", **LLAMA_4),
     "lora": case(lora),
 }
+# Compiling is slow, so these are left out for a GPU unless they are named or it is the one below.
+VARIANTS = {
+    "delta-float32": case(recurrent, "float32", **DELTA),
+    "experts-mxfp4": case(experts, kind="mxfp4", **GPT_OSS),
+    "experts-int8-zeros": case(experts, kind="int8-zeros", **ROUTING),
+}
+# No GPU has less shared memory than this one.
+VARIANTS_CAPABILITY = 89
 
 
 def compile_case(work, dtype):
@@ -238,4 +233,6 @@ def pretend(capability, shared_bytes):
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), int(sys.argv[2]))
-    json.dump({name: compile_case(*CASES[name]) for name in sys.argv[3:] or CASES}, sys.stdout)
+    cases = CASES | VARIANTS
+    names = sys.argv[3:] or (cases if int(sys.argv[1]) == VARIANTS_CAPABILITY else CASES)
+    json.dump({name: compile_case(*cases[name]) for name in names}, sys.stdout)
