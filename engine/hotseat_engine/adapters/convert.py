@@ -71,7 +71,7 @@ def _convert_lora(stored: Tensors, options: LoraOptions, base: CheckpointWeights
             tensors[down] = _read(lora_a, (rank, target.weight.shape[1]))
             tensors[up] = _read(lora_b, (target.rows, rank), scale)[target.order or slice(None)]
     if not tensors:
-        raise bad_adapter("It has no LoRA weights.")
+        raise bad_adapter("It has no LoRA weights" + (" for the modules that text passes through." if stored else "."))
     return tensors
 
 

@@ -6,28 +6,14 @@ from collections.abc import Iterable
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.checkpoint import FLOAT_DTYPES, StoredTensor
 from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.unread import is_harmless, is_in_side_module, unread_error
 
-_HARMLESS = re.compile(
-    r"""
-    # Buffers that are worked out from the config, and GPT-2's causal masks.
-    \b(inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids|token_type_ids|attn\.bias|attn\.masked_bias)$
-    # How activations and the KV cache would be rounded. Both stay in floats.
-    | (\b|_)(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)$
-    | \b(k_proj\.k_bias|v_proj\.v_bias|\w+_quantizer\._amax)$
-    # What a quantized format repeats from its settings.
-    | \b(g_idx|weight_g_idx|weight_shape)$
-    # Heads that only training used: BERT's pooler and pretraining heads, and the value head of RLHF.
-    | ^(pooler|cls|v_head)\.
-    """,
-    re.VERBOSE,
-)
 _ZEROS_TYPES = (*FLOAT_DTYPES, "I8", "F8_E4M3")
-_IMAGE_MODULES = ("vision_tower", "multi_modal_projector")
 
 
 def is_skipped(name: str, config: ModelConfig) -> bool:
     """Whether the tensor of this standard name is in a module that text does not pass through."""
-    return f"{name}.".startswith(tuple(f"{module}." for module in (*_IMAGE_MODULES, *config.skipped_modules)))
+    return is_in_side_module(name) or f"{name}.".startswith(tuple(f"{module}." for module in config.skipped_modules))
 
 
 def check_unread(unread: Iterable[tuple[str, StoredTensor]], config: ModelConfig) -> None:
@@ -38,14 +24,11 @@ def check_unread(unread: Iterable[tuple[str, StoredTensor]], config: ModelConfig
     count = len(config.layers)
     if extra := next((name for name in names if re.match(rf"(encoder\.)?(layers?|h)\.{count}\.", name)), None):
         raise ModelError("BadWeights", f"The weights have {names[extra]}, but config.json says {count} layers.")
-    first, *others = sorted(names.values())
-    found = f"{first} and {len(others)} more" if others else first
-    problem = f"The weights have {found}, which a {config.family} model with this config.json does not use."
-    raise ModelError("UnsupportedModel", f"{problem} Its outputs would be wrong.")
+    raise unread_error(names.values(), config.family)
 
 
 def _may_go_unread(name: str, tensor: StoredTensor, config: ModelConfig) -> bool:
-    if _HARMLESS.search(name) or is_skipped(name, config):
+    if is_harmless(name) or is_skipped(name, config):
         return True
     if config.pooling is not None and name.startswith(f"{config.head_module}."):
         return True

@@ -1,7 +1,7 @@
 """Loads a model with `transformers`, and puts our paged attention in place of its own."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.batch import Batch, LayerCache
 from hotseat_engine.spec.config import ModelConfig
+from hotseat_engine.spec.unread import is_harmless, unread_error
 from hotseat_kernels.interface import Attention, Kernels
 
 _PAGED = "hotseat"
@@ -86,7 +87,18 @@ def _load(folder: Path, dtype: torch.dtype, is_remote: bool, allow_pickle: bool)
     # transformers would fill a missing tensor with random numbers.
     if outcome["missing_keys"]:
         raise ModelError("BadWeights", f"The weights lack the tensor {min(outcome['missing_keys'])}.")
+    _check_unread(outcome["unexpected_keys"], model.config)
     return model
+
+
+def _check_unread(names: Iterable[str], config: Any) -> None:
+    """`transformers` only warns of a tensor that it has no place for."""
+    # The layers for multi-token prediction are numbered on from the model's own.
+    text = config.get_text_config()
+    extra = range(getattr(text, "num_nextn_predict_layers", None) or 0)
+    predictors = [f"layers.{text.num_hidden_layers + index}." for index in extra]
+    if unread := [name for name in names if not is_harmless(name) and not any(each in name for each in predictors)]:
+        raise unread_error(unread, config.model_type)
 
 
 def _attend(
