@@ -61,12 +61,12 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
         from hotseat_engine.models.transformers_backend.probe import probe_config  # it takes seconds to import
 
         return probe_config(checkpoint.path, fields, quantization, trust_remote_code)
-    config = replace(FAMILIES[kind](transformers_config(fields)), quantization=quantization)
-    config = with_pooling(config, checkpoint)
+    config = with_pooling(FAMILIES[kind](transformers_config(fields)), checkpoint)
     if not config.is_valid():
         problem = "has numbers of layers, heads or experts that no model can have"
         raise ModelError("BadConfig", f"{checkpoint.config_file} {problem}.")
-    return config
+    # The memory plan needs each weight's scheme before any weight is downloaded.
+    return replace(config, quantization=read_quantization(checkpoint, fields, config.weights().values()))
 
 
 def transformers_config(fields: Fields) -> Any:

@@ -13,6 +13,7 @@ Format = Literal["fp8", "int", "awq", "gptq", "nvfp4", "mxfp4"]
 
 # The back ends repeat the scale of a longer group for each run of this many inputs.
 _MAX_SPAN = 128
+_FP4_SPANS = {"nvfp4": 16, "mxfp4": 32}
 
 
 class Scheme(Struct, frozen=True, kw_only=True):
@@ -37,15 +38,15 @@ class Scheme(Struct, frozen=True, kw_only=True):
 
     @property
     def is_fp4(self) -> bool:
-        return self.format in ("nvfp4", "mxfp4")
+        return self.format in _FP4_SPANS
 
     def group_size_for(self, inputs: int) -> int:
         return min(self.group_size or inputs, inputs)
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        """When loaded. FP4 has a byte for each group and 4 for each row, and the others have 4 for each span."""
+        """When loaded. FP4 has a byte for each span and 4 for each row, and the others have 4 for each span."""
         if self.is_fp4:
-            scale_bytes = -(-inputs // self.group_size) + 4
+            scale_bytes = -(-inputs // _FP4_SPANS[self.format]) + 4
         else:
             span = _MAX_SPAN if self.group_size_for(inputs) == inputs else math.gcd(self.group_size, _MAX_SPAN)
             scale_bytes = 4 * -(-inputs // span)

@@ -30,7 +30,11 @@ class Fp4Weight(QuantizedWeight):
         if self.global_scale is None:
             return Quantized(values, scales.view(torch.float8_e8m0fnu), group_size, fp4=True)
         factors = read_blocks(self.global_scale, self.values.shape[0], self.global_rows, rows, move).float().flatten()
-        return Quantized(values, scales, group_size, fp4=True, row_scales=1 / factors if self.divides else factors)
+        factors = 1 / factors if self.divides else factors
+        if (repeats := group_size // NVFP4.group_size) > 1:
+            # Some of ModelOpt's recipes have longer groups than the kernels take.
+            scales = scales.view(torch.uint8).repeat_interleave(repeats, 1).view(scales.dtype)
+        return Quantized(values, scales, NVFP4.group_size, fp4=True, row_scales=factors)
 
 
 def find_nvfp4(tensors: Tensors, module: str, shape: tuple[int, int], scheme: Scheme) -> Fp4Weight | None:

@@ -37,8 +37,10 @@ def unpack(words: Tensor, wanted: range, bits: int, order: Sequence[int] | None 
 def find_blocks(scales: StoredTensor, shape: tuple[int, int], scheme: Scheme) -> tuple[int, int]:
     """The outputs and the inputs that share a scale. How many scales there are tells a block from a row or a matrix."""
     outputs, inputs = shape
-    # Stacked experts may have one scale for the gate and one for the up projection.
-    whole_rows = [(rows, inputs) for rows in (1, outputs, -(-outputs // 2))]
+    whole_rows = [(1, inputs), (outputs, inputs)]
+    if scales.shape[:1] == (2,) and outputs % 2 == 0:
+        # Stacked experts may have one scale for the gate and one for the up projection.
+        whole_rows.append((outputs // 2, inputs))
     for rows, group_size in ((scheme.block_rows, scheme.group_size_for(inputs)), *whole_rows):
         if squeezed(scales.shape) == squeezed((-(-outputs // rows), -(-inputs // group_size))):
             return rows, group_size

@@ -57,7 +57,7 @@ def find(tensors: Tensors, module: str, shape: tuple[int, int], scheme: Scheme) 
         zeros = find_tensor(tensors, name, (-(-outputs // per_word), -(-inputs // group_size)), ["I32"])
     elif scheme.has_zeros:
         zeros = find_tensor(tensors, name, scales.shape, ["I8"])
-    found = replace(scheme, group_size=group_size, block_rows=1, has_zeros=zeros is not None)
+    found = replace(scheme, group_size=group_size, has_zeros=zeros is not None)
     found, input_groups = groups.find_order(tensors, f"{module}weight_g_idx", inputs, found)
     return IntegerWeight(
         scheme=found,

@@ -6,7 +6,7 @@ Only weights are read: activations and the KV cache stay in floats, so their sca
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hotseat_engine.api.errors import ModelError
+from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.loading.formats import fp4, fp8, gptq, integers
 from hotseat_engine.loading.formats.base import Fields, FloatWeight, QuantizedWeight, StoredWeight
 from hotseat_engine.loading.formats.checkpoint import Checkpoint, Tensors, find_tensor
@@ -82,24 +82,39 @@ def find_weight(
 
 
 def _read_rules(checkpoint: Checkpoint, config: Fields) -> Rules:
+    try:
+        return _rules_of(_settings(checkpoint, config))
+    except UnsupportedSchemeError as error:
+        raise ModelError("UnsupportedModel", f"The model is quantized with {error}. Hotseat loads {_LOADED}.") from None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        files = " and ".join([str(checkpoint.config_file), *filter(checkpoint.has_file, SETTINGS_FILES)])
+        cause = f"they lack {error}" if isinstance(error, KeyError) else one_line(error)
+        raise ModelError("BadConfig", f"The quantization settings in {files} are not valid: {cause}.") from None
+
+
+def _settings(checkpoint: Checkpoint, config: Fields) -> Fields:
+    """Those in config.json outrank those in the maker's own file."""
     places = (config, config.get("text_config") or {})
     given = (place.get(name) for place in places for name in ("quantization_config", "compression_config"))
     fields: dict[str, Any] = next(filter(None, given), {})
+    if not isinstance(fields, dict):
+        raise TypeError("quantization_config must be an object")
     for name, maker in SETTINGS_FILES.items():
         if checkpoint.has_file(name) and fields.get("quant_method", maker) == maker:
             fields = {"quant_method": maker} | checkpoint.settings(name) | fields
+    return fields
+
+
+def _rules_of(fields: Fields) -> Rules:
     if not fields:
         return []
     # MLX and the first bitsandbytes checkpoints do not name their method.
     is_modelopt = "quantization" in fields or "quant_algo" in fields
     unnamed = "bitsandbytes" if "load_in_8bit" in fields else "modelopt" if is_modelopt else "unnamed"
     method = str(fields.get("quant_method", unnamed)).lower()
-    try:
-        if method not in _MAKERS:
-            raise UnsupportedSchemeError(f"the {method} method")
-        return _MAKERS[method](fields)
-    except UnsupportedSchemeError as error:
-        raise ModelError("UnsupportedModel", f"The model is quantized with {error}. Hotseat loads {_LOADED}.") from None
+    if method not in _MAKERS:
+        raise UnsupportedSchemeError(f"the {method} method")
+    return _MAKERS[method](fields)
 
 
 def _stated_scheme(weight: WeightSpec, rules: Rules) -> Scheme | None:

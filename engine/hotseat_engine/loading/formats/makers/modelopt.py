@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.fp4 import MXFP4, NVFP4
 from hotseat_engine.loading.formats.makers import rules
@@ -13,7 +15,8 @@ _SCHEMES: Mapping[str, Scheme] = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), NVFP4),
     **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), MXFP4),
     "MXFP8": Scheme(format="fp8", bits=8, group_size=32),
-    "W8A16": Scheme(format="int", bits=8),
+    # With SmoothQuant, the second has a pre_quant_scale among its tensors, and is refused for that.
+    **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), Scheme(format="int", bits=8)),
 }
 
 
@@ -40,6 +43,8 @@ def _scheme(settings: Fields) -> Scheme:
         return rules.fp8_blocks([group_size or 128] * 2)
     if (scheme := _SCHEMES.get(algorithm.upper())) is None:
         raise UnsupportedSchemeError(f"ModelOpt's {algorithm}")
+    if scheme == NVFP4 and group_size == 2 * NVFP4.group_size:
+        return replace(scheme, group_size=group_size)
     if scheme.group_size and int(group_size or scheme.group_size) != scheme.group_size:
         raise UnsupportedSchemeError(f"ModelOpt's {algorithm} in groups of {group_size}")
     return scheme

@@ -45,7 +45,10 @@ def within(scheme: Scheme | None, modules: Iterable[str] | None) -> Rule:
 
 
 def matching(scheme: Scheme | None, pattern: str) -> Rule:
-    return Rule(scheme, re.compile(pattern), _PREFIXES)
+    try:
+        return Rule(scheme, re.compile(pattern), _PREFIXES)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression ({error})") from None
 
 
 def with_checked_groups(scheme: Scheme) -> Scheme:
