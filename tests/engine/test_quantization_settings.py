@@ -102,6 +102,7 @@ def test_the_modules_that_published_settings_quantize_and_ignore(name):
         (FORMATS["w8a8"] | {"ignore": ["re:(gate"]}, "'(gate' is not a regular expression"),
         (FORMATS["modelopt"] | {"ignore": "lm_head"}, "'lm_head' must be a list of modules"),
         (mixed_precision({}) | {"quantized_layers": {"lm_head": {}}}, "'quant_algo'"),
+        ({"quant_method": "gptq"}, "they lack 'bits'"),
         (FORMATS["gptq 8"] | {"group_size": "large"}, "'large'"),
     ],
 )

@@ -48,7 +48,7 @@ def _expressions(scheme: Scheme | None, targets: Sequence[str]) -> Rules:
 
 
 def _scheme(weights: Fields, form: str) -> Scheme:
-    bits, group_size = weights.get("num_bits", 8), max(weights.get("group_size") or 0, 0)
+    bits, group_size = int(weights.get("num_bits", 8)), max(int(weights.get("group_size") or 0), 0)
     kind = f"{weights.get('type', 'int')}{bits}"
     if form not in _FORMS.get(kind, ()):
         raise UnsupportedSchemeError(f"compressed-tensors {kind} ({form})")

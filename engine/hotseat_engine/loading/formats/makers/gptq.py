@@ -11,7 +11,7 @@ from hotseat_engine.spec.quantization import Format, Scheme
 
 
 def read_awq(fields: Fields) -> Rules:
-    if (bits := fields.get("bits", fields.get("w_bit", 4))) != 4:
+    if (bits := int(fields.get("bits", fields.get("w_bit", 4)))) != 4:
         raise UnsupportedSchemeError(f"{bits}-bit AWQ")
     if (form := str(fields.get("version") or fields.get("format") or "gemm").lower()) != "gemm":
         raise UnsupportedSchemeError(f"AWQ in the {form} layout")
@@ -37,7 +37,7 @@ def read_gptq(fields: Fields) -> Rules:
 
 
 def _gptq_scheme(fields: Fields) -> Scheme:
-    if (bits := fields.get("bits")) not in (4, 8):
+    if (bits := int(fields["bits"])) not in (4, 8):
         raise UnsupportedSchemeError(f"{bits}-bit GPTQ")
     form = "marlin" if fields.get("is_marlin_format") else fields.get("checkpoint_format") or fields.get("format")
     if form not in (None, "gptq", "gptq_v2") or fields.get("pack_dtype") not in (None, "int32"):
@@ -46,7 +46,7 @@ def _gptq_scheme(fields: Fields) -> Scheme:
         if fields.get(option):
             raise UnsupportedSchemeError(f"GPTQ's {option}")
     act_order = bool(fields.get("desc_act")) and not fields.get("static_groups")
-    scheme = _scheme("gptq", int(bits), fields.get("group_size", -1))
+    scheme = _scheme("gptq", bits, fields.get("group_size", -1))
     return replace(scheme, zero_offset=int(form != "gptq_v2"), act_order=act_order)
 
 
