@@ -11,14 +11,6 @@ namespace {
 
 constexpr Size kCacheLine = 64;
 
-const Routines& best_routines() {
-#ifdef WITH_AVX2
-  // Every CPU with both of these has F16C too.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2_routines;
-#endif
-  return portable_routines;
-}
-
 }  // namespace
 
 void check_indices(const int32_t* indices, Size count, Size limit, const char* what, Size min_index) {
@@ -43,8 +35,15 @@ void Buckets::fill(const int32_t* keys, Size count, Size limit) {
   }
 }
 
-Cpu::Cpu(int threads, bool portable)
-    : routines_(portable ? portable_routines : best_routines()), pool_(std::max(threads, 1)), scratch_(pool_.size()) {}
+Cpu::Cpu(int threads, bool portable, bool avx512) : pool_(std::max(threads, 1)), scratch_(pool_.size()) {
+#ifdef WITH_AVX2
+  // Every CPU with both of these has F16C too.
+  if (portable || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+  routines_ = avx2_routines, instruction_set_ = "avx2";
+  avx512_ = avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+  if (avx512_) routines_.linear = avx512_linear, routines_.recur = avx512_recur, instruction_set_ = "avx512";
+#endif
+}
 
 void Cpu::reserve_scratch(Size size) {
   for (auto& each : scratch_) grow_to(each, size + kCacheLine / sizeof(float));

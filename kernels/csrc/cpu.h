@@ -89,9 +89,10 @@ struct Buckets {
 
 class Cpu {
  public:
-  Cpu(int threads, bool portable);
+  // `portable` forces the code for any CPU, and without `avx512` the widest code is AVX2.
+  Cpu(int threads, bool portable, bool avx512);
 
-  const char* instruction_set() const { return &routines_ == &portable_routines ? "portable" : "avx2"; }
+  const char* instruction_set() const { return instruction_set_; }
 
   // cpu.cpp
   void take(Address x, Size stride, Size rows, Size width, Address indices, Size count, Address out);
@@ -182,7 +183,9 @@ class Cpu {
   void reserve_scratch(Size size);
   float* scratch(int thread);
 
-  const Routines& routines_;
+  Routines routines_ = portable_routines;
+  const char* instruction_set_ = "portable";
+  bool avx512_ = false;
   Pool pool_;
 
   std::vector<Matmul> matmuls_;

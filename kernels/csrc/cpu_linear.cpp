@@ -110,7 +110,7 @@ void Cpu::multiply() {
     Size band_tiles = std::max<Size>(kBandBytes / (kTileRows * weight.in * item), 4);
     Size tiles = ceil_div(matmul.rows, kTileRows), bands = ceil_div(tiles, band_tiles);
     matmul.band = ceil_div(tiles, bands) * kTileRows;
-    matmul.group = matmul.rows == 1 ? 4 : 2;
+    matmul.group = avx512_ && suits_avx512(weight, matmul.rows) ? kWidePanels : matmul.rows == 1 ? 4 : 2;
     matmul.first_task = tasks;
     tasks += ceil_div(matmul.rows, matmul.band) * ceil_div(panels, matmul.group);
   }

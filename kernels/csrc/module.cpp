@@ -103,7 +103,7 @@ NB_MODULE(_native, m) {
   nb::class_<RecurrenceRule>(m, "RecurrenceRule").def(nb::init<Address, Address, float, float, Address>());
   nb::class_<Tape>(m, "Tape").def(nb::init<>()).def("play", &Tape::play, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Recorder>(m, "Cpu")
-      .def(nb::init<int, bool>())
+      .def(nb::init<int, bool, bool>())
       .def("record", [](Recorder& cpu, Tape* tape) { cpu.tape = tape; }, nb::arg("tape").none())
       .def_prop_ro("instruction_set", &Cpu::instruction_set)
       .def("pack", &Cpu::pack)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "rowwise.h"
+#include "wide.h"
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -28,6 +29,11 @@ __attribute__((flatten)) void convolve(const Convolution& op, const SequenceRows
   }
   for (Size row = rows.first; row < rows.end; row++) {
     float* out = op.out.data + row * op.out.stride + first_channel;
+    // Rows lie too far apart for the hardware prefetcher.
+    for (Size i = 0; i < count && row + 2 < rows.end; i += 2 * kLanes) {
+      __builtin_prefetch(input(row + 2) + i, 0, 2);
+      __builtin_prefetch(out + 2 * op.out.stride + i, 1, 2);
+    }
     op.bias ? std::memcpy(out, op.bias + first_channel, bytes) : std::memset(out, 0, bytes);
     for (Size tap = 0; tap <= kept; tap++) {
       const float *x = input(row - kept + tap), *weight = op.weight + tap * channels + first_channel;
@@ -41,7 +47,7 @@ __attribute__((flatten)) void convolve(const Convolution& op, const SequenceRows
   }
 }
 
-constexpr Size kStateVectors = kStateColumns / kLanes;
+constexpr Size kStateVectors = kStateColumns / kWideLanes;
 
 // Copies a tile of a state, whose rows have `width` columns, between the scratch space and a slot.
 void copy_tile(float* to, Size to_stride, const float* from, Size from_stride, Size rows, Size width) {
@@ -61,10 +67,10 @@ NOINLINE void recur_tile(const Recurrence& op, const SequenceRows& rows, Size he
   if (rows.source >= 0) copy_tile(state, kStateColumns, stored(rows.source), width, size, width);
 
   const float* query = op.queries_and_keys + (head / op.group * op.rows + rows.first) * 2 * size;
-  Vec recalled[kStateVectors] = {};
+  Wide recalled[kStateVectors] = {};
   for (Size k = 0; kDelta && k < size; k++) {
     UNROLL for (Size v = 0; v < kStateVectors; v++) {
-      accumulate(recalled[v], splat(query[size + k]), load(state + k * kStateColumns + v * kLanes));
+      accumulate(recalled[v], splat_wide(query[size + k]), load_wide(state + k * kStateColumns + v * kWideLanes));
     }
   }
 
@@ -75,27 +81,27 @@ NOINLINE void recur_tile(const Recurrence& op, const SequenceRows& rows, Size he
     float* out = head_of(op.out, row, head) + column;
     // Rows lie too far apart for the hardware prefetcher.
     UNROLL for (Size i = 0; i <= kStateColumns; i += kStateColumns / 2) {
-      __builtin_prefetch(values + op.values.row_stride + i);
-      __builtin_prefetch(out + op.out.row_stride + i, 1);
+      __builtin_prefetch(values + 4 * op.values.row_stride + i);
+      __builtin_prefetch(out + 4 * op.out.row_stride + i, 1);
     }
-    Vec added[kStateVectors], sums[kStateVectors];
+    Wide added[kStateVectors], sums[kStateVectors];
     UNROLL for (Size v = 0; v < kStateVectors; v++) {
-      Vec value = load(values + v * kLanes, width - v * kLanes);
+      Wide value = load_wide(values + v * kWideLanes, width - v * kWideLanes);
       added[v] = (kDelta ? value - recalled[v] * update.decay : value) * update.strength;
-      sums[v] = op.skip ? value * op.skip[head] : Vec{};
-      recalled[v] = Vec{};
+      sums[v] = op.skip ? value * op.skip[head] : Wide{};
+      recalled[v] = Wide{};
     }
     for (Size k = 0; k < size; k++) {
-      const Vec key_k = splat(key[k]), query_k = splat(query[k]), next_key_k = splat(next_key[k]);
+      const Wide key_k = splat_wide(key[k]), query_k = splat_wide(query[k]), next_key_k = splat_wide(next_key[k]);
       UNROLL for (Size v = 0; v < kStateVectors; v++) {
-        float* at = state + k * kStateColumns + v * kLanes;
-        Vec updated = fma(key_k, added[v], load(at) * update.decay);
+        float* at = state + k * kStateColumns + v * kWideLanes;
+        Wide updated = fma(key_k, added[v], load_wide(at) * update.decay);
         store(at, updated);
         accumulate(sums[v], query_k, updated);
         if (kDelta) accumulate(recalled[v], next_key_k, updated);
       }
     }
-    UNROLL for (Size v = 0; v < kStateVectors; v++) store(out + v * kLanes, sums[v], width - v * kLanes);
+    UNROLL for (Size v = 0; v < kStateVectors; v++) store(out + v * kWideLanes, sums[v], width - v * kWideLanes);
     if (op.targets[row] >= 0) copy_tile(stored(op.targets[row]), width, state, kStateColumns, size, width);
   }
 }

@@ -196,4 +196,12 @@ struct Routines {
 
 extern const Routines portable_routines, avx2_routines;
 
+// The panels in a tile of AVX-512. Its 6 x 4 accumulators leave eight registers for operands.
+constexpr Size kWidePanels = 4;
+// With a single tile of rows, memory sets the pace, and wider vectors gain nothing.
+static inline bool suits_avx512(const Matrix& weight, Size rows) { return rows > kTileRows && !has_spans(weight.type); }
+// These take the places of two of avx2_routines, and give the same bits.
+void avx512_linear(const Linear&, Size first_row, Size end_row, Size first_panel, Size end_panel);
+void avx512_recur(const Recurrence&, const SequenceRows&, Size head, Size first_column, float* scratch);
+
 }  // namespace hotseat

@@ -1,5 +1,6 @@
 """What only the cpu back end has or promises. The other test_cpu files have its attention, formats and states."""
 
+import itertools
 import random
 
 import pytest
@@ -67,6 +68,20 @@ def test_int8_linear_and_embed(inputs, portable):
         assert_close(kernels.linear(x, packed, bias), REFERENCE.linear(x, plain, bias), 3e-4)
     ids = ints([rng.randrange(outputs) for _ in range(40)])
     assert torch.equal(kernels.embed(ids, packed), REFERENCE.embed(ids, plain))
+
+
+@pytest.mark.parametrize("form", ["float32", "float16", "bfloat16", "int8"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 1), (117, 131), (150, 3000)])
+def test_avx512_gives_the_bits_of_avx2(form, outputs, inputs):
+    """AVX-512 multiplies more than six rows by each run of 64 outputs, and leaves the rest to AVX2."""
+    dtype = torch.bfloat16 if form == "int8" else getattr(torch, form)
+    wide, narrow = CpuKernels(dtype, 2), CpuKernels(dtype, 2, avx512=False)
+    packed = (wide.pack_int8 if form == "int8" else wide.pack)(torch.randn(outputs, inputs))
+    x = rows(67, inputs)
+    for bias in (None, torch.randn(outputs)):
+        alone = torch.cat([narrow.linear(row, packed, bias) for row in x.split(1)])
+        for kernels, count in itertools.product((wide, narrow), (7, 9, 11, 67)):
+            assert torch.equal(kernels.linear(x[:count], packed, bias), alone[:count])
 
 
 @paths

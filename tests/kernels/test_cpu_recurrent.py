@@ -19,9 +19,9 @@ rules = pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba"])
 class Layer:
     """A convolution and a recurrence, whose weights are the same each time."""
 
-    def __init__(self, delta, threads=2, portable=False):
+    def __init__(self, delta, threads=2, portable=False, avx512=True):
         torch.manual_seed(0)
-        self.kernels, self.delta = CpuKernels(torch.bfloat16, threads, portable), delta
+        self.kernels, self.delta = CpuKernels(torch.bfloat16, threads, portable, avx512), delta
         self.taps, self.bias = torch.randn(4, CHANNELS) / 2, torch.randn(CHANNELS)
         self.rule = Recurrence(-torch.rand(HEADS), torch.randn(HEADS), skip=None if delta else torch.randn(HEADS))
         self.states = self.kernels.new_states(NUM_SLOTS, CHANNELS, 4, HEADS, KEY_SIZE, VALUE_SIZE)
@@ -63,6 +63,14 @@ def test_a_token_has_the_same_bits_in_any_step_and_after_any_slot(delta, portabl
             assert not out[-1].any()
             parts.append(out[3:-1])
         assert torch.equal(torch.cat(parts), whole)
+
+
+@rules
+def test_avx512_gives_the_bits_of_avx2(delta):
+    wide, narrow = Layer(delta), Layer(delta, avx512=False)
+    x, slots = inputs(9), slots_of([9], [-1], [*[-1] * 8, 0])
+    assert torch.equal(wide.run(x, slots), narrow.run(x, slots))
+    assert torch.equal(wide.states.matrices[0], narrow.states.matrices[0])
 
 
 @rules

@@ -17,9 +17,9 @@ assert (_native.PANEL, _native.GROUP, _native.MAX_RANK) == (BLOCK_SIZE, INT8_GRO
 class NativeKernels(Kernels):
     """Each operation checks its tensors, takes its output from `_empty`, and passes their addresses to `_cpu`."""
 
-    def __init__(self, dtype: torch.dtype, threads: int, portable: bool) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, portable: bool, avx512: bool) -> None:
         super().__init__(torch.device("cpu"), dtype)
-        self._cpu = _native.Cpu(threads, portable)
+        self._cpu = _native.Cpu(threads, portable, avx512)
         self._threads = threads
         self._buffers = Buffers()
         self._empty: Callable[..., Tensor] = _new_floats

@@ -42,8 +42,8 @@ class _CpuRoutes(Routes):
 
 
 class MatmulKernels(NativeKernels):
-    def __init__(self, dtype: torch.dtype, threads: int, portable: bool) -> None:
-        super().__init__(dtype, threads, portable)
+    def __init__(self, dtype: torch.dtype, threads: int, portable: bool, avx512: bool) -> None:
+        super().__init__(dtype, threads, portable, avx512)
         self._arena = Arena(_WEIGHT_CHUNK_BYTES)
         self._adapter_arena = Arena(_ADAPTER_CHUNK_BYTES)
 
