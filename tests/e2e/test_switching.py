@@ -9,7 +9,7 @@ from tests.e2e import kube
 from tests.e2e.kube import eventually
 from tests.e2e.setup import GPUS
 from tests.e2e.toolbox import service_url, wait_for_route
-from tests.e2e.traffic import Traffic, ask
+from tests.e2e.traffic import Traffic, ask, cached_tokens
 from tests.support.server import wait_for
 
 SMALL, LARGE, HYBRID = "pvc://models/small", "pvc://models/large", "pvc://models/hybrid"
@@ -88,6 +88,7 @@ def test_switches_from_a_llama_to_a_qwen3_5_and_back_under_load(chat, url):
         traffic.wait_for(hybrid)
         # The second starts from the recurrent state that the first has left in the prefix cache.
         first, second = ask(url, "chat"), ask(url, "chat")
+        assert cached_tokens(url, "chat") > 0
         chat.apply().wait()
         traffic.wait_for(llama)
     assert chat.revision() == llama != hybrid

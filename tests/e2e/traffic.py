@@ -7,6 +7,8 @@ import openai
 
 from tests.e2e.kube import eventually
 
+QUESTION = "What is the capital of France?"
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -19,7 +21,7 @@ def connect(url, key="none"):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
 
 
-def chat(client, model, question="What is the capital of France?", stream=True):
+def chat(client, model, question=QUESTION, stream=True):
     messages = [{"role": "user", "content": question}]
     reply = client.chat.completions.create(model=model, messages=messages, max_tokens=24, temperature=0, stream=stream)
     if not stream:
@@ -37,6 +39,14 @@ def chat(client, model, question="What is the capital of France?", stream=True):
 def ask(url, model, key="none"):
     with connect(url, key) as client:
         return chat(client, model)
+
+
+def cached_tokens(url, model):
+    """How many tokens of the prompt that `ask` sends come from the prefix cache."""
+    with connect(url) as client:
+        messages = [{"role": "user", "content": QUESTION}]
+        usage = client.chat.completions.create(model=model, messages=messages, max_tokens=1).usage
+    return usage.prompt_tokens_details.cached_tokens
 
 
 class Traffic:
