@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, ModelError
@@ -12,7 +13,7 @@ from hotseat_engine.spec.sharding import Shard
 from tests.support import hybrids
 from tests.support.families import BACKEND, PROMPTS, TOLERANCE, Variant, family_tests
 from tests.support.hybrids import GRANITE_4, GRANITE_FIELDS, NEMOTRON_NANO, QWEN3_5_TEXT, QWEN3_NEXT, changed
-from tests.support.models import change_config, greedy, prepared
+from tests.support.models import change_config, greedy, prepared, write_pooling
 from tests.support.quantized import write_quantized
 
 GRANITE = Variant("granite", GRANITE_FIELDS | {"mlp_bias": True, "attention_bias": True})
@@ -65,6 +66,21 @@ def test_an_option(tmp_path, option):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_an_option_with_tensor_parallelism(tmp_path, launcher, option):
     OPTIONS[option].write(tmp_path).check_sharded(launcher, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_a_pipeline_stage_that_keeps_no_state(tmp_path, launcher):
+    model = changed(NEMOTRON_NANO, hybrid_override_pattern="ME*", num_hidden_layers=3).write(tmp_path)
+    model.check_sharded(launcher, pipeline_parallel_size=3)
+
+
+def test_a_hybrid_as_an_embedding_model(tmp_path):
+    model = QWEN3_5_TEXT.write(tmp_path)
+    write_pooling(tmp_path, {"pooling_mode_lasttoken": True, "word_embedding_dimension": 48})
+    with torch.no_grad():
+        states = [model.oracle.get_decoder()(input_ids=torch.tensor([each])).last_hidden_state for each in PROMPTS]
+    found, expected = torch.tensor(model.llm().embed(PROMPTS)), torch.stack([each[0, -1] for each in states])
+    assert torch.cosine_similarity(found, expected).min() > 1 - 1e-5
 
 
 @pytest.mark.slow
@@ -130,9 +146,19 @@ def test_an_option_that_would_change_the_maths_is_refused_by_name(tmp_path, vari
         config_of(tmp_path, changed(variant, **{option: value}))
 
 
-def test_heads_that_do_not_form_groups_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"linear_num_key_heads": 4},
+        {"intermediate_size": 0},
+        {"moe_intermediate_size": 0},
+        {"shared_expert_intermediate_size": 0},
+    ],
+    ids=str,
+)
+def test_impossible_sizes_are_refused(tmp_path, fields):
     with pytest.raises(ModelError, match="no model can have"):
-        config_of(tmp_path, changed(QWEN3_5_TEXT, linear_num_key_heads=4))
+        config_of(tmp_path, changed(QWEN3_NEXT, **fields))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ class DenseMlpSpec(Struct, frozen=True, kw_only=True, tag=True):
         return 3 * self.intermediate_size
 
     def is_valid(self) -> bool:
-        return True
+        return self.intermediate_size > 0
 
 
 class RouterSpec(Struct, frozen=True, kw_only=True):
@@ -142,7 +142,8 @@ class ExpertsSpec(Struct, frozen=True, kw_only=True, tag=True):
         return 3 * self.top_k * (self.intermediate_size + hidden_size) + shared
 
     def is_valid(self) -> bool:
-        return self.router.can_choose(self.top_k, self.num_experts)
+        has_sizes = self.intermediate_size > 0 and (self.shared is None or self.shared.mlp.is_valid())
+        return has_sizes and self.router.can_choose(self.top_k, self.num_experts)
 
     def _expert_weights(self, width: int) -> list[WeightSpec]:
         inner, prefix = Segment(self.intermediate_size // self.shard_unit, self.shard_unit), self.experts_module
