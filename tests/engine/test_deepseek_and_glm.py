@@ -141,8 +141,8 @@ def test_fp8_stays_small_and_the_cache_has_576_numbers_a_token(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"scoring_func": "softmax"}, "scoring_func 'softmax'"),
-        ({"topk_method": "group_limited_greedy"}, "topk_method 'group_limited_greedy'"),
+        ({"scoring_func": "softmax"}, "scoring_func softmax"),
+        ({"topk_method": "group_limited_greedy"}, "topk_method group_limited_greedy"),
         ({"moe_layer_freq": 2}, "moe_layer_freq 2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),

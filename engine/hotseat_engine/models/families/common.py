@@ -36,10 +36,11 @@ def refuse_options(config: Any, *options: str) -> None:
 
 
 def require_options(config: Any, **values: object) -> None:
-    """Each of these options must have this value, if the config sets it."""
+    """Each of these options must have this value, or one of a list of them, if the config sets it."""
     for option, value in values.items():
-        if (found := getattr(config, option, None)) not in (None, value):
-            raise unsupported(f"{option} {found!r}")
+        found = getattr(config, option, None)
+        if found is not None and found not in (value if isinstance(value, list) else [value]):
+            raise unsupported(f"{option} {found}")
 
 
 def read_attention(

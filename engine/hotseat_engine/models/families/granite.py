@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
-from hotseat_engine.models.families.hybrid import SILU, by_layer_type, require_options
+from hotseat_engine.models.families.hybrid import SILU, by_layer_type
 from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.layers import MixerSpec, MlpSpec
@@ -26,7 +26,7 @@ def read_granite_moe(config: Any) -> ModelConfig:
 
 def read_granite_hybrid(config: Any) -> ModelConfig:
     """Every Granite 4 has this type, even one that has no experts and no Mamba-2."""
-    require_options(config, normalization_function=["rmsnorm"], position_embedding_type=["rope", "nope"])
+    common.require_options(config, normalization_function="rmsnorm", position_embedding_type=["rope", "nope"])
     mixers = by_layer_type(config, linear_attention=_mamba, full_attention=_hybrid_attention)
     dense = DenseMlpSpec(
         intermediate_size=config.shared_intermediate_size,
@@ -60,7 +60,7 @@ def _hybrid_attention(config: Any) -> MixerSpec:
 
 
 def _mamba(config: Any) -> MixerSpec:
-    require_options(config, hidden_act=SILU)
+    common.require_options(config, hidden_act=SILU)
     shortest, longest = config.time_step_limit or (0, math.inf)
     return Mamba2Spec(
         module="layers.{layer}.mamba",

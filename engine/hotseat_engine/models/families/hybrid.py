@@ -1,21 +1,14 @@
 """Reads what the families with recurrent layers share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from hotseat_engine.spec.config import unsupported
 
-SILU = ("silu", "swish")
+SILU = ["silu", "swish"]
 """The names of the one activation that a recurrent mixer has."""
 
 _Part = TypeVar("_Part")
-
-
-def require_options(config: Any, **allowed: Sequence[object]) -> None:
-    """Refuses any of these options that is set to a value other than those given for it."""
-    for option, values in allowed.items():
-        if (value := getattr(config, option, None)) is not None and value not in values:
-            raise unsupported(f"{option} {value}")
 
 
 def by_layer_type(config: Any, **readers: Callable[[Any], _Part]) -> list[_Part]:

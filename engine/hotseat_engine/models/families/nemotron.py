@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
-from hotseat_engine.models.families.hybrid import SILU, by_layer_type, require_options
+from hotseat_engine.models.families.hybrid import SILU, by_layer_type
 from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.layers import LayerSpec
@@ -40,7 +40,7 @@ def read_nemotron_h(config: Any) -> ModelConfig:
 
 
 def _mamba(config: Any) -> Mamba2Spec:
-    require_options(config, mamba_hidden_act=SILU)
+    common.require_options(config, mamba_hidden_act=SILU)
     shortest, longest = config.time_step_limit
     return Mamba2Spec(
         module=_BLOCK,
@@ -82,7 +82,7 @@ def _mlp(config: Any, module: str, size: int) -> DenseMlpSpec:
 
 
 def _experts(config: Any) -> ExpertsSpec:
-    require_options(config, n_shared_experts=[1])
+    common.require_options(config, n_shared_experts=1)
     shared = _mlp(config, f"{_BLOCK}.shared_experts", config.moe_shared_expert_intermediate_size)
     router = RouterSpec(
         module=f"{_BLOCK}.gate",

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import common
-from hotseat_engine.models.families.hybrid import SILU, by_layer_type, require_options
+from hotseat_engine.models.families.hybrid import SILU, by_layer_type
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.layers import MixerSpec, MlpSpec
 from hotseat_engine.spec.mlp import ExpertsSpec, SharedExpert, gated_mlp
@@ -20,7 +20,7 @@ def read_qwen3_5(config: Any) -> ModelConfig:
 
 def read_qwen3_5_moe(config: Any) -> ModelConfig:
     # Qwen3-Next has these options. For this family, implementations disagree on whether they count.
-    require_options(config, norm_topk_prob=[True], decoder_sparse_step=[1], mlp_only_layers=[[]])
+    common.require_options(config, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[[]])
     return _stack(config, _experts(config, renormalize=True))
 
 
@@ -54,13 +54,13 @@ def _stack(config: Any, mlps: MlpSpec | list[MlpSpec], interleaved: bool = False
 
 def _attention(config: Any) -> MixerSpec:
     common.refuse_options(config, "use_sliding_window", "dual_chunk_attention_config")
-    require_options(config, attn_output_gate=[True])
+    common.require_options(config, attn_output_gate=True)
     attention = common.read_attention(config, has_bias=config.attention_bias, allows_partial_rope=True)
     return replace(attention, gated=True, qk_norms=common.read_qk_norms(config, unit_offset=True))
 
 
 def _delta_rule(config: Any, interleaved: bool) -> MixerSpec:
-    require_options(config, hidden_act=SILU, output_gate_type=SILU)
+    common.require_options(config, hidden_act=SILU, output_gate_type=SILU)
     return DeltaRuleSpec(
         module="layers.{layer}.linear_attn",
         heads=config.linear_num_value_heads,
