@@ -53,7 +53,7 @@ class BlockPool:
         """The `shared` blocks followed by `count` new ones. Ask `can_take` first."""
         for block in shared:
             self._evictable.pop(block, None)
-        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict(self._victim()) for _ in range(count))]
         for block in blocks:
             self._users[block] += 1
         return blocks
@@ -67,16 +67,10 @@ class BlockPool:
             self.by_hash[name] = block
             self._hash_of[block] = name
 
-    def touch(self, block: int) -> None:
-        """Makes a free block the last to be evicted."""
-        if block in self._evictable:
-            self._evictable.move_to_end(block)
-
     def discard(self, block: int) -> None:
         """Forgets what a published block holds, unless it is in use."""
         if block in self._evictable:
-            self._evictable.move_to_end(block, last=False)
-            self._blank.append(self._evict())
+            self._blank.append(self._evict(block))
 
     def release(self, blocks: Sequence[int]) -> None:
         # The end of a sequence is evicted first, since a prefix hit has no use for it without the start.
@@ -89,7 +83,10 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+    def _victim(self) -> int:
+        return next(iter(self._evictable))
+
+    def _evict(self, block: int) -> int:
+        del self._evictable[block]
         del self.by_hash[self._hash_of.pop(block)]
         return block

@@ -28,6 +28,10 @@ class CacheManager:
         """The share of the fullest pool that running sequences have, of what they may have."""
         return max(group.usage() for group in self._all_groups)
 
+    def audit(self) -> None:
+        """Call it when no sequence runs. A leak would otherwise show much later, as requests that wait for ever."""
+        assert all(group.is_unused() for group in self._all_groups), "The cache has lost blocks or state slots."
+
     def begin_step(self) -> None:
         """Call it before planning a step. The step before must have been launched, and its drafts confirmed."""
         if self._states:
@@ -142,6 +146,9 @@ class _PagedGroup:
 
     def usage(self) -> float:
         return 1 - self.pool.num_free / self.pool.size
+
+    def is_unused(self) -> bool:
+        return self.pool.num_free == self.pool.size
 
     def match_prefix(self, hashes: list[bytes], max_blocks: int) -> int:
         """The most leading blocks after which a sequence can resume, because all that it would read are cached."""

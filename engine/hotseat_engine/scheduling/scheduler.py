@@ -62,6 +62,8 @@ class Scheduler:
         if sequence.is_running:
             self._stop_running(sequence)
             self._waiting.end_turn(sequence)
+            if not self.running:
+                self._cache.audit()
         else:
             self._waiting.remove(sequence)
 

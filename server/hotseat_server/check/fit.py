@@ -75,7 +75,7 @@ def _context(preview: Preview, machine: Machine, where: str) -> Iterator[Finding
 def _states(plan: Plan, where: str) -> Finding:
     slots, running = plan.cache.num_slots, min(plan.max_num_seqs, plan.cache.max_sequences)
     states = f"{slots:,} recurrent states of {size_text(plan.cache.state_bytes // slots)} each"
-    return Finding("context", f"{where}: {states}, for the prefix cache and up to {running:,} running at once")
+    return Finding("context", f"{where}: {states}, for the prefix cache and up to {running:,} requests at once")
 
 
 def _longest(preview: Preview, machine: Machine) -> int:
