@@ -22,6 +22,22 @@ _RANDOM_SHAPE = {
     "num_key_value_heads": 4,
     "head_dim": 128,
 }
+# The text model of Qwen3.5-0.8B. Three of every four layers are gated delta rules.
+_QWEN3_5_SHAPE = {
+    "vocab_size": 248_320,
+    "tie_word_embeddings": True,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
 
 
 def checkpoint(name: str) -> Path:
@@ -38,6 +54,22 @@ def checkpoint(name: str) -> Path:
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         for file in ("tokenizer_config.json", "tokenizer.json"):
             shutil.copyfile(small / file, folder / file)
+    return folder
+
+
+def random_qwen3_5(name: str, changes: dict[str, object]) -> Path:
+    """In the shape of Qwen3.5-0.8B but for `changes`, with a tokenizer that has a word for every token."""
+    folder = _FOLDER / f"qwen3.5-{name}"
+    if not (folder / "tokenizer.json").exists():
+        import tokenizers
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model("qwen3_5_text", **_QWEN3_5_SHAPE | changes)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        words = tokenizers.models.WordLevel({f"w{token}": token for token in range(config.vocab_size)}, "w0")
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
     return folder
 
 
