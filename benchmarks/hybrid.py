@@ -105,9 +105,7 @@ def compare_with_transformers(dtypes: list[str], rounds: int, prompt_tokens: int
         for run in runs.values():
             timed(run, prompt_tokens, 3)
         found = [{key: timed(run, prompt_tokens, _OUTPUT_TOKENS) for key, run in runs.items()} for _ in range(rounds)]
-        print(
-            f"\nTokens/s on {torch.get_num_threads()} threads, and the median and range of the ratios in {rounds} rounds:"
-        )
+        print(f"\nTokens/s on {torch.get_num_threads()} threads, with the ratios' median and range in {rounds} rounds:")
         for phase, weights, dtype in itertools.product(Seconds._fields, ours, peers):
             own, peer = ([1 / getattr(each[key], phase) for each in found] for key in (weights, dtype))
             ratios = [first / second for first, second in zip(own, peer, strict=True)]
