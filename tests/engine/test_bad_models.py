@@ -46,7 +46,7 @@ def test_a_model_is_named_after_its_folder_or_hub_id(folder, monkeypatch):
         ("config.json", slice(50), "BadConfig: .*config.json cannot be read"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("generation_config.json", b'{"eos_token_id": "x"}', "eos_token_id in .* must be"),
-        ("tokenizer.json", slice(50), "BadTokenizer: The tokenizer in .* cannot be loaded"),
+        ("tokenizer.json", slice(50), "BadTokenizer: The tokenizer in .*/tokenizer.json cannot be loaded"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer_config.json", b"", "tokenizer_config.json is empty"),
         ("generation_config.json", b'{"suppress_tokens": 5}', "suppress_tokens in .* must be"),

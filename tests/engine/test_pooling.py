@@ -57,6 +57,7 @@ def test_what_would_give_other_vectors_is_refused(folder):
     [
         ("config_sentence_transformers.json", {"truncate_dim": 16}, "truncate_dim"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "model_type SparseEncoder"),
+        ("sentence_bert_config.json", {"max_seq_length": "40"}, "max_seq_length"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
         ("sentence_bert_config.json", {"config_args": {"is_causal": False}}, "is_causal"),
         ("sentence_bert_config.json", {"processor_kwargs": {"add_eos_token": True}}, "add_eos_token"),

@@ -65,6 +65,9 @@ def with_pooling(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     _check_inputs(inputs, loader)
     limit = loader.get("model_max_length") or inputs.get("max_seq_length")
     limit = limit or checkpoint.settings("tokenizer_config.json").get("model_max_length")
+    if not isinstance(limit, int | float | None):
+        problem = f"max_seq_length or model_max_length in {checkpoint.path} must be a number, not {limit!r}."
+        raise ModelError("BadConfig", problem)
     return replace(
         config,
         pooling=replace(pooling, lower_case=bool(inputs.get("do_lower_case"))),

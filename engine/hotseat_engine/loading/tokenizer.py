@@ -5,6 +5,8 @@ A tokenizer.json is used as it is. `transformers` would rebuild it from the defa
 
 import inspect
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +27,12 @@ def read_tokenizer(
     checkpoint: Checkpoint, model: ModelSettings, pooling: Pooling | None
 ) -> tuple[TokenizerData, frozenset[int], frozenset[int]]:
     """The tokenizer, the ids of all its tokens, and its own EOS token if it has one."""
-    folder = checkpoint.tokenizer_folder()
-    try:
+    with _blaming(checkpoint.tokenizer_folder()):
         settings = tokenizer_options.read_settings(checkpoint)
         templates = {} if model.chat_template or pooling else _own_templates(checkpoint, settings)
         backend, special = _read_pipeline(checkpoint, settings, model.trust_remote_code)
         tokenizer_options.add_tokens(backend, settings, special, templates.values())
         tokenizer_options.apply_options(backend, settings, special)
-    except ModelError:
-        raise
-    except Exception as error:  # tokenizers raises bare exceptions
-        cause = f"the field {error} is missing" if isinstance(error, KeyError) else one_line(error)
-        raise ModelError("BadTokenizer", f"The tokenizer in {folder} cannot be loaded: {cause}.") from None
     if pooling and pooling.lower_case:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     if pooling:
@@ -46,6 +42,17 @@ def read_tokenizer(
     eos = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
     data = TokenizerData(backend.to_str(), template, special, templates.get("tool_use"))
     return data, frozenset(backend.get_vocab().values()), frozenset(() if eos is None else (eos,))
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # tokenizers raises bare exceptions
+        cause = f"the field {error} is missing" if isinstance(error, KeyError) else one_line(error)
+        raise ModelError("BadTokenizer", f"The tokenizer in {path} cannot be loaded: {cause}.") from None
 
 
 def _read_pipeline(checkpoint: Checkpoint, settings: Fields, trusts_code: bool) -> tuple[Tokenizer, dict[str, str]]:
@@ -59,13 +66,17 @@ def _read_pipeline(checkpoint: Checkpoint, settings: Fields, trusts_code: bool) 
         if settings.get("fix_mistral_regex"):
             # This class keeps the file's pipeline, and has the pattern that replaces a wrong one of Mistral's.
             return _from_transformers(PreTrainedTokenizerFast, checkpoint)
-        backend = Tokenizer.from_file(str(file))
+        with _blaming(file):
+            backend = Tokenizer.from_file(str(file))
         return backend, _tokens_of_class(checkpoint, backend, settings) | named
     if file.name == "tekken.json":
-        return tiktoken_files.read_tekken(file), tiktoken_files.TEKKEN_SPECIAL_TOKENS | named
+        with _blaming(file):
+            return tiktoken_files.read_tekken(file), tiktoken_files.TEKKEN_SPECIAL_TOKENS | named
     if file.name == "tiktoken.model":
         if is_kimi:
-            return tiktoken_files.read_kimi(file, tokenizer_options.declared_tokens(settings)), named
+            declared = tokenizer_options.declared_tokens(settings)
+            with _blaming(file):
+                return tiktoken_files.read_kimi(file, declared), named
         advice = "Set model.tokenizer to a source that has it as a tokenizer.json."
         raise ModelError("BadTokenizer", f"{file} does not say how to split a text, and is not Kimi's. {advice}")
     if file.name == "vocab.json" and not code and not any(map(checkpoint.has_file, ("merges.txt", "vocab.txt"))):
