@@ -65,7 +65,7 @@ def take_key(fields: Mapping[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
 def keys_ignored_by_transformers(fields: Mapping[str, Any]) -> list[str]:
     """The keys that ask for something which the common code of `transformers` does not do."""
     ours = [key for key in ("attn_factor", "apply_yarn_scaling") if fields.get(key) not in (None, 1)]
-    return ours * (fields["rope_type"] == "yarn") + _unknown_keys(fields)
+    return (ours if fields["rope_type"] == "yarn" else []) + _unknown_keys(fields)
 
 
 def _unknown_keys(fields: Mapping[str, Any]) -> list[str]:

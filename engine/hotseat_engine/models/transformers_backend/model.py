@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hotseat_engine.api.errors import ModelError, one_line
 from hotseat_engine.models.batch import Batch, LayerCache
+from hotseat_engine.spec.attention import AttentionSpec
 from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.unread import is_harmless, unread_error
 from hotseat_kernels.interface import Attention, Kernels
@@ -36,7 +37,7 @@ class TransformersModel:
         """Loads the weights, and tells `on_loaded` the number of parameters in each."""
         assert config.transformers is not None
         self._config, self._code, self._kernels = config, config.transformers, kernels
-        self._windows = [layer.mixer.window for layer in config.layers]
+        self._windows = [layer.mixer.window for layer in config.layers if isinstance(layer.mixer, AttentionSpec)]
         model = _load(folder, kernels.activation_dtype, self._code.is_remote, config.allow_pickle)
         for weight in model.parameters():
             # The weight may be a view of its file, which can be overwritten while we serve, so it is copied.
@@ -52,10 +53,11 @@ class TransformersModel:
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._model = torch.compile(model, dynamic=True) if compile else model
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def forward(self, batch: Batch, caches: list[LayerCache | None]) -> Tensor:
         """Writes the batch's keys and values to the caches, and returns float32 logits for its output rows."""
         rows = batch.output_rows.long()
-        step = _AttentionInputs(self._kernels, batch, zip(caches, self._windows, strict=True))
+        present = [cache for cache in caches if cache is not None]
+        step = _AttentionInputs(self._kernels, batch, zip(present, self._windows, strict=True))
         options: dict[str, Any] = {"logits_to_keep": rows} if self._picks_rows else {}
         if self._code.drops_arguments:
             # A mask of four dimensions reaches attention untouched.
