@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotseat_kernels.interface import (
+    Activation,
     Adapters,
     Experts,
     LowRank,
@@ -42,7 +43,6 @@ class TritonKernels(ReferenceKernels):
     name = "triton"
     # These need nothing of the back end's state.
     add_norm = staticmethod(add_norm)
-    activate = staticmethod(activate)
     gate = staticmethod(gate)
     combine = staticmethod(combine)
     group_norm = staticmethod(group_norm)
@@ -110,6 +110,9 @@ class TritonKernels(ReferenceKernels):
             return super().embed(ids, weight, scale)
         rows = packed.unpack(weight, self.activation_dtype, ids)
         return rows if scale == 1 else rows * scale
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return activate(x, activation, gated)
 
     def new_states(
         self, num_slots: int, channels: int, width: int, heads: int, key_size: int, value_size: int

@@ -84,8 +84,10 @@ def write_kv(
 ) -> Iterator[Tensor]:
     cache = _random_cache(cache, 2)
     queries, keys, values = _random_rows(_ROWS, queries, cache.keys[0], cache.values[0])
-    given = (keys, values) if has_keys else (None, None)
-    kernels.write_kv(cache, queries, *given, _slots(kernels), rotation and _turned(kernels, rotation), norms)
+    rotation = None if rotation is None else _turned(kernels, rotation)
+    kernels.write_kv(
+        cache, queries, keys if has_keys else None, values if has_keys else None, _slots(kernels), rotation, norms
+    )
     yield from (queries, cache.keys.flatten(0, 1), cache.values.flatten(0, 1))
 
 
