@@ -125,7 +125,7 @@ def test_a_text_model_with_other_options(tmp_path, variant):
     ("model_type", "fields", "words"),
     [
         ("minimax_m2", MINIMAX | {"use_qk_norm": False}, "use_qk_norm False"),
-        ("minimax_m2", MINIMAX | {"qk_norm_type": "per_head"}, "qk_norm_type 'per_head'"),
+        ("minimax_m2", MINIMAX | {"qk_norm_type": "per_head"}, "qk_norm_type per_head"),
         ("minimax_m2", MINIMAX | {"scoring_func": "softmax"}, "scoring_func"),
         ("minimax_m2", MINIMAX | {"shared_intermediate_size": 32}, "shared_intermediate_size"),
         ("minimax_m2", MINIMAX | {"attn_type_list": [0, 1]}, "attn_type_list"),
