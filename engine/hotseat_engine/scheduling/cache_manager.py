@@ -22,7 +22,7 @@ class CacheManager:
         """Forgets what every block holds. No sequence may have any."""
         self._groups = [_PagedGroup(group, self._plan.step_tokens) for group in self._plan.groups]
         self._states = StateCache(self._plan.recurrent) if self._plan.recurrent else None
-        self._all_groups = [*self._groups, self._states] if self._states else [*self._groups]
+        self._all_groups: list[_PagedGroup | StateCache] = [*self._groups, *filter(None, [self._states])]
 
     def usage(self) -> float:
         """The share of the fullest pool that running sequences have, of what they may have."""
