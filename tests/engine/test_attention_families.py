@@ -5,6 +5,7 @@ import torch
 
 from tests.support.configs import config_refusal
 from tests.support.families import PROMPTS, Variant, family_tests, scored
+from tests.support.models import prepared
 
 SIZES = {
     "hidden_size": 48,
@@ -119,6 +120,35 @@ def test_a_text_model_with_other_options(tmp_path, variant):
     model = variant.write(tmp_path)
     model.check(model.llm(max_num_batched_tokens=20).generate(PROMPTS, scored(6)))
     model.check_parameter_count()
+
+
+def test_ministral_3_in_fp8_with_a_scale_for_each_matrix_as_it_is_published(tmp_path):
+    scale = 2**-7
+
+    def is_rounded(name):
+        return "language_model" in name and name.endswith("_proj.weight")
+
+    def round_to_fp8(name, weight):
+        if is_rounded(name):
+            weight.copy_((weight / scale).to(torch.float8_e4m3fn).float() * scale)
+
+    def publish(tensors):
+        for name in list(filter(is_rounded, tensors)):
+            tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.tensor(scale, dtype=torch.bfloat16)
+            tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.5, dtype=torch.bfloat16)
+
+    quantization = {
+        "quant_method": "fp8",
+        "activation_scheme": "static",
+        "weight_block_size": None,
+        "modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+    }
+    fields = {"text_config": MINISTRAL | {"hidden_size": 64}, "vision_config": PIXTRAL}
+    model = Variant("mistral3", fields, publish, {"quantization_config": quantization}, round_to_fp8).write(tmp_path)
+    config = prepared(tmp_path).config
+    assert config.is_quantized(config.weights()["0.qkv"])
+    model.check(model.llm().generate(PROMPTS, scored(4)))
 
 
 @pytest.mark.parametrize(

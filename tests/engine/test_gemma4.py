@@ -5,14 +5,17 @@ import asyncio
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.models.families import FAMILIES
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_engine.spec.sharding import Shard
+from tests.support.adapters import write_soft_prompt
 from tests.support.configs import config_refusal
 from tests.support.families import BACKEND, PROMPTS, TOLERANCE, Variant, family_tests, scored
-from tests.support.models import greedy, prepared
+from tests.support.models import greedy, prepared, write_pooling
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 TEXT = {
@@ -94,6 +97,28 @@ def test_a_text_model_with_options_that_no_published_one_combines(tmp_path, mode
     model = variant(model_type, fields).write(tmp_path)
     model.check(model.llm(max_num_batched_tokens=24).generate(PROMPTS, scored(6)))
     model.check_parameter_count()
+
+
+def test_a_soft_prompt_takes_the_layers_inputs_of_the_padding_token_as_an_image_does(tmp_path):
+    model = variant("gemma4_text", SMALL).write(tmp_path / "model")
+    write_soft_prompt(tmp_path / "soft", tokens=5)
+    llm = model.llm(max_num_batched_tokens=4, max_num_seqs=4)
+    llm.load_adapter("soft", tmp_path / "soft")
+    ((sample,),) = (each.samples for each in llm.generate([PROMPTS[1]], replace(greedy(1), adapter="soft")))
+    text, tokens = model.oracle.model, torch.tensor([[0] * 5 + PROMPTS[1]])
+    with torch.no_grad():
+        embeddings = text.embed_tokens(tokens)
+        embeddings[0, :5] = load_file(tmp_path / "soft/adapter_model.safetensors")["prompt_embeddings"]
+        logits = model.oracle(inputs_embeds=embeddings, per_layer_inputs=text.get_per_layer_inputs(tokens)).logits
+    assert sample.logprob == pytest.approx(float(logits[0, -1].log_softmax(-1)[sample.token]), abs=TOLERANCE)
+
+
+def test_as_an_embedding_model_it_keeps_the_caches_that_later_layers_read(tmp_path):
+    model = variant("gemma4_text", SMALL).write(tmp_path)
+    write_pooling(tmp_path, {"pooling_mode": "mean"})
+    with torch.no_grad():
+        expected = [model.oracle.model(torch.tensor([each])).last_hidden_state[0].mean(0) for each in PROMPTS]
+    torch.testing.assert_close(torch.tensor(model.llm().embed(PROMPTS)), torch.stack(expected), atol=1e-3, rtol=0)
 
 
 def read(**fields):
