@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.models.families import FAMILIES
+from hotseat_engine.models.layers.rope import rope_table
+from hotseat_engine.spec.plan import Machine, make_plan
 from hotseat_engine.spec.prepared import no_progress
 from hotseat_engine.spec.sharding import Shard
+from hotseat_spec.settings import EngineSettings
 from tests.support.adapters import write_soft_prompt
 from tests.support.configs import config_refusal
 from tests.support.families import BACKEND, PROMPTS, TOLERANCE, Variant, family_tests, scored
@@ -94,7 +97,8 @@ TestGemma4 = family_tests(
     ],
 )
 def test_a_text_model_with_options_that_no_published_one_combines(tmp_path, model_type, fields):
-    model = variant(model_type, fields).write(tmp_path)
+    # With the usual epsilon, a norm that ignored it would pass.
+    model = variant(model_type, fields | {"rms_norm_eps": 0.1}).write(tmp_path)
     model.check(model.llm(max_num_batched_tokens=24).generate(PROMPTS, scored(6)))
     model.check_parameter_count()
 
@@ -143,6 +147,18 @@ def test_the_first_stage_is_planned_with_the_table_of_the_layers_inputs():
     first, last = (Shard(config, stages=2, rank=rank).weight_share() for rank in range(2))
     assert first > 0.98
     assert first + last == pytest.approx(1)
+
+
+def test_the_plan_counts_the_rope_tables_which_are_large_for_such_heads():
+    config = read(head_dim=256, global_head_dim=512, max_position_embeddings=2**17)
+    tables = {(mixer.rope, mixer.head_size) for mixer in config.mixers}
+    assert config.rope_table_bytes(100) == sum(rope_table(*each, 100).nbytes for each in tables)
+
+    def bytes_beside_the_cache(length):
+        plan = make_plan(config, "bfloat16", length, EngineSettings(), Machine(8 * 2**30, 1))
+        return plan.host_bytes - plan.cache_bytes
+
+    assert bytes_beside_the_cache(None) - bytes_beside_the_cache(2**16) == 192 * 2**20
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ class Decoder:
     ) -> None:
         @functools.cache
         def shared_rope_table(rope: Rope, head_size: int) -> Tensor:
-            return rope_table(rope, head_size, max_length).to(kernels.device)
+            return rope_table(rope, head_size, max_length, kernels.device)
 
         @functools.cache
         def shared_query_scales(scaling: QueryScaling) -> Tensor:

@@ -146,6 +146,13 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         size, inputs = self.hidden_size, self.layer_inputs.activation_size(len(self.layers)) if self.layer_inputs else 0
         return inputs + max(sum(part.activation_size(size) for part in layer.parts()) for layer in self.layers)
 
+    def rope_table_bytes(self, length: int) -> int:
+        """The cosines and sines for a context of this length. Layers with equal settings share a table."""
+        sizes = {(mixer.rope, mixer.head_size) for mixer in self.mixers if isinstance(mixer, AttentionSpec)}
+        sizes |= {(mixer.rope, mixer.rope_size) for mixer in self.mixers if isinstance(mixer, LatentAttentionSpec)}
+        width = sum(rope.rotary_size(size) for rope, size in sizes if rope is not None and self.native)
+        return 4 * width * length * (2 if length > (self.long_rope_threshold or length) else 1)
+
     def is_valid(self) -> bool:
         has_sizes = min(len(self.mixers), self.max_positions, self.vocab_size) > 0
         return has_sizes and all(part.is_valid() for layer in self.layers for part in layer.parts())

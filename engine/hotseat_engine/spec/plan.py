@@ -199,6 +199,9 @@ def make_plan(
         limit, where = int(machine.gpu_bytes * settings.gpu_memory_utilization), "GPU memory it may use"
 
     cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, limit - fixed, on_gpu)
+    # RoPE's tables grow with the context that the cache allows, and then leave the cache less room.
+    fixed += config.rope_table_bytes(cache.max_context(length))
+    cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, limit - fixed, on_gpu)
     cache_bytes, tokenizer_bytes = cache.num_bytes, _TOKENIZER_BYTES_PER_TOKEN * config.vocab_size
 
     def min_bytes(context: int) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from hotseat_engine.spec.rope import Rope
 
 
-def rope_table(rope: Rope, head_size: int, length: int) -> Tensor:
+def rope_table(rope: Rope, head_size: int, length: int, device: torch.device | None = None) -> Tensor:
     """Each position's cosines and sines, in float32 as the models were trained.
 
     If `length` is past long RoPE's threshold, as many rows again follow, with the frequencies of long sequences.
@@ -20,8 +20,12 @@ def rope_table(rope: Rope, head_size: int, length: int) -> Tensor:
     else:
         factors = (rope.short_factors, rope.long_factors)[: 1 + (length > rope.long_threshold)]
         frequencies = [1.0 / (torch.tensor(each, dtype=torch.float32) * periods) for each in factors]
-    angles = torch.cat([torch.outer(torch.arange(length, dtype=torch.float32), each) for each in frequencies])
-    return torch.cat([angles.cos(), angles.sin()], -1).mul_(rope.attention_factor)
+    # A table can take hundreds of megabytes, and the memory plan allows for no second copy, so it is made in place.
+    positions = torch.arange(length, dtype=torch.float32, device=device).unsqueeze(1)
+    table = (positions * torch.stack(frequencies).repeat(1, 2).unsqueeze(1).to(positions.device)).flatten(0, 1)
+    table[:, : size // 2].cos_()
+    table[:, size // 2 :].sin_()
+    return table.mul_(rope.attention_factor)
 
 
 def _scaled(rope: Rope, frequencies: Tensor) -> Tensor:
