@@ -1,5 +1,7 @@
 """MiniMax-M2, Mistral 3 and Llama 4 against `transformers`."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -99,7 +101,11 @@ TestFamilies = family_tests(
     {
         # With four ranks, two hold each KV head, and the keys' norm must count it once.
         "MiniMax-M2": Variant("minimax_m2", MINIMAX, publish_minimax, tensor_size=4),
-        "Mistral-Small-3": wrapped("mistral3", MISTRAL_SMALL, PIXTRAL, tie_word_embeddings=False),
+        # Its config.json does not say that it has a head of its own, and `transformers` takes that to mean tied.
+        "Mistral-Small-3": dataclasses.replace(
+            wrapped("mistral3", MISTRAL_SMALL, PIXTRAL, tie_word_embeddings=False),
+            published_fields={"tie_word_embeddings": True},
+        ),
         "Ministral-3": wrapped("mistral3", MINISTRAL, PIXTRAL),
         "Llama-4-Scout": wrapped("llama4", SCOUT, LLAMA_VISION),
     }
@@ -110,11 +116,13 @@ TestFamilies = family_tests(
     "variant",
     [
         Variant("ministral3", MINISTRAL | {"sliding_window": 20}),
-        Variant("llama4_text", MAVERICK, with_a_module_for_each_expert),
+        # The first version of `transformers` that had Llama 4 saved this switch as a number.
+        Variant("llama4_text", MAVERICK, with_a_module_for_each_expert, {"attn_temperature_tuning": 4}),
+        Variant("minimax_m2", MINIMAX | {"rms_norm_eps": 0.1, "tie_word_embeddings": True}),
         Variant("llama4_text", SCOUT | {"rope_scaling": YARN, "num_experts_per_tok": 2, "attention_bias": True}),
         Variant("llama4_text", SCOUT | {"attention_chunk_size": None, "attn_temperature_tuning": False}),
     ],
-    ids=["a window", "Maverick", "YaRN under the norms", "no chunks"],
+    ids=["a window", "Maverick", "a large epsilon", "YaRN under the norms", "no chunks"],
 )
 def test_a_text_model_with_other_options(tmp_path, variant):
     model = variant.write(tmp_path)

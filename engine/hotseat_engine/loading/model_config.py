@@ -72,15 +72,19 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
 def transformers_config(fields: Fields) -> Any:
     """The fields as a configuration of `transformers`' own. No code that `auto_map` names is run."""
     kind = fields["model_type"]
-    return AutoConfig.for_model(**_with_floats({**fields, "model_type": _SAME_ARCHITECTURE.get(kind, kind)}))
+    return AutoConfig.for_model(**_with_declared_types({**fields, "model_type": _SAME_ARCHITECTURE.get(kind, kind)}))
 
 
-def _with_floats(value: Any) -> Any:
-    """`transformers` saves a number that JSON lacks as an object, such as {"__float__": "Infinity"}."""
+def _with_declared_types(value: Any) -> Any:
+    """Undoes what `transformers` saves in another type than the one that it then insists on."""
     if isinstance(value, list):
-        return [_with_floats(each) for each in value]
+        return [_with_declared_types(each) for each in value]
     if not isinstance(value, dict):
         return value
+    # A number that JSON lacks is saved as an object, such as {"__float__": "Infinity"}.
     if value.keys() == {"__float__"}:
         return float(value["__float__"])
-    return {name: _with_floats(each) for name, each in value.items()}
+    # The first version that had Llama 4 saved this switch as the number 4.
+    if isinstance(tuning := value.get("attn_temperature_tuning"), int):
+        value = value | {"attn_temperature_tuning": bool(tuning)}
+    return {name: _with_declared_types(each) for name, each in value.items()}

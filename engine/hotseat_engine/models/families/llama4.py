@@ -41,7 +41,8 @@ def read_llama4(config: Any) -> ModelConfig:
 def _attention(config: Any, layer: int) -> AttentionSpec:
     attention, kind = common.read_attention(config, has_bias=config.attention_bias), config.layer_types[layer]
     if kind == "chunked_attention":
-        attention = replace(attention, window=config.attention_chunk_size or 0, chunked=True)
+        size = config.attention_chunk_size or 0
+        attention = replace(attention, window=size, chunked=size > 0)
     elif kind != "full_attention":
         raise unsupported(f"{kind} layers")
     # Despite its name, no_rope_layers is 1 for a layer that has RoPE.
