@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV := .venv
 INSTALLED := $(VENV)/installed
 CLIENTS := $(VENV)/clients
+QUANTIZERS := $(VENV)/quantizers
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: run test slow clients e2e bench gpu-check lint generate install
+.PHONY: run test slow clients quantizers e2e bench gpu-check lint generate install
 
 # Serve examples/chat.yaml on this machine. ARGS adds flags, as in `make run ARGS='--port 8080'`.
 run: $(INSTALLED)
@@ -21,6 +22,10 @@ slow: $(INSTALLED)
 # Test with other people's clients, a fuzzer and a soak.
 clients: $(INSTALLED) $(CLIENTS)/installed
 	$(VENV)/bin/pytest tests/clients --numprocesses=2 --dist=loadgroup $(ARGS)
+
+# Have llmcompressor and ModelOpt quantize SmolLM2, and compare with what they read back. QUANTIZERS_LAYERS=30 takes all.
+quantizers: $(INSTALLED) $(QUANTIZERS)/installed
+	$(VENV)/bin/pytest tests/quantizers --numprocesses=2 --dist=loadgroup $(ARGS)
 
 # Build the images, install the chart and test on a real cluster. tools/e2e says which one.
 e2e: $(INSTALLED)
@@ -62,4 +67,10 @@ $(VENV)/bench-installed: $(INSTALLED)
 $(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --constraint constraints.txt --requirement $<
+	touch $@
+
+# These need other versions than constraints.txt has. Few of their modules are imported, so none is compiled ahead.
+$(QUANTIZERS)/installed: tests/quantizers/requirements.txt
+	test -x $(QUANTIZERS)/bin/pip || $(PYTHON) -m venv $(QUANTIZERS)
+	$(QUANTIZERS)/bin/pip install --no-compile --requirement $<
 	touch $@
