@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import select
 import socket
 import subprocess
 import sys
@@ -214,9 +215,11 @@ def test_streams_past_the_hard_limit_get_a_503_and_a_switch_works(cramped, other
 @pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\n\r\n"], ids=["nothing", "half", "used"])
 def test_idle_connections_make_room(cramped, tiny, port, sent):
     with probed(cramped, f"Idle on the {port} port"), connected(cramped.ports[port], 1100, sent) as idle:
-        # The oldest is closed, long before its keep-alive would end.
-        idle[0].settimeout(30)
-        idle[0].makefile("rb").read()
+        # Some are closed long before their keep-alive would end. The kernel decides which ones the server sees first.
+        closing = select.poll()
+        for connection in idle:
+            closing.register(connection, select.POLLRDHUP)
+        assert closing.poll(30_000)
         # The kept-alive connection of `cramped.http` is idle too, so each request gets a new one.
         headers = {"x-api-key": "root"}
         assert httpx.post(

@@ -41,6 +41,7 @@ async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRec
 
     async def run_once(binding: Binding) -> AsyncGenerator[Embeddings, None]:
         model, name = binding.model, binding.model_name
+        record.facts["held_seconds"] = round(binding.held_seconds, 3)
         if model.engine.prepared.config.pooling is None:
             advice = "Use /v1/chat/completions or /v1/completions, or serve an embedding model."
             problem = f"The model {name} generates text, and gives no embeddings. {advice}"

@@ -106,6 +106,7 @@ class Pipeline:
                     cached_tokens=generation.cached_tokens,
                     completion_tokens=generation.completion_tokens,
                     finish_reason=",".join(sorted(generation.finish_reasons)) or "abort",
+                    held_seconds=round(binding.held_seconds, 3),
                     first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),
                 )
 

@@ -53,7 +53,6 @@ class Binding(ExitStack):
         self.model, self.model_name = model, model_name
         self.held_seconds += held_seconds
         self._record.facts.update(model=model_name, revision=model.revision.id)
-        self._record.facts["held_seconds"] = round(self.held_seconds, 3)
 
     def admit(self, place_in_queue: AbstractContextManager[object]) -> None:
         """A request keeps its place until it ends, so its second run cannot be refused."""
