@@ -45,12 +45,14 @@ def settle(loop, server, /, source, fallback=None, capabilities=(), **spec):
     return failure and failure.reason, [event.reason for event in server.status().events]
 
 
-def test_a_new_model_and_a_new_adapter_are_tried_and_the_last_good_revision_is_not(loop, server):
+def test_a_new_model_and_a_new_adapter_must_pass_their_trials_and_the_last_good_revision_is_only_warned_of(
+    loop, server
+):
     settle(loop, server, CHAT)
     settle(loop, server, CHAT, adapters=[{"name": "sql", "source": "org/sql"}])
     assert settle(loop, server, FAILING, rollout={"strategy": "Replace"}) == ("CheckFailed", [])
     assert (server.status().serving.source, server.trials) == (CHAT, [(CHAT, None), (CHAT, "sql"), (FAILING, None)])
-    assert settle(loop, server, FAILING, fallback=FAILING, attempt=1) == (None, [])
+    assert settle(loop, server, FAILING, fallback=FAILING, attempt=1) == (None, ["TrialFailed"])
 
 
 def test_overwritten_files_are_tried_again(loop, server):

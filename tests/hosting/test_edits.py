@@ -71,6 +71,27 @@ def test_the_strategy_may_change_during_the_download(server, edit):
     assert (edit(0.5, {}, {"strategy": "Replace"}), server.status().strategy) == ((NEW, None), "Replace")
 
 
+@pytest.mark.parametrize("edited", [{"model": {"aliases": ["a"]}}, {"adapters": [{"name": "a", "source": "org/a"}]}])
+def test_an_alias_or_an_adapter_does_not_cut_the_download_short(loop, server, edited):
+    loop.run(server.supervisor.settle(assignment_for(OLD)))
+    prepare, finished = server.loader.prepare, []
+
+    async def watched(revision, *others):
+        prepared = await prepare(revision, *others)
+        finished.append(revision.id)
+        return prepared
+
+    server.loader.prepare = watched
+    first, second = assignment_for(NEW), assignment_for(NEW, attempt=1, **edited)
+    server.supervisor.assign(first)
+    loop.advance(0.5)
+    server.supervisor.assign(second)
+    loop.advance(30)
+    assert finished == [first.wanted.id, second.wanted.id]
+    assert (server.status().serving.id, server.status().error) == (second.wanted.id, None)
+    assert server.loader.calls["load", NEW] == 1
+
+
 def test_a_load_that_fails_after_an_edit_is_not_repeated(server, edit):
     server.loader.faults["load", NEW] = ModelError("BadWeights", "They are bad.")
     assert edit(2, {"strategy": "Replace"}, {"holdTimeout": 7}) == (OLD, "BadWeights")

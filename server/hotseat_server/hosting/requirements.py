@@ -18,8 +18,9 @@ class Requirements:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.checks = assignment, checks_of(assignment)
         self.is_amended = False
-        self.has_trials = not assignment.wants_last_good
-        """The last good revision has none, since one route that fails must not take the others down."""
+        self.has_trials = True
+        self.trials_decide = not assignment.wants_last_good
+        """The last good revision serves even if it fails one, since one route must not take the others down."""
         self._offered_before: Collection[str] = assignment.capabilities
         self._load_seconds = assignment.rollout.load_timeout
         self._on_amend: Callable[[], object] = lambda: None
@@ -32,6 +33,7 @@ class Requirements:
         """
         requirements = cls(assignment.model_copy(update={"server": changed.settings}) if changed else assignment)
         requirements.checks, requirements.has_trials = changed.passed_checks if changed else (), changed is not None
+        requirements.trials_decide = True
         # The edit that failed may be the very edit that made the timeout too short.
         requirements._load_seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         return requirements
@@ -66,7 +68,7 @@ class Requirements:
     def amend(self, assignment: Assignment) -> None:
         """Takes a later assignment of the same revision."""
         self.assignment, self.checks, self.is_amended = assignment, checks_of(assignment), True
-        self.has_trials = not assignment.wants_last_good
+        self.trials_decide = not assignment.wants_last_good
         self._load_seconds = assignment.rollout.load_timeout
         self._on_amend()
 

@@ -19,6 +19,7 @@ from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel, adapter_bytes
 from hotseat_server.hosting.requirements import Requirements
+from hotseat_server.hosting.strategy import can_share_engine
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Progress, ServerPhase
 
@@ -53,11 +54,26 @@ class Steps:
         self.current: SwitchStep | None = None
         """The step that was begun last, or None while the supervisor has no work."""
         self.progress: Progress | None = None
+        self._model_download: tuple[Revision, asyncio.Future[None]] | None = None
+
+    def download_for(self, wanted: Revision) -> asyncio.Future[None] | None:
+        """The end of the download that is under way, if it is of the model that this revision needs."""
+        if self._model_download is None:
+            return None
+        revision, end = self._model_download
+        return end if can_share_engine(revision, wanted) else None
 
     async def prepare(self, revision: Revision, requirements: Requirements, must_resolve: bool = False) -> Artifacts:
         self.current, fetch = SwitchStep.PREPARE, FetchOptions(requirements.assignment.cache_size, must_resolve)
-        with self._reporting_progress() as on_progress:
-            prepared = await self.engines.loader.prepare(revision, fetch, on_progress)
+        self._model_download = (revision, end := asyncio.get_running_loop().create_future())
+        try:
+            with self._reporting_progress() as on_progress:
+                prepared = await self.engines.loader.prepare(revision, fetch, on_progress)
+        finally:
+            self._model_download = None
+            end.set_result(None)
+        # An edit that has waited for the download cancels the switch here, before its next step begins.
+        await asyncio.sleep(0)
         self.history.check_vector_space(prepared, revision.model.source, requirements.assignment)
         check_kinds(prepared, requirements.checks)
         fetch = FetchOptions(requirements.assignment.cache_size, must_resolve)
@@ -154,15 +170,23 @@ class Steps:
             ("BadChatTemplate", fault and f"{source} serves, but does not offer chat. {fault}"),
         ):
             if message:
-                logger.warning("%s", message)
-                self.history.record_event(reason, message)
+                self._warn(reason, message)
+
+    def _warn(self, reason: str, message: str) -> None:
+        logger.warning("%s", message)
+        self.history.record_event(reason, message)
 
     async def _verify(
         self, model: LoadedModel, requirements: Requirements, untried: Collection[str | None]
     ) -> LoadedModel:
         """Runs the trials and the checks. If an edit changes the checks while they run, only the new checks decide."""
         if requirements.has_trials:
-            await self.checker.try_routes(model.named_for(requirements.assignment, predecessor=None), untried)
+            try:
+                await self.checker.try_routes(model.named_for(requirements.assignment, predecessor=None), untried)
+            except ModelError as error:
+                if requirements.trials_decide or model.engine.gone is not None:
+                    raise
+                self._warn("TrialFailed", f"{model.revision.model.source} serves, as the last good revision. {error}")
         while True:
             checks = requirements.checks
             try:

@@ -84,6 +84,9 @@ class Supervisor:
             self._restarts.skip()
         if self._requirements and same_revision(self._requirements.assignment.wanted, assignment.wanted):
             self._requirements.amend(assignment)
+        elif download := self._steps.download_for(assignment.wanted):
+            # Only aliases or adapters have changed. The switch begins anew once it can find the model in the cache.
+            download.add_done_callback(lambda _: self._cancel_outdated_work())
         else:
             self._cancel_work()
 
@@ -178,6 +181,10 @@ class Supervisor:
         if self._work is not None and State.CANCELLING in MOVES[self.state]:
             self._move(State.CANCELLING)
             self._work.cancel()
+
+    def _cancel_outdated_work(self) -> None:
+        if self._requirements is not None and self._requirements.assignment is not self.assignment:
+            self._cancel_work()
 
     def _finish_work(self) -> None:
         self._engines.events.on_release()
