@@ -219,12 +219,12 @@ def test_a_tokenizer_with_more_tokens_than_the_model_fails(check, tmp_path):
     assert (code, "trial request to /v1/completions. Token id 72" in output) == (1, True), output
 
 
-def test_a_relative_path_is_not_taken_for_what_a_pod_would_read(check, tiny, monkeypatch):
+def test_a_relative_path_in_a_manifest_for_a_cluster_gets_a_warning(check, tiny, monkeypatch):
     monkeypatch.chdir(tiny.parent)
     assert check("./tiny")[0] == 0
     code, output = check("./tiny", replicas=2)
-    assert (code, "is a relative path" in output, "is supported:" in output) == (3, True, False)
-    assert check("./tiny", "--local", f"./tiny={tiny}", replicas=2)[0] == 0
+    assert (code, "is a relative path" in output, "is supported:" in output) == (0, True, True)
+    assert "is a relative" not in check("./tiny", "--local", f"./tiny={tiny}", replicas=2)[1]
 
 
 def test_what_only_a_pod_can_read_is_unchecked_until_a_copy_is_given(check, tiny):

@@ -57,6 +57,7 @@ class ModelChecker:
             return
         yield Finding("model", _describe(spec.model.source, preview))
         yield from notes
+        yield from self._relative_paths(spec)
         if preview.prepared is None:
             yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
         if self.gpus and not on_gpu and spec.engine.device == "auto":
@@ -100,6 +101,15 @@ class ModelChecker:
         }
         return model.model_copy(update=changes), notes
 
+    def _relative_paths(self, spec: ModelServerSpec) -> Iterator[Finding]:
+        """Warns of each folder that was read here under a name that means something else in a pod."""
+        sources = (spec.model.source, spec.model.tokenizer, *(adapter.source for adapter in spec.adapters))
+        for source in filter(None, sources if _is_for_cluster(spec) else ()):
+            is_copied = any(f"{source}/".startswith(f"{prefix}/") for prefix, _ in self.copies)
+            if local_folder(source) and not (is_copied or split_pvc_source(source) or Path(source).is_absolute()):
+                advice = "Write pvc://CLAIM/FOLDER or the absolute path in the pods."
+                yield Finding("warning", f"{source} is a relative path, which names something else in a pod. {advice}")
+
     def _source_here(self, source: str, spec: ModelServerSpec) -> str:
         """Translates a source as a pod sees it into the source that this machine can read."""
         for prefix, copy in sorted(self.copies, reverse=True):
@@ -112,9 +122,6 @@ class ModelChecker:
             return folder
         if source.startswith("/") and not os.path.exists(source):  # noqa: PTH110
             raise _OnlyInPodError(f"{source} is not on this machine. If it is in the pods, give a copy with --local.")
-        if _is_for_cluster(spec) and local_folder(source) and not Path(source).is_absolute():
-            advice = "Write pvc://CLAIM/FOLDER or the absolute path in the pods, or give a copy with --local."
-            raise _OnlyInPodError(f"{source} is a relative path, which names something else in a pod. {advice}")
         variable = "AWS_ENDPOINT_URL" if is_s3(source) else None if local_folder(source) else "HF_ENDPOINT"
         # The manifest's endpoint must not get this machine's credentials, and the default endpoint has other files.
         if variable and variable not in os.environ and any(each.get("name") == variable for each in spec.pod.env):
