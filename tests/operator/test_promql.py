@@ -52,7 +52,7 @@ CASES = {
         of_revision("new", {400: 5})
         | of_revision("new", {200: 500}, route="/v1/completions")
         | of_revision("old", {200: 500}),
-        of_revision("old", {200: 5, 400: 20}) | of_revision("old", {400: 1}, route="/v1/completions"),
+        of_revision("old", {200: 5, 400: 20}) | of_revision("old", {400: 1, 429: 9, 499: 9}, route="/v1/completions"),
     ),
     "HotseatModelNotFound": (
         5,

@@ -22,9 +22,9 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.model_name }} fails over 5% of requests to {{ $labels.route }}."
       - alert: HotseatRevisionFailing
-        # A broken revision may blame its clients, so any status counts, and a single success clears it.
+        # A broken revision may blame its clients, so a 400 counts too, and a single success clears it.
         expr: >-
-          sum by (namespace, model_name, revision, route) (increase(hotseat_revision_responses_total{status!="200"}[15m])) >= 10
+          sum by (namespace, model_name, revision, route) (increase(hotseat_revision_responses_total{status!~"200|429|499"}[15m])) >= 10
           unless sum by (namespace, model_name, revision, route) (increase(hotseat_revision_responses_total{status="200"}[15m])) > 0
         for: 2m
         labels: {severity: critical}

@@ -53,7 +53,10 @@ class ResponseCounts:
         if revision is not None:
             # Each prompt of a request may have its own adapter, and clients could make countless combinations.
             adapter = str(record.facts.get("adapter", ""))
-            revision.counts[adapter if adapter in ("", *revision.adapters) else _SEVERAL_ADAPTERS, route, status] += 1
+            adapter = adapter if adapter in ("", *revision.adapters) else _SEVERAL_ADAPTERS
+            # Successes start at 0 with the first failure, so that increase() sees the first success after it.
+            revision.counts.setdefault((adapter, route, 200), 0)
+            revision.counts[adapter, route, status] += 1
 
     def collect(self) -> Iterator[Metric]:
         self._counts.update(dict.fromkeys(product([self._current_name()], self.model_paths, _EXPECTED_STATUSES), 0))
