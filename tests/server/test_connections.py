@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import select
 import socket
 import ssl
 import struct
@@ -18,7 +19,7 @@ from fastapi import APIRouter, Request, Response
 from hotseat_server.apis.app import make_app
 from hotseat_server.http import body, connections, listener
 from hotseat_server.http.reply import EventStream, Reply, sse_frame
-from hotseat_server.http.timeouts import ClientTimeout
+from hotseat_server.http.timeouts import AwakeTimeout
 from hotseat_spec.settings import ServerSettings
 from tests.support.server import wait_for
 
@@ -148,6 +149,13 @@ def test_a_client_that_resets_at_once_leaves_nothing(start, tls, has_tls):
     server.wait_until_none_is_open()
 
 
+def test_a_body_cannot_trickle_for_ever(start):
+    client = start().connect(post("/upload", 1000))
+    while not select.select([client], [], [], 0.02)[0]:
+        client.sendall(b"a")
+    assert client.recv(12) == b"HTTP/1.1 408"
+
+
 def test_a_head_cannot_trickle_for_ever(start):
     client = start().connect(b"GET /bytes/1 HTTP/1.1\r\nLong: ")
 
@@ -172,11 +180,11 @@ def test_a_client_that_never_reads_is_reset(start, tls, has_tls):
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_what_is_slow_but_advances_is_not_cut(start, tls, has_tls):
     server = start(tls if has_tls else None)
-    waiting, uploading = server.connect(get("/slow", last=True)), server.connect(post("/upload", 40))
+    waiting, uploading = server.connect(get("/slow", last=True)), server.connect(post("/upload", 40 << 10))
     with server.connect(get(f"/bytes/{LARGE}", last=True)).makefile("rb") as downloading:
         received = b""
         for _ in range(40):
-            uploading.sendall(b"a")
+            uploading.sendall(b"a" * 1024)
             received += downloading.read(LARGE // 40)
             time.sleep(0.025)
         assert (received + downloading.read()).endswith(b"\r\n\r\n" + b"x" * LARGE)
@@ -204,7 +212,7 @@ def test_a_suspended_machine_cuts_off_no_client(start):
 def test_a_clients_timeout_counts_a_suspension_as_one_second():
     async def run():
         loop = asyncio.get_running_loop()
-        async with ClientTimeout(30):
+        async with AwakeTimeout(30):
             loop.time = lambda: time.monotonic() + 3600
             await asyncio.sleep(0.01)
 

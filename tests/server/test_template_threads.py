@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 from hotseat_server.generation import template_threads
 
@@ -17,3 +18,13 @@ def test_work_that_loops_gets_an_error_at_the_deadline_and_gives_its_thread_back
         return [error.code for error in errors], await threads.run(lambda: "rendered", "")
 
     assert asyncio.run(run()) == (["template_timeout"] * 5, "rendered")
+
+
+def test_the_wait_behind_other_work_does_not_count(monkeypatch):
+    monkeypatch.setattr(template_threads, "_DEADLINE_SECONDS", 0.5)
+    threads = template_threads.TemplateThreads()
+
+    async def run():
+        return await asyncio.gather(*(threads.run(lambda: time.sleep(0.01), "") for _ in range(240)))
+
+    assert asyncio.run(run()) == [None] * 240

@@ -65,7 +65,7 @@ class WorkerThreads:
     def __init__(self) -> None:
         # Work waits here, where clients take turns, and not in the executor's own queue.
         self._any_size, self._large = FairSemaphore(THREADS), FairSemaphore(2)
-        self._waiting_bytes = 0
+        self._waiting_bytes = Counter[str]()
         self._templates = TemplateThreads()
 
     async def run(self, size_bytes: int, work: Callable[[], T], client: str, *, has_template: bool = False) -> T:
@@ -77,13 +77,14 @@ class WorkerThreads:
 
         if size_bytes < _LARGE_BYTES:
             return await on_thread()
-        if self._waiting_bytes > _MAX_LARGE_BYTES:
-            raise _queue_full(f"{self._waiting_bytes >> 20} MiB of large requests are waiting")
-        self._waiting_bytes += size_bytes
+        # A client that has nothing waiting is not refused for another's flood.
+        if self._waiting_bytes[client] and (total := self._waiting_bytes.total()) > _MAX_LARGE_BYTES:
+            raise _queue_full(f"{total >> 20} MiB of large requests are waiting")
+        self._waiting_bytes[client] += size_bytes
         try:
             await self._large.acquire(client)
         finally:
-            self._waiting_bytes -= size_bytes
+            self._waiting_bytes -= Counter({client: size_bytes})
         # A thread cannot be stopped, so it holds the semaphore until it ends, even if its client hangs up.
         running = asyncio.ensure_future(on_thread())
         running.add_done_callback(self._release)

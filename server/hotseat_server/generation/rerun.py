@@ -64,16 +64,18 @@ class Binding(ExitStack):
 class _Turns:
     """Lets the second runs on one engine start one at a time."""
 
-    def __init__(self, engine: EngineHandle) -> None:
+    def __init__(self) -> None:
         self.started: set[asyncio.Event] = set()
         """The second runs that are on the engine, or that were when it ended."""
         self._waiting: dict[asyncio.Event, _Rank] = {}
-        self._ending = asyncio.create_task(self._end_turns(engine))
+        self._ending: asyncio.Task[None] | None = None
 
     @contextmanager
     def line_up(self, engine: EngineHandle, rank: _Rank, deadline: float) -> Iterator[asyncio.Event]:
         """The event is set when it is the request's turn, when the engine has ended, or at the deadline."""
         self._waiting[turn := asyncio.Event()] = rank
+        if self._ending is None or self._ending.done():
+            self._ending = asyncio.create_task(self._end_turns(engine))
         # The gate wakes its requests together, so by the loop's next pass all have lined up.
         asyncio.get_running_loop().call_soon(self._pass_on, engine)
         overdue = asyncio.get_running_loop().call_at(deadline, self._start, turn)
@@ -150,11 +152,10 @@ class Rerunner:
             async with self._host.acquire(name, record.client, held_since=died_at) as (model, model_name):
                 if (engine := model.engine) is dead:
                     raise EngineGone(engine.gone)  # A server that is shutting down starts no other engine.
-                turns = self._turns[engine] = self._turns.get(engine) or _Turns(engine)
+                turns = self._turns.setdefault(engine, _Turns())
                 with turns.line_up(engine, rank, deadline) as turn:
                     with self._metrics.preparing(model):
                         await turn.wait()
-                        await record.pace()
                         await record.pace()
                     if engine.gone is not None:
                         dead = engine

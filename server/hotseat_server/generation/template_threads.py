@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from hotseat_server.http.errors import ApiError
+from hotseat_server.http.timeouts import AwakeTimeout
 from hotseat_server.http.turns import FairSemaphore
 
 T = TypeVar("T")
@@ -46,7 +47,8 @@ class TemplateThreads:
                     thread_ids.clear()
 
         try:
-            async with asyncio.timeout(_DEADLINE_SECONDS), self._places.held_by(client):
+            # The wait for a place does not count, or a long queue of good chats would look like a loop.
+            async with self._places.held_by(client), AwakeTimeout(_DEADLINE_SECONDS):
                 return await asyncio.get_running_loop().run_in_executor(self._executor, interruptible)
         except TimeoutError:
             problem = f"The messages were not rendered within {_DEADLINE_SECONDS:g} s. The chat template may loop."

@@ -11,18 +11,22 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PrivateAttr, Va
 from starlette.requests import Request
 
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.timeouts import ClientTimeout
+from hotseat_server.http.record import RequestRecord
+from hotseat_server.http.timeouts import AwakeTimeout
+from hotseat_server.http.turns import FairSemaphore
 
 # A prompt of a million token ids fits.
 MAX_BODY_BYTES = 8 << 20
 BODY_SECONDS = 60
-"""The longest that an upload may stand still."""
+"""The longest that each next KiB of an upload may take."""
 # A larger body is checked on a thread.
 SMALL_BODY_BYTES = 32 << 10
 # The parser holds the GIL, for up to half a second. So the largest bodies share one thread, which rests after each to
 # give the event loop some turns.
 _LARGE_BODY_BYTES = 256 << 10
 _LARGE_BODY_THREAD = ThreadPoolExecutor(1)
+# Bodies wait here, where clients take turns, and not in an executor's queue.
+_MEDIUM_BODY_TURNS, _LARGE_BODY_TURNS = FairSemaphore(4), FairSemaphore(1)
 _MAX_BRACKETS = 500_000
 _LONE_SURROGATE = re.compile(rb"\\u(?:d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)", re.IGNORECASE)
 
@@ -43,14 +47,15 @@ async def read_body(request: Request) -> bytes:
         raise too_large
     body, parts = bytearray(), request.stream()
     while len(body) <= MAX_BODY_BYTES:
+        goal = min(len(body) + 1024, MAX_BODY_BYTES + 1)
         try:
-            async with ClientTimeout(BODY_SECONDS):
-                part = await anext(parts, None)
+            async with AwakeTimeout(BODY_SECONDS):
+                while len(body) < goal:
+                    if (part := await anext(parts, None)) is None:
+                        return bytes(body)
+                    body += part
         except TimeoutError:
-            raise ApiError(408, f"No more of the request's body arrived for {BODY_SECONDS} s.") from None
-        if part is None:
-            return bytes(body)
-        body += part
+            raise ApiError(408, f"Less than 1 KiB of the request's body arrived in {BODY_SECONDS} s.") from None
     raise too_large
 
 
@@ -94,9 +99,12 @@ class Body(Fields):
         content = await read_body(request)
         if len(content) < SMALL_BODY_BYTES:
             return cls.parse(content)
+        client = RequestRecord.of(request.scope).client
         if len(content) < _LARGE_BODY_BYTES:
-            return await asyncio.to_thread(cls.parse, content)
-        return await asyncio.wrap_future(_LARGE_BODY_THREAD.submit(cls._parse_and_rest, content))
+            async with _MEDIUM_BODY_TURNS.held_by(client):
+                return await asyncio.to_thread(cls.parse, content)
+        async with _LARGE_BODY_TURNS.held_by(client):
+            return await asyncio.wrap_future(_LARGE_BODY_THREAD.submit(cls._parse_and_rest, content))
 
     @classmethod
     def _parse_and_rest(cls, content: bytes) -> Self:

@@ -8,7 +8,7 @@ from hotseat_server.http.access import ErrorResponder, Keys
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.pacer import Pacer
 from hotseat_server.http.record import PROBE_PATHS, RequestRecord
-from hotseat_server.http.timeouts import ClientTimeout
+from hotseat_server.http.timeouts import AwakeTimeout
 
 _DISCARD_SECONDS = 0.25
 
@@ -60,7 +60,7 @@ class LimitLoad:
     async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Closing a socket that has unread data resets the connection, and the client might not see the answer.
         with contextlib.suppress(TimeoutError):
-            async with ClientTimeout(_DISCARD_SECONDS):
+            async with AwakeTimeout(_DISCARD_SECONDS):
                 while (await receive()).get("more_body"):
                     pass
         problem = f"The server is full: its limit on open files allows {self._max_requests} requests at once."

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError, as_api_error
 from hotseat_server.http.record import RequestRecord
-from hotseat_server.http.timeouts import ClientTimeout
+from hotseat_server.http.timeouts import AwakeTimeout
 
 Json = dict[str, Any]
 
@@ -94,7 +94,7 @@ class Reply(Response):
             body: Json | None = first
             while body is not None:
                 try:
-                    async with ClientTimeout(self._send_timeout):
+                    async with AwakeTimeout(self._send_timeout):
                         await send({"type": "http.response.body", "body": stream.frame(body), "more_body": True})
                 except TimeoutError:
                     await self._bodies.aclose()

@@ -1,11 +1,11 @@
-"""A timeout for a wait on a client."""
+"""A timeout that counts only the time in which this process is awake."""
 
 import asyncio
 from types import TracebackType
 
 
-class ClientTimeout:
-    """Like `asyncio.timeout`, but counted off a second at a time, so that a suspended machine blames no client."""
+class AwakeTimeout:
+    """Like `asyncio.timeout`, but counted off a second at a time, so that a suspended machine fails no request."""
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
