@@ -7,6 +7,7 @@ chosen step. tests/clients/test_poison.py kills real ones.
 import asyncio
 import json
 import logging
+from contextlib import asynccontextmanager
 
 import httpx
 import pytest
@@ -300,6 +301,27 @@ def test_second_runs_start_together_after_a_while_and_may_be_retried_if_they_die
     rig.kill_after(3)
     for answer in map(rig.wait, requests):
         assert (error(answer), "x-should-retry" in answer.headers) == ((503, "engine_died_twice"), False)
+
+
+def test_second_runs_that_come_to_an_engine_late_start_together_too(rig, monkeypatch):
+    early = rig.send()
+    rig.advance(0.1)
+    late, calls, bind_again = [rig.send(max_tokens=200) for _ in range(3)], [], rig.pipeline.rerunner._bind_again
+
+    @asynccontextmanager
+    async def all_but_the_first_are_slow(*arguments):
+        calls.append(arguments)
+        await asyncio.sleep(32 if len(calls) > 1 else 0)
+        async with bind_again(*arguments):
+            yield
+
+    monkeypatch.setattr(rig.pipeline.rerunner, "_bind_again", all_but_the_first_are_slow)
+    rig.kill_after(0.5)
+    rig.advance(30)
+    assert (early.result().status_code, len(rig.loader.runs)) == (200, 5)
+    rig.advance(15)
+    assert len(rig.loader.runs) == 8
+    assert [rig.wait(request).status_code for request in late] == [200] * 3
 
 
 class TestKoboldJobs:

@@ -50,6 +50,16 @@ def test_a_flood_does_not_keep_another_client_from_the_threads(size, has_templat
     assert asyncio.run(run()).index("other") < 200
 
 
+def test_a_flood_of_large_requests_gets_only_its_own_refused():
+    async def run():
+        threads = WorkerThreads()
+        requests = (threads.run(8 << 20, int, client) for client in ["flood"] * 40 + ["other"])
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    *_, last_of_the_flood, other = asyncio.run(run())
+    assert (last_of_the_flood.code, other) == ("queue_full", 0)
+
+
 @pytest.mark.parametrize("has_the_permit", [False, True])
 def test_a_waiter_that_is_cancelled_loses_no_permit(has_the_permit):
     async def run():
