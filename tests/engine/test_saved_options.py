@@ -14,6 +14,7 @@ from hotseat_engine.loading.model_config import read_config, transformers_config
 from hotseat_engine.models.families.rope import read_rope, take_key, yarn_score_factor
 from hotseat_engine.models.layers.rope import rope_table
 from hotseat_kernels.select import select_kernels
+from hotseat_spec.settings import ServerSettings
 from tests.support.models import EOS, change_config, change_weights, check_tiny, prepared, refusal, write_tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -83,17 +84,18 @@ def test_a_config_that_names_other_weights_is_refused(folder):
 
 
 def test_generation_options_become_defaults(folder):
-    fields = {"do_sample": False, "temperature": 0.6, "eta_cutoff": 0.5, "stop_strings": "Q:", "top_p": 7}
+    fields = {"do_sample": True, "temperature": 0.6, "eta_cutoff": 0.5, "stop_strings": "Q:", "top_p": 7}
     bans = {"bad_words_ids": [[1, 2], [EOS]], "min_new_tokens": 3, "begin_suppress_tokens": [5]}
     model = with_generation_config(folder, **fields, **bans, num_beams=1, min_length=0, sequence_bias=None)
     assert model.sampling_defaults == {
-        **{"temperature": 0, "eta_cutoff": 5000, "stop": ["Q:"], "banned_sequences": [[1, 2]]},
+        **{"temperature": 0.6, "eta_cutoff": 5000, "stop": ["Q:"], "banned_sequences": [[1, 2]]},
         "token_ban_ranges": [([EOS], 0, 3), ([5], 0, 1)],
     }
-    model.check_sampling_defaults()
+    assert model.ignored_defaults(ServerSettings()) is None
     assert with_generation_config(folder, begin_suppress_tokens=[999], bad_words_ids=5).sampling_defaults == {}
-    with pytest.raises(ModelError, match=r"num_beams and forced_bos_token_id, .* server\.generationConfig"):
-        with_generation_config(folder, num_beams=4, forced_bos_token_id=0).check_sampling_defaults()
+    model = with_generation_config(folder, do_sample=False, num_beams=4, forced_bos_token_id=0)
+    assert model.sampling_defaults == {}
+    assert "do_sample and num_beams and forced_bos_token_id," in model.ignored_defaults(ServerSettings())
 
 
 def test_padding_and_suppressed_tokens_are_never_sampled(tmp_path):

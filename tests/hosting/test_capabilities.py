@@ -81,12 +81,10 @@ def test_a_template_that_the_owner_set_must_work_from_the_start(loop, server):
     assert settle(loop, server, BROKEN, model={"chatTemplate": "{{ a }}"}) == ("BadTokenizer", [])
 
 
-@pytest.mark.parametrize(
-    ("given", "reason"),
-    [({}, "UnsupportedModel"), ({"server": {"generationConfig": "none"}}, None), ({"fallback": BEAMS}, None)],
-)
-def test_a_default_that_cannot_be_honoured_fails_a_new_revision_that_wants_the_defaults(loop, server, given, reason):
-    assert settle(loop, server, BEAMS, **given) == (reason, [])
+@pytest.mark.parametrize(("wanted", "events"), [("auto", ["DefaultsIgnored"]), ("none", [])])
+def test_a_default_that_requests_do_not_get_is_warned_of_if_the_defaults_are_wanted(loop, server, wanted, events):
+    failure = loop.run(server.supervisor.settle(assignment_for(BEAMS, server={"generationConfig": wanted})))
+    assert (failure, [event.reason for event in server.status().events]) == (None, events)
 
 
 def test_a_rollback_loses_nothing(loop, server):

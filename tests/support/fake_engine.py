@@ -115,7 +115,7 @@ class FakePrepared:
     config = SimpleNamespace(pooling=None)
     tokenizer: TokenizerData = _TOKENIZER
     unsupported_defaults: tuple[str, ...] = ()
-    check_sampling_defaults = Prepared.check_sampling_defaults
+    ignored_defaults = Prepared.ignored_defaults
 
     def check(self, prompt, params, soft_tokens=0):
         pass

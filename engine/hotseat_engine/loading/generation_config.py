@@ -12,12 +12,10 @@ from hotseat_engine.loading.formats.checkpoint import Checkpoint
 logger = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
-_SAME_NAMES = (
-    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
-    *("presence_penalty", "frequency_penalty"),
-)
+_SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size")
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("do_sample", "num_beams", "guidance_scale", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (0,)),
     **dict.fromkeys(("penalty_alpha", "token_healing", "encoder_no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(
         ("sequence_bias", "force_words_ids", "constraints", "dola_layers", "watermarking_config"), ([], {})
@@ -25,7 +23,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h"), ()),
     "min_length": (0, 1),
 }
-"""Options of `transformers` that cannot be a request's defaults, each with the values at which it does nothing."""
+"""Options that do not become a request's defaults, each with the values at which it does nothing."""
 
 
 def eos_tokens(checkpoint: Checkpoint) -> frozenset[int]:
@@ -56,7 +54,7 @@ def sampling_defaults(checkpoint: Checkpoint, vocab_size: int, eos: Collection[i
                 defaults[field] = defaults.get(field, []) + default if isinstance(default, list) else default + 0
         except (RequestError, TypeError) as error:
             logger.warning("%s in %s is ignored: %s", option, checkpoint.path / _FILE, error)
-    return defaults | ({"temperature": 0} if given.get("do_sample") is False else {})
+    return defaults
 
 
 def _as_params(option: str, value: Any, eos: Collection[int]) -> Iterator[tuple[str, Any]]:

@@ -14,6 +14,7 @@ from hotseat_engine.spec.config import ModelConfig
 from hotseat_engine.spec.plan import Plan, make_room_for_adapters
 from hotseat_engine.spec.stamps import Stamp, check_unchanged
 from hotseat_engine.tokenization.tokenizer import TokenizerData
+from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Prepared(Struct, frozen=True, kw_only=True):
     bad_words: list[list[int]] | None
     """bad_words_ids of config.json."""
     unsupported_defaults: list[str] = []
-    """The options of generation_config.json that change the output, and that `sampling_defaults` cannot express."""
+    """The options of generation_config.json that change the output, and that `sampling_defaults` leaves out."""
     never_sampled: list[tuple[int, int]] = []
     """The start and the stop of each run of rows in the head that have no token, or that the model suppresses."""
     vector_space: str | None = None
@@ -62,12 +63,12 @@ class Prepared(Struct, frozen=True, kw_only=True):
         for field, tokens in (("prompt", prompt), *params.token_lists()):
             check_tokens(tokens, self.config.vocab_size, field)
 
-    def check_sampling_defaults(self) -> None:
-        """Raises ModelError if requests cannot be given the defaults that generation_config.json asks for."""
-        if self.unsupported_defaults and self.config.pooling is None:
-            problem = f"generation_config.json asks for {' and '.join(self.unsupported_defaults)}"
-            advice = "To serve without its defaults, set server.generationConfig or --generation-config to none."
-            raise ModelError("UnsupportedModel", f"{problem}, which Hotseat does not support. {advice}")
+    def ignored_defaults(self, settings: ServerSettings) -> str | None:
+        """A warning, if requests do not get all the defaults that generation_config.json asks for."""
+        if not self.unsupported_defaults or self.config.pooling or settings.generation_config == "none":
+            return None
+        problem = f"generation_config.json sets {' and '.join(self.unsupported_defaults)}, which requests do not get."
+        return f"{problem} server.samplingDefaults sets other defaults."
 
     def with_room_for_adapters(self, num_bytes: int) -> Self:
         """`num_bytes` is their size on one rank. Raises ModelError if they do not fit."""

@@ -43,8 +43,6 @@ class _NoWeights:
 def dry_run(prepared: Prepared, spec: ModelServerSpec, checks: Sequence[Check]) -> None:
     """Raises the ModelError that a server would, whatever the model's weights made of the requests."""
     check_template(prepared)
-    if spec.server.generation_config == "auto":
-        prepared.check_sampling_defaults()
     asyncio.run(_send(prepared, spec, checks))
 
 

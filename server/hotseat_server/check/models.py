@@ -60,6 +60,8 @@ class ModelChecker:
         yield from self._relative_paths(spec)
         if preview.prepared is None:
             yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
+        elif ignored := preview.prepared.ignored_defaults(spec.server):
+            yield Finding("warning", ignored)
         if self.gpus and not on_gpu and spec.engine.device == "auto":
             yield Finding("warning", f"--gpu does not apply, since spec.resources asks for no {GPU}.")
         memory = memory_limit(spec) or self.memory_limit

@@ -57,14 +57,6 @@ class Requirements:
         is_owners = self.assignment.wanted.model.chat_template is not None
         return (is_owners and not self.assignment.wants_last_good) or Capability.CHAT in self.capabilities_in_use
 
-    @property
-    def needs_sampling_defaults(self) -> bool:
-        """Whether an option of generation_config.json that cannot be honoured fails the revision.
-
-        The last good revision is spared, since an earlier release may have served it and ignored the option.
-        """
-        return self.assignment.server.generation_config == "auto" and not self.assignment.wants_last_good
-
     def amend(self, assignment: Assignment) -> None:
         """Takes a later assignment of the same revision."""
         self.assignment, self.checks, self.is_amended = assignment, checks_of(assignment), True

@@ -168,6 +168,7 @@ class Steps:
         for reason, message in (
             ("CapabilityLost", describe_loss(in_use, prepared, source)),
             ("BadChatTemplate", fault and f"{source} serves, but does not offer chat. {fault}"),
+            ("DefaultsIgnored", prepared.ignored_defaults(model.settings)),
         ):
             if message:
                 self._warn(reason, message)

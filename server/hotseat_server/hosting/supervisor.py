@@ -285,8 +285,6 @@ class Supervisor:
         artifacts = await steps.prepare(wanted, requirements, must_resolve=has_new_nonce)
         if requirements.needs_template:
             check_template(artifacts.prepared)
-        if requirements.needs_sampling_defaults:
-            artifacts.prepared.check_sampling_defaults()
         await steps.wait_for_drains()
         if old is not None:
             asked = requirements.assignment.rollout.strategy
