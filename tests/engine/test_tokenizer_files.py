@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -20,11 +21,12 @@ TEXTS = ["Steps:\n\n1.", " It's 2024,  naïve\tCafé!\r\n", "漢字 and 😀", "
 BOS, EOS, CLOSE = 257, 256, 258
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 KIMI = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}, "eos_token": "[EOS]"}
+POOLING = SimpleNamespace(lower_case=False)
 BYTES = [bytes([byte]) for byte in range(256)]
 
 
-def read(folder, **model):
-    data, _, eos = read_tokenizer(open_checkpoint(folder), ModelSettings(source=str(folder), **model), None)
+def read(folder, pooling=None, **model):
+    data, _, eos = read_tokenizer(open_checkpoint(folder), ModelSettings(source=str(folder), **model), pooling)
     return Tokenizer(data, 1000), eos
 
 
@@ -87,16 +89,29 @@ def test_a_published_tokenizer_gives_the_ids_of_its_own_file(repo):
     ],
 )
 def test_the_settings_say_which_tokens_surround_a_text(tmp_path, template, settings, before, after):
-    tokenizer, _ = read(write(tmp_path, template, **settings))
+    tokenizer, _ = read(write(tmp_path, template, **settings), POOLING)
     assert (tokenizer.encode("hi"), tokenizer.start_tokens) == ([*before, *b"hi", *after], before)
     assert tokenizer.encode("hi", add_special_tokens=False) == list(b"hi")
+
+
+def test_a_prompt_gets_no_eos_token(tmp_path):
+    assert read(write(tmp_path, "<bos> $A", add_eos_token=True))[0].encode("hi") == [BOS, *b"hi"]
+
+
+def test_sentencepiece_adds_no_space_if_the_settings_say_so(tmp_path):
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "▁": 1}, []))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    made.decoder = tokenizers.decoders.Metaspace()
+    made.save(str(tmp_path / "tokenizer.json"))
+    assert read(write_settings(tmp_path))[0].encode("a a") == [1, 0, 1, 0]
+    assert read(write_settings(tmp_path, add_prefix_space=False))[0].encode("a a") == [0, 1, 0]
 
 
 def test_other_options_are_honoured_or_refused(tmp_path):
     assert read(write(tmp_path, add_prefix_space=True))[0].encode("hi") == list(b" hi")
     assert "split_special_tokens" in refusal(write(tmp_path, split_special_tokens=True))
     assert "must be true or false" in refusal(write(tmp_path, add_eos_token="false"))
-    assert "add </s> to every text" in refusal(write(tmp_path, add_eos_token=True, eos_token="</s>"))
+    assert "add </s> to every text" in refusal(write(tmp_path, add_bos_token=True, bos_token="</s>"))
     bert = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "A": 1, "AA": 2}, [("A", "A")], dropout=1.0))
     bert.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=True)
     bert.enable_padding(length=9)

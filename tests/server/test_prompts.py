@@ -76,6 +76,8 @@ def test_echoed_tokens_join_to_the_text_on_sentencepiece(text):
     written = writer.for_completion([Sample(token, -1.0, []) for token in [*prompt, vocab["▁b"]]])
     assert "".join(written["tokens"]) == f"{text} b"
     assert written["top_logprobs"] == [{token: -1.0} for token in written["tokens"]]
+    unspaced = Sample(vocab["▁b"], -5.0, [(vocab["b"], -0.1)])
+    assert LogprobWriter(tokenizer, starts_text=True).for_completion([unspaced])["top_logprobs"] == [{"b": -5.0}]
     after_nothing = LogprobWriter(tokenizer, starts_text=True).for_completion([Sample(vocab["▁b"])] * 2)
     assert after_nothing["tokens"] == ["b", " b"]
 

@@ -4,6 +4,7 @@ A tokenizer.json is used as it is. `transformers` would rebuild it from the defa
 """
 
 import inspect
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from hotseat_engine.spec.config import Pooling
 from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES, TokenizerData
 from hotseat_spec.settings import NO_CHAT_TEMPLATE, ModelSettings
 
+logger = logging.getLogger(__name__)
+
 
 def read_tokenizer(
     checkpoint: Checkpoint, model: ModelSettings, pooling: Pooling | None
@@ -32,6 +35,10 @@ def read_tokenizer(
         templates = {} if model.chat_template or pooling else _own_templates(checkpoint, settings)
         backend, special = _read_pipeline(checkpoint, settings, model.trust_remote_code)
         tokenizer_options.add_tokens(backend, settings, special, templates.values())
+        if settings.get("add_eos_token") is True and not pooling:
+            # Fine-tunes keep this from their training. After an EOS token, a model would not continue the prompt.
+            logger.warning("add_eos_token in tokenizer_config.json is ignored, since the model generates text.")
+            del settings["add_eos_token"]
         tokenizer_options.apply_options(backend, settings, special)
     if pooling and pooling.lower_case:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])

@@ -79,6 +79,8 @@ def apply_options(backend: Tokenizer, settings: Fields, named: Mapping[str, str]
                 setattr(backend.normalizer, attribute, settings[option])
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("add_prefix_space") is not None:
         backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace) and settings.get("add_prefix_space") is False:
+        backend.pre_tokenizer.prepend_scheme = "never"
     for name in ("bos_token", "eos_token"):
         if settings.get(f"add_{name}") is not None and name in named:
             _set_end(backend, named[name], is_start=name == "bos_token", is_wanted=settings[f"add_{name}"])

@@ -88,6 +88,8 @@ class LogprobWriter:
         for token, logprob in [*sample.top_logprobs, (sample.token, sample.logprob)]:
             # Of tokens that read the same, the likeliest keeps the key.
             top.setdefault(name if token == sample.token else self._name(token), logprob)
+        if name != self._name(sample.token):
+            top[name] = sample.logprob  # Its space was left out, so another token may read the same.
         return top
 
     def _name(self, token: int) -> str:
