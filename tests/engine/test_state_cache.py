@@ -152,6 +152,19 @@ def test_requests_that_arrive_together_compute_their_prefix_once(budget):
     assert model.computed == 100 + 3 * 4
 
 
+def test_waiting_through_many_steps_for_a_state_evicts_no_chat():
+    model = Pretend(slots=40, blocks=20000, seats=16)
+    chats = [model.answer(text(100, 50 + number), 20) for number in range(8)]
+    for number in range(3):
+        model.add(text(20, 90 + number), 400, client="streams")
+    model.step()
+    twins = [model.add(text(16000), 2) for _ in range(2)]
+    while any(each.id in model.live for each in twins):
+        model.step()
+    assert [each.num_cached for each in twins] == [0, 15984]
+    assert all(map(model.snapshots, chats))
+
+
 def test_a_request_that_waits_for_a_state_has_it_taken_where_they_part_and_lets_others_pass():
     model = Pretend()
     sequences = [model.add(text(70, system) + text(60, own)) for system, own in [(0, 2), (0, 3), (1, 4), (1, 5)]]

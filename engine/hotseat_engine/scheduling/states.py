@@ -56,7 +56,7 @@ class StateCache:
         # The blocks of earlier prompts, and whether each was only ever the end of one.
         self._seen: OrderedDict[bytes, bool] = OrderedDict()
         # The blocks that the step being planned fills, and whose they are.
-        self._coming: dict[bytes, _Table] = {}
+        self._coming: dict[bytes, Sequence] = {}
 
     def usage(self) -> float:
         return len(self._tables) / self._max_sequences
@@ -70,8 +70,11 @@ class StateCache:
     def request_snapshot(self, hashes: list[bytes], counts: range) -> bool:
         """Has the step being planned take a snapshot at the longest of these lengths that it computes, if any."""
         for count in reversed(counts):
-            if table := self._coming.get(hashes[count - 1]):
-                table.partings = _distinct([*table.partings, count])
+            if other := self._coming.get(hashes[count - 1]):
+                # If the prompts go on alike, a later step will have a better place for it.
+                goes_on = count < counts[-1] and other.hashes[count : count + 1] == [hashes[count]]
+                if not goes_on and (table := self._tables.get(other)):
+                    table.partings = _distinct([*table.partings, count])
                 return True
         return False
 
@@ -105,7 +108,7 @@ class StateCache:
         self._tables[sequence].writable += self.pool.take(count)
 
     def note_block(self, sequence: Sequence, name: bytes) -> None:
-        self._coming[name] = self._tables[sequence]
+        self._coming[name] = sequence
 
     def place(self, sequence: Sequence, chunk: Chunk) -> None:
         """Says where a committed chunk reads its state, and where it stores states."""
@@ -164,6 +167,8 @@ class StateCache:
             is_own = slot in self._takers and self._takers[slot].sequence_id == sequence.id
             if count not in table.kept:
                 if is_own:
+                    # It cannot be discarded while a step starts from it, and is then the next to be evicted.
+                    self.pool.set_worth(slot, Worth.LOW)
                     self.pool.discard(slot)
             elif is_own and count not in table.partings:
                 # Like the blocks of a running sequence, its snapshots do not age.

@@ -123,7 +123,7 @@ class CachePlan(Struct, frozen=True):
                 counts[index] = min(counts[index], full_batch)
         return self.with_blocks(counts, min(self._slots_beside(size), _useful_slots(max_sequences)))
 
-    def grown_to(self, num_bytes: int, length: int, max_sequences: int, is_automatic: bool = True) -> Self:
+    def grown_to(self, num_bytes: int, length: int, max_sequences: int, is_automatic: bool = True) -> "CachePlan":
         """The pools, enlarged as far as `num_bytes` allows: first to fit `length` tokens, and then further.
 
         If the size `is_automatic`, they stop at what a full batch can use.
@@ -134,10 +134,10 @@ class CachePlan(Struct, frozen=True):
         max_slots = _useful_slots(max_sequences) if is_automatic else sys.maxsize
         return grown._grown_evenly(num_bytes, [max_blocks] * len(self.groups), max_slots)
 
-    def _grown_evenly(self, num_bytes: int, limits: Sequence[int], max_slots: int) -> Self:
+    def _grown_evenly(self, num_bytes: int, limits: Sequence[int], max_slots: int) -> "CachePlan":
         """Raises every pool toward one size, the largest that fits, and each no further than its limit."""
 
-        def grown(size: int) -> Self:
+        def grown(size: int) -> "CachePlan":
             counts = [max(group.num_blocks, min(size, limit)) for group, limit in zip(self.groups, limits, strict=True)]
             return self.with_blocks(counts, max(self.num_slots, min(self._slots_beside(size), max_slots)))
 
