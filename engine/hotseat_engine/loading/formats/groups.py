@@ -30,7 +30,7 @@ def unpack(words: Tensor, wanted: range, bits: int, order: Sequence[int] | None 
     if bits == 4:
         numbers = torch.stack([numbers & 15, numbers >> 4], -1).flatten(1)
     if order:
-        numbers = numbers.unflatten(1, (-1, per_word))[..., list(order)].flatten(1)
+        numbers = torch.unflatten(numbers, 1, (-1, per_word))[..., list(order)].flatten(1)
     return numbers[:, wanted.start % per_word :][:, : len(wanted)]
 
 
@@ -72,7 +72,9 @@ def find_order(tensors: Tensors, name: str, inputs: int, scheme: Scheme) -> tupl
     groups = None
     if scheme.group_size < inputs and (scheme.act_order or name in tensors):
         groups = find_tensor(tensors, name, (inputs,), ["I32", "I64"])
-        if not scheme.act_order and not (groups.view().diff() < 0).any():
+        # The first table counts for all, since `hotseat check` downloads only the first layer's.
+        first = next(tensor for other, tensor in tensors.items() if other.endswith("g_idx"))
+        if not scheme.act_order and not any((each.view().diff() < 0).any() for each in (first, groups)):
             groups = None
     return replace(scheme, act_order=groups is not None), groups
 

@@ -37,7 +37,7 @@ class IntegerWeight(QuantizedWeight):
         return groups.integers(values, scales, zeros, group_size, bits, self.input_groups)
 
     def _unsigned(self, numbers: Tensor) -> Tensor:
-        return numbers.view(torch.uint8) + 2 ** (self.scheme.bits - 1)
+        return numbers.view(torch.uint8) + (1 << self.scheme.bits - 1)
 
 
 def find(tensors: Tensors, module: str, shape: tuple[int, int], scheme: Scheme) -> IntegerWeight | None:
