@@ -93,7 +93,7 @@ def test_crd_rules_admit_the_near_misses(create):
 
 
 def test_a_tools_schema_is_stored_whole(create):
-    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo", None], "default": None}}}
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo", None], "default": "Oslo"}}}
     call = {"name": "f", "arguments": {"city": "Oslo"}}
     checks = [{"messages": HI, "tools": [{"function": {"name": "f", "parameters": schema}}], "expectCall": call}]
     create("tools", **IDLE, rollout={"checks": checks})
