@@ -37,6 +37,8 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
 }
 
+_MAX_SCORES = 1 << 24
+
 
 class ReferenceKernels(Kernels):
     """Weights are [out_features, in_features]; keys and values are [blocks, BLOCK_SIZE, kv_heads, head_size].
@@ -160,16 +162,14 @@ class ReferenceKernels(Kernels):
             blocks = sequences.blocks[block_starts[i] :][first : -(-context // BLOCK_SIZE)]
             length = context - first * BLOCK_SIZE
             keys, values = (stored[blocks].flatten(0, 1)[:length].float() for stored in (cache.keys, cache.values))
-            grouped = torch.unflatten(queries[rows].float(), 1, (keys.shape[1], -1))
-            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * kind.scale
-            if kind.cap:
-                scores = kind.cap * torch.tanh(scores / kind.cap)
-            if kind.causal:
-                seen = torch.arange(context - length, context, device=self.device)
-                scores.masked_fill_((seen > positions[:, None]) | (seen < first_keys[:, None]), -torch.inf)
-            if kind.sinks is not None:
-                scores = torch.cat([scores, kind.sinks.view(*scores.shape[:2], 1, 1).expand_as(scores[..., :1])], -1)
-            out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], values).flatten(1, 2)
+            seen = torch.arange(context - length, context, device=self.device)
+            # A long prompt's scores would not fit in memory all at once.
+            count = max(_MAX_SCORES // (queries.shape[1] * length), 1)
+            for tile, own, at, earliest in zip(
+                *(each.split(count) for each in (out[rows], queries[rows], positions, first_keys)), strict=True
+            ):
+                hidden = (seen > at[:, None]) | (seen < earliest[:, None]) if kind.causal else None
+                tile.copy_(_attend(own.float(), keys, values, hidden, kind))
         return out
 
     def new_states(
@@ -254,6 +254,17 @@ def _activate(x: Tensor, activation: Activation, gated: bool, limit: float = 0.0
         gate = gate.clamp(max=limit)
         return (gate * torch.sigmoid(1.702 * gate) * (up.clamp(-limit, limit) + 1)).to(x.dtype)
     return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, kind: Attention) -> Tensor:
+    scores = torch.einsum("qhgd,khd->hgqk", torch.unflatten(queries, 1, (keys.shape[1], -1)), keys) * kind.scale
+    if kind.cap:
+        scores = kind.cap * torch.tanh(scores / kind.cap)
+    if hidden is not None:
+        scores.masked_fill_(hidden, -torch.inf)
+    if kind.sinks is not None:
+        scores = torch.cat([scores, kind.sinks.view(*scores.shape[:2], 1, 1).expand_as(scores[..., :1])], -1)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1, 2)
 
 
 def _first_keys(positions: Tensor, kind: Attention) -> Tensor:
