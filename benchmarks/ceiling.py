@@ -31,7 +31,7 @@ class Ceiling:
         return f"{self.threads} threads read {self.bytes_per_s / 1e9:.1f} GB/s and do {self.flops / 1e9:.0f} GFLOP/s."
 
     def rate(self, model: Path, load: Workload, int8: bool) -> float:
-        """The roofline in tokens a second. int8 gets twice float32's FLOP rate, as an instruction takes two inputs."""
+        """The roofline in tokens a second. Matmuls get twice float32's rate, as an instruction takes two inputs."""
         config = read_config(model)
         weights, head = config.num_parameters(), config.vocab_size * config.hidden_size
         # Of a prompt's tokens, the last layer needs only the keys and values.
@@ -41,7 +41,7 @@ class Ceiling:
 
         def computing(parameters: int, context: float) -> float:
             attending = 4 * len(config.layers) * attention.heads * attention.head_size * context
-            return (2 * parameters / (2 if int8 else 1) + attending) / self.flops
+            return (parameters + attending) / self.flops
 
         shared = load.shared_tokens * computing(weights - skipped, load.shared_tokens / 2)
         own = load.requests * load.own_tokens * computing(weights - skipped, length - load.own_tokens / 2)

@@ -22,6 +22,7 @@ from hotseat_engine.loading.machine import find_machine
 from hotseat_kernels.cpu.backend import CpuKernels
 
 _OUTPUT_TOKENS = 32
+_WARM_UPS = 3
 _CONTEXTS = (256, 2048, 8192)
 _NEW_TOKENS = 256
 _CONTEXT_ROUNDS = 7
@@ -43,7 +44,7 @@ def random_tokens(count: int) -> list[int]:
     return random.choices(range(1000), k=count)
 
 
-def load(name: str, fields: dict[str, object], **settings: str) -> LLM:
+def load(name: str, fields: dict[str, object], **settings: Any) -> LLM:
     # Random weights repeat themselves, so n-gram drafts would flatter the decoding.
     return LLM(models.random_qwen3_5(name, fields), device="cpu", max_model_len=9000, speculative_tokens=0, **settings)
 
@@ -96,13 +97,15 @@ def compare_with_transformers(dtypes: list[str], rounds: int, prompt_tokens: int
     torch.set_num_threads(find_machine("cpu").threads)
     folder = models.random_qwen3_5(name, fields)
     peers = {dtype: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in dtypes}
-    with load(name, fields) as plain, load(name, fields, quantization="int8") as int8:
+    # The warm-up touches all of so small a cache, as a server's first requests do with a larger one.
+    load_ours = functools.partial(load, name, fields, kv_cache_memory_bytes=256 << 20)
+    with load_ours() as plain, load_ours(quantization="int8") as int8:
         ours = {"16-bit": plain, "int8": int8}
         runs: dict[str, Run] = {
             **{weights: functools.partial(run_hotseat, llm) for weights, llm in ours.items()},
             **{dtype: functools.partial(run_transformers, model) for dtype, model in peers.items()},
         }
-        for run in runs.values():
+        for run in [*runs.values()] * _WARM_UPS:
             timed(run, prompt_tokens, 3)
         found = [{key: timed(run, prompt_tokens, _OUTPUT_TOKENS) for key, run in runs.items()} for _ in range(rounds)]
         print(f"\nTokens/s on {torch.get_num_threads()} threads, with the ratios' median and range in {rounds} rounds:")

@@ -7,9 +7,10 @@ namespace hotseat {
 namespace {
 
 // Rows are multiplied in bands of this size, which stay in the L2 cache while the panels stream past.
-constexpr Size kBandBytes = 256 << 10;
+// CPUs with AVX-512 have an L2 cache of 1 MiB or more.
+constexpr Size kBandBytes = 256 << 10, kWideBandBytes = 512 << 10;
 
-bool takes_integers(Type type) { return type >= Type::int8 && type != Type::float8; }
+bool takes_integers(Type type) { return type >= Type::int16 && type != Type::float8; }
 
 // The last matmul whose field `first` is no more than `index`.
 template <class Matmul>
@@ -107,7 +108,7 @@ void Cpu::multiply() {
   for (Matmul& matmul : matmuls_) {
     const Matrix& weight = matmul.op.weight;
     Size item = takes_integers(weight.type) ? sizeof(int16_t) : sizeof(float);
-    Size band_tiles = std::max<Size>(kBandBytes / (kTileRows * weight.in * item), 4);
+    Size band_tiles = std::max<Size>((avx512_ ? kWideBandBytes : kBandBytes) / (kTileRows * weight.in * item), 4);
     Size tiles = ceil_div(matmul.rows, kTileRows), bands = ceil_div(tiles, band_tiles);
     matmul.band = ceil_div(tiles, bands) * kTileRows;
     matmul.group = avx512_ && suits_avx512(weight, matmul.rows) ? kWidePanels : matmul.rows == 1 ? 4 : 2;

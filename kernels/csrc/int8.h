@@ -39,8 +39,8 @@ INLINE void accumulate_pairs(Ints& sum, Ints a, Ints b) {
 
 #endif
 
-// Quantizes activations to int16 and returns the scale, which is NaN if any is. `to` is zero-padded to whole vectors.
-__attribute__((flatten)) float quantize(const float* x, Size width, int16_t* to) {
+// The largest absolute value, or NaN if any is.
+__attribute__((flatten)) float peak_of(const float* x, Size width) {
   // Read as integers, absolute values are ordered as the floats are, with NaN the largest.
   Ints peaks = {};
   for_lanes(width, [&](Size i, Size lanes) {
@@ -49,14 +49,24 @@ __attribute__((flatten)) float quantize(const float* x, Size width, int16_t* to)
   });
   int32_t bits = 0;
   for (Size i = 0; i < kLanes; i++) bits = peaks[i] > bits ? peaks[i] : bits;
-  float peak = read<float>(&bits), inverse = peak > 1e-30f ? 32767.f / peak : 0.f;
+  return read<float>(&bits);
+}
+
+// `to` is zero-padded to whole vectors.
+INLINE void round_to_int16(const float* x, Size width, float factor, int16_t* to) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   for (Size i = 0; i < width; i += kLanes) {
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    Vec shifted = load(x + i, width - i) * inverse + 0x1.8p23f;
+    Vec shifted = load(x + i, width - i) * factor + 0x1.8p23f;
     Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
     std::memcpy(to + i, &rounded, sizeof rounded);
   }
+}
+
+// Quantizes activations to int16 and returns the scale, which is NaN if any is.
+float quantize(const float* x, Size width, int16_t* to) {
+  const float peak = peak_of(x, width);
+  round_to_int16(x, width, peak > 1e-30f ? 32767.f / peak : 0.f, to);
   return peak / 32767.f;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fp4.h"
+#include "int16.h"
 #include "int8.h"
 #include "quantized.h"
 #include "tile.h"
@@ -23,10 +24,14 @@ void pack_panel(T* to, const T* from, Size columns, Size depth) {
 }
 
 void pack(const Matrix& packed, const void* source, Size panel) {
+  const Size first = panel * kPanel * packed.in, columns = min(kPanel, packed.out - panel * kPanel);
+  if (packed.type == Type::int16) {
+    auto* lines = static_cast<Int16Line*>(packed.data) + panel * packed.panel_bytes / sizeof(Int16Line);
+    return pack_int16(lines, static_cast<const Bf16*>(source) + first, columns, packed.in);
+  }
   with_type(packed.type, packed.data, [&](auto* data) {
-    Size first = panel * kPanel * packed.in;
     auto* from = static_cast<decltype(data)>(const_cast<void*>(source));
-    pack_panel(data + first, from + first, min(kPanel, packed.out - panel * kPanel), packed.in);
+    pack_panel(data + first, from + first, columns, packed.in);
   });
 }
 
@@ -37,6 +42,7 @@ void pack_quantized(const Matrix& packed, const Quantized& source, Size panel) {
 }
 
 void embed(const Matrix& weight, Size id, float* out) {
+  if (weight.type == Type::int16) return embed_row(static_cast<const Int16Line*>(weight.data), weight.in, id, out);
   if (weight.type == Type::int8) return embed_row(static_cast<const Int8Group*>(weight.data), weight.in, id, out);
   with_type(weight.type, weight.data, [&](auto* data) {
     auto* panel = data + id / kPanel * kPanel * weight.in;
@@ -60,6 +66,8 @@ NOINLINE void multiply(const Linear& op, const T* panels, Size row, Size column,
 // The bytes of a panel that a tile reads between two prefetches.
 template <class T>
 constexpr Size kPrefetchStep = kTwoSteps<T>;
+template <>
+constexpr Size kPrefetchStep<Int16Line> = kLine;
 template <>
 constexpr Size kPrefetchStep<Int8Group> = sizeof(Int8Group) / (kGroup / 4);
 template <>
@@ -111,6 +119,7 @@ void linear(const Linear& op, Size first_row, Size end_row, Size first_panel, Si
     if (rows > kTileRows) return reuse_panels(op, weights, first_row, rows, first_panel, end_panel);
     with_rows(rows, [&](auto r) { stream_panels<decltype(r)::value>(op, weights, first_row, first_panel, end_panel); });
   };
+  if (op.weight.type == Type::int16) return multiply_by(static_cast<const Int16Line*>(op.weight.data));
   if (op.weight.type == Type::int8) return multiply_by(static_cast<const Int8Group*>(op.weight.data));
   if (is_fp4(op.weight.type)) return multiply_by(static_cast<const Fp4*>(op.weight.data));
   if (has_spans(op.weight.type)) return with_quantized(op.weight, multiply_by);

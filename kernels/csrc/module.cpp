@@ -47,6 +47,7 @@ NB_MODULE(_native, m) {
   using namespace nb::literals;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
+  m.attr("INT16_SPAN") = kInt16Span;
   m.attr("MIN_SPAN") = kMinSpan;
   m.attr("MAX_SPAN") = kMaxSpan;
   m.attr("MAX_RANK") = kMaxRank;
@@ -54,6 +55,7 @@ NB_MODULE(_native, m) {
       .value("float32", Type::float32)
       .value("float16", Type::float16)
       .value("bfloat16", Type::bfloat16)
+      .value("int16", Type::int16)
       .value("int8", Type::int8)
       .value("nibbles", Type::nibbles)
       .value("bytes", Type::bytes)

@@ -5,7 +5,7 @@
 // Here those have a scale for each span, so an outlier costs precision only within its own span.
 #pragma once
 
-#include "int8.h"
+#include "int16.h"
 #include "tile.h"
 
 namespace hotseat {
@@ -102,6 +102,7 @@ INLINE void with_quantized(const Matrix& matrix, Body body) {
 // Quantizes one row of activations for integer weights. x is already in the matrix's order of columns.
 void quantize_row(const Linear& op, Size row, const float* x) {
   const Size in = op.weight.in, span = op.weight.span;
+  if (op.weight.type == Type::int16) return quantize_spans(op, row, x);
   if (op.weight.type == Type::int8) {
     op.x_params[row].scale = quantize(x, in, op.quantized_x + row * quantized_width(in));
     return;

@@ -29,19 +29,17 @@ __attribute__((flatten)) void convolve(const Convolution& op, const SequenceRows
   }
   for (Size row = rows.first; row < rows.end; row++) {
     float* out = op.out.data + row * op.out.stride + first_channel;
-    // Rows lie too far apart for the hardware prefetcher.
-    for (Size i = 0; i < count && row + 2 < rows.end; i += 2 * kLanes) {
-      __builtin_prefetch(input(row + 2) + i, 0, 2);
+    const float *ahead = input(min(row + 2, rows.end - 1)), *weights = op.weight + first_channel;
+    for_lanes(count, [&](Size i, Size lanes) {
+      // Rows lie too far apart for the hardware prefetcher.
+      __builtin_prefetch(ahead + i, 0, 2);
       __builtin_prefetch(out + 2 * op.out.stride + i, 1, 2);
-    }
-    op.bias ? std::memcpy(out, op.bias + first_channel, bytes) : std::memset(out, 0, bytes);
-    for (Size tap = 0; tap <= kept; tap++) {
-      const float *x = input(row - kept + tap), *weight = op.weight + tap * channels + first_channel;
-      for_lanes(count, [&](Size i, Size lanes) {
-        store(out + i, fma(load(x + i, lanes), load(weight + i, lanes), load(out + i, lanes)), lanes);
-      });
-    }
-    activate(Activation::silu, 0.f, out, nullptr, out, count);
+      Vec sum = op.bias ? load(op.bias + first_channel + i, lanes) : Vec{};
+      for (Size tap = 0; tap <= kept; tap++) {
+        sum = fma(load(input(row - kept + tap) + i, lanes), load(weights + tap * channels + i, lanes), sum);
+      }
+      store(out + i, times_sigmoid(sum, sum), lanes);
+    });
     if (op.targets[row] < 0) continue;
     for (Size i = 0; i < kept; i++) std::memcpy(stored(op.targets[row], i), input(row + 1 - kept + i), bytes);
   }

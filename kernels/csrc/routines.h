@@ -17,6 +17,8 @@ constexpr Size kTileRows = 6;
 
 // Inputs that share a scale in an int8 matrix. Their products with 16-bit integers cannot overflow 32 bits.
 constexpr Size kGroup = 64;
+// Activations that share a scale when an int16 matrix multiplies them.
+constexpr Size kInt16Span = 256;
 
 // A span is the run of inputs for which a checkpoint's quantized matrix stores one scale. A longer quantization group
 // is cut into several spans, so that integer sums cannot overflow.
@@ -28,9 +30,9 @@ constexpr Size kStateColumns = 32;
 // The channels in one task of a convolution.
 constexpr Size kConvolutionChannels = 512;
 
-// int8 is Hotseat's own quantization, which int8.h reads. The rest are checkpoints' formats. quantized.h reads
+// int16 and int8 are Hotseat's own, and each has its header. The rest are checkpoints' formats. quantized.h reads
 // nibbles (int4), bytes (int8), offset_bytes (int8 with zero points) and float8 (E4M3), and fp4.h reads the last two.
-enum class Type { float32, float16, bfloat16, int8, nibbles, bytes, offset_bytes, float8, nvfp4, mxfp4 };
+enum class Type { float32, float16, bfloat16, int16, int8, nibbles, bytes, offset_bytes, float8, nvfp4, mxfp4 };
 enum class Activation { silu, gelu, gelu_tanh, relu2, sigmoid, identity, clamped_swiglu };
 
 // These are static so that each instruction set has its own copy. routines.cpp says why.
@@ -91,6 +93,7 @@ struct Cache {
 };
 
 // Describes a run of quantized activations. The sum of the integers is needed to apply a weight's zero point.
+// For an int16 matrix, `sum` has the run's `cross_products` instead.
 struct QuantParams {
   float scale;
   int32_t sum;

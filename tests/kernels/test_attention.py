@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from hotseat_kernels import BLOCK_SIZE
-from hotseat_kernels.interface import Attention, HeadNorms, Rotation
+from hotseat_kernels import BLOCK_SIZE, reference
+from hotseat_kernels.interface import Attention, HeadNorms, Rotation, Sequences
 from tests.support.kernels import (
     assert_close,
     attend,
     context_slots,
     draw,
     ints,
+    matmul_tolerance,
     random_tables,
     random_weight,
     rows,
@@ -20,6 +21,17 @@ from tests.support.kernels import (
 
 # Each sequence's query and context length. A lone sequence's context is split among a GPU's programs.
 STEPS = ([(1, 90), (19, 85), (21, 21), (1, 1), (2, 49), (0, 0)], [(1, 170)])
+
+
+def test_the_reference_takes_a_long_prompt_a_few_queries_at_a_time(monkeypatch):
+    kernels, count = reference.ReferenceKernels(torch.device("cpu"), torch.float32), 2 * BLOCK_SIZE
+    cache, queries = kernels.new_cache(2, 2, 8), torch.randn(count, 4, 8)
+    cache.keys.normal_(), cache.values.normal_()
+    sequences = Sequences(*(ints(kernels, each) for each in ([0, count], [count], [0], [1, 0])), max_query_len=count)
+    kind = Attention(scale=0.3, window=9, sinks=torch.randn(4))
+    whole = kernels.attention(queries, cache, sequences, kind)
+    monkeypatch.setattr(reference, "_MAX_SCORES", 4 * count * 5)
+    assert_close(kernels.attention(queries, cache, sequences, kind), whole)
 
 
 def tolerance(kernels):
@@ -122,4 +134,4 @@ def test_linear_by_head(pair, heads, outputs, inputs, rest):
         x = rows(kernels, count, heads, inputs + rest + 8)[..., : inputs + rest]
         actual, expected = (each.linear_by_head(x, each.pack_experts([*map(each.pack, weights)])) for each in pair)
         assert actual.is_contiguous()
-        assert_close(actual, expected)
+        assert_close(actual, expected, matmul_tolerance(kernels))

@@ -6,7 +6,18 @@ import torch
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_kernels.interface import Attention, HeadNorms, Mixture, Rotation, Sequences
 from hotseat_kernels.sampling import NO_TOKEN
-from tests.support.kernels import CPU, TRITON_DEVICE, assert_close, attend, draw, ints, random_weight, rows, triton_pair
+from tests.support.kernels import (
+    CPU,
+    TRITON_DEVICE,
+    assert_close,
+    attend,
+    draw,
+    ints,
+    matmul_tolerance,
+    random_weight,
+    rows,
+    triton_pair,
+)
 
 seeds = pytest.mark.parametrize("seed", range(6))
 
@@ -17,14 +28,14 @@ def test_linear_and_embed(pair, seed):
     rng = draw(seed)
     outputs, inputs = rng.randint(1, 200), rng.choice([1, 7, 64, 301, 3000])
     weight = random_weight("float", outputs, inputs)
-    packed, plain = kernels.pack(weight), reference.pack(weight)
+    packed, plain, tolerance = kernels.pack(weight), reference.pack(weight), matmul_tolerance(kernels)
     for count in [0, *range(1, 8), 16, rng.randint(17, 150)]:
         x, bias = rows(kernels, count, inputs), rows(kernels, 1, outputs)[0] if count % 2 else None
-        assert_close(kernels.linear(x, packed, bias), reference.linear(x, plain, bias))
-    assert_close(kernels.logits(x, packed), x.float() @ plain.data.float().T, 2e-5 + torch.finfo(x.dtype).eps)
+        assert_close(kernels.linear(x, packed, bias), reference.linear(x, plain, bias), tolerance)
+    assert_close(kernels.logits(x, packed), x.float() @ plain.data.float().T, tolerance + torch.finfo(x.dtype).eps)
     ids = ints(kernels, [rng.randrange(outputs) for _ in range(40)])
-    assert torch.equal(kernels.embed(ids, packed), reference.embed(ids, plain))
-    assert_close(kernels.embed(ids, packed, 3.3), reference.embed(ids, plain, 3.3))
+    assert tolerance > 2e-5 or torch.equal(kernels.embed(ids, packed), reference.embed(ids, plain))
+    assert_close(kernels.embed(ids, packed, 3.3), reference.embed(ids, plain, 3.3), tolerance)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +90,7 @@ def test_mixture_of_experts(pair, kind, experts, top_k, tokens):
         return each.mix_experts(x, scores, Mixture(up, down, "silu", top_k, tokens % 2 == 0))
 
     actual, expected = map(mix, pair)
-    assert_close(actual[:-1], expected[:-1], 3e-4)
+    assert_close(actual[:-1], expected[:-1], max(matmul_tolerance(kernels), 3e-4))
 
 
 @pytest.mark.parametrize("count", [1, 23, 530])

@@ -71,7 +71,7 @@ def test_int8_linear_and_embed(inputs, portable):
 
 
 @pytest.mark.parametrize("form", ["float32", "float16", "bfloat16", "int8"])
-@pytest.mark.parametrize(("outputs", "inputs"), [(64, 1), (117, 131), (150, 3000)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 1), (117, 131), (66, 258), (150, 3000), (64, 33001)])
 def test_avx512_gives_the_bits_of_avx2(form, outputs, inputs):
     """AVX-512 multiplies more than six rows by each run of 64 outputs, and leaves the rest to AVX2."""
     dtype = torch.bfloat16 if form == "int8" else getattr(torch, form)
@@ -82,6 +82,37 @@ def test_avx512_gives_the_bits_of_avx2(form, outputs, inputs):
         alone = torch.cat([narrow.linear(row, packed, bias) for row in x.split(1)])
         for kernels, count in itertools.product((wide, narrow), (7, 9, 11, 67)):
             assert torch.equal(kernels.linear(x[:count], packed, bias), alone[:count])
+
+
+@pytest.mark.parametrize("inputs", [1, 7, 256, 301, 3000])
+def test_bfloat16_is_multiplied_far_more_finely_than_it_rounds(inputs):
+    kernels, weight = CpuKernels(torch.bfloat16, 2), torch.randn(70, inputs).bfloat16().float()
+    weight[0] = 0
+    x = rows(20, inputs) * 10.0 ** torch.arange(-10, 10).unsqueeze(1)
+    x[::2, 0] *= 100
+    packed, exact = kernels.pack(weight), x @ weight.T
+    errors = [
+        (y - exact).norm(dim=1) / exact.norm(dim=1)
+        for y in (kernels.linear(x, packed), x.bfloat16().float() @ weight.T)
+    ]
+    assert errors[0].mean() < errors[1].mean() / 5
+    assert errors[0].max() < 5e-4
+    assert_close(kernels.embed(ints(range(70)), packed), weight, 3e-4)
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_bfloat16_does_not_overflow_and_does_not_hide_nan_or_infinity(count):
+    """Sums are largest when a row is a multiple of a column, and single values when the rest are zeros."""
+    kernels, weight = CpuKernels(torch.bfloat16, 2), torch.randn(64, 1024).bfloat16().float()
+    weight[0], weight[1], weight[2] = 1, -1, torch.eye(1024)[[0, 2]].sum(0)
+    packed = kernels.pack(weight)
+    for row in weight[:5]:
+        x = row.repeat(count, 1)
+        assert_close(kernels.linear(x, packed) / row.norm(), x @ weight.T / row.norm(), 1e-3)
+    for bad in (torch.nan, torch.inf):
+        x[:, 300] = bad
+        assert not kernels.linear(x, packed).isfinite().any()
+        assert not kernels.linear(weight[:count], kernels.pack(x)).isfinite().any()
 
 
 @paths
@@ -207,7 +238,8 @@ def test_experts_are_right_and_the_same_in_any_batch(dtype, renormalize, portabl
         return lambda some: kernels.mix_experts(x[some], scores[some], Mixture(*packed, "silu", 3, renormalize))
 
     actual = assert_same_bits_in_any_batch(compute, len(x), portable)
-    assert_close(actual, compute(REFERENCE)(slice(None)), 5e-4 if dtype == torch.uint8 else 2e-5)
+    rounds_inputs = dtype == torch.uint8 or (dtype is None and not portable)
+    assert_close(actual, compute(REFERENCE)(slice(None)), 5e-4 if rounds_inputs else 2e-5)
 
 
 @paths
@@ -229,7 +261,8 @@ def test_the_options_of_experts_are_right_and_the_same_in_any_batch(options, por
         mixture = Mixture(experts(kernels, up), experts(kernels, down), top_k=3, renormalize=True, **options)
         return lambda some: kernels.mix_experts(x[some], scores[some], mixture)
 
-    assert_close(assert_same_bits_in_any_batch(compute, len(x), portable), compute(REFERENCE)(slice(None)), 2e-5)
+    actual = assert_same_bits_in_any_batch(compute, len(x), portable)
+    assert_close(actual, compute(REFERENCE)(slice(None)), 2e-5 if portable else 1e-3)
 
 
 @paths

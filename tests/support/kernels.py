@@ -44,6 +44,11 @@ def ints(kernels, values):
     return torch.tensor(values, dtype=torch.int32, device=kernels.device)
 
 
+def matmul_tolerance(kernels):
+    """The cpu back end multiplies bfloat16 weights as 16-bit integers."""
+    return 1e-3 if (kernels.name, kernels.dtype) == ("cpu", torch.bfloat16) else 2e-5
+
+
 def assert_close(actual, expected, tolerance=2e-5):
     tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)

@@ -3,6 +3,7 @@ import enum
 
 PANEL: int
 GROUP: int
+INT16_SPAN: int
 MIN_SPAN: int
 MAX_SPAN: int
 MAX_RANK: int
@@ -11,13 +12,14 @@ class Type(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
-    int8 = 3
-    nibbles = 4
-    bytes = 5
-    offset_bytes = 6
-    float8 = 7
-    nvfp4 = 8
-    mxfp4 = 9
+    int16 = 3
+    int8 = 4
+    nibbles = 5
+    bytes = 6
+    offset_bytes = 7
+    float8 = 8
+    nvfp4 = 9
+    mxfp4 = 10
 
 class Activation(enum.Enum):
     silu = 0

@@ -1,4 +1,4 @@
-"""Memory for weights, on huge pages where the system has them.
+"""Memory for weights and states, on huge pages where the system has them.
 
 A decode step reads every weight once. With 4 KiB pages, that is a TLB miss every 4 KiB.
 """

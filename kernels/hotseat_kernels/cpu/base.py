@@ -22,7 +22,8 @@ class NativeKernels(Kernels):
         self._cpu = _native.Cpu(threads, portable, avx512)
         self._threads = threads
         self._buffers = Buffers()
-        self._empty: Callable[..., Tensor] = _new_floats
+        self._step_rows, self._step_buffers = 0, Buffers()
+        self._empty: Callable[..., Tensor] = self._empty_for_step
 
     def describe(self) -> str:
         return f"{self.name} ({self._cpu.instruction_set}, {self._threads} threads)"
@@ -35,13 +36,15 @@ class NativeKernels(Kernels):
             result = work()
         finally:
             self._cpu.record(None)
-            self._empty = _new_floats
+            self._empty = self._empty_for_step
         return self._buffers.alias(result), functools.partial(self._play, tape)
 
     def _play(self, tape: _native.Tape) -> None:
         """This is a method so that whoever holds a replay also keeps alive the threads and buffers that it uses."""
         tape.play()
 
-
-def _new_floats(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    def _empty_for_step(self, rows: int, *shape: int) -> Tensor:
+        """A step's layers share their buffers, since malloc would return them to the kernel and fault them in again."""
+        if rows != self._step_rows:
+            self._step_rows, self._step_buffers = rows, Buffers()
+        return self._step_buffers.empty(rows, *shape)

@@ -50,6 +50,9 @@ class MatmulKernels(NativeKernels):
     def pack(self, weight: Weight) -> Matrix:
         if isinstance(weight, Quantized):
             return packing.pack_quantized(self._cpu, self._arena, weight)
+        # The portable code has no instruction that multiplies two integers at once, so floats are faster there.
+        if self.dtype == torch.bfloat16 and self._cpu.instruction_set != "portable":
+            return packing.pack_int16(self._cpu, self._arena, weight)
         return packing.pack_floats(self._cpu, self._arena, weight, self.dtype)
 
     def pack_int8(self, weight: Tensor) -> Matrix:

@@ -70,6 +70,16 @@ def pack_floats(cpu: _native.Cpu, arena: Arena, weight: Tensor, dtype: torch.dty
     return packed
 
 
+def pack_int16(cpu: _native.Cpu, arena: Arena, weight: Tensor) -> PanelMatrix:
+    """Rounds floats to bfloat16, and scales those into the layout of Int16Line in int16.h."""
+    source = weight.to("cpu", torch.bfloat16).contiguous()
+    out_features, in_features = source.shape
+    data = arena.empty((panels(out_features), 1 + 2 * -(-in_features // 4), _LINE_BYTES), torch.uint8)
+    packed = _packed(data, _native.Type.int16, source.shape, _native.INT16_SPAN)
+    cpu.pack(packed.native, source.data_ptr())
+    return packed
+
+
 def pack_int8(arena: Arena, weight: Tensor) -> PanelMatrix:
     """Quantizes floats into the layout of Int8Group in int8.h."""
     out_features, in_features = weight.shape

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotseat_kernels.cpu import _native, addresses
+from hotseat_kernels.cpu.arena import Arena
 from hotseat_kernels.cpu.base import NativeKernels
 from hotseat_kernels.interface import Recurrence, States, StateSlots
 
@@ -22,7 +23,8 @@ class RecurrentKernels(NativeKernels):
         self, num_slots: int, channels: int, width: int, heads: int, key_size: int, value_size: int
     ) -> States:
         inputs = torch.empty(num_slots, width - 1, channels, dtype=torch.float32)
-        matrices = inputs.new_empty(num_slots, heads, key_size, value_size)
+        # A snapshot fills megabytes at once, which on small pages would be thousands of page faults.
+        matrices = Arena(0).empty((num_slots, heads, key_size, value_size), torch.float32)
         sizes = (num_slots, channels, width, heads, key_size, value_size)
         return _CpuStates(inputs, matrices, _native.States(inputs.data_ptr(), matrices.data_ptr(), *sizes))
 
