@@ -25,7 +25,7 @@ _OUTPUT_TOKENS = 32
 _WARM_UPS = 3
 _CONTEXTS = (256, 2048, 8192)
 _NEW_TOKENS = 256
-_CONTEXT_ROUNDS = 7
+_CONTEXT_ROUNDS = 15
 # With a tiny MLP and vocabulary, nearly all of a model's time is spent in the layers that it is meant to show.
 _ONLY_MIXERS = {"num_hidden_layers": 2, "intermediate_size": 64, "vocab_size": 1000}
 

@@ -166,7 +166,7 @@ class ReferenceKernels(Kernels):
             # A long prompt's scores would not fit in memory all at once.
             count = max(_MAX_SCORES // (queries.shape[1] * length), 1)
             for tile, own, at, earliest in zip(
-                *(each.split(count) for each in (out[rows], queries[rows], positions, first_keys)), strict=True
+                *(torch.split(each, count) for each in (out[rows], queries[rows], positions, first_keys)), strict=True
             ):
                 hidden = (seen > at[:, None]) | (seen < earliest[:, None]) if kind.causal else None
                 tile.copy_(_attend(own.float(), keys, values, hidden, kind))
