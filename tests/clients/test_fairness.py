@@ -67,5 +67,6 @@ def test_behind_a_long_prompt(smol):
 
 @pytest.mark.xdist_group("fairness")
 def test_behind_another_clients_flood(smol):
-    flood = [{"prompt": f"{index} is a number that", "max_tokens": 64, "ignore_eos": True} for index in range(FLOOD)]
+    # The answers are so long that none ends before the last request has arrived.
+    flood = [{"prompt": f"{index} is a number that", "max_tokens": 999, "ignore_eos": True} for index in range(FLOOD)]
     assert steps_to_first_token(smol, flood, "127.0.0.2") <= 3

@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 import pytest
+import uvloop
 
 from hotseat_server.generation import grammar_compiler
 from hotseat_server.generation.guides import Guide
@@ -33,3 +34,17 @@ def test_a_lost_compiler_fails_only_its_own_request_and_is_not_remembered(monkey
     assert isinstance(failed, ApiError)
     assert problem in str(failed)
     assert (type(queued), exit_code) == (str, -signal.SIGKILL)
+
+
+def test_a_compiler_that_is_killed_before_it_gets_its_input_is_a_503(monkeypatch):
+    start = asyncio.create_subprocess_exec
+
+    async def start_and_kill(*arguments, **options):
+        (process := await start(*arguments, **options)).kill()
+        await process.wait()
+        await asyncio.sleep(0.05)
+        return process
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", start_and_kill)
+    with pytest.raises(ApiError, match="was killed"):
+        uvloop.run(grammar_compiler.GrammarCompiler().compile(Guide("regex", "ab", "guided_regex"), ""))

@@ -52,7 +52,11 @@ async def _compile(guide: Guide) -> tuple[str | None, str | None]:
     )
     try:
         async with asyncio.timeout(_COMPILE_SECONDS):
-            answer, _ = await process.communicate(json.dumps([guide.kind, guide.text]).encode())
+            try:
+                answer, _ = await process.communicate(json.dumps([guide.kind, guide.text]).encode())
+            except RuntimeError:
+                # This is uvloop's error for a write to a process that has ended already.
+                await process.wait()
     except TimeoutError:
         # Raising keeps this out of the cache, since the machine may only have been busy.
         raise ApiError(400, f"{guide.param} did not compile within {_COMPILE_SECONDS} s.", guide.param) from None
