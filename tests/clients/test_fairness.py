@@ -34,15 +34,20 @@ def unfinished(server):
 def steps_to_first_token(server, others, address):
     """The steps that end between a short request from `address` and its token, once `others` are being served."""
 
+    def count_once(client):
+        before = steps(server)
+        client.post(f"{server.url}/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).raise_for_status()
+        return steps(server) - before
+
     def measure():
         start = steps(server)
         wait_for(lambda: unfinished(server) >= 0.99 * len(others) and steps(server) > start)
         with httpx.Client(transport=httpx.HTTPTransport(local_address=address), timeout=120) as client:
-            before = steps(server)
-            client.post(f"{server.url}/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).raise_for_status()
-            count = steps(server) - before
+            # A count includes any step that ends while this test is slow to read it, so the median decides.
+            counts = [count_once(client) for _ in range(3)]
         assert unfinished(server) >= 0.9 * len(others)
-        return count
+        print(f"Steps: {counts}")
+        return sorted(counts)[1]
 
     async def with_others():
         async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
@@ -55,7 +60,6 @@ def steps_to_first_token(server, others, address):
 
     count = asyncio.run(with_others())
     wait_for(lambda: not unfinished(server))
-    print(f"{count:.0f} steps")
     return count
 
 
