@@ -6,7 +6,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#ifdef __AVX__
+#ifdef __AVX512F__
+typedef float Vec __attribute__((vector_size(64)));
+#elif defined __AVX__
 typedef float Vec __attribute__((vector_size(32)));
 #else
 typedef float Vec __attribute__((vector_size(16)));
