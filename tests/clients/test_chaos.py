@@ -198,6 +198,8 @@ def test_every_request_ends_whole_or_with_an_error(tmp_path, tiny):
             if role == "HTTP" and fault is kill:
                 wait_for(lambda: all(map(is_gone, rig.seen)), 30)
                 rig.start()
+                # This fills the cache of grammars again, so that a later round strikes only its own compiler.
+                asyncio.run(send_all(rig.server.url, requests, 1))
         # Or the load was too light to test anything.
         assert totals["error"]
         assert totals["whole"] > 10 * len(rounds)

@@ -145,7 +145,9 @@ def test_held_requests_are_released_together(roomy, other_tiny):
         switching.join()
 
 
-def test_a_standby_is_replaced_among_many_connections_and_they_all_hang_up_together(roomy, tiny):
+def test_a_standby_is_replaced_among_many_connections_and_they_all_hang_up_together(roomy, tiny, other_tiny):
+    # Whichever test came before, the switch below must start an engine.
+    assert switch(roomy, other_tiny).is_success
     with probed(roomy, "Hanging up"):
         with connected(roomy.ports["API"], BURST, post()[:-1]):
             wait_for(lambda: psutil.Process(roomy.process.pid).num_fds() > BURST)

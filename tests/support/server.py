@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,7 +111,12 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def standby(self):
-        (standby,) = psutil.Process(self.process.pid).children()
+        def is_standby(child):
+            with suppress(psutil.NoSuchProcess):
+                return "hotseat_engine.process.standby" in child.cmdline()
+
+        # A grammar's compiler is a child too.
+        (standby,) = filter(is_standby, psutil.Process(self.process.pid).children())
         return standby
 
     def workers(self):
