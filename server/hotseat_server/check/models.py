@@ -107,16 +107,22 @@ class ModelChecker:
         """Warns of each folder that was read here under a name that means something else in a pod."""
         sources = (spec.model.source, spec.model.tokenizer, *(adapter.source for adapter in spec.adapters))
         for source in filter(None, sources if _is_for_cluster(spec) else ()):
-            is_copied = any(f"{source}/".startswith(f"{prefix}/") for prefix, _ in self.copies)
-            if local_folder(source) and not (is_copied or split_pvc_source(source) or Path(source).is_absolute()):
+            is_relative = local_folder(source) and not (split_pvc_source(source) or Path(source).is_absolute())
+            if is_relative and not self._copy_of(source):
                 advice = "Write pvc://CLAIM/FOLDER or the absolute path in the pods."
                 yield Finding("warning", f"{source} is a relative path, which names something else in a pod. {advice}")
 
-    def _source_here(self, source: str, spec: ModelServerSpec) -> str:
-        """Translates a source as a pod sees it into the source that this machine can read."""
+    def _copy_of(self, source: str) -> str | None:
+        """Where --local says that this machine has the source."""
         for prefix, copy in sorted(self.copies, reverse=True):
             if f"{source}/".startswith(f"{prefix}/"):
                 return f"{copy}{source.removeprefix(prefix)}"
+        return None
+
+    def _source_here(self, source: str, spec: ModelServerSpec) -> str:
+        """Translates a source as a pod sees it into the source that this machine can read."""
+        if copy := self._copy_of(source):
+            return copy
         if pvc := split_pvc_source(source):
             if not os.path.exists(folder := str(local_folder(source))):  # noqa: PTH110 (Path.exists can raise)
                 advice = f"If this machine has a copy, give --local pvc://{pvc[0]}=FOLDER."
