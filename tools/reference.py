@@ -7,17 +7,11 @@ from pydantic.fields import FieldInfo
 
 from hotseat_operator import cli as operator
 from hotseat_server.cli.arguments import make_parser
-from hotseat_server.terminal.flags import SECTIONS, flag_names, has_flag, is_section
+from hotseat_server.terminal.flags import SECTIONS, flag_names, has_flag
 from hotseat_spec.base import Settings
-from hotseat_spec.settings import (
-    AdapterSettings,
-    Check,
-    CheckFunction,
-    CheckMessage,
-    ExpectedCall,
-    ModelServerSpec,
-    SamplingDefaults,
-)
+from hotseat_spec.checks import Check, CheckFunction, CheckMessage, ExpectedCall
+from hotseat_spec.manifest import section_of
+from hotseat_spec.settings import AdapterSettings, ModelEntry, ModelServerSpec, ModelSettings, SamplingDefaults
 
 HEAD = """\
 # Settings and commands
@@ -50,7 +44,9 @@ def row(name: str, field: FieldInfo, in_server: bool) -> str:
 def table(title: str, settings: type[Settings]) -> str:
     fields = settings.model_fields
     if settings is ModelServerSpec:
-        fields = {name: field for name, field in fields.items() if not is_section(field.annotation)}
+        fields = {name: field for name, field in fields.items() if not section_of(field.annotation)}
+    if settings is ModelEntry:
+        fields = {name: field for name, field in fields.items() if name not in ModelSettings.model_fields}
     rows = [row(name, field, settings in SECTIONS.values()) for name, field in fields.items()]
     return "\n".join(
         [
@@ -80,9 +76,10 @@ def main() -> None:
     print(HEAD)
     print(table("spec", ModelServerSpec))
     for name, field in ModelServerSpec.model_fields.items():
-        if is_section(field.annotation):
-            print(table(f"spec.{name}", field.annotation))
+        if section := section_of(field.annotation):
+            print(table(f"spec.{name}", section))
         if name == "model":
+            print(table("spec.models[]", ModelEntry))
             print(table("spec.adapters[]", AdapterSettings))
         if name == "rollout":
             print(table("spec.rollout.checks[]", Check))

@@ -13,6 +13,8 @@ from hotseat_spec.settings import ModelServerSpec
 PVC_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 # A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
 _MAX_SETTINGS_BYTES = 100 * 1024
+# What the operator adds to each revision of an entry of spec.models: an id, a commit, flags and JSON punctuation.
+_ENTRY_BYTES = 200
 
 _TYPES: Mapping[str, tuple[tuple[type, ...], str]] = {
     "object": ((dict,), "a mapping"),
@@ -46,18 +48,20 @@ def refusals(manifest: Mapping[str, Any], spec: ModelServerSpec) -> list[str]:
 
 def _broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
     """Checks the CRD's CEL rules in Python, but for those of `Check`. A test makes sure that none is missing."""
-    scheme, is_url, place = spec.model.source.partition("://")
     if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         yield "metadata.name: the name is also a Service's: at most 63 of a-z, 0-9 and '-', starting with a letter"
-    if is_url and scheme not in ("pvc", "s3"):
-        kinds = "a hub id, a path, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER"
-        yield f"spec.model: source must be {kinds}, and not another kind of URL"
-    if is_url and place[:1] in ("", "/"):
-        yield "spec.model: source must name a claim or a bucket after ://"
-    if spec.model.revision and (is_url or scheme.startswith("/")):
-        yield "spec.model: only a model from the hub has a revision; to read another source again, change rollout.nonce"
-    if (spec.engine.device, spec.engine.backend) == ("cuda", "cpu"):
-        yield "spec.engine: the cpu back end cannot run on the device cuda"
+    for path, single in spec.by_field().items():
+        scheme, is_url, place = single.only_model.source.partition("://")
+        if is_url and scheme not in ("pvc", "s3"):
+            kinds = "a hub id, a path, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER"
+            yield f"{path}: source must be {kinds}, and not another kind of URL"
+        if is_url and place[:1] in ("", "/"):
+            yield f"{path}: source must name a claim or a bucket after ://"
+        if single.only_model.revision and (is_url or scheme.startswith("/")):
+            advice = "to read another source again, change rollout.nonce"
+            yield f"{path}: only a model from the hub has a revision; {advice}"
+        if (single.engine.device, single.engine.backend) == ("cuda", "cpu"):
+            yield f"{_beside(path, 'engine')}: the cpu back end cannot run on the device cuda"
     if spec.auth.secret_name and spec.auth.secret_name == spec.credentials.secret_name:
         yield "spec: auth and credentials need separate Secrets, since every value in the first is an API key"
 
@@ -67,31 +71,49 @@ def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
     for where, pvc in pvcs_by_field(spec).items():
         if not re.fullmatch(PVC_NAME, pvc):
             yield f"{where}: {pvc!r} is not the name of a claim; write pvc://CLAIM/FOLDER"
-    # Too few GPUs could never load the model, and too many would be paid for and left idle.
-    engine, gpus = spec.engine, count_gpus(spec)
-    ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
-    if gpus and gpus != ranks and engine.device != "cpu":
-        yield (
-            f"spec.resources asks for {gpus} {GPU}, but the model runs on {ranks}: engine.tensorParallelSize "
-            f"({engine.tensor_parallel_size}) times engine.pipelineParallelSize ({engine.pipeline_parallel_size}). "
-            "Make the two agree."
-        )
-    sent = {"model", "adapters", "engine", "rollout", "server"}
-    size = len(spec.model_dump_json(exclude_unset=True, include=sent).encode())
-    # Each adapter may later be pinned, which adds its name, a 40-digit commit and JSON punctuation.
-    size += sum(len(adapter.name.encode()) + 46 for adapter in spec.adapters)
+    yield from _wrong_gpu_count(spec)
+    singles = spec.by_field().values()
+    size = len(spec.model_dump_json(exclude_unset=True, include={"rollout", "server", "models"}).encode())
+    for single in singles:
+        sent = {"engine"} if spec.models else {"model", "adapters", "engine"}
+        size += len(single.model_dump_json(exclude_unset=True, include=sent).encode())
+        # Each adapter may later be pinned, which adds its name, a 40-digit commit and JSON punctuation.
+        size += sum(len(adapter.name.encode()) + 46 for adapter in single.adapters)
+    size += _ENTRY_BYTES * len(spec.models)
     if size > _MAX_SETTINGS_BYTES:
+        fields = "spec.models, spec.engine" if spec.models else "spec.model, spec.adapters"
         yield (
-            f"spec.model, spec.adapters and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
+            f"{fields} and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
             f"{_MAX_SETTINGS_BYTES // 1024}; give a long chatTemplate as the path of a mounted file"
+        )
+
+
+def _wrong_gpu_count(spec: ModelServerSpec) -> Iterator[str]:
+    """Too few GPUs could never load the model with the most ranks, and too many would be paid for and left idle."""
+    engines = {path: single.engine for path, single in spec.by_field().items() if single.engine.device != "cpu"}
+    ranks = {path: engine.tensor_parallel_size * engine.pipeline_parallel_size for path, engine in engines.items()}
+    if (gpus := count_gpus(spec)) and ranks and gpus != ranks[path := max(ranks, key=ranks.__getitem__)]:
+        which = f"the model with the most ranks, {path}," if spec.models else "the model"
+        yield (
+            f"spec.resources asks for {gpus} {GPU}, but {which} runs on {ranks[path]}: engine.tensorParallelSize "
+            f"({engines[path].tensor_parallel_size}) times engine.pipelineParallelSize "
+            f"({engines[path].pipeline_parallel_size}). Make the two agree."
         )
 
 
 def pvcs_by_field(spec: ModelServerSpec) -> dict[str, str]:
     """The PersistentVolumeClaim of each pvc:// source, by the path of its field."""
-    sources = {"spec.model.source": spec.model.source, "spec.model.tokenizer": spec.model.tokenizer or ""}
-    sources |= {f"spec.adapters[{index}].source": adapter.source for index, adapter in enumerate(spec.adapters)}
+    sources = {}
+    for path, single in spec.by_field().items():
+        sources |= {f"{path}.source": single.only_model.source, f"{path}.tokenizer": single.only_model.tokenizer or ""}
+        adapters = _beside(path, "adapters")
+        sources |= {f"{adapters}[{index}].source": adapter.source for index, adapter in enumerate(single.adapters)}
     return {field: found[0] for field, source in sources.items() if (found := assignment.split_pvc_source(source))}
+
+
+def _beside(model_path: str, field: str) -> str:
+    """The path of a field that is inside an entry of spec.models, but beside spec.model."""
+    return f"{model_path.removesuffix('.model')}.{field}"
 
 
 def _schema_errors(value: Any, schema: Mapping[str, Any], path: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from hotseat_spec import settings
 from hotseat_spec.base import Record
+from hotseat_spec.checks import Check
 from hotseat_spec.server_status import RevisionStatus
 
 PVC_MOUNT_FOLDER = PurePosixPath("/mnt/claims")
@@ -41,7 +42,9 @@ class Revision(Record):
 
     @classmethod
     def of(cls, spec: settings.ModelServerSpec) -> Self:
-        return cls(id="", model=spec.model, engine=spec.engine, nonce=spec.rollout.nonce).with_adapters(spec.adapters)
+        """For a spec with one model."""
+        revision = cls(id="", model=spec.only_model, engine=spec.engine, nonce=spec.rollout.nonce)
+        return revision.with_adapters(spec.adapters)
 
     def with_adapters(self, adapters: Iterable[settings.AdapterSettings]) -> Self:
         """The unpinned revision that has these adapters in place of its own, with the id that follows from that."""
@@ -70,12 +73,41 @@ def same_revision(one: Revision | RevisionStatus, other: Revision | RevisionStat
     return one.id == other.id and all(None in pair or pair[0] == pair[1] for pair in commits)
 
 
+MODEL_LIST = Revision(id="models", model=settings.ModelSettings(source="spec://models"))
+"""What a server with a list of models wants and serves as a whole. It never changes, since each entry has a revision of
+its own. A server that is too old for lists refuses this source."""
+
+
+class ModelAssignment(Record):
+    """One entry of spec.models. The fields that `Assignment` has too mean the same here."""
+
+    name: str
+    wanted: Revision
+    is_last_good: bool = False
+    """The wanted revision is also the fallback. This flag saves the annotation a second copy of it."""
+    fallback: Revision | None = None
+    previous: settings.ModelSettings | None = None
+    vector_space: str | None = None
+    capabilities: tuple[str, ...] = ()
+    attempt: int = 0
+    checks: tuple[Check, ...] = ()
+    allow_embedding_change: bool = False
+    pinned: bool = False
+    preload: bool = False
+    """Load and check the wanted revision with no request, even if others must be parked for it. Without this, a model
+    that is neither loaded nor parked waits for a request or for free memory."""
+
+
 class Assignment(Record):
     """Everything that a server needs to know, so that it can restart with nobody to ask."""
 
     name: str | None = None
-    """The ModelServer's name, which always works as a model name."""
+    """The ModelServer's name, which always works as a model name. With a list, it stands for the first model."""
     wanted: Revision
+    models: tuple[ModelAssignment, ...] = ()
+    """The entries of spec.models, in their order. `wanted` is then MODEL_LIST."""
+    is_entry: bool = False
+    """Set by `for_entry`. The model answers to `name` and its aliases, and not to its source."""
     fallback: Revision | None = None
     """The last good revision: served, with no checks, if the wanted one fails and nothing else serves."""
     previous: settings.ModelSettings | None = None
@@ -90,6 +122,7 @@ class Assignment(Record):
     """A server tries a failed revision again when this changes, and echoes the number in its status."""
     rollout: settings.RolloutSettings = settings.RolloutSettings()
     server: settings.ServerSettings = settings.ServerSettings()
+    sharing: settings.SharingSettings = settings.SharingSettings()
     cache_size: int | None = None
     """In bytes."""
     mode: Literal["hold", "leave"] = "hold"
@@ -102,6 +135,24 @@ class Assignment(Record):
     def wants_last_good(self) -> bool:
         """True in a rollback, and for a pod that starts when no rollout is under way."""
         return self.fallback is not None and self.fallback.id == self.wanted.id
+
+    def for_entry(self, entry: ModelAssignment) -> "Assignment":
+        """What the slot of one of the models is asked to serve."""
+        rollout = {"checks": entry.checks, "allow_embedding_change": entry.allow_embedding_change}
+        return Assignment(
+            name=entry.name,
+            is_entry=True,
+            wanted=entry.wanted,
+            fallback=entry.wanted if entry.is_last_good else entry.fallback,
+            previous=entry.previous,
+            vector_space=entry.vector_space,
+            capabilities=entry.capabilities,
+            attempt=entry.attempt,
+            rollout=self.rollout.model_copy(update=rollout),
+            server=self.server,
+            sharing=self.sharing,
+            cache_size=self.cache_size,
+        )
 
     def to_json(self) -> str:
         """Leaves out what nobody set, so that a server of an older version can read it."""

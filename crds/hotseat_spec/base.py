@@ -10,6 +10,8 @@ from pydantic.alias_generators import to_camel
 from hotseat_spec.quantity import MULTIPLIERS
 
 INT_OR_STRING = {"x-kubernetes-int-or-string": True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
+KEYED_BY_NAME: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+"""With server-side apply, each entry of such a list may have its own owner."""
 
 
 class Record(BaseModel):

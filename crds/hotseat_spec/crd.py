@@ -36,6 +36,13 @@ _RULES = (
         "!has(self.device) || !has(self.backend) || self.device != 'cuda' || self.backend != 'cpu'",
         "the cpu back end cannot run on the device cuda",
     ),
+    ("", "has(self.model) != has(self.models)", "needs either model or models, and not both"),
+    (
+        "",
+        "!has(self.models) || ((!has(self.adapters) || size(self.adapters) == 0)"
+        " && (!has(self.rollout) || !has(self.rollout.checks) || size(self.rollout.checks) == 0))",
+        "with models, adapters and checks belong in a model's entry",
+    ),
     (
         "",
         "!has(self.auth) || !has(self.auth.secretName) || !has(self.credentials) || !has(self.credentials.secretName)"
@@ -44,7 +51,7 @@ _RULES = (
     ),
 )
 
-# The rules for each of rollout.checks. Whatever an earlier release stored passes them. `Check` has the same messages.
+# The rules for each check. Whatever an earlier release stored passes them. `Check` has the same messages.
 _CHECK_RULES = (
     ("has(self.messages) != has(self.prompt)", "needs either messages or a prompt, and not both"),
     (
@@ -66,13 +73,18 @@ def definition() -> dict[str, Any]:
     # without `observedGeneration` a new resource would read as healthy.
     spec["properties"]["replicas"]["default"] = ModelServerSpec.model_fields["replicas"].default
     status["default"] = {"observedGeneration": ModelServerStatus().observed_generation}
-    for section, rule, message in _RULES:
-        checked = spec["properties"][section] if section else spec
-        checked.setdefault("x-kubernetes-validations", []).append({"rule": rule, "message": message})
-    check = spec["properties"]["rollout"]["properties"]["checks"]["items"]
-    check["x-kubernetes-validations"] = [{"rule": rule, "message": message} for rule, message in _CHECK_RULES]
+    fields, entry = spec["properties"], spec["properties"]["models"]["items"]
+    sections = {
+        "": [spec],
+        "model": [fields["model"], entry],
+        "engine": [fields["engine"], entry["properties"]["engine"]],
+        "check": [fields["rollout"]["properties"]["checks"]["items"], entry["properties"]["checks"]["items"]],
+    }
+    for section, rule, message in (*_RULES, *(("check", *row) for row in _CHECK_RULES)):
+        for checked in sections[section]:
+            checked.setdefault("x-kubernetes-validations", []).append({"rule": rule, "message": message})
     schema = {
-        "description": "Serves a language model. Editing the model switches it inside the running pods.",
+        "description": "Serves one or more models. Editing a model switches it inside the running pods.",
         "type": "object",
         "required": ["spec"],
         "properties": {

@@ -73,6 +73,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" (did you mean {spellings[close[0]]}?)" if close else ""
 
 
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The class of a field that is a section of the spec, whether or not the section may be left out."""
+    kind = get_args(annotation)[0] if NoneType in get_args(annotation) else annotation
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+
+
 def _objects(documents: list[Any]) -> Iterator[dict[Any, Any]]:
     """The objects of the documents, including those in the lists that `kubectl get` and `jq` write."""
     for document in documents:
@@ -120,7 +126,7 @@ def _section_at(location: Sequence[str | int]) -> type[BaseModel]:
             model = get_args(model)[0]
         else:
             model = next(field for name, field in model.model_fields.items() if part in (name, field.alias)).annotation
-            model = get_args(model)[0] if NoneType in get_args(model) else model
+            model = section_of(model) or model
     assert isinstance(model, type) and issubclass(model, BaseModel)
     return model
 
@@ -128,8 +134,8 @@ def _section_at(location: Sequence[str | int]) -> type[BaseModel]:
 def _paths(section: type[BaseModel], path: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield (own := f"{path}.{field.alias or name}")
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _paths(field.annotation, own)
+        if inner := section_of(field.annotation):
+            yield from _paths(inner, own)
 
 
 def _normalized(name: str) -> str:

@@ -27,6 +27,21 @@ class ServerPhase(StrEnum):
     STOPPING = "Stopping"
 
 
+class ModelState(StrEnum):
+    """Where a model is in one server. A later release may report other states."""
+
+    LOADED = "Loaded"
+    """A request runs at once."""
+    PARKED = "Parked"
+    """The weights and the prefix cache are in host memory, and a request wakes the model."""
+    UNLOADED = "Unloaded"
+    """A request loads the model, after a download if need be."""
+    LOADING = "Loading"
+    """It is being fetched, loaded, checked or woken, or waits for memory, and no revision of it is loaded meanwhile."""
+    FAILED = "Failed"
+    """No revision of it can be loaded, and requests get the error."""
+
+
 class RevisionStatus(Record):
     id: str
     source: str
@@ -65,9 +80,49 @@ class ServerEvent(Record):
     reason: str
     """One CamelCase word, such as EngineDied."""
     message: str
+    model: str | None = None
+    """The entry of spec.models that it concerns."""
+
+
+class ModelStatus(Record):
+    """One model of a server. The fields that `ServerStatus` has too mean the same here."""
+
+    name: str
+    state: str
+    """A ModelState, or a word from a later release."""
+    revision: str | None = None
+    """The id of the revision that would answer a request."""
+    bytes: int = 0
+    """The memory that the model takes while it is loaded, on its GPU or else on the host. 0 until that is known."""
+    parked_bytes: int = 0
+    """The size of its copy in host memory, which counts against sharing.hostMemory."""
+    error: Failure | None = None
+    accepting: bool = True
+    """Whether a request is answered, now or after a wait."""
+    names: tuple[str, ...] = ()
+    """All else that a request may give as `model`: aliases, adapters, and the names of the revision before."""
+    pinned: bool = False
+    running: int = 0
+    """The requests that are bound to its engine."""
+    waiting: int = 0
+    """The requests that are held for it."""
+    idle_seconds: float | None = None
+    """The time since its last request ended. 0 while one runs or waits, and None if it has had none."""
+    attempt: int = 0
+    wanted: RevisionStatus | None = None
+    serving: RevisionStatus | None = None
+    """The revision that last loaded here and passed its checks. It stays while the model is parked or unloaded."""
+    is_busy: bool = False
+    """A revision is being fetched, loaded or checked, or waits for its turn. Another may be loaded meanwhile."""
+    progress: Progress | None = None
+    vector_space: str | None = None
+    capabilities: tuple[str, ...] = ()
 
 
 class ServerStatus(Record):
+    """With a list of models, `wanted` is MODEL_LIST, as is `serving` once the server is ready, and `models` says the
+    rest."""
+
     phase: str
     """A ServerPhase, or a word from a later release. After a failed switch it is Serving again, and Failed means that
     no model serves."""
@@ -98,3 +153,10 @@ class ServerStatus(Record):
     """Stays until the wanted revision serves, or another attempt is asked for."""
     events: tuple[ServerEvent, ...] = ()
     """The latest events since the server started, oldest first."""
+    models: tuple[ModelStatus, ...] = ()
+    """Every model that the server has or may load. The first answers requests that name none. Empty from a server that
+    is too old to know the field."""
+    hostname: str | None = None
+    """In a pod, the first 63 characters of its name. It shows a router that an address has passed to another pod."""
+    idle_seconds: float | None = None
+    """The time since the last request for a model ended, or since the start. 0 while one runs or waits."""

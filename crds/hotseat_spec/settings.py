@@ -1,13 +1,32 @@
 """The spec of a ModelServer. A field's docstring is its help text and its `kubectl explain` entry."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, WithJsonSchema, field_validator, model_validator
+from pydantic import AfterValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from hotseat_spec.base import INT_OR_STRING, Bytes, Flag, NoFlag, Seconds, Settings
+from hotseat_spec.base import INT_OR_STRING, KEYED_BY_NAME, Bytes, Flag, NoFlag, Seconds, Settings
+from hotseat_spec.checks import Check
 
 NO_CHAT_TEMPLATE = "none"
+MAX_MODELS = 256
+
+
+def _can_be_listed(name: str) -> str:
+    # Gateways read names from a metric's label, which separates them with commas.
+    if "," in name or name != name.strip() or not name.isprintable():
+        raise ValueError(f"{name!r} must be printable, with no comma in it and no space around it")
+    return name
+
+
+def _refuse_repeats(names: Iterable[str], what: str = "two") -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{what} have the name {twice[0]}")
+
+
+_Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_can_be_listed)]
 
 
 class ModelSettings(Settings):
@@ -39,7 +58,7 @@ class ModelSettings(Settings):
 class AdapterSettings(Settings):
     """A LoRA adapter or a soft prompt, as PEFT saves them."""
 
-    name: str = Field(min_length=1, max_length=256)
+    name: _Name
     """What requests give as `model` to use the adapter."""
     source: str = Field(min_length=1)
     """A Hugging Face id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
@@ -47,14 +66,6 @@ class AdapterSettings(Settings):
     """The branch, tag or commit of an adapter on the hub. Unset means its main branch."""
     nonce: str | None = Field(None, min_length=1)
     """Any text. Changing it reads the source again, without reloading the model."""
-
-    @field_validator("name")
-    @classmethod
-    def _can_be_listed(cls, name: str) -> str:
-        # Gateways read adapter names from a metric's label, which separates them with commas.
-        if "," in name or name != name.strip() or not name.isprintable():
-            raise ValueError(f"{name!r} must be printable, with no comma in it and no space around it")
-        return name
 
 
 class EngineSettings(Settings):
@@ -88,94 +99,52 @@ class EngineSettings(Settings):
     """Threads that run the model on a CPU. Unset means the physical cores, within the container's CPU limit."""
 
 
-class CheckMessage(Settings):
-    """One message of a check's conversation."""
+class ModelEntry(ModelSettings):
+    """One of several models. It has the fields of spec.model too. Editing it disturbs no other entry."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    """Who speaks."""
-    content: str
-    """The message's text."""
-
-
-class CheckFunction(Settings):
-    """A function that the model may call."""
-
-    name: str = Field(min_length=1, max_length=256)
-    """The name to call it by."""
-    description: str = Field(default_factory=str)
-    """What it does, for the model to read."""
-    parameters: dict[str, Any] = Field(default_factory=dict)
-    """The JSON schema of its arguments."""
-    strict: bool = False
-    """As in OpenAI's API."""
-
-
-class CheckTool(Settings):
-    """A tool, as OpenAI's API takes it."""
-
-    type: Literal["function"] = "function"
-    """The kind of tool."""
-    function: CheckFunction
-
-
-class ExpectedCall(Settings):
-    """A call to one of the tools that the answer must make."""
-
-    name: str = Field(min_length=1)
-    """The function's name."""
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    """Arguments that the call must have, with these very values. It may have others too."""
-
-
-class Check(Settings):
-    """A conversation or a prompt that a new model must answer well before it gets traffic."""
-
-    messages: tuple[CheckMessage, ...] = Field((), min_length=1)
-    """A conversation to answer greedily through the chat route, each message as {role, content}."""
-    prompt: str | None = Field(None, min_length=1)
-    """In place of messages: text to complete greedily, with no chat template, or else to embed."""
-    expect: str | None = None
-    """A regular expression that must be found in the answer's content, or in the completion."""
-    tools: tuple[CheckTool, ...] = Field((), min_length=1)
-    """With messages: the tools that the model may call, each as {type: function, function: {name, description,
-    parameters}}."""
-    expect_call: ExpectedCall | None = None
-    """With tools: a call that the answer must make, as {name, arguments}. It may have more arguments than these."""
-    max_tokens: int = Field(32, ge=1)
-    """The most tokens to generate, reasoning included."""
-    adapter: str | None = Field(None, min_length=1)
-    """The name of an adapter to answer with."""
-    near: str | None = Field(None, min_length=1)
-    """For an embedding model, in place of expect: a text that the prompt must be closer to than it is to `far`."""
-    far: str | None = Field(None, min_length=1)
-    """The text that the prompt must be further from, by cosine similarity."""
+    name: _Name
+    """What requests give as `model`."""
+    # The API server estimates the cost of the CRD's rules from this limit and those of the lists.
+    source: str = Field(min_length=1, max_length=1024)
+    """A Hugging Face model id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
+    adapters: tuple[AdapterSettings, ...] = Field((), json_schema_extra=KEYED_BY_NAME)
+    """This model's LoRA adapters and soft prompts, each as {name, source}."""
+    engine: EngineSettings = EngineSettings()
+    """Fields that replace those of spec.engine for this model."""
+    checks: tuple[Check, ...] = Field((), max_length=64)
+    """Chats or prompts that this model must answer as expected, written like rollout.checks."""
+    pinned: bool = False
+    """Keep the model loaded in every replica. It is never parked."""
+    nonce: str | None = Field(None, min_length=1)
+    """Any text. Changing it makes a new revision of this model, so its source is resolved and read again."""
+    allow_embedding_change: bool = False
+    """Allow a switch of this model to one that gives different vectors. Existing indexes must then be rebuilt."""
 
     @model_validator(mode="after")
-    def _is_of_one_kind(self) -> Self:
-        given = [each is not None for each in (self.expect, self.near, self.far)]
-        if bool(self.messages) == (self.prompt is not None):
-            raise ValueError("needs either messages or a prompt, and not both")
-        if not self.messages:
-            if self.tools or self.expect_call:
-                raise ValueError("tools and expectCall need messages in place of the prompt")
-            if given not in ([True, False, False], [False, True, True]):
-                raise ValueError("needs either expect or, for an embedding model, both near and far")
-        elif self.near or self.far:
-            raise ValueError("near and far are for an embedding model, and need a prompt in place of the messages")
-        elif self.expect is None and self.expect_call is None:
-            raise ValueError("messages need expect or expectCall")
-        elif self.expect_call and self.expect_call.name not in [tool.function.name for tool in self.tools]:
-            raise ValueError(f"expectCall names {self.expect_call.name}, which is not among the check's tools")
+    def _checks_have_their_adapters(self) -> Self:
+        _require_adapters(self.checks, self.adapters, "checks")
         return self
 
-    @field_validator("expect")
-    @classmethod
-    def _compiles(cls, pattern: str) -> str:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-        return pattern
+    @property
+    def names(self) -> list[str]:
+        """All that a request may give as `model`."""
+        return [*dict.fromkeys((self.name, *self.aliases)), *(adapter.name for adapter in self.adapters)]
+
+
+def _require_adapters(checks: Iterable[Check], adapters: tuple[AdapterSettings, ...], field: str) -> None:
+    for check in checks:
+        if check.adapter not in (None, *(adapter.name for adapter in adapters)):
+            raise ValueError(f"{field} names the adapter {check.adapter}, which is not among the adapters")
+
+
+class SharingSettings(Settings):
+    """How models share a replica. Edits apply with no reload."""
+
+    idle_timeout: Seconds | None = None
+    """Park a model that has had no request for this long. Unset means only when another model needs its memory."""
+    host_memory: Bytes | None = None
+    """The most host memory for parked models, such as 64Gi. Past it, the least recently used is unloaded. Unset means
+    what the container's memory leaves."""
 
 
 _PERCENTAGE = "^([1-9][0-9]?|100)%$"
@@ -395,17 +364,37 @@ _RESOURCES_SCHEMA = {
 }
 
 
-class ModelServerSpec(Settings):
-    """A model, and how to serve it. Only model.source is required."""
+class RouterSettings(Settings):
+    """The router sends each request to the best replica. It runs if this, models or scaleToZero is set."""
 
-    model: ModelSettings
-    adapters: tuple[AdapterSettings, ...] = Field(
-        (), json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
-    )
+    replicas: int = Field(2, ge=1)
+    """The number of router pods."""
+    resources: Annotated[dict[str, Any], WithJsonSchema(_RESOURCES_SCHEMA)] = Field(default_factory=dict)
+    """The router container's requests and limits, in place of the defaults."""
+
+
+class ScaleToZeroSettings(Settings):
+    """Removes the server pods while no request comes. The router holds the next request until a pod has started."""
+
+    after: Seconds
+    """How long after the last request the pods go, such as 30m."""
+
+
+class ModelServerSpec(Settings):
+    """The models, and how to serve them. Only model.source is required, or else a list of models."""
+
+    model: ModelSettings | None = None
+    models: tuple[ModelEntry, ...] = Field((), min_length=1, max_length=MAX_MODELS, json_schema_extra=KEYED_BY_NAME)
+    """In place of model: several models that share the replicas, each as {name, source}. The first answers requests
+    that name no model."""
+    adapters: tuple[AdapterSettings, ...] = Field((), json_schema_extra=KEYED_BY_NAME)
     """LoRA adapters and soft prompts, each as {name, source}. Editing them does not reload the model."""
     engine: EngineSettings = EngineSettings()
     rollout: RolloutSettings = RolloutSettings()
     server: ServerSettings = ServerSettings()
+    sharing: SharingSettings = SharingSettings()
+    router: RouterSettings | None = None
+    scale_to_zero: ScaleToZeroSettings | None = None
     cache: CacheSettings = CacheSettings()
     auth: AuthSettings = AuthSettings()
     credentials: CredentialsSettings = CredentialsSettings()
@@ -420,14 +409,54 @@ class ModelServerSpec(Settings):
     @field_validator("adapters")
     @classmethod
     def _have_unique_names(cls, adapters: tuple[AdapterSettings, ...]) -> tuple[AdapterSettings, ...]:
-        names = [adapter.name for adapter in adapters]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two have the name {twice[0]}")
+        _refuse_repeats(adapter.name for adapter in adapters)
         return adapters
 
+    @field_validator("models")
+    @classmethod
+    def _share_no_name(cls, models: tuple[ModelEntry, ...]) -> tuple[ModelEntry, ...]:
+        _refuse_repeats((name for entry in models for name in entry.names), "two models, aliases or adapters")
+        return models
+
     @model_validator(mode="after")
-    def _checks_have_their_adapters(self) -> Self:
-        for check in self.rollout.checks:
-            if check.adapter not in (None, *(adapter.name for adapter in self.adapters)):
-                raise ValueError(f"rollout.checks names the adapter {check.adapter}, which is not among the adapters")
+    def _has_one_kind_of_model(self) -> Self:
+        if (self.model is None) == (not self.models):
+            raise ValueError("needs either model or models, and not both")
+        if self.models and (self.adapters or self.rollout.checks):
+            raise ValueError("with models, adapters and checks belong in a model's entry")
+        _require_adapters(self.rollout.checks, self.adapters, "rollout.checks")
         return self
+
+    @property
+    def only_model(self) -> ModelSettings:
+        """For a spec that has no list of models, such as one from `for_entry`."""
+        assert self.model is not None
+        return self.model
+
+    @property
+    def runs_router(self) -> bool:
+        return bool(self.models or self.router or self.scale_to_zero)
+
+    def for_entry(self, entry: ModelEntry) -> Self:
+        """The spec that would serve this entry alone, so that all that handles one model can handle an entry."""
+        rollout: dict[str, object] = {}
+        if entry.checks:
+            rollout["checks"] = entry.checks
+        if entry.nonce:
+            rollout["nonce"] = "/".join(filter(None, (self.rollout.nonce, entry.nonce)))
+        if entry.allow_embedding_change:
+            rollout["allow_embedding_change"] = True
+        model = entry.model_dump(exclude_unset=True, include=set(ModelSettings.model_fields))
+        fields = {
+            "model": ModelSettings.model_validate(model),
+            "models": (),
+            "adapters": entry.adapters,
+            "engine": EngineSettings.model_validate(self.engine.as_set() | entry.engine.as_set()),
+            "rollout": self.rollout.model_copy(update=rollout),
+        }
+        return self.model_copy(update=fields)
+
+    def by_field(self) -> dict[str, Self]:
+        """A spec with one model for each that this spec has, by the path of the model's field."""
+        entries = {f"spec.models[{index}]": self.for_entry(entry) for index, entry in enumerate(self.models)}
+        return entries or {"spec.model": self}

@@ -6,6 +6,7 @@ from pydantic import Field, WithJsonSchema
 
 from hotseat_spec.assignment import Revision
 from hotseat_spec.base import Record
+from hotseat_spec.routing import RoutingStatus
 from hotseat_spec.server_status import Failure, RevisionStatus
 from hotseat_spec.settings import ModelSettings
 
@@ -109,6 +110,7 @@ class ModelServerStatus(Record):
     """The label selector of the pods, for autoscalers."""
     pods: tuple[PodStatus, ...] = ()
     """The pods that are not terminating."""
+    routing: RoutingStatus | None = None
     wanted: RevisionStatus | None = None
     """The revision that the spec asks for. Responses carry its id as system_fingerprint."""
     last_good: Annotated[Release, _OPAQUE] | None = None

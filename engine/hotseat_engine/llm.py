@@ -58,8 +58,8 @@ class LLM:
         model_settings = {name: settings.pop(name) for name in list(settings) if name in ModelSettings.model_fields}
         spec = parse_spec({"model": {**model_settings, "source": os.fspath(model)}, "engine": settings})
         cache = WeightCache()
-        prepared = prepare(spec.model, spec.engine, find_machine(spec.engine.device), cache=cache)
-        check_syntax(prepared.tokenizer, spec.model)
+        prepared = prepare(spec.only_model, spec.engine, find_machine(spec.engine.device), cache=cache)
+        check_syntax(prepared.tokenizer, spec.only_model)
         try:
             # The server loads in a process that it can afford to lose to a SIGBUS, but this one is the caller's.
             with without_mapping():
@@ -69,7 +69,7 @@ class LLM:
             raise
         self._prepared = self._engine.prepared
         cache.hold_only(())
-        self._model = spec.model
+        self._model = spec.only_model
         self._adapters: dict[str, AdapterInfo] = {}
         self._is_closed = False
         self._ids = itertools.count()

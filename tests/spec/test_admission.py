@@ -8,6 +8,7 @@ from hotseat_spec.admission import refusals
 from hotseat_spec.manifest import SpecError, parse_object
 
 GPU = "nvidia.com/gpu"
+ENTRY = {"name": "a", "source": "a/b"}
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"a_b": {}}}}}
 
@@ -35,13 +36,15 @@ def test_each_rule_of_the_crd_is_checked():
         refused(model={"source": "s3:///b"}),
         refused(model={"source": "/models/b", "revision": "v2"}),
         refused(engine={"device": "cuda", "backend": "cpu"}),
+        refused(models=[ENTRY]),
+        refused(model=None, models=[ENTRY], adapters=[{"name": "x", "source": "a/x"}]),
         refused(auth={"secretName": "one"}, credentials={"secretName": "one"}),
         refused(rollout={"checks": [{"messages": HI, "prompt": "a", "expect": "."}]}),
         refused(rollout={"checks": [{"prompt": "a", "expect": ".", "tools": [TOOL]}]}),
         refused(rollout={"checks": [{"messages": HI, "near": "a", "far": "b"}]}),
         refused(rollout={"checks": [{"messages": HI, "tools": [TOOL]}]}),
     ]
-    assert sorted(problem.partition(": ")[2] for (problem,) in found) == sorted(crd_messages(crd.definition()))
+    assert sorted(problem.partition(": ")[2] for (problem,) in found) == sorted(set(crd_messages(crd.definition())))
 
 
 @pytest.mark.parametrize(

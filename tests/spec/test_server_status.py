@@ -3,7 +3,7 @@ from hotseat_spec.server_status import ServerStatus
 
 def test_a_later_releases_phase_and_fields_can_be_read():
     error = {"reason": "NewReason", "message": "It is new.", "model": "chat"}
-    status = ServerStatus.model_validate({"phase": "Parked", "ready": True, "models": [{"name": "a"}], "error": error})
+    status = ServerStatus.model_validate({"phase": "Parked", "ready": True, "groups": [{"name": "a"}], "error": error})
     assert (status.phase, status.ready, status.error.reason) == ("Parked", True, "NewReason")
 
 

@@ -133,7 +133,7 @@ class FakeLoader:
     def __init__(self, memory=100 * GIB):
         self.seconds = {"prepare": 1, "prepare_adapter": 1, "load": 2, "load_adapter": 0.5, "generate": 0.5, "stop": 0}
         self.faults = {}
-        self.step_timeout = None
+        self.step_timeout, self.shares_device = None, False
         self.memory = memory
         self.commit = None
         """What a source resolves to, unless its revision is pinned."""
@@ -209,7 +209,8 @@ class FakeEngine:
     """A `hosting.interfaces.EngineHandle`."""
 
     backend = "fake"
-    has_hung = False
+    has_hung = is_parked = False
+    parked_bytes = 0
     stalled_seconds = 0.0
 
     def __init__(self, loader, prepared):

@@ -42,7 +42,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: Serves a language model. Editing the model switches it inside the running pods.
+        description: Serves one or more models. Editing a model switches it inside the running pods.
         type: object
         required:
         - spec
@@ -54,7 +54,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: A model, and how to serve it. Only model.source is required.
+            description: The models, and how to serve them. Only model.source is required, or else a list of models.
             properties:
               model:
                 description: The model to serve. Editing it switches the model in the running pods.
@@ -123,6 +123,330 @@ spec:
                   message: source must name a claim or a bucket after ://
                 - rule: '!has(self.revision) || !(self.source.contains(''://'') || self.source.startsWith(''/''))'
                   message: only a model from the hub has a revision; to read another source again, change rollout.nonce
+              models:
+                description: 'In place of model: several models that share the replicas, each as {name, source}. The first
+                  answers requests that name no model.'
+                items:
+                  description: One of several models. It has the fields of spec.model too. Editing it disturbs no other
+                    entry.
+                  properties:
+                    source:
+                      description: A Hugging Face model id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER.
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    revision:
+                      description: The branch, tag or commit of a hub model. Unset means its main branch.
+                      minLength: 1
+                      type: string
+                    aliases:
+                      description: More names that requests may give as `model`.
+                      items:
+                        minLength: 1
+                        type: string
+                      type: array
+                    tokenizer:
+                      description: A source, written like the model's, whose tokenizer and chat template are used in place
+                        of the model's own.
+                      minLength: 1
+                      type: string
+                    chatTemplate:
+                      description: A Jinja chat template, or the path of a file that holds one, in place of the model's
+                        own. none serves the model with no chat.
+                      minLength: 1
+                      type: string
+                    dtype:
+                      description: 'The data type of the weights. auto means the checkpoint''s own, but 16 bits on a GPU.
+                        Default: auto.'
+                      enum:
+                      - auto
+                      - bfloat16
+                      - float16
+                      - float32
+                      type: string
+                    quantization:
+                      description: 'int8 quantizes the weights as they load, which halves their memory. For a quantized
+                        checkpoint, leave none. Default: none.'
+                      enum:
+                      - none
+                      - int8
+                      type: string
+                    maxModelLen:
+                      description: The context length, in tokens of prompt and output. Unset means the model's own, or
+                        less if memory is short.
+                      minimum: 2
+                      type: integer
+                    trustRemoteCode:
+                      description: 'Run the Python code that comes with a model whose type `transformers` lacks. That
+                        code can do anything. Default: false.'
+                      type: boolean
+                    allowPickle:
+                      description: 'Load weights from pytorch_model.bin files, if there are no safetensors. Only tensors
+                        are read from them. Default: false.'
+                      type: boolean
+                    name:
+                      description: What requests give as `model`.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    adapters:
+                      description: This model's LoRA adapters and soft prompts, each as {name, source}.
+                      items:
+                        description: A LoRA adapter or a soft prompt, as PEFT saves them.
+                        properties:
+                          name:
+                            description: What requests give as `model` to use the adapter.
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          source:
+                            description: A Hugging Face id, the path of a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER.
+                            minLength: 1
+                            type: string
+                          revision:
+                            description: The branch, tag or commit of an adapter on the hub. Unset means its main branch.
+                            minLength: 1
+                            type: string
+                          nonce:
+                            description: Any text. Changing it reads the source again, without reloading the model.
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        - source
+                        type: object
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                    engine:
+                      description: Fields that replace those of spec.engine for this model.
+                      properties:
+                        device:
+                          description: 'Where the model runs. auto takes a GPU if there is one. Default: auto.'
+                          enum:
+                          - auto
+                          - cpu
+                          - cuda
+                          type: string
+                        backend:
+                          description: 'The kernel back end. auto means cpu on a CPU and triton on a GPU; reference is
+                            plain PyTorch, and slow. Default: auto.'
+                          enum:
+                          - auto
+                          - cpu
+                          - triton
+                          - reference
+                          type: string
+                        maxNumSeqs:
+                          description: 'The most sequences that run at once. Others wait in the queue. Default: 256.'
+                          minimum: 1
+                          type: integer
+                        maxNumBatchedTokens:
+                          description: The most tokens in one step; longer prompts are prefilled in chunks. Unset means
+                            512 on a CPU and 8192 on a GPU.
+                          minimum: 1
+                          type: integer
+                        kvCacheMemoryBytes:
+                          description: The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what
+                            the weights leave on a GPU.
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                          x-kubernetes-int-or-string: true
+                        gpuMemoryUtilization:
+                          description: 'The fraction of the GPU''s memory to use for weights, activations and KV cache
+                            together. Default: 0.9.'
+                          exclusiveMinimum: true
+                          maximum: 1
+                          type: number
+                          minimum: 0
+                        tensorParallelSize:
+                          description: 'The number of GPUs across which each layer is sharded. On a CPU they are processes.
+                            Default: 1.'
+                          maximum: 64
+                          minimum: 1
+                          type: integer
+                        pipelineParallelSize:
+                          description: 'The number of pipeline stages, each of tensorParallelSize GPUs. More stages add
+                            memory, not speed. Default: 1.'
+                          maximum: 64
+                          minimum: 1
+                          type: integer
+                        enforceEager:
+                          description: 'Launch every kernel from Python, with no CUDA graphs and no replay. Steps are
+                            slower, and loading is faster. Default: false.'
+                          type: boolean
+                        torchCompile:
+                          description: 'Use torch.compile for a model that runs on the `transformers` back end. Default:
+                            false.'
+                          type: boolean
+                        speculativeTokens:
+                          description: The most draft tokens in a step of speculative decoding, which proposes them by
+                            n-gram lookup while few requests run. 0 turns it off. Unset means 5 on the cpu back end, where
+                            it changes no bit of the output, and 0 on others.
+                          maximum: 15
+                          minimum: 0
+                          type: integer
+                        cpuThreads:
+                          description: Threads that run the model on a CPU. Unset means the physical cores, within the
+                            container's CPU limit.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: '!has(self.device) || !has(self.backend) || self.device != ''cuda'' || self.backend != ''cpu'''
+                        message: the cpu back end cannot run on the device cuda
+                    checks:
+                      description: Chats or prompts that this model must answer as expected, written like rollout.checks.
+                      items:
+                        description: A conversation or a prompt that a new model must answer well before it gets traffic.
+                        properties:
+                          messages:
+                            description: A conversation to answer greedily through the chat route, each message as {role,
+                              content}.
+                            items:
+                              description: One message of a check's conversation.
+                              properties:
+                                role:
+                                  description: Who speaks.
+                                  enum:
+                                  - system
+                                  - developer
+                                  - user
+                                  - assistant
+                                  type: string
+                                content:
+                                  description: The message's text.
+                                  type: string
+                              required:
+                              - role
+                              - content
+                              type: object
+                            minItems: 1
+                            type: array
+                          prompt:
+                            description: 'In place of messages: text to complete greedily, with no chat template, or else
+                              to embed.'
+                            minLength: 1
+                            type: string
+                          expect:
+                            description: A regular expression that must be found in the answer's content, or in the completion.
+                            type: string
+                          tools:
+                            description: 'With messages: the tools that the model may call, each as {type: function, function:
+                              {name, description, parameters}}.'
+                            items:
+                              description: A tool, as OpenAI's API takes it.
+                              properties:
+                                type:
+                                  description: 'The kind of tool. Default: function.'
+                                  type: string
+                                  enum:
+                                  - function
+                                function:
+                                  description: A function that the model may call.
+                                  properties:
+                                    name:
+                                      description: The name to call it by.
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                    description:
+                                      description: What it does, for the model to read.
+                                      type: string
+                                    parameters:
+                                      description: The JSON schema of its arguments.
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    strict:
+                                      description: 'As in OpenAI''s API. Default: false.'
+                                      type: boolean
+                                  required:
+                                  - name
+                                  type: object
+                              required:
+                              - function
+                              type: object
+                            minItems: 1
+                            type: array
+                          expectCall:
+                            description: 'With tools: a call that the answer must make, as {name, arguments}. It may have
+                              more arguments than these.'
+                            properties:
+                              name:
+                                description: The function's name.
+                                minLength: 1
+                                type: string
+                              arguments:
+                                description: Arguments that the call must have, with these very values. It may have others
+                                  too.
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            required:
+                            - name
+                            type: object
+                          maxTokens:
+                            description: 'The most tokens to generate, reasoning included. Default: 32.'
+                            minimum: 1
+                            type: integer
+                          adapter:
+                            description: The name of an adapter to answer with.
+                            minLength: 1
+                            type: string
+                          near:
+                            description: 'For an embedding model, in place of expect: a text that the prompt must be closer
+                              to than it is to `far`.'
+                            minLength: 1
+                            type: string
+                          far:
+                            description: The text that the prompt must be further from, by cosine similarity.
+                            minLength: 1
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - rule: has(self.messages) != has(self.prompt)
+                          message: needs either messages or a prompt, and not both
+                        - rule: has(self.messages) || !(has(self.tools) || has(self.expectCall))
+                          message: tools and expectCall need messages in place of the prompt
+                        - rule: has(self.prompt) || !(has(self.near) || has(self.far))
+                          message: near and far are for an embedding model, and need a prompt in place of the messages
+                        - rule: '!has(self.messages) || has(self.expect) || has(self.expectCall)'
+                          message: messages need expect or expectCall
+                      maxItems: 64
+                      type: array
+                    pinned:
+                      description: 'Keep the model loaded in every replica. It is never parked. Default: false.'
+                      type: boolean
+                    nonce:
+                      description: Any text. Changing it makes a new revision of this model, so its source is resolved
+                        and read again.
+                      minLength: 1
+                      type: string
+                    allowEmbeddingChange:
+                      description: 'Allow a switch of this model to one that gives different vectors. Existing indexes
+                        must then be rebuilt. Default: false.'
+                      type: boolean
+                  required:
+                  - source
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - rule: '!self.source.contains(''://'') || self.source.startsWith(''pvc://'') || self.source.startsWith(''s3://'')'
+                    message: source must be a hub id, a path, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER, and not another
+                      kind of URL
+                  - rule: '!self.source.contains(''://'') || self.source.matches(''://[^/]'')'
+                    message: source must name a claim or a bucket after ://
+                  - rule: '!has(self.revision) || !(self.source.contains(''://'') || self.source.startsWith(''/''))'
+                    message: only a model from the hub has a revision; to read another source again, change rollout.nonce
+                maxItems: 256
+                minItems: 1
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               adapters:
                 description: LoRA adapters and soft prompts, each as {name, source}. Editing them does not reload the
                   model.
@@ -618,6 +942,63 @@ spec:
                     pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
                     x-kubernetes-int-or-string: true
                 type: object
+              sharing:
+                description: How models share a replica. Edits apply with no reload.
+                properties:
+                  idleTimeout:
+                    description: Park a model that has had no request for this long. Unset means only when another model
+                      needs its memory.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                  hostMemory:
+                    description: The most host memory for parked models, such as 64Gi. Past it, the least recently used
+                      is unloaded. Unset means what the container's memory leaves.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              router:
+                description: The router sends each request to the best replica. It runs if this, models or scaleToZero
+                  is set.
+                properties:
+                  replicas:
+                    description: 'The number of router pods. Default: 2.'
+                    minimum: 1
+                    type: integer
+                  resources:
+                    description: The router container's requests and limits, in place of the defaults.
+                    properties:
+                      requests:
+                        description: What the scheduler sets aside for the container.
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                      limits:
+                        description: The most that the container may use, and its GPUs.
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                type: object
+              scaleToZero:
+                description: Removes the server pods while no request comes. The router holds the next request until a
+                  pod has started.
+                properties:
+                  after:
+                    description: How long after the last request the pods go, such as 30m.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)?$
+                    x-kubernetes-int-or-string: true
+                required:
+                - after
+                type: object
               cache:
                 description: Where downloaded models are kept.
                 properties:
@@ -748,10 +1129,13 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-            required:
-            - model
             type: object
             x-kubernetes-validations:
+            - rule: has(self.model) != has(self.models)
+              message: needs either model or models, and not both
+            - rule: '!has(self.models) || ((!has(self.adapters) || size(self.adapters) == 0) && (!has(self.rollout) ||
+                !has(self.rollout.checks) || size(self.rollout.checks) == 0))'
+              message: with models, adapters and checks belong in a model's entry
             - rule: '!has(self.auth) || !has(self.auth.secretName) || !has(self.credentials) || !has(self.credentials.secretName)
                 || self.auth.secretName != self.credentials.secretName'
               message: auth and credentials need separate Secrets, since every value in the first is an API key
@@ -880,6 +1264,20 @@ spec:
                   - ready
                   type: object
                 type: array
+              routing:
+                description: The router, and scaling to zero.
+                properties:
+                  readyReplicas:
+                    description: The number of router pods that take requests.
+                    type: integer
+                  atZero:
+                    description: The server pods were removed because no request came.
+                    type: boolean
+                  since:
+                    description: When `atZero` last changed, or else when the Service began to send requests to the router.
+                    format: date-time
+                    type: string
+                type: object
               wanted:
                 description: The revision that the spec asks for. Responses carry its id as system_fingerprint.
                 properties:

@@ -42,6 +42,9 @@ class EngineClient:
         """None while the engine runs. Afterwards, a sentence that says why it ended."""
         self.has_hung = False
         """Whether the watchdog ended it."""
+        self.is_parked = False
+        self.parked_bytes = 0
+        """The size of the copy that `park` made, on all ranks of this host. Some of it may be kept after `wake`."""
         self.on_death: Callable[[], None] = lambda: None
         """Called if the engine ends without being stopped, before its requests get EngineGone."""
         self.on_step: Callable[[Stats], None] = lambda stats: None
@@ -91,6 +94,17 @@ class EngineClient:
             for request_id in unfinished:
                 if self._inboxes.pop(request_id, None):
                     self._worker.send(messages.AbortRequest(request_id))
+
+    async def park(self) -> None:
+        """Gives back the device's memory, and keeps the weights, the adapters and the prefix cache in host memory.
+
+        No request may be running, and until `wake` the engine takes none and loads no adapter. After a ModelError or a
+        cancellation, stop the engine.
+        """
+        raise ModelError("EngineFailed", "This engine cannot be parked.")
+
+    async def wake(self) -> None:
+        """Undoes `park`. After a ModelError or a cancellation, stop the engine."""
 
     async def stop(self, why: str) -> None:
         """Kills the engine's ranks, and waits until their memory is free. Unfinished requests get EngineGone(why)."""

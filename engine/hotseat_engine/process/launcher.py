@@ -42,6 +42,8 @@ class Launcher:
     ) -> None:
         self.step_timeout: float | None = None
         """server.stepTimeout. A change applies at once, also to the workers that already run."""
+        self.shares_device = False
+        """Whether the models that are prepared from now on leave room for others, and do not take all memory."""
         self._workers: weakref.WeakSet[WorkerConnection] = weakref.WeakSet()
         self._cache_folder = str(cache_folder) if cache_folder else None
         self._cache = WeightCache(cache_folder)

@@ -113,6 +113,19 @@ class Plan(Struct, frozen=True, kw_only=True):
     def weights(self) -> str:
         return "int8" if self.int8 else self.dtype
 
+    @property
+    def max_parked_bytes(self) -> int:
+        """The most that a parked copy of this engine can take, on all ranks of this host."""
+        return self.weight_bytes + self.local_ranks * (self.cache_bytes + self.adapter_bytes)
+
+    def with_parked_copy(self, num_bytes: int, *, is_parked: bool) -> "Plan":
+        """What the engine takes with such a copy. On a CPU the copy is a file, whose pages the kernel can reclaim."""
+        if self.gpu_bytes:
+            gpu_bytes = _CUDA_CONTEXT_BYTES if is_parked else self.gpu_bytes
+            return replace(self, gpu_bytes=gpu_bytes, host_bytes=self.host_bytes + num_bytes)
+        parked_bytes = self.local_ranks * _PROCESS_BYTES + self.tokenizer_bytes
+        return replace(self, host_bytes=min(parked_bytes, self.host_bytes)) if is_parked else self
+
     def fits_beside(self, *others: "Plan") -> bool:
         """Whether this engine and the others can all be loaded at once."""
         gpu_bytes, taken = self.machine.gpu_bytes, sum(other.gpu_bytes for other in others)

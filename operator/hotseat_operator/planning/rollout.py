@@ -53,6 +53,11 @@ class Rollout:
         return (self.changes_template or self.changes_revision) and not (self.failure or self.held_back)
 
     @property
+    def needs_proof(self) -> bool:
+        """Whether something is wanted that no pod has passed yet, and that has neither failed nor been held back."""
+        return self.last_good is None or self.is_trying
+
+    @property
     def max_unavailable(self) -> int:
         """rollout.maxUnavailable as a number of replicas. This is the rollout's budget."""
         allowed = self.spec.rollout.max_unavailable

@@ -24,7 +24,7 @@ from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
 from hotseat_server.metrics.server import Metrics
-from hotseat_spec.settings import Check
+from hotseat_spec.checks import Check
 
 _model_on_trial: ContextVar[LoadedModel] = ContextVar("model_on_trial")
 

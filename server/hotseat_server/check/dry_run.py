@@ -18,7 +18,8 @@ from hotseat_server.hosting.checks import Checker
 from hotseat_server.hosting.follow import assignment_of
 from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_spec.settings import Check, ModelServerSpec
+from hotseat_spec.checks import Check
+from hotseat_spec.settings import ModelServerSpec
 
 
 class _NoWeights:

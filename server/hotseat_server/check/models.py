@@ -43,19 +43,19 @@ class ModelChecker:
             model, notes = self._model_here(spec)
             preview = self._outlines.preview(model, spec.engine, on_gpu)
             if preview.prepared:
-                is_template_unread = model.chat_template == NO_CHAT_TEMPLATE != spec.model.chat_template
+                is_template_unread = model.chat_template == NO_CHAT_TEMPLATE != spec.only_model.chat_template
                 checks = [check for check in spec.rollout.checks if not (check.messages and is_template_unread)]
                 dry_run(preview.prepared, spec, checks)
         except _OnlyInPodError as error:
             yield unchecked(f"Whether the model is supported and fits is not known. {error}")
             return
         except ModelError as error:
-            if spec.model.trust_remote_code and isinstance(error, UntrustedCodeError):
+            if spec.only_model.trust_remote_code and isinstance(error, UntrustedCodeError):
                 yield unchecked("The model needs its own Python code, which is run here only with --trust-remote-code.")
             else:
                 yield of_error(error)
             return
-        yield Finding("model", _describe(spec.model.source, preview))
+        yield Finding("model", _describe(spec.only_model.source, preview))
         yield from notes
         yield from self._relative_paths(spec)
         if preview.prepared is None:
@@ -78,7 +78,7 @@ class ModelChecker:
         try:
             source = self._source_here(adapter.source, spec)
             here = adapter if source == adapter.source else AdapterSettings(name=adapter.name, source=source)
-            if (num_bytes := self._outlines.check_adapter(here, prepared, spec.model.allow_pickle)) is None:
+            if (num_bytes := self._outlines.check_adapter(here, prepared, spec.only_model.allow_pickle)) is None:
                 raise _OnlyInPodError("It is a pickle, which has no header.")
         except _OnlyInPodError as error:
             return unchecked(f"Whether the adapter {adapter.name} fits the model is not known. {error}"), 0
@@ -87,7 +87,7 @@ class ModelChecker:
         return Finding("adapter", f"{adapter.name} fits the model, and takes {size_text(num_bytes)}"), num_bytes
 
     def _model_here(self, spec: ModelServerSpec) -> tuple[ModelSettings, list[Finding]]:
-        model, notes = spec.model, []
+        model, notes = spec.only_model, []
         template = model.chat_template
         if template and template != NO_CHAT_TEMPLATE and "{{" not in template and "{%" not in template:
             try:
@@ -105,7 +105,7 @@ class ModelChecker:
 
     def _relative_paths(self, spec: ModelServerSpec) -> Iterator[Finding]:
         """Warns of each folder that was read here under a name that means something else in a pod."""
-        sources = (spec.model.source, spec.model.tokenizer, *(adapter.source for adapter in spec.adapters))
+        sources = (spec.only_model.source, spec.only_model.tokenizer, *(adapter.source for adapter in spec.adapters))
         for source in filter(None, sources if _is_for_cluster(spec) else ()):
             is_relative = local_folder(source) and not (split_pvc_source(source) or Path(source).is_absolute())
             if is_relative and not self._copy_of(source):

@@ -20,7 +20,7 @@ from hotseat_server.hosting.capabilities import why_no_chat
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_spec.assignment import Assignment
-from hotseat_spec.settings import Check, ExpectedCall
+from hotseat_spec.checks import Check, ExpectedCall
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.hosting.slot import Slot
 from hotseat_server.hosting.states import State
 from hotseat_spec.assignment import Assignment
-from hotseat_spec.server_status import ServerStatus
+from hotseat_spec.server_status import ModelState, ServerStatus
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Listing:
     """The most tokens in a request, if that is known."""
     parent: str | None = None
     """The model that an adapter is for."""
+    state: ModelState = ModelState.LOADED
 
 
 def list_adapters(model: LoadedModel, parent: str) -> dict[str, Listing]:
@@ -73,6 +74,10 @@ class Host:
     def latest(self) -> LoadedModel:
         """The model that serves or is being replaced, for questions that need no engine. Raises a 503 if none is."""
         return self.default.gate.require_latest()
+
+    def peek(self, name: str | None) -> LoadedModel | None:
+        """The loaded or parked model of this name, for questions that need no engine. It wakes nothing."""
+        return self.find(name).gate.latest
 
     def status(self) -> ServerStatus:
         status = self.default.status()

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, Stats
@@ -33,6 +33,8 @@ class EngineHandle(Protocol):
     backend: str
     gone: str | None
     has_hung: bool
+    is_parked: bool
+    parked_bytes: int
     on_death: Callable[[], None]
     on_step: Callable[[Stats], None]
 
@@ -45,6 +47,8 @@ class EngineHandle(Protocol):
     def generate(
         self, prompts: Sequence[tuple[list[int], SamplingParams]], client: str = ""
     ) -> AsyncGenerator[tuple[int, Delta], None]: ...
+    async def park(self) -> None: ...
+    async def wake(self) -> None: ...
     async def stop(self, why: str) -> None: ...
 
 
@@ -52,6 +56,7 @@ class Loader(Protocol):
     """Fetches models and starts engines. `Launcher` is the real one. A cancelled call leaves nothing running."""
 
     step_timeout: float | None
+    shares_device: bool
 
     async def prepare(self, revision: Revision, fetch: FetchOptions, on_progress: OnProgress) -> Prepared: ...
     async def prepare_adapter(
@@ -67,7 +72,10 @@ class MetricLabels:
     """The labels of a slot's metrics. Slots that share this object count into the same series."""
 
     model_name: str = ""
-    """The ModelServer's name, or else the name of the model that served last."""
+    """The name of the model's entry or of the ModelServer, or else the name of the model that served last."""
+
+
+Move = Literal["park", "wake", "unload", "load"]
 
 
 @dataclass
@@ -78,8 +86,10 @@ class HostEvents:
     on_engine_stop: Callable[[EngineHandle], None] = lambda engine: None
     on_release: Callable[[], None] = lambda: None
     """Called when the host may have let go of a model, or of what it had prepared for one."""
-    on_engine_death: Callable[[], None] = lambda: None
-    on_switch: Callable[[float], None] = lambda seconds: None
-    on_failed_switch: Callable[[], None] = lambda: None
+    on_engine_death: Callable[[MetricLabels], None] = lambda labels: None
+    on_switch: Callable[[MetricLabels, float], None] = lambda labels, seconds: None
+    on_failed_switch: Callable[[MetricLabels], None] = lambda labels: None
+    on_move: Callable[[MetricLabels, Move, float], None] = lambda labels, move, seconds: None
+    """Called when a model has been moved to share the device. A switch is no move."""
     on_progress: Callable[[Progress | None], None] = lambda progress: None
     """Gets None when the download or the load is over."""

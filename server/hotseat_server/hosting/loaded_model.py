@@ -13,7 +13,8 @@ from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.hosting.interfaces import EngineHandle, MetricLabels
 from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment, Revision
-from hotseat_spec.settings import Check, ModelSettings, ServerSettings
+from hotseat_spec.checks import Check
+from hotseat_spec.settings import ModelSettings, ServerSettings
 
 
 class InFlightRequests:

@@ -266,7 +266,7 @@ class Supervisor:
         new = self._serve(await self._load_wanted(requirements, old), requirements.assignment)
         if old is None or old.engine is not new.engine:
             self._steps.report_losses(new, requirements.capabilities_in_use)
-        self._engines.events.on_switch(now() - started)
+        self._engines.events.on_switch(self._history.labels, now() - started)
         logger.info("Serving %s after %.1f s, as: %s", wanted, now() - started, ", ".join((*new.names, *new.adapters)))
         if outgoing is self and old is not None and old.engine is not new.engine:
             self._engines.retire(old, requirements.assignment.rollout.drain_timeout)
@@ -365,7 +365,7 @@ class Supervisor:
         message = f"{model.engine.gone} Starting another{f' in {delay} s' if delay else ''}."
         logger.error("%s", message)
         self._history.record_event("EngineDied", message)
-        self._engines.events.on_engine_death()
+        self._engines.events.on_engine_death(self._history.labels)
         self._gate.hold()
         self._incoming._abort_switch(model.engine)
         self._cancel_work()
@@ -388,7 +388,7 @@ class Supervisor:
 
     def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
         logger.error("%s failed. %s", _describe(assignment.wanted), error)
-        self._engines.events.on_failed_switch()
+        self._engines.events.on_failed_switch(self._history.labels)
         self._backoff_seconds = max(self._backoff_seconds, error.retry_after)
         self.failure = Failure(
             revision=assignment.wanted.id,

@@ -88,8 +88,11 @@ class Metrics(Collector):
         )
         self._succeeded_switches = switches.labels("succeeded")
         events = host.events
-        events.on_serve, events.on_engine_stop, events.on_engine_death = self._watch, self._forget, deaths.inc
-        events.on_switch, events.on_failed_switch = self._count_switch, switches.labels("failed").inc
+        failed_switches = switches.labels("failed")
+        events.on_serve, events.on_engine_stop = self._watch, self._forget
+        events.on_engine_death = lambda labels: deaths.inc()
+        events.on_switch = lambda labels, seconds: self._count_switch(seconds)
+        events.on_failed_switch = lambda labels: failed_switches.inc()
 
     def totals(self) -> Stats:
         """The load of the whole host, and the counters of all engines that ever served."""
