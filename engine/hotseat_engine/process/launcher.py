@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.loading.sources.locate import is_s3
@@ -24,6 +26,7 @@ from hotseat_engine.process.holds import CacheHolds
 from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.process.watchdog import Limits, load_limits, prepare_limits, step_limits
 from hotseat_engine.spec.prepared import OnProgress, Prepared
+from hotseat_engine.spec.shared_plan import for_shared_device
 from hotseat_engine.spec.stamps import check_unchanged
 from hotseat_spec.assignment import Revision
 
@@ -67,11 +70,14 @@ class Launcher:
             worker.send(job)
             answer = await _await_answer(worker, on_progress)
             assert isinstance(answer, messages.ModelPrepared)
-            if self._is_cached(revision.model.source) and answer.prepared.commit:
-                await self._holds.hold(revision.model.source, answer.prepared.commit)
-            return answer.prepared
+            prepared = answer.prepared
+            if self._is_cached(revision.model.source) and prepared.commit:
+                await self._holds.hold(revision.model.source, prepared.commit)
         finally:
             await worker.end()
+        if self.shares_device:
+            return replace(prepared, plan=for_shared_device(prepared.plan, revision.engine))
+        return prepared
 
     async def prepare_adapter(
         self, name: str, revision: Revision, prepared: Prepared, fetch: FetchOptions, on_progress: OnProgress

@@ -109,6 +109,21 @@ class CachePlan(Struct, frozen=True):
         """The smallest pools that can run a sequence of `length` tokens."""
         return self.with_blocks([group.state.max_blocks(length, self.step_tokens) for group in self.groups], _MIN_SLOTS)
 
+    def for_small_batch(self, length: int, num_sequences: int, tokens_each: int) -> Self:
+        """The smallest pools that can run either a sequence of `length` tokens, or so many short ones at once."""
+        states, short = [group.state for group in self.groups], min(length, tokens_each)
+        counts = [
+            max(state.max_blocks(length, self.step_tokens), num_sequences * state.max_blocks(short, step_tokens=1))
+            for state in states
+        ]
+        # Running sequences get three quarters of the slots.
+        return self.with_blocks(counts, num_sequences + max(num_sequences // 3, 1))
+
+    def capped_by(self, other: "CachePlan") -> Self:
+        """With no pool larger than the other plan's."""
+        counts = [min(one.num_blocks, two.num_blocks) for one, two in zip(self.groups, other.groups, strict=True)]
+        return self.with_blocks(counts, min(self.num_slots, other.num_slots))
+
     def for_full_batch(self, length: int, max_sequences: int) -> Self:
         """The pools that `grown_to` has made by the time that a sequence of `length` tokens fits.
 

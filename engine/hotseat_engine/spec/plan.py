@@ -85,6 +85,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The adapters of one rank. They are part of gpu_bytes, or on a CPU of host_bytes."""
     cache_is_automatic: bool = False
     """Whether the cache may shrink to make room."""
+    shares_device: bool = False
+    """Other engines count on all that this plan does not reserve, so a measured cache may shrink and never grow."""
 
     @property
     def server_bytes(self) -> int:
@@ -132,6 +134,10 @@ class Plan(Struct, frozen=True, kw_only=True):
         if gpu_bytes and taken and self.gpu_bytes + taken > _MAX_GPU_SHARE * gpu_bytes:
             return False
         return self.server_bytes + sum(other.host_bytes for other in others) <= self.machine.memory_bytes
+
+    def with_cache(self, cache: CachePlan) -> "Plan":
+        resized = self._grown(cache.num_bytes - self.cache_bytes)
+        return replace(resized, cache=cache, max_model_len=cache.max_context(self.max_model_len))
 
     def without_tokenizer(self) -> "Plan":
         """The tokenizer's size is a generous guess, so it shapes what Hotseat chooses and is no reason to refuse."""
@@ -295,10 +301,7 @@ def _shrink_cache(plan: Plan) -> Plan:
         return plan
     length, max_sequences = plan.max_model_len, plan.max_num_seqs
     smallest = plan.cache.for_one_sequence(length if plan.context_is_set else min(length, _USABLE_CONTEXT))
-    cache = smallest.grown_to(plan.cache_bytes + free, length, max_sequences)
-    return replace(
-        plan._grown(cache.num_bytes - plan.cache_bytes), cache=cache, max_model_len=cache.max_context(length)
-    )
+    return plan.with_cache(smallest.grown_to(plan.cache_bytes + free, length, max_sequences))
 
 
 def with_cache_room(plan: Plan, room: int) -> Plan:
@@ -313,13 +316,15 @@ def with_cache_room(plan: Plan, room: int) -> Plan:
             f"tokens need {size_text(smallest.num_bytes)}{_states_text(smallest)}. Lower maxModelLen or "
             "maxNumBatchedTokens, raise gpuMemoryUtilization, or end what else uses the GPU.",
         )
-    cache = smallest.grown_to(room, length, max_sequences)
-    return replace(
-        plan,
-        max_model_len=cache.max_context(length),
-        cache=cache,
-        gpu_bytes=min((plan.gpu_budget or 0) + plan.adapter_bytes, plan.gpu_bytes + cache.num_bytes - plan.cache_bytes),
-    )
+    if not plan.shares_device:
+        resized = plan.with_cache(smallest.grown_to(room, length, max_sequences))
+        return replace(resized, gpu_bytes=min((plan.gpu_budget or 0) + plan.adapter_bytes, resized.gpu_bytes))
+    if room >= plan.cache_bytes:
+        return plan
+    # The rest of the engine took more than was estimated, so the smaller cache frees nothing. The context goes first.
+    whole = plan.cache.for_one_sequence(length)
+    cache = (whole if whole.num_bytes <= room else smallest).grown_to(room, length, max_sequences)
+    return replace(plan.with_cache(cache), gpu_bytes=plan.gpu_bytes)
 
 
 def _plan_cache(
