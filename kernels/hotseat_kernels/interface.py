@@ -253,6 +253,10 @@ class Kernels(ABC):
     def end_recordings(self) -> None:  # noqa: B027
         """Frees the device memory of all recordings, even those still referred to. None may be replayed afterwards."""
 
+    def release_memory(self) -> None:
+        """Ends all recordings and frees all scratch space. The back end stays usable, and can record again."""
+        self.end_recordings()
+
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """A copy of the rows at these int32 indices."""
         return x.index_select(0, rows)

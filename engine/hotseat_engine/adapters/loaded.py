@@ -54,9 +54,13 @@ class LoadedAdapters:
                 updates[key].append(kernels.pack_low_rank(start, down, up))
             self._updates[number] = updates
         self.count = max((*self._updates, *self.soft_prompts), default=-1) + 1
+        self.pack_modules()
+
+    def pack_modules(self) -> None:
+        """Makes `modules` anew. They may hold the addresses of the adapters' weights, so call it when those move."""
         by_number = [self._updates.get(each, {}) for each in range(self.count)]
         self.modules = {
-            module: kernels.pack_adapters([each.get(module, ()) for each in by_number])
+            module: self._kernels.pack_adapters([each.get(module, ()) for each in by_number])
             for module in set().union(*by_number)
         }
 

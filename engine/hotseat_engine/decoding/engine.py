@@ -59,7 +59,8 @@ class Engine:
         self._long_rope_start = prepared.plan.max_model_len
         self.tokenizer = Tokenizer(prepared.tokenizer, plan.max_model_len)
         self._matchers = Matchers(self.tokenizer, prepared.config.vocab_size, prepared.eos_tokens)
-        self._scheduler = Scheduler(CacheManager(plan.cache), plan.max_num_seqs, plan.max_num_batched_tokens)
+        self._cache = CacheManager(plan.cache)
+        self._scheduler = Scheduler(self._cache, plan.max_num_seqs, plan.max_num_batched_tokens)
         self._speculator = Speculator(plan.speculative_tokens)
         self._adapters = AdapterRegistry(self._executor.put_adapter)
         self._generations: dict[int, Generation] = {}
@@ -123,6 +124,24 @@ class Engine:
         """Requests that use the adapter run to their end."""
         self._adapters.retire(key)
         self._release_adapters()
+
+    def park(self) -> int:
+        """Frees the device's memory of an idle engine, and keeps its weights, adapters and prefix cache on the host.
+
+        Until `wake`, only `stats` and `close` may be called. Both return the size of the host's copy, or raise
+        ModelError, after which the engine can only be closed.
+        """
+        assert self.idle
+        # With async scheduling, the last request may have left a step behind.
+        self._take_in_flight()
+        return self._executor.park(self._cache.cached())
+
+    def wake(self) -> int:
+        return self._executor.wake()
+
+    def settle(self) -> bool:
+        """For idle time after `wake`. Does a small part of what restores full speed, and says whether more is left."""
+        return self._executor.settle()
 
     def close(self) -> None:
         """Lets go of the model, and ends its other ranks."""

@@ -76,6 +76,15 @@ class Embedder:
         if request_id in self._texts:
             self._waiting.remove(self._texts.pop(request_id)[0])
 
+    def park(self) -> int:
+        return self._executor.park()
+
+    def wake(self) -> int:
+        return self._executor.wake()
+
+    def settle(self) -> bool:
+        return self._executor.settle()
+
     def close(self) -> None:
         self._executor.close()
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import psutil
 import safetensors.torch
@@ -41,6 +41,7 @@ class Executor:
         self._workers: dict[int, socket.socket] = {}
         """The connection to each worker rank, by its rank."""
         self._loss: ModelError | None = None
+        self._is_settled = True
         self._watch_ended = threading.Event()
         self._cleanup = contextlib.ExitStack()
         try:
@@ -65,6 +66,26 @@ class Executor:
                 # safetensors refuses tensors that share memory or are not contiguous.
                 copies = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
                 self._broadcast(messages.PutAdapter(number, safetensors.torch.save(copies)))
+
+    def park(self, kept: Sequence[list[int]] = ()) -> int:
+        """`Runner.park` on every rank. Returns the size of the copies on this host, as `wake` does."""
+        with self._explaining_failures():
+            self._broadcast(messages.ParkRank(list(kept)))
+            return self.plan.local_ranks * self._runner.park(kept)
+
+    def wake(self) -> int:
+        self._is_settled = False
+        with self._explaining_failures():
+            self._broadcast(messages.WakeRank())
+            return self.plan.local_ranks * self._runner.wake()
+
+    def settle(self) -> bool:
+        """`Runner.settle` on every rank, if any has something left to do."""
+        if not self._is_settled:
+            with self._explaining_failures():
+                self._broadcast(messages.SettleRank())
+                self._is_settled = not self._runner.settle()
+        return not self._is_settled
 
     def close(self) -> None:
         """Ends the worker ranks. Those on this host are killed, since they may be stopped, and waited for."""

@@ -23,7 +23,7 @@ class GpuMemory:
         self._outside_before = self._outside_torch()
         self._reserved_before = torch.cuda.memory_reserved(device)
 
-    def room_for_cache(self, budget: int, run_largest_step: Callable[[], Tensor]) -> int:
+    def room_for_cache(self, budget: int, run_largest_step: Callable[[], Tensor], is_shared: bool) -> int:
         """The bytes left for the KV cache: the rest of the budget, or the GPU's free memory if that is less."""
         device = self._device
         torch.cuda.empty_cache()
@@ -31,7 +31,8 @@ class GpuMemory:
         headroom = _HEADROOM_BYTES + _LOGIT_COPIES * run_largest_step().nbytes
         peak = torch.cuda.max_memory_reserved(device)
         torch.cuda.empty_cache()
-        libraries = min(max(self._outside_torch() - self._outside_before, 0), _MAX_LIBRARY_BYTES)
+        # On a shared GPU other engines allocate meanwhile, and the plan reserves the libraries' memory.
+        libraries = 0 if is_shared else min(max(self._outside_torch() - self._outside_before, 0), _MAX_LIBRARY_BYTES)
         used = peak - self._reserved_before + _CONTEXT_BYTES + libraries
         free = torch.cuda.mem_get_info(device)[0] - (peak - torch.cuda.memory_reserved(device))
         return min(budget - used, free) - headroom

@@ -22,6 +22,19 @@ class PutAdapter(Struct, tag=True, array_like=True):
     """In the safetensors format."""
 
 
+class ParkRank(Struct, tag=True, array_like=True):
+    kept: list[list[int]]
+    """For each cache group, the blocks or slots to keep."""
+
+
+class WakeRank(Struct, tag=True, array_like=True):
+    pass
+
+
+class SettleRank(Struct, tag=True, array_like=True):
+    pass
+
+
 class RankHello(Struct, tag=True, array_like=True):
     """The first message of a worker rank that torchrun started, which tells rank 0 who has connected."""
 
@@ -35,7 +48,7 @@ class RankFailed(Struct, tag=True, array_like=True):
     text: str
 
 
-Command = JoinGroup | Step | PutAdapter
+Command = JoinGroup | Step | PutAdapter | ParkRank | WakeRank | SettleRank
 
 COMMAND_DECODER: msgpack.Decoder[Command] = msgpack.Decoder(Command)
 HELLO_DECODER = msgpack.Decoder(RankHello)

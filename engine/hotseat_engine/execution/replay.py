@@ -54,6 +54,8 @@ class Recordings:
         size += min(rows, plan.max_num_seqs) * each_sequence
         self.inputs = torch.zeros(size, dtype=torch.int32, device=kernels.device)
         """Every recording reads its step from the start of this."""
+        self.is_paused = False
+        """While this is set, a step that has no recording runs without making one."""
 
     def shape_for(self, shape: Shape) -> Shape | None:
         """The shape of the recording that runs such a step, or None if the step is not replayed."""
@@ -69,6 +71,8 @@ class Recordings:
         if key in self._made:
             self._made.move_to_end(key)
             self._made[key][1]()
+        elif self.is_paused:
+            return work()
         else:
             self._made[key] = self._kernels.record(work)
         if len(self._made) > _MAX_RECORDINGS:

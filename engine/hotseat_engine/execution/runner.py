@@ -1,6 +1,6 @@
 """Owns one rank's part of the model and of its KV cache, and turns steps into logits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +13,7 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.distributed.group import Group
 from hotseat_engine.execution.gpu_memory import GpuMemory
 from hotseat_engine.execution.layout import Shape, Step, dummy_step
+from hotseat_engine.execution.parking.state import Parking
 from hotseat_engine.execution.replay import Recordings, padded_shapes
 from hotseat_engine.execution.transfer import upload
 from hotseat_engine.loading.weight_loader import WeightLoader
@@ -25,6 +26,11 @@ from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_engine.spec.stamps import check_unchanged, stamp_copies, unchanged
 from hotseat_kernels.interface import Sequences
 from hotseat_kernels.select import select_kernels
+
+# After waking, so many steps with outputs record nothing. With async scheduling, the second delivers the first token.
+_FIRST_TOKEN_STEPS = 2
+# An engine that is never idle settles a little once in so many steps.
+_STEPS_PER_SETTLE = 8
 
 
 class Model(Protocol):
@@ -53,10 +59,12 @@ class Runner:
             self._model = self._load(Path(prepared.folder), on_progress)
         self._adapters = LoadedAdapters(self.kernels, group.shard)
         self._recordings = Recordings(self.kernels, plan)
+        self._parking, self._steps_awake = Parking(group.device), 0
+        self._unrecorded: list[Shape] = []
         with torch.inference_mode():
             if memory is not None and plan.gpu_budget:
                 self._caches = self._new_caches(plan.cache.for_one_sequence(1))
-                room = memory.room_for_cache(plan.gpu_budget, self._run_largest_step)
+                room = memory.room_for_cache(plan.gpu_budget, self._run_largest_step, plan.shares_device)
                 self.plan = with_cache_room(plan, group.min_over_ranks(room))
             self._caches = self._new_caches(self.plan.cache)
             if group.device.type == "cuda":
@@ -67,6 +75,11 @@ class Runner:
 
         Only rank 0 has the tokens that the step before `sampled`, and only its result means anything.
         """
+        if step.output_rows:
+            self._steps_awake += 1
+            self._recordings.is_paused &= self._steps_awake <= _FIRST_TOKEN_STEPS
+            if self._steps_awake % _STEPS_PER_SETTLE == 0:
+                self._parking.settle()
         shape = step.shape()
         recorded = None if step.soft_prompts else self._recordings.shape_for(shape)
         return self._run(step, recorded or shape, recorded is not None, sampled)
@@ -74,7 +87,46 @@ class Runner:
     def put_adapter(self, number: int, tensors: Mapping[str, Tensor]) -> None:
         """With no tensors, it frees the number."""
         self._recordings.forget_lora()
+        self._parking.forget(self._adapters)
         self._adapters.put(number, tensors)
+
+    @torch.inference_mode()
+    def park(self, kept: Sequence[Sequence[int]]) -> int:
+        """Frees the device's memory. `kept` has the blocks or slots to keep, for each cache group.
+
+        It returns when every rank is done, with the size of the largest rank's copy, as `wake` does.
+        """
+        self._adapters.modules = {}
+        self._parking.park((self._model, self._adapters), self._caches, kept)
+        del self._caches, self._recordings
+        self.kernels.release_memory()
+        self._parking.release_memory()
+        return self._max_over_ranks(self._parking.num_bytes)
+
+    @torch.inference_mode()
+    def wake(self) -> int:
+        """Does only what the next step needs, and leaves the rest to `settle`."""
+        self._caches = self._new_caches(self.plan.cache)
+        self._parking.wake(self._caches)
+        self._adapters.pack_modules()
+        self._recordings = Recordings(self.kernels, self.plan)
+        self._recordings.is_paused, self._steps_awake = True, 0
+        self._unrecorded = padded_shapes(self.plan) if self.plan.replay == "padded" else []
+        return self._max_over_ranks(self._parking.num_bytes)
+
+    @torch.inference_mode()
+    def settle(self) -> bool:
+        """Does a small part of what `wake` left for later, such as recording a graph. False if no rank had any left."""
+        if not self._unrecorded:
+            return bool(self._max_over_ranks(self._parking.settle()))
+        shape, was_paused = self._unrecorded.pop(0), self._recordings.is_paused
+        self._recordings.is_paused = False
+        self._run(dummy_step(1, shape.outputs, self.plan.cache), shape, replays=True)
+        self._recordings.is_paused = was_paused
+        return True
+
+    def _max_over_ranks(self, number: int) -> int:
+        return -self._group.min_over_ranks(-number)
 
     def _run(self, step: Step, shape: Shape, replays: bool, sampled: Tensor | None = None) -> Tensor:
         fixed = self._recordings.inputs if replays else None

@@ -92,12 +92,18 @@ def _serve_loop(commands: queue.SimpleQueue[messages.Command]) -> None:
     torch.set_num_threads(1)
     runner = Runner(join.prepared, join_group(join), no_progress)
     while True:
-        command = commands.get()
-        if isinstance(command, Step):
-            with torch.inference_mode():
-                runner.run(command)
-        elif isinstance(command, messages.PutAdapter):
-            runner.put_adapter(command.number, safetensors.torch.load(command.tensors))
+        match commands.get():
+            case Step() as step:
+                with torch.inference_mode():
+                    runner.run(step)
+            case messages.PutAdapter(number, tensors):
+                runner.put_adapter(number, safetensors.torch.load(tensors))
+            case messages.ParkRank(kept):
+                runner.park(kept)
+            case messages.WakeRank():
+                runner.wake()
+            case messages.SettleRank():
+                runner.settle()
 
 
 def _serve_each_model(torchrun: Torchrun) -> NoReturn:

@@ -13,6 +13,7 @@ from hotseat_engine.api.request import Delta, Request, Stats
 from hotseat_engine.process import messages
 from hotseat_engine.process.adapters import EngineAdapters
 from hotseat_engine.process.connection import WorkerConnection
+from hotseat_engine.process.watchdog import move_limits
 from hotseat_engine.spec.prepared import Prepared
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,12 @@ class EngineClient:
         """Whether the watchdog ended it."""
         self.is_parked = False
         self.parked_bytes = 0
-        """The size of the copy that `park` made, on all ranks of this host. Some of it may be kept after `wake`."""
+        """The size of the copy that `park` made, on all ranks of this host. After `wake`, what is kept of it."""
         self.on_death: Callable[[], None] = lambda: None
-        """Called if the engine ends without being stopped, before its requests get EngineGone."""
+        """Called if the engine ends without being stopped, before its requests get EngineGone.
+
+        If it ends during `park` or `wake`, their error says so instead.
+        """
         self.on_step: Callable[[Stats], None] = lambda stats: None
         """Called after each step, before its deltas are handed out."""
         self._has_died = False
@@ -55,6 +59,9 @@ class EngineClient:
         # By request id. None in an inbox means that the engine has ended.
         self._inboxes: dict[int, asyncio.Queue[Delta | None]] = {}
         self._stats = Stats()
+        self._moving = asyncio.Lock()
+        # Its result is the answer to a Park or a Wake, or the error that ended the engine first.
+        self._move: asyncio.Future[messages.Moved | ModelError] | None = None
         worker.watchdog.has_work = self._has_work
         self._listener = asyncio.create_task(self._listen())
 
@@ -101,42 +108,77 @@ class EngineClient:
         No request may be running, and until `wake` the engine takes none and loads no adapter. After a ModelError or a
         cancellation, stop the engine.
         """
-        raise ModelError("EngineFailed", "This engine cannot be parked.")
+        await self._move_to(is_parked=True)
 
     async def wake(self) -> None:
         """Undoes `park`. After a ModelError or a cancellation, stop the engine."""
+        await self._move_to(is_parked=False)
 
     async def stop(self, why: str) -> None:
         """Kills the engine's ranks, and waits until their memory is free. Unfinished requests get EngineGone(why)."""
         self._listener.cancel()
-        self._fail_requests(why)
+        self._fail_requests(ModelError("EngineFailed", why))
         await self._worker.end()
+
+    async def _move_to(self, *, is_parked: bool) -> None:
+        async with self._moving:
+            if self.gone is not None:
+                raise ModelError("EngineFailed", self.gone)
+            if is_parked == self.is_parked:
+                return
+            if is_parked and self._inboxes:
+                raise ModelError("EngineFailed", "An engine cannot be parked while it has requests.")
+            watchdog, step_limits = self._worker.watchdog, self._worker.watchdog.limits
+            watchdog.limits = lambda: move_limits(step_limits(), self.prepared)
+            self._move = asyncio.get_running_loop().create_future()
+            self._worker.send(messages.Park() if is_parked else messages.Wake())
+            try:
+                answer = await asyncio.shield(self._move)
+            except asyncio.CancelledError:
+                # Nobody would know afterwards whether the engine is parked.
+                self._listener.cancel()
+                self._fail_requests(ModelError("EngineFailed", "Parking or waking the engine was given up."))
+                self._worker.hang_up()
+                raise
+            finally:
+                watchdog.limits, self._move = step_limits, None
+            if isinstance(answer, ModelError):
+                raise answer
+            self.is_parked, self.parked_bytes = is_parked, answer.parked_bytes
+
+    def _is_moving(self) -> bool:
+        return self._move is not None and not self._move.done()
 
     def _has_work(self) -> bool:
         # An abort is owed a step too. Otherwise clients that give up before the deadline would hide a frozen engine.
-        return bool(self._inboxes) or self.adapters.is_loading or self._worker.owes_answer
+        return bool(self._inboxes) or self.adapters.is_loading or self._is_moving() or self._worker.owes_answer
 
     async def _listen(self) -> None:
         try:
             while True:
                 self._handle(await self._worker.receive())
         except ModelError as error:
-            why, self.has_hung = str(error), error.reason == "Timeout"
+            end, self.has_hung = error, error.reason == "Timeout"
         except Exception as error:
             logger.exception("A message from the engine could not be handled")
             why = f"The engine was ended, since a message from it could not be handled: {one_line(error)}."
-        self._has_died = True
+            end = ModelError("EngineFailed", why)
+        self._has_died, was_moving = True, self._is_moving()
         self._worker.hang_up()
         # The requests wake only after this task has ended, so `on_death` still comes first.
-        self._fail_requests(why)
+        self._fail_requests(end)
         try:
-            self.on_death()
+            if not was_moving:
+                self.on_death()
         except Exception:
             logger.exception("The engine's death could not be handled")
 
     def _handle(self, message: messages.FromWorker) -> None:
         if isinstance(message, messages.AddAdapterResult):
             self.adapters.on_loaded(message)
+            return
+        if isinstance(message, messages.Moved) and self._move is not None:
+            self._move.set_result(message)
             return
         if not isinstance(message, messages.StepOutput):
             raise TypeError(f"{type(message).__name__} was not expected")
@@ -147,8 +189,10 @@ class EngineClient:
             if inbox := take(delta.request_id, None):
                 inbox.put_nowait(delta)
 
-    def _fail_requests(self, why: str) -> None:
-        self.gone = self.gone or why
+    def _fail_requests(self, end: ModelError) -> None:
+        self.gone = self.gone or str(end)
+        if self._move is not None and not self._move.done():
+            self._move.set_result(end)
         self.adapters.on_end(self.gone)
         self._stats.cache_usage = 0.0
         for inbox in self._inboxes.values():

@@ -42,7 +42,7 @@ class PrepareAdapter(WorkerMessage, frozen=True):
 
 
 class StartEngine(WorkerMessage, frozen=True):
-    """A job. The worker loads the model, answers EngineStarted, and then takes the four messages below."""
+    """A job. The worker loads the model, answers EngineStarted, and then takes the six messages below."""
 
     prepared: Prepared
 
@@ -63,6 +63,14 @@ class AddAdapter(WorkerMessage, frozen=True):
 
 class RemoveAdapter(WorkerMessage, frozen=True):
     key: str
+
+
+class Park(WorkerMessage, frozen=True):
+    """For an engine that has no request. The answer is Moved."""
+
+
+class Wake(WorkerMessage, frozen=True):
+    """For a parked engine. The answer is Moved."""
 
 
 class LogLine(WorkerMessage, frozen=True):
@@ -105,6 +113,11 @@ class AddAdapterResult(WorkerMessage, frozen=True):
     """Why the adapter could not be loaded. The engine goes on without it."""
 
 
+class Moved(WorkerMessage, frozen=True):
+    parked_bytes: int
+    """The size of the copy that the engine now has on this host."""
+
+
 class StepOutput(WorkerMessage, frozen=True):
     """What one step of the engine gave, for all its requests."""
 
@@ -112,7 +125,7 @@ class StepOutput(WorkerMessage, frozen=True):
     stats: Stats
 
 
-ToWorker = PrepareModel | PrepareAdapter | StartEngine | AddRequest | AbortRequest | AddAdapter | RemoveAdapter
-FromWorker = (
-    LogLine | JobProgress | ModelPrepared | AdapterPrepared | EngineStarted | JobFailed | AddAdapterResult | StepOutput
-)
+_Job = PrepareModel | PrepareAdapter | StartEngine
+_JobAnswer = ModelPrepared | AdapterPrepared | EngineStarted | JobFailed
+ToWorker = _Job | AddRequest | AbortRequest | AddAdapter | RemoveAdapter | Park | Wake
+FromWorker = _JobAnswer | LogLine | JobProgress | AddAdapterResult | Moved | StepOutput

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import psutil
@@ -26,6 +26,8 @@ _COMPILE_SECONDS = 900
 _PREPARE_SECONDS = 300
 # A tenth of what one slow core does.
 _MIN_CPU_FLOPS = 1e9
+# The slowest disk that parking and waking allow for.
+_MIN_COPY_BYTES_PER_SECOND = 20e6
 # A process that only waits still wakes now and then, so less CPU time than this is no sign of work.
 _MIN_CPU_SECONDS = 3
 # Finding a worker's ranks reads all of /proc, so it is done only this often, and only while the worker is silent.
@@ -65,6 +67,13 @@ def step_limits(prepared: Prepared, step_timeout: float | None) -> Limits:
     # One pipeline stage sleeps while another computes, and under torchrun that one may be on another host.
     idle = math.inf if plan.stages > 1 else _IDLE_SECONDS
     return Limits(f"{problem} To allow another time, set server.stepTimeout.", _STOPPED_SECONDS, idle, busy)
+
+
+def move_limits(step: Limits, prepared: Prepared) -> Limits:
+    """Parking or waking has the time of a step, and that of the largest copy."""
+    problem = "The engine did not finish parking or waking in {} s, so it was ended."
+    copy_seconds = int(prepared.plan.max_parked_bytes / _MIN_COPY_BYTES_PER_SECOND)
+    return replace(step, problem=problem, stopped=min(step.stopped, step.busy), busy=step.busy + copy_seconds)
 
 
 def prepare_limits(step_timeout: float | None) -> Limits:

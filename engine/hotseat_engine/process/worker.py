@@ -40,6 +40,8 @@ _PROGRESS_INTERVAL_SECONDS = 0.1
 _MIN_RECEIVE_SECONDS = 0.05
 # Steps compute nothing while all requests wait for their grammars, but the engine gives up on those sooner than this.
 _MAX_EMPTY_STEPS_SECONDS = 300
+# An engine settles once it has been idle for this long, so that the request which woke it does not wait for that.
+_QUIET_SECONDS = 0.05
 
 _DECODER: msgspec.msgpack.Decoder[messages.ToWorker] = msgspec.msgpack.Decoder(messages.ToWorker)
 
@@ -57,8 +59,8 @@ class _Channel(logging.Handler):
         self._sending = threading.Lock()
         self._last_progress, self._total = 0.0, 0
 
-    def has_message(self) -> bool:
-        return bool(select.select([self._connection], [], [], 0)[0])
+    def has_message(self, within_seconds: float = 0) -> bool:
+        return bool(select.select([self._connection], [], [], within_seconds)[0])
 
     def receive(self) -> messages.ToWorker:
         try:
@@ -167,6 +169,9 @@ def _serve_loop(engine: Engine | Embedder, channel: _Channel) -> None:
     """Takes the messages that have arrived, runs a step, and sends its output. An idle engine waits for a message."""
     since_progress, step_seconds = Stopwatch(), 0.0
     while True:
+        if engine.idle and not channel.has_message(_QUIET_SECONDS):
+            while engine.settle() and not channel.has_message():
+                pass
         refused = _handle_message(channel, engine) if engine.idle else []
         deadline = time.monotonic() + max(_MIN_RECEIVE_SECONDS, step_seconds)
         while channel.has_message() and time.monotonic() < deadline:
@@ -196,9 +201,34 @@ def _handle_message(channel: _Channel, engine: Engine | Embedder) -> list[Delta]
             channel.send(_load_adapter(engine, key, channel.receive_file()))
         case messages.RemoveAdapter(key) if isinstance(engine, Engine):
             engine.unload_adapter(key)
+        case messages.Park():
+            _stay_parked(channel, engine)
         case other:
             raise TypeError(f"This engine cannot take {type(other).__name__}")
     return []
+
+
+def _stay_parked(channel: _Channel, engine: Engine | Embedder) -> None:
+    """Parks the engine until it is woken. Each message meanwhile gets an answer, which the watchdog waits for."""
+    stats, removed = msgspec.structs.replace(engine.stats(), step_tokens=0), []
+    # The latest step's figures may still count requests that have been aborted since.
+    channel.send(messages.StepOutput([], stats))
+    channel.send(messages.Moved(engine.park()))
+    while not isinstance(message := channel.receive(), messages.Wake):
+        refused = []
+        if isinstance(message, messages.AddRequest):
+            refused.append(Delta.failure(message.request.id, RequestError("The model is parked.", "model")))
+        elif isinstance(message, messages.RemoveAdapter):
+            removed.append(message.key)
+        elif isinstance(message, messages.AddAdapter):
+            channel.receive_file().close()
+            failure = messages.JobFailed("EngineFailed", "A parked model cannot load an adapter.")
+            channel.send(messages.AddAdapterResult(message.key, failure))
+        channel.send(messages.StepOutput(refused, stats))
+    channel.send(messages.Moved(engine.wake()))
+    if isinstance(engine, Engine):
+        for key in removed:
+            engine.unload_adapter(key)
 
 
 def _load_adapter(engine: Engine, key: str, file: BinaryIO) -> messages.AddAdapterResult:

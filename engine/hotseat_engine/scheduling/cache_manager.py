@@ -32,6 +32,10 @@ class CacheManager:
         """Call it when no sequence runs. A leak would otherwise show much later, as requests that wait for ever."""
         assert all(group.is_unused() for group in self._all_groups), "The cache has lost blocks or state slots."
 
+    def cached(self) -> list[list[int]]:
+        """For each group, the blocks or slots that a prefix hit can find."""
+        return [sorted(group.pool.by_hash.values()) for group in self._all_groups]
+
     def begin_step(self) -> None:
         """Call it before planning a step. The step before must have been launched, and its drafts confirmed."""
         if self._states:

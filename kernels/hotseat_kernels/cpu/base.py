@@ -19,11 +19,15 @@ class NativeKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, threads: int, portable: bool, avx512: bool) -> None:
         super().__init__(torch.device("cpu"), dtype)
-        self._cpu = _native.Cpu(threads, portable, avx512)
-        self._threads = threads
+        self._threads, self._portable, self._avx512 = threads, portable, avx512
+        self._empty: Callable[..., Tensor] = self._empty_for_step
+        self.release_memory()
+
+    def release_memory(self) -> None:
+        # The C++ object's scratch space never shrinks, so it is replaced too.
+        self._cpu = _native.Cpu(self._threads, self._portable, self._avx512)
         self._buffers = Buffers()
         self._step_rows, self._step_buffers = 0, Buffers()
-        self._empty: Callable[..., Tensor] = self._empty_for_step
 
     def describe(self) -> str:
         return f"{self.name} ({self._cpu.instruction_set}, {self._threads} threads)"
@@ -37,14 +41,15 @@ class NativeKernels(Kernels):
         finally:
             self._cpu.record(None)
             self._empty = self._empty_for_step
-        return self._buffers.alias(result), functools.partial(self._play, tape)
-
-    def _play(self, tape: _native.Tape) -> None:
-        """This is a method so that whoever holds a replay also keeps alive the threads and buffers that it uses."""
-        tape.play()
+        return self._buffers.alias(result), functools.partial(_play, tape, self._cpu, self._buffers)
 
     def _empty_for_step(self, rows: int, *shape: int) -> Tensor:
         """A step's layers share their buffers, since malloc would return them to the kernel and fault them in again."""
         if rows != self._step_rows:
             self._step_rows, self._step_buffers = rows, Buffers()
         return self._step_buffers.empty(rows, *shape)
+
+
+def _play(tape: _native.Tape, *used: object) -> None:
+    """Whoever holds a replay also keeps alive what is `used` by it: the threads and the buffers."""
+    tape.play()

@@ -37,6 +37,9 @@ class CudaGraphs:
     def end_all(self) -> None:
         for graph in self._graphs:
             graph.reset()
+        # The pool has gone with its last graph, and torch refuses to capture into it again.
+        self._latest, self._pool = None, torch.cuda.graph_pool_handle()
+        self._graphs.clear()
 
     def _capture(self, work: Callable[[], Tensor], done: Tensor) -> tuple[Tensor, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
