@@ -26,8 +26,30 @@ def test_throughput_is_logged_only_for_intervals_with_work(caplog, enabled, line
     readings = [Stats(), Stats(), Stats(prompt_tokens=8, cached_tokens=2), Stats(prompt_tokens=8, cached_tokens=2)]
     caplog.set_level(logging.INFO)
     with pytest.raises(IndexError):
-        asyncio.run(log_throughput(lambda: readings.pop(0), lambda: enabled, seconds=0.001))
+        asyncio.run(log_throughput(lambda: {"": readings.pop(0)}, lambda: enabled, seconds=0.001))
     assert ["25% cached" in message for message in caplog.messages] == [True] * lines
+
+
+def test_each_model_that_loads_has_its_own_bar_until_it_is_done():
+    screen = io.StringIO()
+    show = ProgressDisplay(Console(file=screen, force_terminal=True, width=100, _environ={"TERM": "xterm"}))
+    show(Progress(step="Downloading", done_bytes=2**29, total_bytes=2**30), "[/a]")
+    show(Progress(step="Loading", done_bytes=0, total_bytes=2**31), "b")
+    assert "Downloading [/a]" in screen.getvalue()
+    show(None, "[/a]")
+    seen = len(screen.getvalue())
+    show(Progress(step="Loading", done_bytes=2**30, total_bytes=2**31), "b")
+    show(None, "b")
+    assert [text in screen.getvalue()[seen:] for text in ("Loading b", "1.0/2.0 GiB", "[/a]")] == [True, True, False]
+
+
+def test_among_several_models_each_that_had_work_logs_its_own_throughput(caplog):
+    readings = [{"a": Stats(), "b": Stats(prompt_tokens=5)}]
+    readings.append({"a": Stats(prompt_tokens=8), "b": Stats(prompt_tokens=5), "c": Stats(running=1)})
+    caplog.set_level(logging.INFO)
+    with pytest.raises(IndexError):
+        asyncio.run(log_throughput(lambda: readings.pop(0), lambda: True, seconds=0.001))
+    assert [message.split(":")[0] for message in caplog.messages] == ["Throughput of a", "Throughput of c"]
 
 
 def test_flags_become_the_manifests_fields_and_only_those_given():

@@ -235,8 +235,8 @@ def test_a_request_that_was_admitted_is_not_refused_by_a_full_gate_or_queue(idle
     requests = [idle.send() for _ in range(3)]
     idle.kill_after(2)
     assert error(idle.wait(idle.send())) == (503, "model_unavailable")
-    idle.pipeline.queue = AdmissionQueue(lambda: 1)
-    with idle.pipeline.queue.enter(1, 0, ""):
+    idle.pipeline.queue = AdmissionQueue(lambda model: 1)
+    with idle.pipeline.queue.enter(idle.host.latest(), 1, 0, ""):
         assert [idle.wait(request).status_code for request in requests] == [200] * 3
 
 

@@ -23,6 +23,7 @@ from hotseat_server.generation.admission import AdmissionQueue
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.generation.prompts import build_prompts
+from hotseat_server.hosting.host import Host
 from hotseat_spec.settings import ServerSettings
 from tests.support.models import prepared
 
@@ -144,14 +145,16 @@ def test_an_error_after_the_first_token_is_the_last_event_in_the_dialects_shape(
 
 
 def test_a_full_server_refuses_a_large_request_that_would_have_to_wait_for_a_thread():
-    pipeline, may_end = Pipeline(None, None, ServerSettings), threading.Event()
-    pipeline.queue = AdmissionQueue(lambda: 1)
+    host, may_end = Host(loader=None), threading.Event()
+    pipeline = Pipeline(host, None, ServerSettings)
+    pipeline.queue = AdmissionQueue(lambda model: 1)
+    host.default.gate.open(model := SimpleNamespace(labels=host.default.labels))
 
     async def run():
         busy = asyncio.gather(*(pipeline.threads.run(300_000, may_end.wait, "") for _ in range(2)))
         try:
             async with client_of(pipeline) as client, asyncio.timeout(10):
-                with pipeline.queue.enter(1, 0, ""):
+                with pipeline.queue.enter(model, 1, 0, ""):
                     return await client.post("/v1/completions", json={"prompt": "a" * 300_000})
         finally:
             may_end.set()

@@ -2,12 +2,16 @@
 
 import asyncio
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from hotseat_server.generation.admission import AdmissionQueue, WorkerThreads
+from hotseat_server.hosting.interfaces import MetricLabels
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.turns import FairSemaphore
+
+MODEL = SimpleNamespace(labels=MetricLabels("chat"))
 
 
 def fill(queue, stack, client, priority=0):
@@ -15,12 +19,12 @@ def fill(queue, stack, client, priority=0):
     before = len(queue)
     with pytest.raises(ApiError, match="The server is full"):
         while True:
-            stack.enter_context(queue.enter(1, priority, client))
+            stack.enter_context(queue.enter(MODEL, 1, priority, client))
     return len(queue) - before
 
 
 def test_a_queue_that_one_client_has_filled_gives_others_their_share():
-    queue = AdmissionQueue(lambda: 60)
+    queue = AdmissionQueue(lambda model: 60)
     with ExitStack() as stack:
         assert [fill(queue, stack, client) for client in "abca"] == [60, 30, 20, 0]
         assert fill(queue, stack, "d", priority=1) == 0
@@ -29,7 +33,7 @@ def test_a_queue_that_one_client_has_filled_gives_others_their_share():
 
 
 def test_many_clients_together_meet_a_hard_bound():
-    queue = AdmissionQueue(lambda: 1500)
+    queue = AdmissionQueue(lambda model: 1500)
     with ExitStack() as stack:
         assert sum(fill(queue, stack, client) for client in "abcdef") == 3001
 

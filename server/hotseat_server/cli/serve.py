@@ -92,7 +92,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     supervising = asyncio.create_task(host.run())
     jobs = [
         setup.follow(host.default.supervisor) if setup.follow else manager.start(),
-        log_throughput(metrics.totals, lambda: not settings().disable_log_stats),
+        log_throughput(metrics.by_model, lambda: not settings().disable_log_stats),
         *([key_folder.follow()] if key_folder else []),
         *([scheduler.run()] if scheduler else []),
     ]

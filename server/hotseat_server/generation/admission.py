@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from hotseat_server.generation.request import MAX_SEQUENCES
 from hotseat_server.generation.template_threads import TemplateThreads
+from hotseat_server.hosting.interfaces import MetricLabels
+from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.turns import FairSemaphore
 
@@ -19,44 +21,52 @@ THREADS = 8
 _LARGE_BYTES = 200_000
 _MAX_LARGE_BYTES = 256 << 20
 
+_Counts = Counter[tuple[int, str]]
+"""Sequences by priority and client."""
+
 
 class AdmissionQueue:
-    """Counts the sequences that run, wait or are being prepared."""
+    """Counts the sequences that run, wait or are being prepared. Each model has its own count and its own limit."""
 
-    def __init__(self, limit: Callable[[], float]) -> None:
+    def __init__(self, limit: Callable[[LoadedModel], float]) -> None:
         self._limit = limit
-        self._counts: Counter[tuple[int, str]] = Counter()
-        """By priority and client."""
-        self._total = 0
+        # A slot's revisions share their labels, and so their count.
+        self._counts: dict[MetricLabels, _Counts] = {}
+        self._totals: Counter[MetricLabels] = Counter()
 
     def __len__(self) -> int:
-        return self._total
+        return self._totals.total()
 
     @contextmanager
-    def enter(self, count: int, priority: int, client: str) -> Iterator[None]:
+    def enter(self, model: LoadedModel, count: int, priority: int, client: str) -> Iterator[None]:
         """Raises a 429 if these sequences and those that the engine would start before them exceed the limit.
 
-        A request with nothing ahead of it is admitted whatever its size, up to a hard bound on the whole queue.
+        A request with nothing ahead of it is admitted whatever its size, up to a hard bound on the model's queue.
         """
-        key, limit = (priority, client), self._limit()
-        ahead = self._count_ahead(count, priority, client) if self._total + count > limit else 0
-        if (ahead and ahead + count > limit) or self._total > max(2 * limit, 2 * MAX_SEQUENCES):
-            raise _queue_full(f"{self._total} requests are running or waiting")
-        self._counts[key] += count
-        self._total += count
+        key, limit, labels = (priority, client), self._limit(model), model.labels
+        counts, total = self._counts.get(labels) or _Counts(), self._totals[labels]
+        ahead = _count_ahead(counts, count, priority, client) if total + count > limit else 0
+        if (ahead and ahead + count > limit) or total > max(2 * limit, 2 * MAX_SEQUENCES):
+            raise _queue_full(f"{total} requests are running or waiting for the model {labels.model_name}")
+        self._counts[labels] = counts
+        counts[key] += count
+        self._totals[labels] += count
         try:
             yield
         finally:
-            self._total -= count
-            self._counts[key] -= count
-            if not self._counts[key]:
-                del self._counts[key]
+            self._totals[labels] -= count
+            counts[key] -= count
+            if not counts[key]:
+                del counts[key]
+            if not counts:
+                del self._counts[labels], self._totals[labels]
 
-    def _count_ahead(self, count: int, priority: int, client: str) -> int:
-        """Clients take turns, so no other client of this priority has more sequences ahead than this one will have."""
-        own = self._counts[priority, client] + count
-        counts = ((theirs, each) for (theirs, _), each in self._counts.items() if theirs <= priority)
-        return sum(each if theirs < priority else min(each, own) for theirs, each in counts)
+
+def _count_ahead(counts: _Counts, count: int, priority: int, client: str) -> int:
+    """Clients take turns, so no other client of this priority has more sequences ahead than this one will have."""
+    own = counts[priority, client] + count
+    earlier = ((theirs, each) for (theirs, _), each in counts.items() if theirs <= priority)
+    return sum(each if theirs < priority else min(each, own) for theirs, each in earlier)
 
 
 class WorkerThreads:

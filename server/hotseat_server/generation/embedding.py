@@ -46,7 +46,7 @@ async def embed(pipeline: Pipeline, request: EmbeddingInputs, record: RequestRec
             advice = "Use /v1/chat/completions or /v1/completions, or serve an embedding model."
             problem = f"The model {name} generates text, and gives no embeddings. {advice}"
             raise ApiError(400, problem, "model", "wrong_route")
-        binding.admit(pipeline.queue.enter(len(request.inputs), request.priority, record.client))
+        binding.admit(pipeline.queue.enter(model, len(request.inputs), request.priority, record.client))
         with pipeline.metrics.preparing(model):
             prompts = await pipeline.threads.run(request.size_bytes, lambda: _tokenize(request, model), record.client)
             await pipeline.log_prompts(record, model, prompts)

@@ -1,9 +1,8 @@
 """Takes a plain request through admission, binding to a model, tokenizing and accounting."""
 
 import asyncio
-import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
 from typing import TypeVar
 
 from hotseat_server.chat.messages import Conversation
@@ -13,7 +12,7 @@ from hotseat_server.generation.grammar_compiler import GrammarCompiler
 from hotseat_server.generation.limits import check_sequences
 from hotseat_server.generation.prompts import build_prompts, choose_adapters
 from hotseat_server.generation.request import GenerationRequest
-from hotseat_server.generation.rerun import Binding, Rerunner
+from hotseat_server.generation.rerun import Binding, Rerunner, note_entry
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
@@ -44,8 +43,11 @@ class Pipeline:
 
         If the engine dies before `write` has yielded anything, `write` is called once more, for a second run.
         """
-        with self.queue.enter(request.sequences_per_input, request.priority, record.client), self.metrics.preparing():
-            grammar = await self._grammars.compile(request.guide, record.client) if request.guide else None
+        place = self.counting(request.model, request.sequences_per_input, request.priority, record)
+        with place, self.metrics.preparing(self.host.find(request.model)):
+            # Models take turns as clients do, so one model's new grammars do not hold up another's.
+            turn = f"{record.client} {record.facts.get('entry', '')}"
+            grammar = await self._grammars.compile(request.guide, turn) if request.guide else None
 
         async def run_once(binding: Binding) -> AsyncGenerator[T, None]:
             async with (
@@ -58,6 +60,14 @@ class Pipeline:
         async with aclosing(self.rerunner.run(request.model, record, run_once)) as outputs:
             async for output in outputs:
                 yield output
+
+    def counting(
+        self, name: str | None, count: int, priority: int, record: RequestRecord
+    ) -> AbstractContextManager[None]:
+        """A place in the model's queue, for work before the request is bound. A model that is not loaded has none."""
+        slot = note_entry(self.host, name, record)
+        model = slot.gate.model if slot else None
+        return self.queue.enter(model, count, priority, record.client) if model else nullcontext()
 
     def start_timer(self, binding: Binding, record: RequestRecord) -> Timer:
         binding.timer = self.metrics.time_request(
@@ -85,7 +95,7 @@ class Pipeline:
             record.facts["adapter"] = ",".join(sorted(adapters))
         keys = [model.adapters[adapter].info.key for adapter in adapters]
         check_sequences(request)
-        binding.admit(self.queue.enter(request.num_sequences, request.priority, record.client))
+        binding.admit(self.queue.enter(model, request.num_sequences, request.priority, record.client))
         with model.engine.adapters.using(keys):
             with self.metrics.preparing(model):
                 prompts = await self.threads.run(
@@ -110,7 +120,5 @@ class Pipeline:
                     first_token_seconds=timer.first_token_seconds and round(timer.first_token_seconds, 3),
                 )
 
-    def _max_sequences(self) -> float:
-        """While no model serves, the gate bounds the requests that wait."""
-        model = self.host.serving
-        return model.engine.prepared.plan.max_num_seqs + self.settings().max_waiting_requests if model else math.inf
+    def _max_sequences(self, model: LoadedModel) -> int:
+        return model.engine.prepared.plan.max_num_seqs + self.settings().max_waiting_requests

@@ -14,6 +14,7 @@ from hotseat_engine.process.client import EngineGone
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.hosting.slot import Slot
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.requests import Timer
@@ -121,6 +122,7 @@ class Rerunner:
     ) -> AsyncGenerator[T, None]:
         """Yields what `run_once` yields on the model of this name. Whatever is yielded counts as sent to the client."""
         now, has_sent = asyncio.get_running_loop().time, False
+        note_entry(self._host, name, record)
         with Binding(record) as binding:
             arrived = now()
             try:
@@ -146,7 +148,7 @@ class Rerunner:
         """Waits for the next engine and for a turn on it. An engine that dies during that wait costs nothing."""
         now = asyncio.get_running_loop().time
         died_at, dead = now(), binding.model.engine
-        deadline = died_at + self._host.default.gate.limits.hold_timeout
+        deadline = died_at + self._host.find(name).gate.limits.hold_timeout
         rank = (binding.timer is not None and binding.timer.first_token_seconds is not None, record.arrived)
         while True:
             async with self._host.acquire(name, record.client, held_since=died_at) as (model, model_name):
@@ -165,18 +167,28 @@ class Rerunner:
                         yield
                     except EngineGone as error:
                         if error.has_died:
-                            raise _died_twice(error, is_blamed=len(turns.started) == 1) from None
+                            raise _died_twice(error, model_name, is_blamed=len(turns.started) == 1) from None
                         raise
                     return
+
+
+def note_entry(host: Host, name: str | None, record: RequestRecord) -> Slot | None:
+    """The slot that the name is for, if any. Among several, the log and the metrics get its name even after a 503."""
+    slot = host.find(name)
+    if len(host.slots) > 1:
+        if name and not slot.answers_to(name):
+            return None
+        record.facts["entry"] = slot.labels.model_name
+    return slot
 
 
 def _tokens_done(engine: EngineHandle) -> int:
     return engine.stats.prompt_tokens + engine.stats.generated_tokens
 
 
-def _died_twice(error: EngineGone, *, is_blamed: bool) -> ApiError:
+def _died_twice(error: EngineGone, model_name: str, *, is_blamed: bool) -> ApiError:
     """The blame goes to a request if no other was there at both deaths. Any other deserves its client's retry."""
-    said = f"The engine died twice while it ran this request. {error}"
+    said = f"The engine died twice while it ran this request for {model_name}. {error}"
     if not is_blamed:
         return ApiError(503, f"{said} Other requests ran beside it both times, so try it again.", code=DIED_TWICE)
     advice = "The request is the likely cause, so do not send it again as it is."

@@ -58,7 +58,8 @@ class RequestMetrics:
         values = [
             str(given.get(name, ""))[:_MAX_LABEL_LENGTH].encode(errors="replace").decode() for name in self.custom
         ]
-        if any(values) and (model_name, *values) not in self._series and len(self._series) > _MAX_LABEL_SETS:
+        is_new = any(values) and (model_name, *values) not in self._series
+        if is_new and sum(any(labels[1:]) for labels in self._series) >= _MAX_LABEL_SETS:
             values = ["other"] * len(values)
         labels = (model_name, *values)
         if labels not in self._series:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hotseat_server.http.record import HUNG_UP, PROBE_PATHS, RequestRecord
 
 MAX_REMEMBERED = 8
-"""Series are kept for this many of the latest revisions, and for as many of the latest model names."""
+"""Series are kept for this many of a model's latest revisions, and for as many of the latest model names."""
 
 _UNMATCHED_ROUTE = "unmatched"
 _SEVERAL_ADAPTERS = "(several)"
@@ -35,21 +35,23 @@ class ResponseCounts:
         self.model_paths: Collection[str] = ()
         self._current_name = current_name
         self._counts: Counter[tuple[str, str, int]] = Counter()
-        self._revisions: dict[str, _RevisionCounts] = {}
+        # By model_name and revision id, with the latest at the end. Two entries of a list may have the same revision.
+        self._revisions: dict[str, dict[str, _RevisionCounts]] = {}
 
     def add_revision(self, revision: str, model_name: str, adapters: Collection[str]) -> None:
-        """Makes it the latest revision, and forgets the oldest if there are too many."""
-        earlier = self._revisions.pop(revision, None)
-        is_known = earlier is not None and earlier.model_name == model_name
-        self._revisions[revision] = earlier if earlier and is_known else _RevisionCounts(model_name, adapters)
-        self._revisions = dict(list(self._revisions.items())[-MAX_REMEMBERED:])
+        """Makes it the model's latest revision, and forgets the oldest if there are too many."""
+        revisions = self._revisions.pop(model_name, {})
+        revisions[revision] = revisions.pop(revision, None) or _RevisionCounts(model_name, adapters)
+        self._revisions[model_name] = dict(list(revisions.items())[-MAX_REMEMBERED:])
 
     def keep_only(self, model_names: Collection[str]) -> None:
         self._counts = Counter({key: count for key, count in self._counts.items() if key[0] in model_names})
+        self._revisions = {name: each for name, each in self._revisions.items() if name in model_names}
 
     def count(self, route: str, status: int, record: RequestRecord) -> None:
-        revision = self._revisions.get(str(record.facts.get("revision")))
-        self._counts[revision.model_name if revision else self._current_name(), route, status] += 1
+        entry = str(record.facts.get("entry", ""))
+        revision = self._find(entry, str(record.facts["revision"])) if "revision" in record.facts else None
+        self._counts[revision.model_name if revision else entry or self._current_name(), route, status] += 1
         if revision is not None:
             # Each prompt of a request may have its own adapter, and clients could make countless combinations.
             adapter = str(record.facts.get("adapter", ""))
@@ -58,18 +60,24 @@ class ResponseCounts:
             revision.counts.setdefault((adapter, route, 200), 0)
             revision.counts[adapter, route, status] += 1
 
-    def collect(self) -> Iterator[Metric]:
-        self._counts.update(dict.fromkeys(product([self._current_name()], self.model_paths, _EXPECTED_STATUSES), 0))
+    def collect(self, active_names: Collection[str]) -> Iterator[Metric]:
+        """Only the current name and `active_names` get series at 0, since each takes dozens."""
+        zeros = dict.fromkeys(product([self._current_name(), *active_names], self.model_paths, _EXPECTED_STATUSES), 0)
         family = CounterMetricFamily("hotseat_responses", "Responses.", labels=("model_name", "route", "status"))
-        for (model_name, route, status), count in self._counts.items():
+        for (model_name, route, status), count in (zeros | self._counts).items():
             family.add_metric((model_name, route, str(status)), count)
         yield family
         labels = ("model_name", "revision", "adapter", "route", "status")
         family = CounterMetricFamily("hotseat_revision_responses", "Responses that a revision gave.", labels=labels)
-        for name, revision in self._revisions.items():
+        for name, revision in (pair for revisions in self._revisions.values() for pair in revisions.items()):
             for (adapter, route, status), count in revision.counts.items():
                 family.add_metric((revision.model_name, name, adapter, route, str(status)), count)
         yield family
+
+    def _find(self, entry: str, revision: str) -> _RevisionCounts | None:
+        """Only a host with several models names the entry. In any other, the revision tells the model."""
+        candidates = [self._revisions.get(entry, {})] if entry else reversed(self._revisions.values())
+        return next((revisions[revision] for revisions in candidates if revision in revisions), None)
 
 
 class CountResponses:

@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
+import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from rich import progress as bars
 from rich.console import Console
 
 from hotseat_engine.api.errors import size_text
 from hotseat_engine.api.request import Stats
-from hotseat_spec.logs import escape_logs
+from hotseat_spec.logs import escape_logs, escaped
 from hotseat_spec.server_status import Progress
 
 logger = logging.getLogger(__name__)
@@ -41,60 +42,83 @@ def set_up_logging(uvicorn_level: str) -> None:
 
 
 class ProgressDisplay:
-    """Shows progress as a bar on a terminal, or as occasional log lines. A call with None ends the step."""
+    """Shows each model's progress as a bar on a terminal, or as occasional log lines."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
-        self._bar: bars.Progress | None = None
-        self._last_line: float | None = None
+        self._bars: bars.Progress | None = None
+        self._tasks: dict[str, bars.TaskID] = {}
+        self._last_lines: dict[str, float] = {}
 
-    def __call__(self, progress: Progress | None) -> None:
+    def __call__(self, progress: Progress | None, model: str = "") -> None:
+        """None ends the model's step. `model` is empty if the server has only one."""
         if progress is None:
-            if self._bar is not None:
-                self._bar.stop()
-            self._bar = self._last_line = None
-        elif self._console.is_terminal:
-            self._draw(progress)
+            self._end(model)
+            return
+        title = f"{progress.step} {model}".strip()
+        if self._console.is_terminal:
+            self._draw(progress, model, title)
         # A model's small files come and go too quickly to be worth a line.
         elif progress.total_bytes >= 2**20:
-            self._log(progress)
+            self._log(progress, model, title)
 
-    def _draw(self, progress: Progress) -> None:
-        if self._bar is None:
-            columns = (bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn())
-            self._bar = bars.Progress(
-                progress.step, *columns, bars.TimeRemainingColumn(), console=self._console, transient=True
+    def _end(self, model: str) -> None:
+        self._last_lines.pop(model, None)
+        if self._bars is not None and model in self._tasks:
+            self._bars.remove_task(self._tasks.pop(model))
+            if not self._tasks:
+                self._bars.stop()
+                self._bars = None
+
+    def _draw(self, progress: Progress, model: str, title: str) -> None:
+        if self._bars is None:
+            self._bars = bars.Progress(
+                bars.TextColumn("{task.description}", markup=False),
+                bars.BarColumn(),
+                bars.DownloadColumn(binary_units=True),
+                bars.TransferSpeedColumn(),
+                bars.TimeRemainingColumn(),
+                console=self._console,
+                transient=True,
             )
-            self._bar.add_task(progress.step)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=progress.done_bytes, total=progress.total_bytes, refresh=True)
+            self._bars.start()
+        if model not in self._tasks:
+            self._tasks[model] = self._bars.add_task(escaped(title))
+        self._bars.update(self._tasks[model], completed=progress.done_bytes, total=progress.total_bytes, refresh=True)
 
-    def _log(self, progress: Progress) -> None:
-        due = self._last_line is None or time.monotonic() - self._last_line >= _PROGRESS_LINE_SECONDS
+    def _log(self, progress: Progress, model: str, title: str) -> None:
+        due = time.monotonic() - self._last_lines.get(model, -math.inf) >= _PROGRESS_LINE_SECONDS
         if due or progress.done_bytes == progress.total_bytes:
-            self._last_line = time.monotonic()
-            logger.info("%s: %s of %s", progress.step, size_text(progress.done_bytes), size_text(progress.total_bytes))
+            self._last_lines[model] = time.monotonic()
+            logger.info("%s: %s of %s", title, size_text(progress.done_bytes), size_text(progress.total_bytes))
 
 
 async def log_throughput(
-    totals: Callable[[], Stats], enabled: Callable[[], bool], seconds: float = STATS_SECONDS
+    by_model: Callable[[], Mapping[str, Stats]], enabled: Callable[[], bool], seconds: float = STATS_SECONDS
 ) -> None:
-    """Logs a line for each interval in which there was work."""
-    before, since = totals(), time.monotonic()
+    """Logs a line for each model and interval in which there was work. A server's only model has the empty name."""
+    before, since = by_model(), time.monotonic()
     while True:
         await asyncio.sleep(seconds)
-        now, elapsed = totals(), time.monotonic() - since
-        prompt, generated = now.prompt_tokens - before.prompt_tokens, now.generated_tokens - before.generated_tokens
-        if enabled() and (prompt or generated or now.running):
-            cached = (now.cached_tokens - before.cached_tokens) / max(prompt, 1)
-            logger.info(
-                "Throughput: %.1f prompt tokens/s (%.0f%% cached), %.1f output tokens/s; "
-                "%d running, %d waiting; KV cache %.1f%% full",
-                prompt / elapsed,
-                100 * cached,
-                generated / elapsed,
-                now.running,
-                now.waiting,
-                100 * now.cache_usage,
-            )
+        now, elapsed = by_model(), time.monotonic() - since
+        # When a list grows from one model or shrinks to one, the counters have other names and cannot be compared.
+        if enabled() and ("" in before) == ("" in now):
+            for model, stats in now.items():
+                _log_interval(model, before.get(model, Stats()), stats, elapsed)
         before, since = now, since + elapsed
+
+
+def _log_interval(model: str, before: Stats, now: Stats, seconds: float) -> None:
+    prompt, generated = now.prompt_tokens - before.prompt_tokens, now.generated_tokens - before.generated_tokens
+    if prompt > 0 or generated > 0 or now.running:
+        logger.info(
+            "%s: %.1f prompt tokens/s (%.0f%% cached), %.1f output tokens/s; "
+            "%d running, %d waiting; KV cache %.1f%% full",
+            f"Throughput of {model}" if model else "Throughput",
+            prompt / seconds,
+            100 * (now.cached_tokens - before.cached_tokens) / max(prompt, 1),
+            generated / seconds,
+            now.running,
+            now.waiting,
+            100 * now.cache_usage,
+        )

@@ -49,7 +49,7 @@ class GenerationBody(SamplingFields, GuideFields):
             request = self.to_request()
         else:
             # The request is counted while it waits for a thread, so that a full server refuses it at once.
-            with pipeline.queue.enter(max(self.n, self.best_of), self.priority or 0, record.client):
+            with pipeline.counting(self.model, max(self.n, self.best_of), self.priority or 0, record):
                 request = await pipeline.threads.run(self.size, self.to_request, record.client)
         try:
             async with aclosing(pipeline.generate(replace(request, **changes), record, write)) as outputs:

@@ -1,11 +1,14 @@
 """What the routes that tokenize and detokenize have in common."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from fastapi import Request, Response
 
 from hotseat_engine.api.request import check_tokens
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.generation.rerun import note_entry
+from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
@@ -28,14 +31,29 @@ def on_tokenizer(
     has_template: bool = False,
 ) -> Response:
     """Runs `work` on a thread, with the model that the body names, and answers with its result."""
-    client = RequestRecord.of(request.scope).client
+    record = RequestRecord.of(request.scope)
+    client = record.client
 
     async def answer() -> AsyncGenerator[Json, None]:
-        async with pipeline.host.acquire(body.model, client) as (model, _):
+        async with with_tokenizer(pipeline.host, body.model, record) as model:
             result = await pipeline.threads.run(body.size, lambda: work(model), client, has_template=has_template)
         yield result
 
     return Reply(answer())
+
+
+@asynccontextmanager
+async def with_tokenizer(
+    host: Host, name: str | None, record: RequestRecord, *, awaits_switch: bool = True
+) -> AsyncIterator[LoadedModel]:
+    """The model of this name. A parked one stays parked, but an unloaded one has no tokenizer until it is loaded."""
+    slot = note_entry(host, name, record)
+    model = host.peek(name) if slot and (not name or slot.answers_to(name)) else None
+    if model and (model.engine.is_parked or not awaits_switch):
+        yield model
+    else:
+        async with host.acquire(name, record.client) as (bound, _):
+            yield bound
 
 
 def encode(model: LoadedModel, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:

@@ -1,4 +1,4 @@
-"""What Kobold clients ask when they connect."""
+"""What Kobold clients ask when they connect. The answers are about the first model, and never wake or load it."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,8 @@ from hotseat_spec.settings import ServerSettings
 API_VERSION = "1.2.5"
 # Clients choose what to send by this version. From 1.88 on, Lite would expect the server to expand placeholders.
 _KOBOLDCPP_VERSION = "1.87"
+# This stands in for a context that is not known before the model's first load. Input that does not fit is cut.
+_ASSUMED_CONTEXT = 4096
 
 
 def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_protected: bool) -> APIRouter:
@@ -23,8 +25,9 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
             return {"result": "ReadOnly"}
         # Lite must get an answer here before it asks its user for the key.
         may_know = RequestRecord.of(request.scope).has_key or not is_protected
-        name = host.latest().names[0] if may_know else "protected-model"
-        return {"result": f"hotseat/{name}"}
+        latest = host.peek(None)
+        name = latest.names[0] if latest else host.default.labels.model_name
+        return {"result": f"hotseat/{name if may_know else 'protected-model'}"}
 
     @versioned.get("/info/version")
     async def api_version() -> Json:
@@ -37,7 +40,7 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
     @router.get("/api/extra/true_max_context_length")
     @versioned.get("/config/max_context_length")
     async def max_context_length() -> Json:
-        return {"value": host.latest().engine.prepared.plan.max_model_len}
+        return {"value": _context(host)}
 
     @router.get("/api/extra/version")
     async def features() -> Json:
@@ -49,10 +52,17 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
 
     @router.get("/props")
     async def properties() -> Json:
-        latest = host.latest()
-        context = {"n_ctx": latest.engine.prepared.plan.max_model_len}
-        return {"chat_template": latest.tokenizer.data.chat_template or "", "default_generation_settings": context}
+        latest = host.peek(None)
+        template = latest and latest.tokenizer.data.chat_template
+        return {"chat_template": template or "", "default_generation_settings": {"n_ctx": _context(host)}}
 
     router.include_router(versioned, prefix="/api/v1")
     router.include_router(versioned, prefix="/api/latest", include_in_schema=False)
     return router
+
+
+def _context(host: Host) -> int:
+    """Raises a 503 if the server has no model, and lists none that it could load."""
+    if host.peek(None) is None and (listing := host.listings().get(host.default.labels.model_name)):
+        return listing.context or _ASSUMED_CONTEXT
+    return host.latest().engine.prepared.plan.max_model_len

@@ -24,7 +24,7 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
     started = int(time.time())
 
     def describe(name: str, listing: Listing) -> Json:
-        more = {"max_model_len": listing.context, "parent": listing.parent}
+        more = {"max_model_len": listing.context, "parent": listing.parent, "state": listing.state.value}
         return {"id": name, "object": "model", "created": started, "owned_by": "hotseat"} | more
 
     def reply(request: Request, body: OpenAIRequest, writer: type[ChoiceWriter]) -> Response:

@@ -1,16 +1,26 @@
 """The tokenizer's routes, as vLLM and Aphrodite have them."""
 
+from collections.abc import AsyncGenerator
+
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
-from hotseat_server.apis.common.tokenizer import MAX_TEXT_LENGTH, TokenizerBody, decode, encode, on_tokenizer
+from hotseat_server.apis.common.tokenizer import (
+    MAX_TEXT_LENGTH,
+    TokenizerBody,
+    decode,
+    encode,
+    on_tokenizer,
+    with_tokenizer,
+)
 from hotseat_server.apis.openai.messages import MAX_MESSAGES, ChatFields, Message
 from hotseat_server.chat.template import TemplatedChat
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Items
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.reply import Json
+from hotseat_server.http.record import RequestRecord
+from hotseat_server.http.reply import Json, Reply
 
 
 class TokenizeRequest(TokenizerBody, ChatFields):
@@ -54,8 +64,13 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
         return on_tokenizer(pipeline, request, body, lambda model: {"prompt": decode(model, body.tokens, "tokens")})
 
     @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
-        data = pipeline.host.latest().tokenizer.data
-        return {**data.special_tokens, "chat_template": data.chat_template}
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        async def answer() -> AsyncGenerator[Json, None]:
+            record = RequestRecord.of(request.scope)
+            async with with_tokenizer(pipeline.host, model, record, awaits_switch=False) as found:
+                data = found.tokenizer.data
+            yield {**data.special_tokens, "chat_template": data.chat_template}
+
+        return Reply(answer())
 
     return router
