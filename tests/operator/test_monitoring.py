@@ -17,6 +17,7 @@ from hotseat_operator.monitoring.metrics import OperatorMetrics
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics import server as server_metrics
+from hotseat_spec.server_status import ModelStatus, ServerStatus
 from hotseat_spec.status import Phase
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +35,9 @@ def samples(text):
 def exported():
     host = Host(loader=None)
     host.default.labels.model_name = "chat"
+    host.status = lambda: ServerStatus(phase="Serving", ready=True, models=[ModelStatus(name="chat", state="Loaded")])
     server = server_metrics.Metrics(host)
+    host.events.on_move(host.default.labels, "wake", 1)
     server.responses.add_revision("id", "chat", ())
     server.responses.count("/v1/completions", 200, RequestRecord("", "", Headers(), facts={"revision": "id"}))
     operator = OperatorMetrics({("default", phase.lower()): phase for phase in get_args(Phase)})
@@ -58,9 +61,9 @@ def shipped_queries():
 def mistakes(query, text, exported):
     grouped = {label for labels in re.findall(r"by \((.*?)\)", query) for label in labels.split(", ")}
     yield from (f"{label} is not kept" for label in set(re.findall(r"\{\{ ?(?:\$labels\.)?(\w+)", text)) - grouped)
-    bare = re.sub(r"by \(.*?\)|\[[\w$]+\]", "", query)
+    bare = re.sub(r"\b(?:by|on) \(.*?\)|\[[\w$]+\]", "", query)
     for name, matchers in re.findall(r"([a-z_][\w:]*)(?:\{(.*?)\})?", bare):
-        if name in (*FUNCTIONS, "unless"):
+        if name in (*FUNCTIONS, "and", "unless"):
             continue
         series = [sample.labels for sample in exported if sample.name == name]
         if not series:

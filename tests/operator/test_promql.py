@@ -14,6 +14,9 @@ pytestmark = pytest.mark.skipif(not (shutil.which("promtool") or os.getenv("CI")
 
 PHASE = 'hotseat_modelserver_phase{{namespace="a", name="chat", phase="{}"}}'
 SERVER = '{namespace="a", model_name="chat"}'
+STATE = 'hotseat_model_state{{namespace="a", model_name="chat", state="{}"}}'
+AT_REST = ("Loaded", "Parked", "Unloaded")
+MOVES = 'hotseat_model_move_seconds_{}{{namespace="a", model_name="chat", move="{}"}}'
 RECONCILES = 'hotseat_operator_reconciles_total{{result="{}"}}'
 ONE, ZERO, RISING = "1+0x90", "0+0x90", "0+1x90"
 
@@ -23,9 +26,9 @@ def load(waiting, held, running):
     return {name + SERVER: f"{value}+0x90" for name, value in gauges.items()}
 
 
-def responses(per_minute, metric="hotseat_responses_total", route="/v1/chat/completions", revision=""):
+def responses(per_minute, metric="hotseat_responses_total", route="/v1/chat/completions", revision="", model="chat"):
     """`per_minute` is by status."""
-    labels = f'namespace="a", model_name="chat", route="{route}", revision="{revision}"'
+    labels = f'namespace="a", model_name="{model}", route="{route}", revision="{revision}"'
     return {f'{metric}{{{labels}, status="{status}"}}': f"0+{rate}x90" for status, rate in per_minute.items()}
 
 
@@ -57,7 +60,16 @@ CASES = {
     "HotseatModelNotFound": (
         5,
         responses({200: 0, 404: 5}),
-        responses({200: 5, 404: 20}) | responses({404: 100}, route="unmatched"),
+        responses({200: 5, 404: 20})
+        | responses({404: 100}, route="unmatched")
+        | responses({404: 20}, route="/v1/embeddings")
+        | responses({200: 5}, route="/v1/embeddings", model="second"),
+    ),
+    "HotseatModelFailed": (6, {STATE.format("Failed"): ONE}, {STATE.format(each): ONE for each in AT_REST}),
+    "HotseatModelsThrashing": (
+        20,
+        {MOVES.format("sum", "wake"): "0+15x90", MOVES.format("sum", "park"): "0+15x90"},
+        {MOVES.format("sum", "wake"): "0+2x90", MOVES.format("sum", "load"): "0 200+0x90"},
     ),
     "HotseatEngineStalled": (
         4,
@@ -72,7 +84,11 @@ CASES = {
     "HotseatRequestsHeld": (
         4,
         {f"hotseat_held_requests{SERVER}": ONE},
-        {f"hotseat_held_requests{SERVER}": "9 9 0 0 0"},
+        {
+            'hotseat_held_requests{model_name="switched"}': "9 9 0 0 0",
+            f"hotseat_held_requests{SERVER}": ONE,
+            MOVES.format("count", "wake"): RISING,
+        },
     ),
     "HotseatRequestsQueued": (16, load(waiting=8, held=0, running=64), load(waiting=12, held=9, running=40)),
     "HotseatKVCacheTooSmall": (

@@ -32,13 +32,29 @@ groups:
           summary: "Revision {{ $labels.revision }} of {{ $labels.namespace }}/{{ $labels.model_name }} fails every request to {{ $labels.route }}."
       - alert: HotseatModelNotFound
         # A revision that lacks the name which clients ask for never gets their requests, so the alert above misses it.
+        # With a list of models, unknown names count under the first, so an answer of any model in the pod excuses them.
         expr: >-
-          sum by (namespace, model_name, route) (increase(hotseat_responses_total{status="404", route=~".*/completions|.*/embeddings"}[15m])) >= 10
+          sum by (namespace, model_name, route) (
+            increase(hotseat_responses_total{status="404", route=~".*/completions|.*/embeddings"}[15m])
+            unless on (namespace, pod, route) increase(hotseat_responses_total{status="200"}[15m]) > 0
+          ) >= 10
           unless sum by (namespace, model_name, route) (increase(hotseat_responses_total{status="200"}[15m])) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.model_name }} does not serve the model that any request to {{ $labels.route }} names."
+      - alert: HotseatModelFailed
+        expr: max by (namespace, model_name) (hotseat_model_state{state="Failed"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.model_name }} cannot be loaded in some replica. `kubectl describe modelserver` says why."
+      - alert: HotseatModelsThrashing
+        expr: sum by (namespace, pod) (rate(hotseat_model_move_seconds_sum[10m])) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} spends over a fifth of its time moving models in and out. Add replicas or memory."
       - alert: HotseatEngineStalled
         # There is no `for`, since the server will end this engine. The next alert fires then.
         expr: max by (namespace, model_name, pod) (hotseat_engine_stalled_seconds) > 60
@@ -51,7 +67,10 @@ groups:
         annotations:
           summary: "The engine of {{ $labels.namespace }}/{{ $labels.pod }} died, or was ended for stalling. The pod's log says why."
       - alert: HotseatRequestsHeld
-        expr: sum by (namespace, model_name) (hotseat_held_requests) > 0
+        # A model that takes turns with others may have new requests waiting at every scrape.
+        expr: >-
+          sum by (namespace, model_name) (hotseat_held_requests) > 0
+          unless sum by (namespace, model_name) (increase(hotseat_model_move_seconds_count{move=~"wake|load"}[2m])) > 0
         for: 3m
         labels: {severity: critical}
         annotations:
