@@ -1,10 +1,11 @@
 """The requests of a batch, and which have a result. They are on disk, so memory does not grow with their number."""
 
 import hashlib
+import itertools
 import json
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from hotseat_server.batch.requests import BatchRequest
@@ -64,6 +65,20 @@ class Ledger:
         """The requests that have no result, in the file's order."""
         query = f"SELECT {_COLUMNS} FROM requests WHERE id NOT IN done ORDER BY rowid"
         return map(BatchRequest._make, self._db.execute(query))
+
+    def remaining_by_model(
+        self, index_of: Callable[[str], int | None]
+    ) -> Iterator[tuple[int | None, Iterator[BatchRequest]]]:
+        """The same requests, grouped by their model's index. Those that no model will get come first, under None."""
+        self._db.create_function("index_of", 1, index_of)
+        # Only the row ids are sorted, since sorting the bodies would double the temporary space.
+        rows = self._db.execute(
+            "SELECT CASE WHEN code IS NULL THEN index_of(model) END, rowid FROM requests WHERE id NOT IN done "
+            "ORDER BY 1, 2"
+        )
+        query = f"SELECT {_COLUMNS} FROM requests WHERE rowid = ?"
+        for index, group in itertools.groupby(rows, lambda row: row[0]):
+            yield index, (BatchRequest._make(self._db.execute(query, [rowid]).fetchone()) for _, rowid in group)
 
     def close(self) -> None:
         self._db.close()

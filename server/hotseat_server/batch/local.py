@@ -15,7 +15,6 @@ from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.apis.trials import TrialRoutes
 from hotseat_server.batch.answers import Answer
-from hotseat_server.batch.errors import BatchError
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.heap import HeapTrimmer
@@ -31,7 +30,7 @@ class LocalServer:
     """Runs the server's own host, so an engine that dies is started again."""
 
     def __init__(self, launcher: Launcher, assignment: Assignment, logs_requests: bool) -> None:
-        self._assignment, self._host = assignment, Host(launcher, routes=TrialRoutes())
+        self.assignment, self._host = assignment, Host(launcher, routes=TrialRoutes())
         self._host.events.on_progress, self._host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
         self.metrics = Metrics(self._host)
         settings = assignment.server
@@ -45,23 +44,32 @@ class LocalServer:
         self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)
 
     @asynccontextmanager
-    async def loaded(self) -> AsyncIterator[int]:
-        """Loads the model. Yields the concurrency that keeps the engine busy: a full batch, and another waiting."""
+    async def running(self) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         gc.freeze()
         supervising = asyncio.create_task(self._host.run())
         # If the host fails, stopping it releases everything that waits for the model.
         supervising.add_done_callback(lambda _: self._host.stop())
         try:
-            if await self._host.default.supervisor.settle(self._assignment):
-                # The supervisor has logged the cause.
-                raise BatchError("No request was run, because the model did not load.")
-            max_num_seqs = self._host.latest().engine.prepared.plan.max_num_seqs
-            yield max_num_seqs + min(max_num_seqs, self._assignment.server.max_waiting_requests)
+            yield
         finally:
             self._host.stop()
             await self._host.engines.close("The batch has stopped.")
             await supervising
+
+    async def load(self, assignment: Assignment) -> int | None:
+        """Loads one model, once any other has been unloaded. After a failure, the log has the cause and this is None.
+
+        Otherwise it is the concurrency that keeps the engine busy: a full batch, and another waiting.
+        """
+        supervisor = self._host.default.supervisor
+        if supervisor.assignment is not None:
+            await supervisor.settle(None)
+            await self._host.engines.wait_for_drains()
+        if await supervisor.settle(assignment):
+            return None
+        max_num_seqs = self._host.latest().engine.prepared.plan.max_num_seqs
+        return max_num_seqs + min(max_num_seqs, assignment.server.max_waiting_requests)
 
     async def send(self, route: str, body: bytes) -> Answer:
         request = httpx.Request("POST", f"http://localhost{route}", content=body)

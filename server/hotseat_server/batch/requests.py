@@ -20,6 +20,8 @@ class BatchRequest(NamedTuple):
     item: int | None
     custom_id: str | None = None
     url: str = ""
+    model: str = ""
+    """The name in its body, which is empty for none."""
     body: bytes = b""
     code: str | None = None
     """The error code of a request that cannot be sent. `problem` then says why."""
@@ -46,11 +48,15 @@ def read_request(piece: Piece) -> BatchRequest:
         _check_encoding(piece.text)
         if request.custom_id is None:
             raise _wrong(fields, "custom_id", "a string of one or more whole characters")
-        return request._replace(url=_url(fields), body=_body(fields))
+        return request._replace(url=_url(fields), body=_body(fields), model=_model(fields["body"]))
     except _Refused as refused:
         code, problem = refused.args
         # The raw text stands in for the body, so that refused requests get different ids.
         return request._replace(body=_encode(piece.text[:MAX_BODY_BYTES]), code=code, problem=_encode(problem).decode())
+
+
+def encode_body(body: dict[str, Any]) -> bytes:
+    return _encode(json.dumps(body, ensure_ascii=False, separators=(",", ":")))
 
 
 def _parse(piece: Piece) -> dict[str, Any]:
@@ -90,11 +96,17 @@ def _body(fields: dict[str, Any]) -> bytes:
         raise _wrong(fields, "body", "a JSON object")
     if body.get("stream") not in (None, False):
         raise _Refused("stream_not_supported", "A batch cannot stream. Take stream out of the body.")
-    content = _encode(json.dumps(body, ensure_ascii=False, separators=(",", ":")))
+    content = encode_body(body)
     # A server would refuse so large a body by hanging up, which looks like an outage.
     if len(content) > MAX_BODY_BYTES:
         raise _too_large()
     return content
+
+
+def _model(body: dict[str, Any]) -> str:
+    """A value that is no string names no model, and the route refuses it."""
+    name = body.get("model")
+    return _encode(name).decode() if isinstance(name, str) else ""
 
 
 def _encode(text: str) -> bytes:

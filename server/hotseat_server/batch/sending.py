@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 import uvloop
@@ -17,9 +17,12 @@ from rich.console import Console
 from hotseat_server.apis.app import make_app
 from hotseat_server.batch import progress
 from hotseat_server.batch.dispatcher import Dispatcher
+from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.ledger import Ledger
 from hotseat_server.batch.local import LocalServer
+from hotseat_server.batch.model_list import ModelList
 from hotseat_server.batch.remote import RemoteServer, allow_connections
+from hotseat_server.batch.requests import BatchRequest
 from hotseat_server.batch.retries import Retries
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.terminal.console import log_throughput
@@ -66,21 +69,49 @@ async def send_remaining(
     tally, console = dispatcher.tally, Console(stderr=True)
     # The bar would be drawn over results that go to the same terminal.
     has_bar = console.is_terminal and not dispatcher.output.is_terminal
+    server_name = "The engine" if isinstance(routes, LocalServer) else str(routes.url)
+
+    async def send(requests: Iterable[BatchRequest], default_concurrency: int) -> None:
+        async with _in_background(progress.draw_bar(tally, console) if has_bar else progress.log_lines(tally)):
+            retries = Retries(routes.send, server_name=server_name, timeout=retry_timeout, tally=tally)
+            await dispatcher.run(requests, retries.answer, max_concurrency or default_concurrency)
+
     async with contextlib.AsyncExitStack() as stack:
         if metrics_socket is not None:
             render = routes.metrics.render if isinstance(routes, LocalServer) else bytes
             await stack.enter_async_context(_in_background(_serve_metrics(metrics_socket, tally, render)))
-        if isinstance(routes, LocalServer):
-            name, default_concurrency = "The engine", await stack.enter_async_context(routes.loaded())
-            stats = log_throughput(routes.metrics.totals, lambda: routes.logs_stats and not has_bar)
-            await stack.enter_async_context(_in_background(stats))
+        if isinstance(routes, RemoteServer):
+            allow_connections(max_concurrency or routes.default_concurrency)
+            await send(ledger.remaining(), routes.default_concurrency)
+            return
+        await stack.enter_async_context(routes.running())
+        stats = log_throughput(routes.metrics.by_model, lambda: routes.logs_stats and not has_bar)
+        await stack.enter_async_context(_in_background(stats))
+        if routes.assignment.models:
+            await _send_by_model(ledger, dispatcher, routes, send)
+        elif concurrency := await routes.load(routes.assignment):
+            await send(ledger.remaining(), concurrency)
         else:
-            name, default_concurrency = str(routes.url), routes.default_concurrency
-            allow_connections(max_concurrency or default_concurrency)
-        showing = progress.draw_bar(tally, console) if has_bar else progress.log_lines(tally)
-        await stack.enter_async_context(_in_background(showing))
-        retries = Retries(routes.send, server_name=name, timeout=retry_timeout, tally=tally)
-        await dispatcher.run(ledger.remaining(), retries.answer, max_concurrency or default_concurrency)
+            raise BatchError("No request was run, because the model did not load.")
+
+
+async def _send_by_model(
+    ledger: Ledger,
+    dispatcher: Dispatcher,
+    routes: LocalServer,
+    send: Callable[[Iterable[BatchRequest], int], Awaitable[None]],
+) -> None:
+    """A model that does not load leaves its requests for --resume, and the other models still run theirs."""
+    models, failed = ModelList(routes.assignment), []
+    for index, requests in ledger.remaining_by_model(models.index_of):
+        if index is None:
+            await dispatcher.run(requests, models.refuse, 1)
+        elif concurrency := await routes.load(models.assignments[index]):
+            await send(map(models.addressed, requests), concurrency)
+        else:
+            failed.append(str(models.assignments[index].name))
+    if failed:
+        raise BatchError(f"No request was run for {', '.join(failed)}, which did not load.")
 
 
 @contextlib.asynccontextmanager
