@@ -16,7 +16,7 @@ import { Writer } from "./writer.js";
 const api = new Api();
 const watch = new Watch(api, onNews);
 const notice = new Notice();
-const choice = new ModelChoice(showView);
+const choice = new ModelChoice(onNews);
 const settings = new Settings();
 const writer = new Writer({ api, watch, choice, settings, onChange: showView });
 const views = { chat: new Chat(writer, settings), story: new Story(writer), compare: new Compare(api), locked: null };
@@ -26,19 +26,24 @@ let wishedMode = load("mode", "chat");
 const isWide = () => matchMedia("(width >= 56rem)").matches;
 
 function onNews() {
-  notice.show(watch);
   choice.offer(watch.models);
+  notice.show(watch, choice.current);
   showKeyProblem(api, watch.link);
   showView();
   const { serving, device, backend } = watch.status ?? {};
   const context = choice.current?.context;
-  const about = [`On ${device}, with the ${backend} kernels.`, context && `A context of ${count(context, "token")}.`];
-  setText(byId("server-about"), serving ? [...about, `Revision ${serving.id}.`].filter(Boolean).join(" ") : "");
+  const revision = choice.current?.status ? choice.current.status.revision : serving?.id;
+  const about = [
+    device && `On ${device}, with the ${backend} kernels.`,
+    context && `A context of ${count(context, "token")}.`,
+    `Revision ${revision}.`,
+  ];
+  setText(byId("server-about"), revision ? about.filter(Boolean).join(" ") : "");
 }
 
 function suitableView(kind) {
   if (watch.link === "locked") return "locked";
-  if (kind === "embedding") return "compare";
+  if (kind === "embedding" || kind === "reranker") return "compare";
   return kind === "text" || wishedMode === "story" ? "story" : "chat";
 }
 

@@ -1,7 +1,8 @@
 // Puts the server's state into words, and shows a switch as it goes.
 
 import { byId, setText } from "./dom.js";
-import { shortName } from "./models.js";
+import { shortName, stateOf } from "./models.js";
+import { isList } from "./watch.js";
 
 const STEPS = { Preparing: 0, Leaving: 1, Draining: 1, Loading: 1, Checking: 2 };
 const DOING = {
@@ -12,6 +13,7 @@ const DOING = {
   Loading: "Loading its weights.",
   Checking: "Testing its answers.",
 };
+const HELD = "Requests wait meanwhile, and are then answered.";
 const GOOD_NEWS_MS = 6000;
 
 export class Notice {
@@ -31,9 +33,10 @@ export class Notice {
     };
   }
 
-  show({ link, status, models }) {
-    const news = link === "open" ? this.#describe(status, models) : describeLink(link);
-    const progress = news.tone === "busy" && status.progress;
+  /** With a list of models, the notice is about the chosen one. */
+  show({ link, status, models }, chosen) {
+    const news = link === "open" ? this.#describe(status, models, chosen) : describeLink(link);
+    const progress = news.tone === "busy" && (isList(status) ? chosen?.status : status)?.progress;
     this.#shown = [news.title, news.detail, status?.attempt].join();
     if (this.#shown !== this.#dismissed) this.#dismissed = "";
 
@@ -49,9 +52,10 @@ export class Notice {
     showProgress(progress);
   }
 
-  #describe(status, models) {
+  #describe(status, models, chosen) {
     const { phase, wanted, serving, error } = status;
     if (phase === "Stopping") return { state: "Stopping", tone: "bad", title: "The server is shutting down" };
+    if (isList(status) && chosen) return describeEntry(chosen.status, error);
     if (error) {
       [this.#coming, this.#outcome, this.#seat] = [null, null, serving ?? this.#seat];
       return describeFailure(status);
@@ -90,8 +94,24 @@ function describeLink(link) {
   return { state: "Offline", tone: "bad", title: "The server cannot be reached", detail: "This page keeps trying." };
 }
 
+function describeEntry(model, serverError) {
+  const [name, state, { error }] = [shortName(model.name), stateOf(model), model];
+  if (state === "Failed") return { state, tone: "bad", title: `Could not load ${name}`, detail: error?.message };
+  if (state === "Waking" || state === "Loading") {
+    return { state, tone: "busy", title: `${state} ${name}`, detail: HELD };
+  }
+  const usual = state === "Loaded" ? { state: "Ready", stateTone: "good" } : { state, stateTone: "idle" };
+  if (serverError && !serverError.revision) {
+    return { ...usual, tone: "bad", title: "The server's settings cannot be used", detail: serverError.message };
+  }
+  if (error) return { ...usual, tone: "bad", title: `Could not switch ${name}`, detail: error.message };
+  if (state === "Loaded") return { ...usual, tone: "good" };
+  const detail = `Your next request ${state === "Parked" ? "wakes" : "loads"} it.`;
+  return { ...usual, tone: "idle", title: `${name} is ${state.toLowerCase()}`, detail };
+}
+
 function describeSwitch({ phase, wanted, serving, ready }, isSwitch) {
-  const held = ready || isSwitch ? "Requests wait meanwhile, and are then answered." : "";
+  const held = ready || isSwitch ? HELD : "";
   return {
     state: isSwitch ? "Switching" : "Loading",
     tone: "busy",

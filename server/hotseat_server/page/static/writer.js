@@ -1,8 +1,11 @@
 // Streams one answer at a time, for the chat or the story, and times it.
 
 import { count } from "./dom.js";
-import { shortName } from "./models.js";
+import { shortName, stateOf } from "./models.js";
 import { ownDefaults } from "./settings.js";
+
+// What a request brings about, by its model's state.
+const WAITS = { Parked: "Waking", Waking: "Waking", Unloaded: "Loading", Loading: "Loading" };
 
 export class Writer {
   #parts;
@@ -40,7 +43,7 @@ export class Writer {
       for await (const { choices, usage, ...head } of api.events(path, { body, signal })) {
         const { text, delta, finish_reason } = choices[0] ?? {};
         // A request that a switch held is answered by another model than the one that it named.
-        const source = watch.sourceOf(head.system_fingerprint) ?? head.model;
+        const source = watch.sourceOf(head.system_fingerprint) ?? model?.parent ?? head.model;
         author = shortName(source) + (model?.isAdapter ? ` + ${model.name}` : "");
         reason = finish_reason ?? reason;
         speed.note(usage.completion_tokens);
@@ -59,7 +62,9 @@ export class Writer {
 
   /** What to show until the first token comes. */
   waiting() {
-    const { status } = this.#parts.watch;
+    const { watch, choice } = this.#parts;
+    const [status, own] = [watch.status, choice.current?.status];
+    if (own) return WAITS[stateOf(own)] ? `${WAITS[stateOf(own)]} ${shortName(own.name)}` : "";
     return status?.wanted && !status.serving && status.ready ? "Waiting for the switch to finish" : "";
   }
 }
