@@ -31,6 +31,8 @@ from hotseat_engine.spec.stamps import check_unchanged
 from hotseat_spec.assignment import Revision
 
 _STANDBY_EXIT_SECONDS = 10
+# The standby's socket holds only so many requests, and one that does not fit is taken for the standby's death.
+_MAX_PENDING_FORKS = 16
 
 
 class Launcher:
@@ -51,6 +53,9 @@ class Launcher:
         self._cache_folder = str(cache_folder) if cache_folder else None
         self._cache = WeightCache(cache_folder)
         self._holds = CacheHolds(self._cache)
+        # By revision id, the source and the commit of each model that `prepare` has fetched into the cache.
+        self._resolved: dict[str, set[tuple[str, str]]] = {}
+        self._pending_forks = asyncio.Semaphore(_MAX_PENDING_FORKS)
         self._environment = Environment(self._cache.kernels)
         self._require_gpu = require_gpu
         self._memory_limit = memory_limit
@@ -72,6 +77,7 @@ class Launcher:
             assert isinstance(answer, messages.ModelPrepared)
             prepared = answer.prepared
             if self._is_cached(revision.model.source) and prepared.commit:
+                self._resolved.setdefault(revision.id, set()).add((revision.model.source, prepared.commit))
                 await self._holds.hold(revision.model.source, prepared.commit)
         finally:
             await worker.end()
@@ -105,9 +111,16 @@ class Launcher:
         return AdapterFile(answer.info, file)
 
     def keep_only(self, revisions: Iterable[Revision]) -> None:
-        """Protects these revisions' files from eviction by any server that shares the cache, and releases the rest."""
-        commits = []
+        """Protects these revisions' files from eviction by any server that shares the cache, and releases the rest.
+
+        For a revision with no commit, it keeps what `prepare` has fetched.
+        """
+        commits: list[tuple[str, str | None]] = []
+        earlier, self._resolved = self._resolved, {}
         for revision in revisions:
+            if revision.commit is None and revision.id in earlier:
+                self._resolved[revision.id] = earlier[revision.id]
+                commits += earlier[revision.id]
             commits.append((revision.model.source, revision.commit))
             commits += [(each.source, revision.adapter_commits.get(each.name)) for each in revision.adapters]
         self._holds.hold_only([(source, commit) for source, commit in commits if commit and self._is_cached(source)])
@@ -158,8 +171,10 @@ class Launcher:
     async def _fork(self, limits: Callable[[float | None], Limits]) -> WorkerConnection:
         """A standby that has died or hangs is replaced, once. The workers that it has forked go on without it."""
         for _ in range(2):
-            standby = self._standby
-            if worker := await self._ask_standby(lambda: limits(self.step_timeout)):
+            async with self._pending_forks:
+                standby = self._standby
+                worker = await self._ask_standby(lambda: limits(self.step_timeout))
+            if worker:
                 self._workers.add(worker)
                 return worker
             # Another fork may have replaced it already.
