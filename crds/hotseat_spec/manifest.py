@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from hotseat_spec import API_VERSION, GROUP, KIND
 from hotseat_spec.documents import read_documents
-from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.settings import ModelEntry, ModelServerSpec
 
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 
@@ -27,7 +27,10 @@ def parse_spec(fields: object) -> ModelServerSpec:
     try:
         return ModelServerSpec.model_validate(fields)
     except ValidationError as error:
-        raise SpecError(*map(_explain, error.errors())) from None
+        # Pydantic also calls a list too short when it has items, but none that is valid.
+        problems = [each for each in error.errors() if not (each["type"] == "too_short" and each["input"])]
+        has_list = isinstance(fields, dict) and bool(fields.get("models"))
+        raise SpecError(*(_explain(problem, has_list) for problem in problems)) from None
 
 
 def parse_yaml(content: bytes) -> list[Any]:
@@ -92,14 +95,20 @@ def _is_model_server(manifest: dict[Any, Any]) -> bool:
     return manifest.get("kind") == KIND or str(manifest.get("apiVersion")).startswith(f"{GROUP}/")
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, has_list: bool) -> str:
     location, given = problem["loc"], problem["input"]
-    path = "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    path = _path_of(location)
     match problem["type"]:
         case "missing":
             return f"{path} is required"
         case "extra_forbidden" | "invalid_key":
-            return f"{path} is not a known field{_suggestion(location)}"
+            return f"{path} is not a known field{_suggestion(location, has_list)}"
+        case "model_type" if location == ("model",) and isinstance(given, list):
+            return f"{path} is one model, and not a list (did you mean spec.models?)"
+        case "too_short":
+            return f"{path} must not be empty"
+        case "too_long":
+            return f"{path} has {len(given)} entries, and may have at most {problem['ctx']['max_length']}"
         case "model_type":
             return f"{path} must be a mapping of fields, not {given!r}"
         case "tuple_type":
@@ -109,13 +118,23 @@ def _explain(problem: Any) -> str:
     return f"{path}: {problem['msg'].removeprefix('Value error, ')}"
 
 
-def _suggestion(location: Sequence[str | int]) -> str:
+def _path_of(location: Sequence[str | int]) -> str:
+    return "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+
+
+def _suggestion(location: Sequence[str | int], has_list: bool) -> str:
     """Prefers a field of the same name in another section to a loosely similar name in this section."""
     name, section = _normalized(str(location[-1])), _section_at(location[:-1])
     beside = [field.alias or own for own, field in section.model_fields.items()]
-    elsewhere = [path for path in _paths(ModelServerSpec, "spec") if _normalized(path.rpartition(".")[2]) == name]
-    if elsewhere and not difflib.get_close_matches(name, map(_normalized, beside), cutoff=0.9):
-        return f" (did you mean {' or '.join(elsewhere)}?)"
+    is_in_entry = location[0] == "models"
+    if is_in_entry and len(location) == 3 and name == "model":
+        return " (an entry has its source and the model's other fields directly)"
+    in_spec = [path for path in _paths(ModelServerSpec, "spec") if not (has_list and path.startswith("spec.model."))]
+    in_entry = list(_paths(ModelEntry, _path_of(location[:2]) if is_in_entry else "spec.models[]"))
+    for paths in (in_entry, in_spec) if is_in_entry else (in_spec, in_entry if has_list else []):
+        elsewhere = [path for path in paths if _normalized(path.rpartition(".")[2]) == name]
+        if elsewhere and not difflib.get_close_matches(name, map(_normalized, beside), cutoff=0.9):
+            return f" (did you mean {' or '.join(elsewhere)}?)"
     return did_you_mean(name, beside)
 
 
