@@ -22,6 +22,7 @@ from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.spec.config import Dtype, ModelConfig
 from hotseat_engine.spec.plan import Machine, Plan, make_room_for_adapters
 from hotseat_engine.spec.prepared import Prepared
+from hotseat_engine.spec.shared_plan import for_shared_device
 from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings
 
 _UNLIMITED_BYTES = 2**60
@@ -39,16 +40,23 @@ class Preview:
     prepared: Prepared | None
     """None if the weights are pickles that were not downloaded. Then only the config has been read."""
     adapter_bytes: int = 0
+    shares_device: bool = False
 
     def plan(self, machine: Machine) -> Plan:
         """The server's plan on that machine. Raises ModelError if it would not fit."""
         plan = plan_for(self.config, self.dtype, self.model, self.engine, machine)
+        plan = for_shared_device(plan, self.engine) if self.shares_device else plan
         return make_room_for_adapters(plan, self.adapter_bytes)
 
 
-def ample_machine(engine: EngineSettings, on_gpu: bool) -> Machine:
+def machine_for(engine: EngineSettings, gpu_bytes: int | None, memory_bytes: int | None = None) -> Machine:
+    """It has a GPU of this size for each rank, or none. With no `memory_bytes`, the host's memory has no limit."""
     ranks = engine.tensor_parallel_size * engine.pipeline_parallel_size
-    return Machine(_UNLIMITED_BYTES, 1, _UNLIMITED_BYTES if on_gpu else None, gpus=ranks)
+    return Machine(memory_bytes or _UNLIMITED_BYTES, 1, gpu_bytes, gpus=ranks)
+
+
+def ample_machine(engine: EngineSettings, on_gpu: bool) -> Machine:
+    return machine_for(engine, _UNLIMITED_BYTES if on_gpu else None)
 
 
 class Outlines:

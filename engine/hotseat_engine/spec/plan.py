@@ -16,6 +16,8 @@ from hotseat_spec.settings import EngineSettings
 
 MAX_SCORED_TOKENS = 128
 """The most prompt tokens whose logits one step computes. Each takes a row as wide as the vocabulary."""
+MAX_GPU_SHARE = 0.95
+"""The most of a GPU that several engines may take together."""
 
 # The memory of the HTTP process with no tokenizer, and of the standby process, whose copy of torch an engine shares.
 _SERVER_BYTES = 500 << 20
@@ -28,7 +30,6 @@ _PROCESS_BYTES = 100 << 20
 _CUDA_HOST_BYTES = 1 << 30
 _CUDA_CONTEXT_BYTES = 1 << 30
 _DEFAULT_CPU_CACHE_BYTES = 2 << 30
-_MAX_GPU_SHARE = 0.95
 # Adapters leave this much of a GPU to its driver and to fragmentation.
 _GPU_RESERVE_BYTES = 1 << 30
 # When the context is not set, the advice in an OutOfMemory error allows for this many tokens, and neither the
@@ -131,7 +132,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     def fits_beside(self, *others: "Plan") -> bool:
         """Whether this engine and the others can all be loaded at once."""
         gpu_bytes, taken = self.machine.gpu_bytes, sum(other.gpu_bytes for other in others)
-        if gpu_bytes and taken and self.gpu_bytes + taken > _MAX_GPU_SHARE * gpu_bytes:
+        if gpu_bytes and taken and self.gpu_bytes + taken > MAX_GPU_SHARE * gpu_bytes:
             return False
         return self.server_bytes + sum(other.host_bytes for other in others) <= self.machine.memory_bytes
 

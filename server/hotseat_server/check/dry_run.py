@@ -41,19 +41,29 @@ class _NoWeights:
             yield index, Delta(index, sample=None, text="", finish_reason="stop", cached_tokens=0, embedding=zeros)
 
 
-def dry_run(prepared: Prepared, spec: ModelServerSpec, checks: Sequence[Check]) -> None:
-    """Raises the ModelError that a server would, whatever the model's weights made of the requests."""
-    check_template(prepared)
-    asyncio.run(_send(prepared, spec, checks))
+class DryRun:
+    """Making one sends the trial requests. That and `try_checks` raise the ModelError that a server would."""
 
+    def __init__(self, prepared: Prepared, spec: ModelServerSpec) -> None:
+        check_template(prepared)
+        self._engine = cast(EngineHandle, _NoWeights(prepared))
+        self._tokenizer = Tokenizer(prepared.tokenizer, prepared.plan.max_model_len)
+        asyncio.run(self._try_routes(spec))
 
-async def _send(prepared: Prepared, spec: ModelServerSpec, checks: Sequence[Check]) -> None:
-    assignment, tokenizer = assignment_of(spec), Tokenizer(prepared.tokenizer, prepared.plan.max_model_len)
-    model = LoadedModel(assignment.wanted, cast(EngineHandle, _NoWeights(prepared)), tokenizer)
-    model = model.named_for(assignment, predecessor=None)
-    await _checker().try_routes(model, [None])
-    # The answers mean nothing, so their faults are ignored. No adapter is loaded.
-    await _checker().find_faults(model, [check.model_copy(update={"adapter": None}) for check in checks])
+    def try_checks(self, spec: ModelServerSpec, checks: Sequence[Check]) -> None:
+        """The answers mean nothing, so their faults are ignored. No adapter is loaded."""
+        if checks:
+            asyncio.run(self._try_checks(spec, [check.model_copy(update={"adapter": None}) for check in checks]))
+
+    async def _try_routes(self, spec: ModelServerSpec) -> None:
+        await _checker().try_routes(self._model(spec), [None])
+
+    async def _try_checks(self, spec: ModelServerSpec, checks: Sequence[Check]) -> None:
+        await _checker().find_faults(self._model(spec), checks)
+
+    def _model(self, spec: ModelServerSpec) -> LoadedModel:
+        assignment = assignment_of(spec)
+        return LoadedModel(assignment.wanted, self._engine, self._tokenizer).named_for(assignment, predecessor=None)
 
 
 @functools.cache

@@ -21,6 +21,8 @@ class Finding:
     label: str
     text: str
     outcome: Outcome = Outcome.OK
+    entry: str | None = None
+    """The name of the entry of spec.models that it is about."""
 
 
 def failure(text: str) -> Finding:

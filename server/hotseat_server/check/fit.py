@@ -4,10 +4,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from msgspec import structs
-
 from hotseat_engine.api.errors import ModelError, need_text, size_text
-from hotseat_engine.preview import Preview, ample_machine
+from hotseat_engine.preview import Preview, ample_machine, machine_for
 from hotseat_engine.spec.plan import Machine, Plan
 from hotseat_kernels import BLOCK_SIZE
 from hotseat_server.check.findings import Finding, failure, unchecked
@@ -15,18 +13,16 @@ from hotseat_server.check.gpus import GPU_GIBIBYTES, Gpu
 
 
 def on_cpu(preview: Preview, memory: int | None) -> Iterator[Finding]:
-    ample = ample_machine(preview.engine, on_gpu=False)
-    plan = preview.plan(ample)
+    plan = preview.plan(ample_machine(preview.engine, on_gpu=False))
     full = f", and {need_text(plan.server_bytes)} with a full KV cache" if plan.server_bytes > plan.min_bytes else ""
     yield _weights(preview, plan)
     yield Finding("memory", f"{need_text(plan.min_bytes)} for {plan.max_model_len:,} tokens of context{full}")
     where = f"On a CPU with {size_text(memory) if memory else 'no memory limit'}"
-    yield from _context(preview, structs.replace(ample, memory_bytes=memory or ample.memory_bytes), where)
+    yield from _context(preview, machine_for(preview.engine, None, memory), where)
 
 
 def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterator[Finding]:
-    ample = ample_machine(preview.engine, on_gpu=True)
-    plan = preview.plan(ample)
+    plan = preview.plan(ample_machine(preview.engine, on_gpu=True))
     times = f"{plan.ranks} x " if plan.ranks > 1 else ""
     yield _weights(preview, plan)
     needs = f"{times}{need_text(plan.min_bytes)} of GPU for {plan.max_model_len:,} tokens of context"
@@ -35,7 +31,7 @@ def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterat
         yield Finding("warning", f"The memory limit is only {size_text(memory)}, so the server may be killed.")
     for gpu in gpus:
         where = f"On {times}{gpu.name} ({size_text(gpu.size)})"
-        yield from _context(preview, structs.replace(ample, gpu_bytes=gpu.size), where)
+        yield from _context(preview, machine_for(preview.engine, gpu.size), where)
     if gpus:
         return
     advice = "--gpu checks the GPU that you have."
@@ -44,6 +40,11 @@ def on_gpus(preview: Preview, gpus: Sequence[Gpu], memory: int | None) -> Iterat
     else:
         # This is no failure, since the context may shrink to fit, and there may be a larger GPU than those listed.
         yield unchecked(f"No known GPU holds all of it. {advice}")
+
+
+def size_on_device(gpu_bytes: int, host_bytes: int) -> str:
+    host = need_text(host_bytes)
+    return f"{need_text(gpu_bytes)} of GPU and {host} on the host" if gpu_bytes else host
 
 
 def _weights(preview: Preview, plan: Plan) -> Finding:
@@ -65,6 +66,8 @@ def _context(preview: Preview, machine: Machine, where: str) -> Iterator[Finding
     yield Finding("context", f"{where}: {plan.max_model_len:,} of the model's {limit:,} tokens{cache}")
     if plan.cache.recurrent and not preview.config.pooling:
         yield _states(plan, where)
+    if plan.shares_device:
+        yield Finding("loaded", f"{where}: it takes {size_on_device(plan.gpu_bytes, plan.host_bytes)}")
     if plan.device == "cpu" and plan.server_bytes > machine.memory_bytes:
         yield Finding("warning", "The tokenizer and any adapters pass the memory limit, so the server may be killed.")
     if not plan.context_is_set and plan.max_model_len < limit:

@@ -45,24 +45,30 @@ def _validate(manifest: dict[Any, Any]) -> tuple[ModelServerSpec | None, list[Fi
         return None, list(map(failure, error.problems))
     if problems := refusals(manifest, spec):
         return None, list(map(failure, problems))
-    if problem := _wrong_device(spec):
+    if not spec.models and (problem := _wrong_device(spec, "spec.engine")):
         return None, [failure(problem)]
-    return spec, [Finding("manifest", "valid")]
+    # The other entries would still be served, so they are still checked.
+    wrong = {entry.name: _wrong_device(spec.for_entry(entry), "engine") for entry in spec.models}
+    failures = [failure(f"For {name}, {problem}") for name, problem in wrong.items() if problem]
+    return spec, failures or [Finding("manifest", "valid")]
 
 
-def _wrong_device(spec: ModelServerSpec) -> str | None:
-    """Finds a device or back end that a cluster would admit, but on which the model would not load."""
+def _wrong_device(spec: ModelServerSpec, engine: str) -> str | None:
+    """Finds a device or back end that a cluster would admit, but on which the model would not load.
+
+    `engine` is what to call the section that has these fields.
+    """
     device, backend, has_gpus = spec.engine.device, spec.engine.backend, count_gpus(spec) != 0
     variables = [each.get("name") for each in spec.pod.env]
     # The operator hides the node's GPUs from a pod that asks for none, unless it sets this variable itself.
     sees_gpus = has_gpus or "CUDA_VISIBLE_DEVICES" in variables
     if device == "cuda" and not sees_gpus:
-        return f"spec.engine.device is cuda, but spec.resources asks for no {GPU}"
+        return f"{engine}.device is cuda, but spec.resources asks for no {GPU}"
     if backend == "cpu" and device == "auto" and has_gpus:
-        return f"spec.engine.backend is cpu, but the model runs on the {GPU} that spec.resources asks for"
+        return f"{engine}.backend is cpu, but the model runs on the {GPU} that spec.resources asks for"
     if backend == "triton" and (device == "cpu" or not sees_gpus) and "TRITON_INTERPRET" not in variables:
-        why = "spec.engine.device is cpu" if device == "cpu" else f"spec.resources asks for no {GPU}"
-        return f"spec.engine.backend is triton, which needs a GPU, but {why}"
+        why = f"{engine}.device is cpu" if device == "cpu" else f"spec.resources asks for no {GPU}"
+        return f"{engine}.backend is triton, which needs a GPU, but {why}"
     return None
 
 

@@ -1,5 +1,6 @@
-"""Checks the model and the adapters of a valid spec, as far as they can be seen from this machine."""
+"""Checks the models and the adapters of a valid spec, as far as they can be seen from this machine."""
 
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,10 @@ from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.check import fit
-from hotseat_server.check.dry_run import dry_run
+from hotseat_server.check.dry_run import DryRun
 from hotseat_server.check.findings import Finding, of_error, unchecked
 from hotseat_server.check.gpus import Gpu
+from hotseat_server.check.sharing import Sized, check_sharing
 from hotseat_spec.assignment import split_pvc_source
 from hotseat_spec.resources import GPU, count_gpus, memory_limit
 from hotseat_spec.settings import NO_CHAT_TEMPLATE, AdapterSettings, ModelServerSpec, ModelSettings
@@ -38,38 +40,67 @@ class ModelChecker:
         logging.getLogger("hotseat_engine.loading.prepare").setLevel(logging.ERROR)
 
     def check(self, spec: ModelServerSpec) -> Iterator[Finding]:
-        on_gpu = spec.engine.device == "cuda" or (spec.engine.device == "auto" and count_gpus(spec) != 0)
+        """With a list of models, it gives each entry's findings in turn, and then those about them all."""
+        if not spec.models:
+            ((findings, _),) = self._check_alike([spec], shares_device=False)
+            yield from findings
+            return
+        alike: dict[str, dict[str, ModelServerSpec]] = {}
+        for entry in spec.models:
+            single = spec.for_entry(entry)
+            alike.setdefault(_loading_key(single), {})[entry.name] = single
+        results: dict[str, tuple[list[Finding], Sized | None]] = {}
+        for group in alike.values():
+            results |= dict(zip(group, self._check_alike([*group.values()], shares_device=True), strict=True))
+        for entry in spec.models:
+            yield from (replace(finding, entry=entry.name) for finding in results[entry.name][0])
+        known = {name: sized for name, (_, sized) in results.items() if sized}
+        yield from check_sharing(spec, known, self.gpus, memory_limit(spec) or self.memory_limit)
+
+    def _check_alike(
+        self, specs: Sequence[ModelServerSpec], shares_device: bool
+    ) -> Iterator[tuple[list[Finding], Sized | None]]:
+        """Each spec's findings, and its size if that is known. They have one `_loading_key`, so one model is read."""
+        first = specs[0]
+        on_gpu = first.engine.device == "cuda" or (first.engine.device == "auto" and count_gpus(first) != 0)
         try:
-            model, notes = self._model_here(spec)
-            preview = self._outlines.preview(model, spec.engine, on_gpu)
-            if preview.prepared:
-                is_template_unread = model.chat_template == NO_CHAT_TEMPLATE != spec.only_model.chat_template
-                checks = [check for check in spec.rollout.checks if not (check.messages and is_template_unread)]
-                dry_run(preview.prepared, spec, checks)
-        except _OnlyInPodError as error:
-            yield unchecked(f"Whether the model is supported and fits is not known. {error}")
+            model, notes = self._model_here(first)
+            preview = self._outlines.preview(model, first.engine, on_gpu)
+            dry_run = preview.prepared and DryRun(preview.prepared, first)
+        except (_OnlyInPodError, ModelError) as error:
+            yield from (([_why_unread(error, first)], None) for _ in specs)
             return
-        except ModelError as error:
-            if spec.only_model.trust_remote_code and isinstance(error, UntrustedCodeError):
-                yield unchecked("The model needs its own Python code, which is run here only with --trust-remote-code.")
-            else:
-                yield of_error(error)
-            return
-        yield Finding("model", _describe(spec.only_model.source, preview))
-        yield from notes
+        is_template_unread = model.chat_template == NO_CHAT_TEMPLATE != first.only_model.chat_template
+        prepared, memory = preview.prepared, memory_limit(first) or self.memory_limit
+
+        @functools.cache
+        def size(adapter_bytes: int) -> tuple[list[Finding], Sized]:
+            # The Prepared is left out, or a long list would keep every model's tokenizer in memory.
+            sized = replace(preview, prepared=None, adapter_bytes=adapter_bytes, shares_device=shares_device)
+            findings = fit.on_gpus(sized, self.gpus, memory) if on_gpu else fit.on_cpu(sized, memory)
+            return list(findings), Sized(sized, on_gpu)
+
+        for spec in specs:
+            checks = [check for check in spec.rollout.checks if not (check.messages and is_template_unread)]
+            try:
+                if dry_run:
+                    dry_run.try_checks(spec, checks)
+            except ModelError as error:
+                yield [of_error(error)], None
+                continue
+            adapters = [self._check_adapter(adapter, spec, prepared) for adapter in spec.adapters] if prepared else []
+            fits, sized = size(sum(num_bytes for _, num_bytes in adapters))
+            about = [Finding("model", _describe(spec.only_model.source, preview)), *notes]
+            yield [*about, *self._caveats(spec, prepared, on_gpu), *fits, *(each for each, _ in adapters)], sized
+
+    def _caveats(self, spec: ModelServerSpec, prepared: Prepared | None, on_gpu: bool) -> Iterator[Finding]:
         yield from self._relative_paths(spec)
-        if preview.prepared is None:
+        if prepared is None:
             yield unchecked("Its weights are pickles, which have no header. Only its config has been read.")
-        elif ignored := preview.prepared.ignored_defaults(spec.server):
+        elif ignored := prepared.ignored_defaults(spec.server):
             yield Finding("warning", ignored)
         if self.gpus and not on_gpu and spec.engine.device == "auto":
             yield Finding("warning", f"--gpu does not apply, since spec.resources asks for no {GPU}.")
-        memory = memory_limit(spec) or self.memory_limit
-        prepared = preview.prepared
-        adapters = [self._check_adapter(adapter, spec, prepared) for adapter in spec.adapters] if prepared else []
-        preview = replace(preview, adapter_bytes=sum(num_bytes for _, num_bytes in adapters))
-        yield from fit.on_gpus(preview, self.gpus, memory) if on_gpu else fit.on_cpu(preview, memory)
-        yield from (finding for finding, _ in adapters)
 
     def _check_adapter(
         self, adapter: AdapterSettings, spec: ModelServerSpec, prepared: Prepared
@@ -135,6 +166,20 @@ class ModelChecker:
         if variable and variable not in os.environ and any(each.get("name") == variable for each in spec.pod.env):
             raise _OnlyInPodError(f"The pods have their own {variable} for {source}. Set that variable here too.")
         return source
+
+
+def _loading_key(spec: ModelServerSpec) -> str:
+    """Equal for entries that differ only in their names, adapters and checks."""
+    model = spec.only_model.model_dump_json(exclude_unset=True, exclude={"aliases"})
+    return model + spec.engine.model_dump_json(exclude_unset=True)
+
+
+def _why_unread(error: _OnlyInPodError | ModelError, spec: ModelServerSpec) -> Finding:
+    if isinstance(error, _OnlyInPodError):
+        return unchecked(f"Whether the model is supported and fits is not known. {error}")
+    if spec.only_model.trust_remote_code and isinstance(error, UntrustedCodeError):
+        return unchecked("The model needs its own Python code, which is run here only with --trust-remote-code.")
+    return of_error(error)
 
 
 def _is_for_cluster(spec: ModelServerSpec) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import sys
 import tempfile
 from collections import Counter
@@ -46,6 +47,10 @@ def _check(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Finding]]]
 
 
 def _show(title: str, findings: list[Finding]) -> Outcome:
-    lines = [title, *(f"  {finding.label:<12}{finding.text}" for finding in findings)]
+    lines = [title]
+    for entry, group in itertools.groupby(findings, key=lambda finding: finding.entry):
+        indent = "    " if entry else "  "
+        lines += [f"  {entry}:"] if entry else []
+        lines += [f"{indent}{finding.label:<12}{finding.text}" for finding in group]
     print("\n".join(map(escaped, lines)), end="\n\n", flush=True)
     return worst(finding.outcome for finding in findings)
