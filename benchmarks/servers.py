@@ -1,5 +1,6 @@
 """Starts the servers that are measured, on free loopback ports."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import httpx
 import psutil
+
+from hotseat_spec import API_VERSION, KIND
 
 NAME = "measured"
 
@@ -30,8 +33,18 @@ class Running:
         return [parent, *parent.children(recursive=True)]
 
 
-def hotseat(model: Path, *flags: str, python: str | Path = sys.executable) -> AbstractContextManager[Running]:
+def hotseat(model: Path | str, *flags: str, python: str | Path = sys.executable) -> AbstractContextManager[Running]:
     return _run([python, "-m", "hotseat_server", "serve", model, "--served-model-name", NAME, *flags], "/ready")
+
+
+@contextmanager
+def hotseat_with(spec: dict[str, object]) -> Iterator[Running]:
+    """A server for a ModelServer's spec, such as one with a list of models."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": NAME}, "spec": spec}, file)
+        file.flush()
+        with _run([sys.executable, "-m", "hotseat_server", "serve", "-f", file.name], "/ready") as running:
+            yield running
 
 
 def llama(program: Path, model: Path, threads: int) -> AbstractContextManager[Running]:
