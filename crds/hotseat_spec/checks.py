@@ -53,7 +53,7 @@ class Check(Settings):
     messages: tuple[CheckMessage, ...] = Field((), min_length=1)
     """A conversation to answer greedily through the chat route, each message as {role, content}."""
     prompt: str | None = Field(None, min_length=1)
-    """In place of messages: text to complete greedily, with no chat template, or else to embed."""
+    """In place of messages: text to complete greedily, with no chat template, to embed, or a reranker's query."""
     expect: str | None = None
     """A regular expression that must be found in the answer's content, or in the completion."""
     tools: tuple[CheckTool, ...] = Field((), min_length=1)
@@ -66,9 +66,9 @@ class Check(Settings):
     adapter: str | None = Field(None, min_length=1)
     """The name of an adapter to answer with."""
     near: str | None = Field(None, min_length=1)
-    """For an embedding model, in place of expect: a text that the prompt must be closer to than it is to `far`."""
+    """For an embedding model or a reranker, in place of expect: a text that must suit the prompt better than `far`."""
     far: str | None = Field(None, min_length=1)
-    """The text that the prompt must be further from, by cosine similarity."""
+    """The text that must have the lower cosine similarity to the prompt, or a reranker's lower score."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
@@ -79,9 +79,9 @@ class Check(Settings):
             if self.tools or self.expect_call:
                 raise ValueError("tools and expectCall need messages in place of the prompt")
             if given not in ([True, False, False], [False, True, True]):
-                raise ValueError("needs either expect or, for an embedding model, both near and far")
+                raise ValueError("needs either expect or, for an embedding model or a reranker, both near and far")
         elif self.near or self.far:
-            raise ValueError("near and far are for an embedding model, and need a prompt in place of the messages")
+            raise ValueError("near and far are for an embedding model or a reranker, and need a prompt, not messages")
         elif self.expect is None and self.expect_call is None:
             raise ValueError("messages need expect or expectCall")
         elif self.expect_call and self.expect_call.name not in [tool.function.name for tool in self.tools]:

@@ -17,7 +17,7 @@ from hotseat_engine.api.errors import ModelError, RequestError
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import Delta, FinishReason, Request, Sample, Stats
 from hotseat_engine.decoding.engine import Engine
-from hotseat_engine.embedding import vectors
+from hotseat_engine.embedding import pairs, vectors
 from hotseat_engine.embedding.embedder import Embedder
 from hotseat_engine.loading.chat_template import check_syntax
 from hotseat_engine.loading.formats.tensor_files import without_mapping
@@ -29,6 +29,7 @@ from hotseat_spec.manifest import parse_spec
 from hotseat_spec.settings import ModelSettings
 
 Prompt = str | Sequence[int]
+_KINDS = {"generate": "This model generates text", "embed": "This is an embedding model", "score": "This is a reranker"}
 
 
 @dataclass(frozen=True)
@@ -123,19 +124,31 @@ class LLM:
         self._unload_if_unused(self._adapters.pop(name))
 
     def embed(
-        self, inputs: Sequence[Prompt], dimensions: int | None = None, truncate: bool = False
+        self,
+        inputs: Sequence[Prompt],
+        dimensions: int | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
     ) -> NDArray[numpy.float32]:
         """A row for each text or list of token ids. `truncate` cuts the end off one that is too long."""
-        if self._prepared.config.pooling is None:
-            raise RequestError("This model generates text, and gives no embeddings. Use generate.")
+        self._check_kind("embed", "gives no embeddings")
         if isinstance(inputs, str):
             raise RequestError("embed takes a list of texts, not one string.", "inputs")
         vectors.check_dimensions(self._prepared, dimensions)
-        max_tokens, params = self._prepared.plan.max_model_len if truncate else None, SamplingParams()
-        prompts = vectors.tokenize_inputs(self._prepared, self.tokenizer, inputs, max_tokens)
-        requests = [Request(next(self._ids), prompt, params) for prompt in prompts]
-        found = {delta.request_id: delta.embedding or b"" for delta in self._run(requests)}
-        return vectors.as_matrix(self._prepared, [found[request.id] for request in requests], dimensions)
+        max_tokens = self._prepared.plan.max_model_len if truncate else None
+        prompts = vectors.tokenize_inputs(self._prepared, self.tokenizer, inputs, max_tokens, prompt_name)
+        return vectors.as_matrix(self._prepared, self._pool(prompts), dimensions)
+
+    def score(
+        self, query: str, documents: Sequence[str], instruction: str | None = None, truncate: bool = True
+    ) -> list[float]:
+        """A reranker's score for each document, from 0 to 1. `truncate` cuts a pair that is too long."""
+        self._check_kind("score", "ranks no documents")
+        if isinstance(documents, str):
+            raise RequestError("score takes a list of documents, not one string.", "documents")
+        texts, limits = [(query, document) for document in documents], pairs.PairLimits(truncate)
+        prompts = pairs.tokenize_pairs(self._prepared, self.tokenizer, texts, limits, instruction)
+        return list(map(pairs.as_score, self._pool(prompts)))
 
     def generate(
         self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -169,8 +182,18 @@ class LLM:
         return Request(next(self._ids), tokens, replace(params, adapter=adapter.key) if adapter else params)
 
     def _check_generates(self) -> None:
-        if self._prepared.config.pooling is not None:
-            raise RequestError("This is an embedding model, and generates no text. Use embed.")
+        self._check_kind("generate", "generates no text")
+
+    def _check_kind(self, method: str, lack: str) -> None:
+        config = self._prepared.config
+        own = "score" if config.reranks else "embed" if config.pooling else "generate"
+        if own != method:
+            raise RequestError(f"{_KINDS[own]}, and {lack}. Use {own}.")
+
+    def _pool(self, inputs: Sequence[vectors.Tokenized]) -> list[bytes]:
+        requests = [Request(next(self._ids), *each) for each in vectors.with_params(inputs)]
+        found = {delta.request_id: delta.embedding or b"" for delta in self._run(requests)}
+        return [found[request.id] for request in requests]
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from hotseat_engine.loading.weights import CheckpointWeights
-from hotseat_engine.spec.config import Pooling
+from hotseat_engine.spec.pooling import Pooling
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from tests.support.models import change_weights, prepared, refusal, write_pooling, write_tiny
 
@@ -42,12 +42,9 @@ def test_a_decoder_embeds_with_no_head_and_its_own_limit_and_case(folder):
 
 
 def test_what_would_give_other_vectors_is_refused(folder):
-    assert "Pooling + Dense + Normalize" in refusal(write_pooling(folder, {}, "Dense", "Normalize"))
+    assert "Pooling + Normalize + Dense" in refusal(write_pooling(folder, {}, "Normalize", "Dense"))
     assert "weightedmean pooling" in refusal(write_pooling(folder, {"pooling_mode": "weightedmean"}))
     assert "cls + max pooling" in refusal(write_pooling(folder, {"pooling_mode": ["cls", "max"]}))
-    prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
-    (write_pooling(folder, {}) / "config_sentence_transformers.json").write_text(json.dumps(prompts))
-    assert "default_prompt_name" in refusal(folder)
     (folder / "1_Pooling/config.json").unlink()
     assert "1_Pooling/config.json cannot be read" in refusal(folder)
 
@@ -55,7 +52,7 @@ def test_what_would_give_other_vectors_is_refused(folder):
 @pytest.mark.parametrize(
     ("name", "fields", "expected"),
     [
-        ("config_sentence_transformers.json", {"truncate_dim": 16}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"truncate_dim": 1.5}, "truncate_dim"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "model_type SparseEncoder"),
         ("sentence_bert_config.json", {"max_seq_length": "40"}, "max_seq_length"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),

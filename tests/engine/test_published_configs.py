@@ -17,7 +17,6 @@ CONFIGS = Path(os.environ.get("HOTSEAT_TEST_CONFIGS") or Path(__file__).parents[
 REFUSED = {
     "DeepSeek-V4-Flash": "deepseek_v4 has sparse attention with an indexer",
     "GLM-5": "glm_moe_dsa has sparse attention with an indexer",
-    "bge-reranker-v2-m3": "the head of XLMRobertaForSequenceClassification",
 }
 READ = sorted({path.parent.name for path in CONFIGS.glob("*/config.json")} - set(REFUSED))
 
@@ -41,10 +40,15 @@ def count_in_transformers(folder):
 
 
 def count_of_encoder(config):
-    model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
+    if config.architectures[0].endswith("Classification"):
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+    else:
+        model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
     # The first token type is added to the positions while loading, and RoBERTa's positions start after the padding's.
     unused_positions = 0 if config.model_type == "bert" else config.pad_token_id + 1
-    return count(model) - count(model.embeddings.token_type_embeddings) - unused_positions * config.hidden_size
+    return (
+        count(model) - count(model.base_model.embeddings.token_type_embeddings) - unused_positions * config.hidden_size
+    )
 
 
 def test_the_folder_has_the_models_that_were_counted():

@@ -1,10 +1,15 @@
-"""Embedding models for tests."""
+"""Embedding models and rerankers for tests."""
 
 from pathlib import Path
 
-from tests.support.models import write_tiny
+import tokenizers
+import transformers
+
+from tests.support.models import byte_tokenizer, write_tiny
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 
 def write_tiny_embedder(folder: Path, seed=0):
@@ -16,4 +21,26 @@ def write_tiny_embedder(folder: Path, seed=0):
         '[{"type": "sentence_transformers.models.Transformer", "path": ""},'
         ' {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]'
     )
+    return folder
+
+
+def write_pair_tokenizer(folder: Path, has_types=True):
+    """A byte for each token, with the special tokens of BERT or else those of RoBERTa."""
+    backend = byte_tokenizer()
+    backend.add_special_tokens(["<s>", "</s>"])
+    pair = "<s> $A </s> $B:1 </s>:1" if has_types else "<s> $A </s> </s> $B </s>"
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>", pair=pair, special_tokens=[("<s>", 257), ("</s>", 258)]
+    )
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<eos>", model_input_names=names, model_max_length=200
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def write_tiny_reranker(folder: Path, family="bert", **options):
+    write_tiny(folder, family, maker=transformers.AutoModelForSequenceClassification, **{"num_labels": 1} | options)
+    write_pair_tokenizer(folder, has_types=family == "bert")
     return folder

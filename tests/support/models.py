@@ -77,13 +77,15 @@ def write_tokenizer(folder, vocab_size=259):
     ).save_pretrained(folder)
 
 
-def write_tiny(folder: Path, family="llama", seed=0, shard_size="1GB", dtype=torch.float32, fused=False, **options):
+def write_tiny(
+    folder: Path, family="llama", seed=0, shard_size="1GB", dtype=torch.float32, fused=False, maker=None, **options
+):
     fields = {"vocab_size": 259, "eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": None}
     fields |= SHAPES.get(family, LLAMA) | options
     vocab_size = fields["vocab_size"]
     if family == "gemma3":
         fields = {"text_config": fields, "vision_config": VISION, "mm_tokens_per_image": 1}
-    maker = transformers.AutoModel if family in ENCODERS else transformers.AutoModelForCausalLM
+    maker = maker or (transformers.AutoModel if family in ENCODERS else transformers.AutoModelForCausalLM)
     model = maker.from_config(transformers.AutoConfig.for_model(family, **fields))
     # Far larger than a fresh model's, and with biases and norms too, so that a wrong detail shows in the logits.
     generator = torch.Generator().manual_seed(seed)

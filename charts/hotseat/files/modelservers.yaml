@@ -328,8 +328,8 @@ spec:
                             minItems: 1
                             type: array
                           prompt:
-                            description: 'In place of messages: text to complete greedily, with no chat template, or else
-                              to embed.'
+                            description: 'In place of messages: text to complete greedily, with no chat template, to embed,
+                              or a reranker''s query.'
                             minLength: 1
                             type: string
                           expect:
@@ -397,12 +397,13 @@ spec:
                             minLength: 1
                             type: string
                           near:
-                            description: 'For an embedding model, in place of expect: a text that the prompt must be closer
-                              to than it is to `far`.'
+                            description: 'For an embedding model or a reranker, in place of expect: a text that must suit
+                              the prompt better than `far`.'
                             minLength: 1
                             type: string
                           far:
-                            description: The text that the prompt must be further from, by cosine similarity.
+                            description: The text that must have the lower cosine similarity to the prompt, or a reranker's
+                              lower score.
                             minLength: 1
                             type: string
                         type: object
@@ -598,8 +599,8 @@ spec:
                           minItems: 1
                           type: array
                         prompt:
-                          description: 'In place of messages: text to complete greedily, with no chat template, or else
-                            to embed.'
+                          description: 'In place of messages: text to complete greedily, with no chat template, to embed,
+                            or a reranker''s query.'
                           minLength: 1
                           type: string
                         expect:
@@ -667,12 +668,13 @@ spec:
                           minLength: 1
                           type: string
                         near:
-                          description: 'For an embedding model, in place of expect: a text that the prompt must be closer
-                            to than it is to `far`.'
+                          description: 'For an embedding model or a reranker, in place of expect: a text that must suit
+                            the prompt better than `far`.'
                           minLength: 1
                           type: string
                         far:
-                          description: The text that the prompt must be further from, by cosine similarity.
+                          description: The text that must have the lower cosine similarity to the prompt, or a reranker's
+                            lower score.
                           minLength: 1
                           type: string
                       type: object

@@ -30,6 +30,7 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "seed": (-_MAX_INT64 - 1, 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
+    "text_start": (0, _MAX_INT64),
     "priority": (-_MAX_INT64, _MAX_INT64),
     "dry_multiplier": (0.0, _LARGE),
     "dry_base": (0.0, 1000.0),
@@ -103,6 +104,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Only requests with the same salt share blocks in the prefix cache."""
     adapter: str | None = None
     """The key of a loaded LoRA adapter or soft prompt."""
+    text_start: int = 0
+    """Only for a model that pools: where a reranker's second token type starts, or a text starts after its prompt."""
 
     grammar: str | None = None
     """What the output must match, from `hotseat_engine.grammars`."""

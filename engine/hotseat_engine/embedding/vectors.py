@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 from numpy.typing import NDArray
@@ -18,12 +19,29 @@ _SAMPLE_BYTES = 4096
 _PROBE = "A Quick café, 12 naïve foxes; 你好, мир!"
 
 
+class Tokenized(NamedTuple):
+    tokens: list[int]
+    text_start: int
+    """As in SamplingParams."""
+
+
+def with_params(inputs: Sequence[Tokenized], priority: int = 0) -> list[tuple[list[int], SamplingParams]]:
+    starts = {each.text_start for each in inputs}
+    params = {start: SamplingParams(priority=priority, text_start=start) for start in starts}
+    return [(each.tokens, params[each.text_start]) for each in inputs]
+
+
 def tokenize_inputs(
-    prepared: Prepared, tokenizer: Tokenizer, inputs: Sequence[str | Sequence[int]], max_tokens: int | None = None
-) -> list[list[int]]:
+    prepared: Prepared,
+    tokenizer: Tokenizer,
+    inputs: Sequence[str | Sequence[int]],
+    max_tokens: int | None = None,
+    prompt_name: str | None = None,
+) -> list[Tokenized]:
     """Each input's tokens, checked. With `max_tokens`, a longer input keeps its start, as in sentence-transformers."""
     context, params = prepared.plan.max_model_len, SamplingParams()
-    texts = [_start_of(text, tokenizer, context) for text in inputs if isinstance(text, str)]
+    prompt, text_start = _prompt(prepared, tokenizer, prompt_name)
+    texts = [prompt + start_of(text, tokenizer, context) for text in inputs if isinstance(text, str)]
     encodings = iter(tokenizer.backend.encode_batch_fast(texts))
     closing, prompts = _closing_tokens(tokenizer), []
     for index, given in enumerate(inputs):
@@ -36,20 +54,20 @@ def tokenize_inputs(
             prepared.check(tokens, params)
         except RequestError as error:
             raise RequestError(f"Input {index} cannot be embedded. {error}", "input", error.code) from None
-        prompts.append(tokens)
+        prompts.append(Tokenized(tokens, text_start if isinstance(given, str) else 0))
     return prompts
 
 
 def check_dimensions(prepared: Prepared, dimensions: int | None) -> None:
-    if dimensions is not None and not 1 <= dimensions <= (size := prepared.config.hidden_size):
+    if dimensions is not None and not 1 <= dimensions <= (size := prepared.config.vector_size):
         raise RequestError(f"dimensions must be from 1 to this model's {size}, not {dimensions}.", "dimensions")
 
 
 def as_matrix(prepared: Prepared, embeddings: Sequence[bytes], dimensions: int | None = None) -> NDArray[numpy.float32]:
     """A row for each embedding. A vector that is cut to `dimensions` is normalised again, if the model normalises."""
     config = prepared.config
-    matrix = numpy.frombuffer(bytearray().join(embeddings), "<f4").reshape(len(embeddings), config.hidden_size)
-    if dimensions in (None, config.hidden_size):
+    matrix = numpy.frombuffer(bytearray().join(embeddings), "<f4").reshape(len(embeddings), config.vector_size)
+    if dimensions in (None, config.vector_size):
         return matrix
     matrix = matrix[:, :dimensions].copy()
     if config.pooling is not None and config.pooling.normalize:
@@ -62,10 +80,14 @@ def vector_space(prepared: Prepared) -> str | None:
 
     Training changes nearly every byte of a matrix, so it is enough to hash samples of the weights.
     """
-    if (pooling := prepared.config.pooling) is None:
+    if (pooling := prepared.config.pooling) is None or pooling.reranks:
         return None
     tokens = Tokenizer(prepared.tokenizer, prepared.plan.max_model_len).encode_all(_PROBE)
     digest = hashlib.sha256(f"{pooling.mode} {pooling.normalize} {tokens}".encode())
+    # A model with none of these keeps the id that it had before they were supported.
+    if pooling.dense or pooling.default_prompt or pooling.dimensions:
+        activations = [dense.activation for dense in pooling.dense]
+        digest.update(f"{activations} {pooling.default_prompt} {pooling.pools_prompt} {pooling.dimensions}".encode())
     for path in sorted(prepared.weight_files):
         size = Path(path).stat().st_size
         with Path(path).open("rb", buffering=0) as file:
@@ -75,7 +97,7 @@ def vector_space(prepared: Prepared) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _start_of(text: str, tokenizer: Tokenizer, context: int) -> str:
+def start_of(text: str, tokenizer: Tokenizer, context: int) -> str:
     """Tokenizing takes hundreds of bytes for each character, so a huge text is cut to well over a context first."""
     size = 16 * context
     while size < len(text):
@@ -83,6 +105,19 @@ def _start_of(text: str, tokenizer: Tokenizer, context: int) -> str:
             return text[:size]
         size *= 2
     return text
+
+
+def _prompt(prepared: Prepared, tokenizer: Tokenizer, name: str | None) -> tuple[str, int]:
+    """The text that goes before each input, and how many of an input's first tokens are not pooled."""
+    pooling = prepared.config.pooling
+    assert pooling is not None
+    if name is not None and name not in pooling.prompts:
+        known = ", ".join(pooling.prompts) or "none"
+        raise RequestError(f"This model has no prompt named {name[:80]!r}. It has {known}.", "prompt_name")
+    prompt = pooling.default_prompt if name is None else pooling.prompts[name]
+    if pooling.pools_prompt or not prompt:
+        return prompt, 0
+    return prompt, len(tokenizer.encode_all(prompt)) - len(_closing_tokens(tokenizer))
 
 
 def _closing_tokens(tokenizer: Tokenizer) -> list[int]:

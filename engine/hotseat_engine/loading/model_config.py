@@ -13,12 +13,15 @@ from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
 from hotseat_engine.loading.formats.huggingface import SAFETENSORS
 from hotseat_engine.loading.formats.quantization import read_quantization
-from hotseat_engine.loading.pooling import MODULES_FILE, with_pooling
+from hotseat_engine.loading.modules import MODULES_FILE
+from hotseat_engine.loading.pooling import with_pooling
 from hotseat_engine.models.families import FAMILIES
+from hotseat_engine.models.families.classifiers import is_classifier, with_classifier
 from hotseat_engine.spec.config import ModelConfig, unsupported
 
 _SAME_ARCHITECTURE: Mapping[str, str] = {"kimi_k2": "deepseek_v3"}
 """Types that `transformers` lacks, each with the type whose architecture it has."""
+_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 _UNSUPPORTED_PARTS: Mapping[str, str] = {
     "index_topk": "sparse attention with an indexer",
     "hc_mult": "several residual streams",
@@ -42,9 +45,9 @@ def read_config(path: Path, trust_remote_code: bool = False) -> ModelConfig:
 
 
 def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool) -> ModelConfig:
-    for architecture in fields.get("architectures") or ():
-        if str(architecture).endswith(("Classification", "QuestionAnswering", "RewardModel")):
-            raise unsupported(f"the head of {architecture}")
+    heads = [name for name in map(str, fields.get("architectures") or ()) if name.endswith(_HEADS)]
+    if unknown := [name for name in heads if not is_classifier(name, fields.get("model_type"))]:
+        raise unsupported(f"the head of {unknown[0]}")
     if not isinstance(kind := fields.get("model_type"), str):
         raise ModelError("BadConfig", f"{checkpoint.config_file} has no model_type.")
     if (weights := fields.get("transformers_weights")) not in (None, *SAFETENSORS):
@@ -61,7 +64,9 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
         from hotseat_engine.models.transformers_backend.probe import probe_config  # it takes seconds to import
 
         return probe_config(checkpoint.path, fields, quantization, trust_remote_code)
-    config = with_pooling(FAMILIES[kind](transformers_config(fields)), checkpoint)
+    loaded = transformers_config(fields)
+    config = FAMILIES[kind](loaded)
+    config = with_pooling(with_classifier(config, loaded) if heads else config, checkpoint)
     if not config.is_valid():
         problem = "has numbers of layers, heads or experts that no model can have"
         raise ModelError("BadConfig", f"{checkpoint.config_file} {problem}.")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading import pooling
+from hotseat_engine.loading import modules
 from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.formats.huggingface import PICKLES, SAFETENSORS
 from hotseat_engine.loading.sources.disk import explaining_disk_errors
@@ -31,7 +31,9 @@ class ModelFiles:
         self._add(self._weights)
         with suppress(ModelError):
             self._weights += open_checkpoint(folder).weight_files(model.allow_pickle)
-        self._add([*self._weights, *pooling.module_files(folder)])
+            for inner in modules.weight_folders(folder):
+                self._weights += open_checkpoint(folder / inner).weight_files(model.allow_pickle)
+        self._add([*self._weights, *modules.module_files(folder)])
 
     def read_by_engine(self, is_native: bool) -> list[str]:
         """The files that each load reads again. What the others hold travels with the prepared model."""

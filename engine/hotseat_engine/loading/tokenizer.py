@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
@@ -19,11 +20,22 @@ from hotseat_engine.api.errors import ModelError, UntrustedCodeError, one_line
 from hotseat_engine.loading import tiktoken_files, tokenizer_options
 from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
-from hotseat_engine.spec.config import Pooling
-from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES, TokenizerData
+from hotseat_engine.spec.pooling import Pooling
+from hotseat_engine.tokenization.pair_template import PairTemplate, read_pair_template
+from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES, TokenizerData, explain_template_error, render_chat
 from hotseat_spec.settings import NO_CHAT_TEMPLATE, ModelSettings
 
 logger = logging.getLogger(__name__)
+
+# The prompt that Qwen3's rerankers were trained with. Their first checkpoints have a chat model's template instead.
+_QWEN3_PAIR_TEMPLATE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
+    "{{ messages[0].content if messages[0].role == 'system' else "
+    "'Given a web search query, retrieve relevant passages that answer the query' }}\n"
+    "<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+)
 
 
 def read_tokenizer(
@@ -32,7 +44,8 @@ def read_tokenizer(
     """The tokenizer, the ids of all its tokens, and its own EOS token if it has one."""
     with _blaming(checkpoint.tokenizer_folder()):
         settings = tokenizer_options.read_settings(checkpoint)
-        templates = {} if model.chat_template or pooling else _own_templates(checkpoint, settings)
+        has_template = pooling is None or pooling.has_pair_template
+        templates = {} if model.chat_template or not has_template else _own_templates(checkpoint, settings)
         backend, special = _read_pipeline(checkpoint, settings, model.trust_remote_code)
         tokenizer_options.add_tokens(backend, settings, special, templates.values())
         if settings.get("add_eos_token") is True and not pooling:
@@ -42,13 +55,33 @@ def read_tokenizer(
         tokenizer_options.apply_options(backend, settings, special)
     if pooling and pooling.lower_case:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    if pooling:
+    if pooling and not pooling.has_pair_template:
         # A text that starts by spelling the BOS token is given no special tokens, so it would lose its closing one too.
         special.pop("bos_token", None)
     template = _read_template(model.chat_template) if model.chat_template else templates.get("default")
     eos = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
     data = TokenizerData(backend.to_str(), template, special, templates.get("tool_use"))
+    if pooling and pooling.has_pair_template:
+        data = TokenizerData(data.definition, None, special, pair_template=_pair_template(data, backend, model))
     return data, frozenset(backend.get_vocab().values()), frozenset(() if eos is None else (eos,))
+
+
+def _pair_template(data: TokenizerData, backend: Tokenizer, model: ModelSettings) -> PairTemplate:
+    def read(template: str) -> PairTemplate | None:
+        given = replace(data, chat_template=template)
+        return read_pair_template(lambda pair: render_chat(given, pair, add_generation_prompt=False), backend)
+
+    fault = "does not show one message with the role query and one with the role document"
+    try:
+        if data.chat_template and (found := read(data.chat_template)):
+            return found
+    except Exception as error:  # A template is a program, and can raise anything.
+        fault = f"fails on a query and a document ({explain_template_error(error)})"
+    is_qwen3 = all(backend.token_to_id(token) is not None for token in ("<|im_start|>", "<think>"))
+    if is_qwen3 and not model.chat_template and (found := read(_QWEN3_PAIR_TEMPLATE)):
+        return found
+    advice = "Set model.chatTemplate to the prompt that the model was trained with."
+    raise ModelError("BadTokenizer", f"The reranker's chat template {fault}. {advice}")
 
 
 @contextmanager

@@ -48,6 +48,10 @@ class CheckpointWeights:
         checkpoint = open_checkpoint(path)
         named = checkpoint.tensors(config.allow_pickle)
         self.files = checkpoint.weight_files(config.allow_pickle)
+        for folder in config.pooling.folders if config.pooling else ():
+            inner = open_checkpoint(path / folder)
+            named += [(f"{folder}.{name}", tensor) for name, tensor in inner.tensors(config.allow_pickle)]
+            self.files += inner.weight_files(config.allow_pickle)
         self.dtype = _main_dtype(tensor for _, tensor in named)
         self.config = config
         """With what the tensors show that config.json does not."""
@@ -86,8 +90,8 @@ class CheckpointWeights:
         if isinstance(fused, Tensor) and weight.unit_offset:
             return fused.float() + 1
         if isinstance(fused, Tensor) and weight.added_row:
-            row = move(self._tensors[weight.added_row].view()[0]).float()
-            return fused.float() + (row[columns.start : columns.stop] if columns else row)
+            added = move(self._tensors[weight.added_row].view()[: weight.token_types]).float().unsqueeze(1)
+            return (fused.float() + (added[..., columns.start : columns.stop] if columns else added)).flatten(0, 1)
         return fused
 
     def check_shards(self, shards: int) -> None:
@@ -137,7 +141,7 @@ class CheckpointWeights:
             parts.append(_Part(height, found, order))
         if weight.added_row:
             table = find_tensor(tensors, weight.added_row, None)
-            find_tensor(tensors, weight.added_row, (*table.shape[:1], *weight.shape[1:]))
+            find_tensor(tensors, weight.added_row, (max((weight.token_types, *table.shape[:1])), *weight.shape[1:]))
         return parts
 
     def _schemes(self, weight: WeightSpec) -> tuple[Scheme, ...]:

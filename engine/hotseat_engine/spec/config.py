@@ -12,20 +12,12 @@ from hotseat_engine.spec.gemma4 import Gemma4LayerSpec, LayerInputsSpec
 from hotseat_engine.spec.latent import LatentAttentionSpec
 from hotseat_engine.spec.layers import LayerSpec, MixerSpec
 from hotseat_engine.spec.norm import NormSpec
+from hotseat_engine.spec.pooling import Pooling
 from hotseat_engine.spec.quantization import Quantization
 from hotseat_engine.spec.state import LayerState
 from hotseat_engine.spec.weights import EMBEDDING, FINAL_NORM, HEAD, Segment, WeightSpec, linear
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-
-
-class Pooling(Struct, frozen=True, kw_only=True):
-    """How an embedding model makes one vector of its tokens' states."""
-
-    mode: Literal["mean", "first", "last", "max"]
-    normalize: bool
-    lower_case: bool = False
-    """Texts are put in lower case. The prepared tokenizer does that."""
 
 
 class TransformersCode(Struct, frozen=True, kw_only=True):
@@ -56,10 +48,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     layer_inputs: LayerInputsSpec | None = None
     post_norm: bool = False
     """As in BERT, a norm's output also replaces the residual stream."""
+    is_encoder: bool = False
+    """The family generates no text, whatever files come with it."""
     logit_divisor: float = 1.0
     logit_soft_cap: float = 0.0
     pooling: Pooling | None = None
-    """Set for an embedding model, which has no head."""
+    """Set for an embedding model or a reranker, neither of which has the head."""
     quantization: Quantization | None = None
     transformers: TransformersCode | None = None
     """Set for a model of no native family. Its layers then give only sizes, for the memory plan and the cache."""
@@ -71,6 +65,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def native(self) -> bool:
         return self.transformers is None
+
+    @property
+    def reranks(self) -> bool:
+        return self.pooling is not None and self.pooling.reranks
+
+    @property
+    def vector_size(self) -> int:
+        """How many numbers an embedding model gives for a text."""
+        assert self.pooling is not None
+        return self.pooling.dimensions or (self.pooling.dense[-1].outputs if self.pooling.dense else self.hidden_size)
 
     @property
     def mixers(self) -> list[MixerSpec]:
@@ -102,8 +106,15 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """A tied head is not loaded, but it takes LoRA like any other."""
         return self._vocabulary_matrix(HEAD, self.head_module)
 
+    def answer_weights(self) -> list[WeightSpec]:
+        """The head's rows for a reranker's answer tokens."""
+        names = (self.embedding() if self.tied_head else self.head()).names
+        row = WeightSpec(key="", shape=(1, self.hidden_size), names=names, has_spare_rows=True)
+        tokens = self.pooling.answer_tokens if self.pooling else ()
+        return [replace(row, key=f"answer.{token}", skipped_rows=token) for token in tokens]
+
     def weights(self) -> dict[str, WeightSpec]:
-        """Every weight that the decoder loads, by its key. The transformers back end loads its own."""
+        """Every weight that the engine loads, by its key. The transformers back end loads its own."""
         if not self.native:
             return {}
         weights = [self.embedding()]
@@ -118,6 +129,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         for index, layer in enumerate(self.layers):
             weights += [weight.in_layer(index) for weight in layer.weights(self.hidden_size)]
         weights.append(self.final_norm.weight(FINAL_NORM, self.hidden_size))
+        if self.pooling is not None:
+            weights += [weight for layer in self.pooling.dense_weights() for weight in layer] + self.answer_weights()
         return {weight.key: weight for weight in weights}
 
     def lora_targets(self) -> dict[str, WeightSpec]:

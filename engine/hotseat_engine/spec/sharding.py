@@ -82,7 +82,7 @@ class Shard:
         """Raises ModelError unless the model can be sharded like this."""
         config = self.config
         if self.tensor_size * self.stages > 1 and config.pooling is not None:
-            problem = "An embedding model runs on one device. Give it more replicas instead."
+            problem = "An embedding model or a reranker runs on one device. Give it more replicas instead."
             raise ModelError("UnsupportedModel", problem)
         if self.stages > len(config.layers):
             problem = f"pipelineParallelSize is {self.stages}, but the model has only {len(config.layers)} layers."

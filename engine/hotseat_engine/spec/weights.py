@@ -73,6 +73,8 @@ class WeightSpec(Struct, frozen=True, kw_only=True):
     """The checkpoint stores the weight's distance from 1."""
     added_row: str | None = None
     """The name of a table whose first row is added to every row."""
+    token_types: int = 1
+    """The matrix is loaded this many times, one below the other, each with the next row of that table."""
     skipped_rows: int = 0
     """The stored tensor starts with this many rows that are not used."""
     has_spare_rows: bool = False

@@ -18,6 +18,7 @@ import tokenizers
 from msgspec import Struct
 
 from hotseat_engine.api.errors import ChatTemplateError, RequestError, one_line
+from hotseat_engine.tokenization.pair_template import PairTemplate
 
 VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
@@ -36,6 +37,8 @@ class TokenizerData(Struct, frozen=True):
     """Some models have another template for chats with tools."""
     template_fault: str | None = None
     """Why the chat template makes no usable prompt of any sample conversation. Only a server tries it."""
+    pair_template: PairTemplate | None = None
+    """Set for a decoder that reranks."""
 
     def template_for(self, has_tools: bool) -> str | None:
         return (self.tool_template if has_tools else None) or self.chat_template
@@ -52,6 +55,8 @@ class Tokenizer:
             # Each thread has its own cache of a tokenizer's words, of some megabytes, and keeps it after the tokenizer
             # is gone. A server would grow by that with every switch.
             self.backend.model._resize_cache(0)
+        # A document must not be able to end the turn and give the verdict on itself.
+        self.backend.encode_special_tokens = data.pair_template is not None
         self.vocab_size: int = self.backend.get_vocab_size()
         self.special_ids = frozenset(
             at for at, token in self.backend.get_added_tokens_decoder().items() if token.special

@@ -2,5 +2,6 @@
 
 from hotseat_server.apis.kobold.dialect import KOBOLD
 from hotseat_server.apis.openai.dialect import OPENAI
+from hotseat_server.apis.rerank.dialect import RERANK
 
-DIALECTS = (OPENAI, KOBOLD)
+DIALECTS = (OPENAI, KOBOLD, RERANK)

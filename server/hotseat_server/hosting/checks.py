@@ -13,7 +13,7 @@ import numpy
 
 from hotseat_engine.api.errors import ModelError, RequestError
 from hotseat_engine.api.params import SamplingParams
-from hotseat_engine.embedding import vectors
+from hotseat_engine.embedding import pairs, vectors
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.hosting.capabilities import why_no_chat
@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # This keeps a model's trials and checks well within what its routes admit at once.
 _MAX_CONCURRENT = 64
+_NOT_A_NUMBER = "The model failed a check: its output is not a number."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,14 +57,15 @@ def checks_of(assignment: Assignment) -> tuple[Check, ...]:
 
 def check_kinds(prepared: Prepared, checks: Sequence[Check]) -> None:
     """Raises ModelError for a check that is meant for another kind of model. That needs no engine."""
-    embeds = prepared.config.pooling is not None
+    pooling = prepared.config.pooling
     for check in checks:
         if check.messages and (why := why_no_chat(prepared)):
             raise ModelError(
                 "CheckFailed", f"The check of {_name(check)} has messages, but this model has no chat. {why}"
             )
-        if embeds != (check.near is not None):
-            fault = "embeds, so it needs near and far" if embeds else "generates text, so it needs expect"
+        if (pooling is None) != (check.near is None):
+            job = "reranks" if pooling and pooling.reranks else "embeds"
+            fault = f"{job}, so it needs near and far" if pooling else "generates text, so it needs expect"
             raise ModelError("CheckFailed", f"The check of {_name(check)} cannot be run: this model {fault}.")
 
 
@@ -91,7 +93,9 @@ class Checker:
         check_kinds(prepared, checks)
         with _as_model_errors():
             if plain := [check for check in checks if not check.messages]:
-                faults += await (_check_vectors if prepared.config.pooling else _check_completions)(model, plain)
+                pooling = prepared.config.pooling
+                run = _check_completions if pooling is None else _check_scores if pooling.reranks else _check_vectors
+                faults += await run(model, plain)
             faults += await _gather([partial(self._check_chat, model, check) for check in checks if check.messages])
         return list(filter(None, faults))
 
@@ -168,11 +172,9 @@ async def _check_completions(model: LoadedModel, checks: Sequence[Check]) -> lis
 async def _check_vectors(model: LoadedModel, checks: Sequence[Check]) -> list[str]:
     prepared = model.engine.prepared
     texts = [text or "" for check in checks for text in (check.prompt, check.near, check.far)]
-    prompts = [(tokens, SamplingParams()) for tokens in vectors.tokenize_inputs(prepared, model.tokenizer, texts)]
-    found = {index: delta.embedding async for index, delta in model.engine.generate(prompts)}
-    if not all(found.values()):
-        return ["The model failed a check: its output is not a number."]
-    matrix = vectors.as_matrix(prepared, [found[index] or b"" for index in range(len(texts))])
+    if not all(found := await _pool(model, vectors.tokenize_inputs(prepared, model.tokenizer, texts))):
+        return [_NOT_A_NUMBER]
+    matrix = vectors.as_matrix(prepared, found)
     matrix /= numpy.maximum(numpy.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
     return [
         f"The model failed a check: {_name(check)} has a cosine of {prompt @ near:.3f} to {_quote(check.near)}, which "
@@ -180,6 +182,26 @@ async def _check_vectors(model: LoadedModel, checks: Sequence[Check]) -> list[st
         for check, (prompt, near, far) in zip(checks, matrix.reshape(len(checks), 3, -1), strict=True)
         if not prompt @ near > prompt @ far
     ]
+
+
+async def _check_scores(model: LoadedModel, checks: Sequence[Check]) -> list[str]:
+    texts = [(check.prompt or "", text or "") for check in checks for text in (check.near, check.far)]
+    prompts = pairs.tokenize_pairs(model.engine.prepared, model.tokenizer, texts, pairs.PairLimits(truncate=False))
+    if not all(found := await _pool(model, prompts)):
+        return [_NOT_A_NUMBER]
+    scores = list(map(pairs.as_score, found))
+    return [
+        f"The model failed a check: for {_name(check)} it gives {_quote(check.near)} a score of {near:.3g}, which is "
+        f"no more than the {far:.3g} of {_quote(check.far)}."
+        for check, near, far in zip(checks, scores[::2], scores[1::2], strict=True)
+        if not near > far
+    ]
+
+
+async def _pool(model: LoadedModel, prompts: Sequence[vectors.Tokenized]) -> list[bytes]:
+    """An output that is not a number is empty."""
+    found = {index: delta.embedding async for index, delta in model.engine.generate(vectors.with_params(prompts))}
+    return [found[index] or b"" for index in range(len(prompts))]
 
 
 def _who(check: Check) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading import pooling
+from hotseat_engine.loading import modules, pooling
 from hotseat_engine.loading.formats import quantization
 from hotseat_engine.loading.formats.huggingface import (
     PICKLES,
@@ -25,6 +25,7 @@ from hotseat_engine.tokenization.tokenizer import VOCABULARY_FILES
 
 _TOKENIZER_SETTINGS = ("config.json", *TOKENIZER_SETTINGS)
 _MODEL_SETTINGS = ("generation_config.json", SAFETENSORS[1], *pooling.SETTINGS_FILES, *quantization.SETTINGS_FILES)
+_MODULE_SETTINGS = re.compile(rf"\d+_({'|'.join(modules.MODULE_KINDS)})/config\.json")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class FileFilter:
         """Metadata is fetched first, so that it can be checked before the payload, which is usually the weights."""
         if name in _TOKENIZER_SETTINGS or (self.code and re.fullmatch(r"\w+\.py", name)):
             return True
-        is_setting = name in _MODEL_SETTINGS or re.fullmatch(r"\d+_(Pooling|Normalize)/config\.json", name) is not None
+        is_setting = name in _MODEL_SETTINGS or _MODULE_SETTINGS.fullmatch(name) is not None
         return self.weights and (is_setting or name in VOCABULARY_FILES or (self.pickles and name == PICKLES[1]))
 
     def small_files(self, folder: Path) -> list[Path]:
@@ -70,7 +71,8 @@ class FileFilter:
         if not self.weights:
             return any((folder / name).exists() for name in VOCABULARY_FILES)
         try:
-            return all(file.exists() for file in HuggingFaceFolder(folder).weight_files(self.pickles))
+            folders = (HuggingFaceFolder(folder / inner) for inner in ("", *modules.weight_folders(folder)))
+            return all(file.exists() for each in folders for file in each.weight_files(self.pickles))
         except ModelError:
             return False
 
@@ -113,6 +115,10 @@ def download(remote: RemoteFiles, destination: Destination, job: FetchJob) -> No
     job.check(folder)
     if job.wanted.weights:
         rest = weight_file_names(remote.source, remote.files, folder, job.wanted.pickles)
+        for inner in modules.weight_folders(folder):
+            present = {name.removeprefix(f"{inner}/") for name in remote.files if name.startswith(f"{inner}/")}
+            names = weight_file_names(f"{remote.source}/{inner}", present, folder / inner, job.wanted.pickles)
+            rest += [f"{inner}/{name}" for name in names]
     else:
         rest = list(filter(job.wanted.may_be_payload, remote.files))
     if absent := [name for name in rest if name not in remote.files]:

@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from tqdm import tqdm
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_engine.loading.pooling import MODULES_FILE
+from hotseat_engine.loading.modules import MODULES_FILE
 from hotseat_engine.loading.sources.cache import require_disk
 from hotseat_engine.loading.sources.disk import cache_name, explaining_disk_errors
 from hotseat_engine.loading.sources.download import Destination, FetchJob, RemoteFiles, download

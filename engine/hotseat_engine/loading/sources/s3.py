@@ -18,6 +18,7 @@ import boto3
 from botocore.config import Config
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_engine.loading.modules import MODULE_KINDS
 from hotseat_engine.loading.sources.disk import cache_name, explaining_disk_errors
 from hotseat_engine.loading.sources.download import Destination, FetchJob, FileFilter, RemoteFiles, download
 from hotseat_engine.loading.sources.outline import write_outline
@@ -29,10 +30,10 @@ from hotseat_engine.loading.sources.transfer import Advance, Transfer
 logger = logging.getLogger(__name__)
 
 _FILES = "files"
-_INNER_FOLDERS = ("_Pooling/", "_Normalize/", "additional_chat_templates/")
+_INNER_FOLDERS = (*(f"_{kind}/" for kind in MODULE_KINDS), "additional_chat_templates/")
 # An earlier release did not read these files, and left them out of the fingerprints that revisions are pinned to.
 _LATER_FILES = re.compile(
-    r"chat_template\.json|tekken\.json|tiktoken\.model|(additional_chat_templates|\d+_Normalize)/.*"
+    r"chat_template\.json|tekken\.json|tiktoken\.model|(additional_chat_templates|\d+_(Normalize|Dense|LogitScore))/.*"
 )
 # S3 limits the speed of each connection, so a file comes in pieces.
 _PIECE_BYTES = 16 << 20

@@ -57,10 +57,10 @@ def read_bert(config: Any, position_offset: int = 0) -> ModelConfig:
             shape=(max_positions, config.hidden_size),
             names=("embeddings.position_embeddings.weight",),
             skipped_rows=position_offset,
-            # Every token is of the first type.
             added_row="embeddings.token_type_embeddings.weight",
         ),
         post_norm=True,
+        is_encoder=True,
     )
 
 

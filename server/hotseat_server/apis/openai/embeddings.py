@@ -25,6 +25,8 @@ class EmbeddingRequest(Body):
     model: str | None = None
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
+    prompt_name: str | None = None
+    """One of the model's sentence-transformers prompts, to go before each text in place of its default prompt."""
     dimensions: int | None = None
     """Keep this many of each vector's first numbers."""
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -39,6 +41,7 @@ class EmbeddingRequest(Body):
         return embedding.EmbeddingInputs(
             inputs=inputs,
             model=self.model,
+            prompt_name=self.prompt_name,
             dimensions=self.dimensions,
             keep_first_tokens=tokens_to_keep(self.truncate_prompt_tokens),
             priority=self.priority,

@@ -1,0 +1,1 @@
+"""The routes for rerankers, as Cohere, Jina and vLLM have them."""
