@@ -18,6 +18,8 @@ MAX_SCORED_TOKENS = 128
 """The most prompt tokens whose logits one step computes. Each takes a row as wide as the vocabulary."""
 MAX_GPU_SHARE = 0.95
 """The most of a GPU that several engines may take together."""
+NCCL_BYTES = 512 << 20
+"""An estimate of the buffers that NCCL keeps on each GPU, also while the engine is parked."""
 
 # The memory of the HTTP process with no tokenizer, and of the standby process, whose copy of torch an engine shares.
 _SERVER_BYTES = 500 << 20
@@ -78,6 +80,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """If set, the cache's size is an estimate. After loading, the cache gets what the model leaves of this budget."""
     weight_bytes: int = 0
     """The weights of all ranks together."""
+    rank_weight_bytes: int = 0
+    """The weights and RoPE's tables of the rank that has the most."""
     min_bytes: int = 0
     """The least memory, of a GPU or else of the host, that allows a context of max_model_len."""
     tokenizer_bytes: int = 0
@@ -119,14 +123,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def max_parked_bytes(self) -> int:
         """The most that a parked copy of this engine can take, on all ranks of this host."""
-        return self.weight_bytes + self.local_ranks * (self.cache_bytes + self.adapter_bytes)
+        return self.local_ranks * (self.rank_weight_bytes + self.cache_bytes + self.adapter_bytes)
 
     def with_parked_copy(self, num_bytes: int, *, is_parked: bool) -> "Plan":
         """What the engine takes with such a copy. On a CPU the copy is a file, whose pages the kernel can reclaim."""
         if self.gpu_bytes:
-            gpu_bytes = _CUDA_CONTEXT_BYTES if is_parked else self.gpu_bytes
+            gpu_bytes = _CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.ranks > 1) if is_parked else self.gpu_bytes
             return replace(self, gpu_bytes=gpu_bytes, host_bytes=self.host_bytes + num_bytes)
-        parked_bytes = self.local_ranks * _PROCESS_BYTES + self.tokenizer_bytes
+        # The engine's process keeps a tokenizer too, of about half the size that the HTTP process's has at its peak.
+        parked_bytes = self.local_ranks * _PROCESS_BYTES + self.tokenizer_bytes * 3 // 2
         return replace(self, host_bytes=min(parked_bytes, self.host_bytes)) if is_parked else self
 
     def fits_beside(self, *others: "Plan") -> bool:
@@ -210,7 +215,8 @@ def make_plan(
     step_rows = max(step_tokens, length) if config.pooling else step_tokens
     activations = (item if on_gpu else 4) * step_rows * config.activation_size()
     logits = 0 if config.pooling else 16 * min(max_sequences + MAX_SCORED_TOKENS, step_tokens) * config.vocab_size
-    fixed = int(weights * max(shard.weight_share() for shard in shards)) + activations + logits
+    rank_weights = int(weights * max(shard.weight_share() for shard in shards))
+    fixed = rank_weights + activations + logits
     if machine.gpu_bytes is None:
         fixed += _PROCESS_BYTES
         limit, where = (machine.memory_bytes - _SERVER_BYTES) // local_ranks, "memory left beside the server"
@@ -220,7 +226,8 @@ def make_plan(
 
     cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, limit - fixed, on_gpu)
     # RoPE's tables grow with the context that the cache allows, and then leave the cache less room.
-    fixed += config.rope_table_bytes(cache.max_context(length))
+    rope_bytes = config.rope_table_bytes(cache.max_context(length))
+    fixed += rope_bytes
     cache = _plan_cache(config, shards, item, step_tokens, max_model_len, settings, limit - fixed, on_gpu)
     cache_bytes, tokenizer_bytes = cache.num_bytes, _TOKENIZER_BYTES_PER_TOKEN * config.vocab_size
 
@@ -270,6 +277,7 @@ def make_plan(
         gpu_bytes=fixed + cache_bytes if on_gpu else 0,
         gpu_budget=limit if is_measured else None,
         weight_bytes=weights,
+        rank_weight_bytes=rank_weights + rope_bytes,
         tokenizer_bytes=tokenizer_bytes,
         cache_is_automatic=not settings.kv_cache_memory_bytes and not config.pooling,
     )

@@ -3,15 +3,14 @@
 from msgspec.structs import replace
 
 from hotseat_engine.spec.cache_plan import CachePlan
-from hotseat_engine.spec.plan import Plan
+from hotseat_engine.spec.plan import NCCL_BYTES, Plan
 from hotseat_spec.settings import EngineSettings
 
 # However small the model is, its cache has room for this many sequences of this many tokens.
 _MIN_BATCH = 16
 _MIN_BATCH_TOKENS = 512
-# An engine that has a GPU to itself takes these from what its plan leaves free. Beside others, it must reserve them.
+# An engine that has a GPU to itself takes its graphs from what its plan leaves free. Beside others, it reserves them.
 _GRAPH_BYTES = 768 << 20
-_NCCL_BYTES = 512 << 20
 
 
 def for_shared_device(plan: Plan, settings: EngineSettings) -> Plan:
@@ -23,7 +22,7 @@ def for_shared_device(plan: Plan, settings: EngineSettings) -> Plan:
         return replace(plan, shares_device=True)
     limit = int(plan.machine.gpu_bytes * settings.gpu_memory_utilization)
     budget = min(plan.gpu_bytes + _GRAPH_BYTES, limit)
-    gpu_bytes = min(budget + (_NCCL_BYTES if plan.ranks > 1 else 0), limit)
+    gpu_bytes = min(budget + (NCCL_BYTES if plan.ranks > 1 else 0), limit)
     return replace(plan, shares_device=True, gpu_bytes=gpu_bytes, gpu_budget=plan.gpu_budget and budget)
 
 
