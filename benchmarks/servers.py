@@ -1,5 +1,6 @@
 """Starts the servers that are measured, on free loopback ports."""
 
+import http.client
 import json
 import socket
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ import psutil
 from hotseat_spec import API_VERSION, KIND
 
 NAME = "measured"
+# A start is timed too, so the polls are frequent and must be cheap.
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,10 @@ def hotseat_with(spec: dict[str, object]) -> Iterator[Running]:
             yield running
 
 
-def llama(program: Path, model: Path, threads: int) -> AbstractContextManager[Running]:
+def llama(program: Path, model: Path, threads: int, *flags: str) -> AbstractContextManager[Running]:
     """llama.cpp's server, with the fastest of the settings that were tried."""
-    return _run([program, "-m", model, "-t", str(threads), "-np", "16", "-c", "32768", "-fa", "on"], "/health")
+    settings = ["-t", str(threads), "-np", "16", "-c", "32768", "-fa", "on", *flags]
+    return _run([program, "-m", model, *settings], "/health")
 
 
 @contextmanager
@@ -59,18 +63,19 @@ def _run(command: list[str | Path], probe: str) -> Iterator[Running]:
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
-            while not _answers(f"http://127.0.0.1:{port}{probe}"):
+            while not _answers(port, probe):
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(f"{command[0]} ended:\n{log.read()[-2000:]}")
-                time.sleep(0.5)
+                time.sleep(_POLL_SECONDS)
             yield Running(f"http://127.0.0.1:{port}", process.pid)
         finally:
             process.terminate()
             process.wait()
 
 
-def _answers(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).is_success
+def _answers(port: int, probe: str) -> bool:
+    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+        connection.request("GET", probe)
+        return connection.getresponse().status == 200
     return False
