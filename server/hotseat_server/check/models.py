@@ -192,7 +192,7 @@ def _is_for_cluster(spec: ModelServerSpec) -> bool:
 def _describe(source: str, preview: Preview) -> str:
     config = preview.config
     how = "" if config.native else " as its transformers code"
-    kind = "embedding model, " if config.pooling else ""
+    kind = "reranker, " if config.reranks else "embedding model, " if config.pooling else ""
     count = config.num_parameters()
     parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     at = f" at {preview.commit[:12]}" if preview.commit else ""
