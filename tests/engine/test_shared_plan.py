@@ -48,6 +48,13 @@ def test_a_long_context_keeps_its_room_and_two_such_models_fit_a_gpu():
     assert not shared.fits_beside(shared, shared)
 
 
+def test_a_model_that_fills_most_of_a_gpu_leaves_room_for_a_small_one():
+    gpu = replace(GPU, gpu_bytes=32 * GIB)
+    large, small = plans(LLAMA_8B, gpu, 8192)[1], plans(SMALL, gpu)[1]
+    assert large.fits_beside(small)
+    assert large.num_blocks * BLOCK_SIZE > 4 * 8192
+
+
 def test_a_size_or_a_share_that_is_set_wins():
     for machine, settings in (CPU, {"kv_cache_memory_bytes": "4Gi"}), (GPU, {"gpu_memory_utilization": 0.3}):
         alone, shared = plans(SMALL, machine, **settings)

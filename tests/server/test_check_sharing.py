@@ -83,9 +83,9 @@ def test_on_gpus_it_counts_parked_copies_and_names_the_setting_that_takes_the_ro
     entries = {"a": {}, "b": short, "c": short}
     code, output = check(llama_70b, entries, "--gpu", "96Gi", sharing={"hostMemory": "64Gi"}, **spec)
     assert (code, "1 to 2 of the 3 models can be loaded at once" in output) == (0, True)
-    assert re.search(r"a takes 7\d% of the memory, .* Set a smaller engine.kvCacheMemoryBytes", output)
-    # The weights, and a cache as large again.
-    assert number(r"take up to ([\d.]+) GiB on the host", output) == pytest.approx(2 * 131.4, rel=0.05)
+    assert re.search(r"a takes [67]\d% of the memory, .* Set a smaller engine.kvCacheMemoryBytes", output)
+    # The weights, and a cache almost as large again.
+    assert number(r"take up to ([\d.]+) GiB on the host", output) == pytest.approx(250, rel=0.05)
     assert "sharing.hostMemory is only 64.0 GiB" in output
 
     code, output = check(llama_70b, {"a": short | {"pinned": True}, "b": short}, "--memory-limit", "64Gi", **spec)

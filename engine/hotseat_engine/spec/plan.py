@@ -157,9 +157,9 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def adapter_room(self, *others: "Plan") -> int:
         """How many bytes of adapters each rank can hold in all, beside these other engines."""
-        return max(self.with_adapters(0)._free_bytes(*others), 0) + _SPARE_BYTES
+        return max(self.with_adapters(0).free_bytes(*others), 0) + _SPARE_BYTES
 
-    def _free_bytes(self, *others: "Plan") -> int:
+    def free_bytes(self, *others: "Plan") -> int:
         """For each rank, on the device that runs the model. On a GPU, this goes past gpuMemoryUtilization."""
         if self.machine.gpu_bytes is not None:
             return self.machine.gpu_bytes - _GPU_RESERVE_BYTES - sum(plan.gpu_bytes for plan in (self, *others))
@@ -306,7 +306,7 @@ def make_room_for_adapters(plan: Plan, num_bytes: int) -> Plan:
 
 def _shrink_cache(plan: Plan) -> Plan:
     """Takes what the device lacks from an automatic cache, as far as the context allows."""
-    if not plan.cache_is_automatic or (free := plan._free_bytes()) >= 0:
+    if not plan.cache_is_automatic or (free := plan.free_bytes()) >= 0:
         return plan
     length, max_sequences = plan.max_model_len, plan.max_num_seqs
     smallest = plan.cache.for_one_sequence(length if plan.context_is_set else min(length, _USABLE_CONTEXT))

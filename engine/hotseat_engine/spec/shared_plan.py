@@ -30,4 +30,6 @@ def _modest_cache(plan: Plan) -> CachePlan:
     """As large as a rank's weights, or as the context and a small batch need. No pool is larger than it is alone."""
     alone, length, max_sequences = plan.cache, plan.max_model_len, plan.max_num_seqs
     least = alone.for_small_batch(length, min(max_sequences, _MIN_BATCH), _MIN_BATCH_TOKENS).capped_by(alone)
-    return least.grown_to(plan.weight_bytes // plan.ranks, length, max_sequences).capped_by(alone)
+    # A model whose weights fill most of the device leaves half of the rest, so that a small one fits beside it.
+    wanted = min(plan.weight_bytes // plan.ranks, (plan.cache_bytes + plan.free_bytes()) // 2)
+    return least.grown_to(wanted, length, max_sequences).capped_by(alone)

@@ -146,8 +146,8 @@ def _remedy(entry: _Entry) -> str:
         return "Lower or unset its engine.gpuMemoryUtilization."
     one = plan.cache.for_one_sequence(plan.max_model_len).num_bytes
     needs = f"Its context of {plan.max_model_len:,} tokens needs {need_text(one)}."
-    # An automatic cache is no smaller than the weights, however short the context is.
-    if one > plan.weight_bytes / plan.ranks:
+    # Otherwise the cache has its size from the weights, and a shorter context would not shrink it.
+    if one > 0.9 * plan.cache_bytes:
         return f"{needs} Set a lower maxModelLen."
     return f"{needs} Set a smaller engine.kvCacheMemoryBytes, and for less than that a lower maxModelLen too."
 
