@@ -26,9 +26,11 @@ FROM build-tools AS operator-wheel
 COPY pyproject.toml LICENSE ./
 COPY crds crds
 COPY operator operator
+COPY server/hotseat_router server/hotseat_router
 RUN pip wheel . --no-deps --no-build-isolation --wheel-dir /wheel --config-settings wheel.cmake=false \
-    --config-settings 'wheel.packages=crds/hotseat_spec;operator/hotseat_operator'
+    --config-settings 'wheel.packages=crds/hotseat_spec;operator/hotseat_operator;server/hotseat_router'
 
+# This image also has the router.
 FROM base AS operator
 COPY constraints.txt /requirements/
 COPY --from=requirements /requirements/operator.txt /requirements/
@@ -66,13 +68,13 @@ COPY pyproject.toml LICENSE ./
 COPY crds crds
 COPY kernels kernels
 COPY engine engine
-COPY server server
+COPY server/hotseat_server server/hotseat_server
 RUN touch README.md && pip wheel . --no-deps --no-build-isolation --wheel-dir /wheel \
     --config-settings 'wheel.packages=crds/hotseat_spec;kernels/hotseat_kernels;engine/hotseat_engine;server/hotseat_server'
 
 FROM server-dependencies AS server
 COPY --from=server-wheel /wheel /wheel
-RUN pip install --no-deps /wheel/*.whl && rm /opt/hotseat/bin/hotseat-operator
+RUN pip install --no-deps /wheel/*.whl && rm /opt/hotseat/bin/hotseat-operator /opt/hotseat/bin/hotseat-router
 # PyTorch looks up the user's name, and the id has neither that nor a home.
 ENV USER=hotseat HOME=/tmp NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Where GKE mounts the driver, without telling the loader.

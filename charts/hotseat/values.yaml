@@ -56,6 +56,19 @@ server:
   # Any field of spec.pod, such as imagePullSecrets, runtimeClassName, priorityClassName or tolerations.
   pod: {}
 
+# Routers run operator.image, in their ModelServer's namespace. They take the pull secrets, priority class, security
+# context and labels of its server pods, and nothing that chooses a node.
+router:
+  # These fields go on every router's pods, and mean what they mean in a Pod.
+  pod:
+    imagePullSecrets: []
+    priorityClassName: ""
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    labels: {}
+    annotations: {}
+
 # What a ModelServer's spec may ask for. An entry of any list may hold the wildcard *.
 policy:
   volumeTypes: [configMap, downwardAPI, emptyDir, image, persistentVolumeClaim, projected, secret]

@@ -1,20 +1,24 @@
 """What a cluster would refuse in a manifest that `hotseat serve -f` takes, found with no cluster."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from hotseat_spec import assignment, crd
 from hotseat_spec.manifest import did_you_mean
 from hotseat_spec.quantity import parse_quantity
 from hotseat_spec.resources import GPU, count_gpus
-from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.settings import ModelServerSpec, PodSettings
 
 PVC_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 # A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
 _MAX_SETTINGS_BYTES = 100 * 1024
 # What the operator adds to each revision of an entry of spec.models: an id, a commit, flags and JSON punctuation.
 _ENTRY_BYTES = 200
+_KEY_VARIABLES = ("HOTSEAT_API_KEYS", "APHRODITE_API_KEY", "VLLM_API_KEY")
+_ADMIN_KEY_VARIABLES = ("HOTSEAT_ADMIN_KEY", "APHRODITE_ADMIN_KEY")
+KEYS_FOLDER = "/etc/hotseat/keys"
 
 _TYPES: Mapping[str, tuple[tuple[type, ...], str]] = {
     "object": ((dict,), "a mapping"),
@@ -43,7 +47,11 @@ def refusals(manifest: Mapping[str, Any], spec: ModelServerSpec) -> list[str]:
     schema = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     errors = list(_schema_errors(manifest["metadata"], _METADATA, "metadata"))
     errors += _schema_errors(manifest["spec"], schema, "spec")
-    return errors or [*_broken_rules(manifest["metadata"]["name"], spec), *_bad_amounts(spec), *operator_refusals(spec)]
+    amounts = chain(
+        _bad_amounts(spec.resources, "spec.resources"),
+        _bad_amounts(spec.router.resources if spec.router else {}, "spec.router.resources"),
+    )
+    return errors or [*_broken_rules(manifest["metadata"]["name"], spec), *amounts, *operator_refusals(spec)]
 
 
 def _broken_rules(name: str, spec: ModelServerSpec) -> Iterator[str]:
@@ -72,6 +80,10 @@ def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
         if not re.fullmatch(PVC_NAME, pvc):
             yield f"{where}: {pvc!r} is not the name of a claim; write pvc://CLAIM/FOLDER"
     yield from _wrong_gpu_count(spec)
+    if spec.scale_to_zero and not spec.scale_to_zero.after:
+        yield "spec.scaleToZero.after must be more than 0, such as 30m; to stop all pods, set spec.replicas to 0"
+    if refusal := unchecked_keys(spec, spec.pod, "spec.pod"):
+        yield refusal
     singles = spec.by_field().values()
     size = len(spec.model_dump_json(exclude_unset=True, include={"rollout", "server", "models"}).encode())
     for single in singles:
@@ -86,6 +98,27 @@ def operator_refusals(spec: ModelServerSpec) -> Iterator[str]:
             f"{fields} and spec.rollout take {size // 1024} KiB, and a pod's assignment has room for "
             f"{_MAX_SETTINGS_BYTES // 1024}; give a long chatTemplate as the path of a mounted file"
         )
+
+
+def key_variable(env: Iterable[Mapping[str, Any]], *, has_secret: bool) -> str | None:
+    """A variable that gives a server an API key. An admin key is one only where some key is needed anyway."""
+    names = (*_KEY_VARIABLES, *(_ADMIN_KEY_VARIABLES if has_secret else ()))
+    given = (each.get("name") for each in env if each.get("value") or each.get("valueFrom"))
+    return next((name for name in given if name in names), None)
+
+
+def unchecked_keys(spec: ModelServerSpec, pod: PodSettings, where: str) -> str | None:
+    """A router sees only the keys of auth.secretName. With others it must let in all, and anyone could wake a pod."""
+    if spec.scale_to_zero is None:
+        return None
+    has_secret = spec.auth.secret_name is not None
+    if name := key_variable(pod.env, has_secret=has_secret):
+        source = f"{where}.env sets {name}"
+    elif has_secret and any(mount.get("mountPath") == KEYS_FOLDER for mount in pod.volume_mounts):
+        source = f"{where}.volumeMounts replaces {KEYS_FOLDER}"
+    else:
+        return None
+    return f"{source}, but with spec.scaleToZero the router checks the API keys; give them all by spec.auth.secretName"
 
 
 def _wrong_gpu_count(spec: ModelServerSpec) -> Iterator[str]:
@@ -137,12 +170,12 @@ def _schema_errors(value: Any, schema: Mapping[str, Any], path: str) -> Iterator
                 yield from _schema_errors(inner, inner_schema, f"{path}.{name}")
 
 
-def _bad_amounts(spec: ModelServerSpec) -> Iterator[str]:
+def _bad_amounts(resources: Mapping[str, Any], field: str) -> Iterator[str]:
     """The CRD lets these mistakes through, and the API server then refuses the Deployment."""
-    requests, limits = (spec.resources.get(side) or {} for side in ("requests", "limits"))
+    requests, limits = (resources.get(side) or {} for side in ("requests", "limits"))
     for side, amounts in (("requests", requests), ("limits", limits)):
         for name, written in amounts.items():
-            path, amount = f"spec.resources.{side}.{name}", parse_quantity(written)
+            path, amount = f"{field}.{side}.{name}", parse_quantity(written)
             if name not in ("cpu", "memory", "ephemeral-storage") and not re.search("/|^hugepages-", str(name)):
                 meant = GPU if "gpu" in str(name).lower() else None
                 yield f"{path} is not a resource{did_you_mean(meant or str(name), ('cpu', 'memory', GPU))}"

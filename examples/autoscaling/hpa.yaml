@@ -1,4 +1,4 @@
-# Scales a model that runs on the CPU by its CPU use. Needs a metrics server.
+# Scales a model that runs on the CPU by its CPU use, and to zero when idle. Needs a metrics server.
 apiVersion: hotseat.dev/v1alpha1
 kind: ModelServer
 metadata:
@@ -7,6 +7,8 @@ spec:
   # No replicas here: applying the file again would undo the autoscaler's choice.
   model:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
+  # The autoscaler chooses how many pods there are while requests come. This removes them all when none comes.
+  scaleToZero: {after: 30m}
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {cpu: 2, memory: 4Gi}

@@ -6,7 +6,8 @@ metadata:
   namespace: default
 spec:
   scaleTargetRef: {apiVersion: hotseat.dev/v1alpha1, kind: ModelServer, name: chat}
-  # Not 0: with no pod there is no queue, and so nothing to scale up by.
+  # Not 0, which turns the ModelServer off. To go to zero, set its scaleToZero, so that a request is held and wakes it.
+  # With no pod the queries return nothing, which KEDA reads as 0.
   minReplicaCount: 1
   maxReplicaCount: 4
   advanced:

@@ -36,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings in YAML, as the chart writes them")
     parser.add_argument("--server-image", help="the image for a ModelServer with no spec.image, in place of the file's")
+    parser.add_argument("--router-image", help="the image that has hotseat-router, in place of the file's")
     parser.add_argument("--health-port", type=int, help="answer GET /health and GET /metrics on this port")
     parser.add_argument(
         "--log-level", choices=["debug", "info", "warning"], default="info", help="the lowest level that is logged"
@@ -52,20 +53,21 @@ def main() -> None:
     # The level applies to the operator alone, since kopf would log a line for each event.
     logging.getLogger("hotseat_operator").setLevel(options.log_level.upper())
     try:
-        asyncio.run(_run(read_config(options.config, options.server_image), options.health_port))
+        asyncio.run(_run(read_config(options.config, options.server_image, options.router_image), options.health_port))
     except StartError as error:
         parser.exit(1, f"hotseat-operator: {escaped(error)}\n")
 
 
-def read_config(file: Path | None, server_image: str | None) -> OperatorConfig:
+def read_config(file: Path | None, server_image: str | None, router_image: str | None = None) -> OperatorConfig:
     if not (file or server_image):
         raise StartError("give --config or --server-image")
     try:
         fields = yaml.safe_load(file.read_bytes()) if file else {}
     except (OSError, yaml.YAMLError) as error:
         raise StartError(f"cannot read {file}: {error}") from None
-    if server_image and isinstance(fields, dict):
-        fields["serverImage"] = server_image
+    if isinstance(fields, dict):
+        flags = {"serverImage": server_image, "routerImage": router_image}
+        fields |= {name: value for name, value in flags.items() if value}
     try:
         return OperatorConfig.model_validate(fields)
     except ValidationError as error:
@@ -78,8 +80,9 @@ async def _run(config: OperatorConfig, health_port: int | None) -> None:
         connection = await connect()
     except (ConfigException, OSError) as error:
         raise StartError(f"no cluster to talk to; run it in a pod or set KUBECONFIG ({error})") from None
-    # A pod's address may pass to another pod, so no connection to a pod is kept open.
-    async with connection, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
+    # A pod's address may pass to another pod, so no connection to a pod is kept open. Their number has no limit,
+    # since each router at zero takes one for its long poll.
+    async with connection, aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True, limit=0)) as http:
         api = KubernetesApi(connection)
         await _check_access(api, config.namespaces)
         where = ", ".join(config.namespaces) or "all namespaces"
@@ -97,11 +100,12 @@ async def _operate(reconciler: reconcile.Reconciler, watches: watch.Watches, hea
             except OSError as error:
                 raise StartError(f"cannot listen on port {health_port}: {error.strerror}") from None
         async with asyncio.TaskGroup() as group:
-            workers = group.create_task(queue.run(_WORKERS))
+            workers = [group.create_task(queue.run(_WORKERS)), group.create_task(reconciler.demand.run(queue.add))]
             # Kopf waits at its exit for every task that began after it did, so the workers must start first.
             await asyncio.sleep(0)
             await watches.run(queue.add, _give_up)
-            workers.cancel()
+            for task in workers:
+                task.cancel()
 
 
 def _give_up(error: BaseException) -> None:

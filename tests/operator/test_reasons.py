@@ -96,7 +96,7 @@ def test_why_a_whole_rollout_waits():
     world.facts["may_upgrade"] = True
     assert rules(world.edit("org/new"))["chat"] == "NOT_READY"
     world = World.serving("a")
-    world.facts["missing_pvc"] = "later"
+    world.facts["missing_pvcs"] = ("later",)
     assert rules(world.edit("pvc://later/model"))["chat"] == "PVC_MISSING"
 
 

@@ -154,10 +154,10 @@ def test_failure_restores_template_and_revision_together(fault, reason):
 
 def test_no_pod_is_given_up_until_the_pvc_exists():
     world = World.serving("a")
-    world.facts["missing_pvc"] = "later"
+    world.facts["missing_pvcs"] = ("later",)
     assert "Deployment" not in applied(world.edit("pvc://later/model"))
     assert world.headline() == ("ClaimNotFound", "There is no PersistentVolumeClaim later in namespace default.")
-    assert "Deployment" in applied(world.step(missing_pvc=None))
+    assert "Deployment" in applied(world.step(missing_pvcs=()))
     assert world.holding() == {"Reconciling", "Available"}
 
 

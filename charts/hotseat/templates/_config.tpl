@@ -6,6 +6,9 @@
   "namespaces" .Values.namespaces
   "podDefaults" (include "hotseat.podDefaults" .Values.server | fromJson)
   "policy" .Values.policy
+  "routerImage" (include "hotseat.image" (list . .Values.operator.image))
+  "routerPullPolicy" .Values.operator.image.pullPolicy
+  "routerPod" (.Values.router | default dict).pod
   | toPrettyJson }}
 {{- end }}
 

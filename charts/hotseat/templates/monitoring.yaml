@@ -31,7 +31,8 @@ spec:
     {{- end }}
   selector:
     matchExpressions:
-      - {key: hotseat.dev/server, operator: Exists}
+      # Server pods and router pods both have this label.
+      - {key: hotseat.dev/owner, operator: Exists}
   podMetricsEndpoints:
     - port: status
       interval: {{ .interval }}

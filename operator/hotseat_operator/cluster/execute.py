@@ -6,7 +6,13 @@ from datetime import UTC, datetime
 from hotseat_operator.cluster.api import FIELD_MANAGER, KubernetesApi, KubernetesError
 from hotseat_operator.planning.actions import PostEvent, ReconcilePlan
 from hotseat_operator.planning.observed import Observed
-from hotseat_operator.workloads.names import ASSIGNED_AT_ANNOTATION, ASSIGNMENT_ANNOTATION, Object, timestamp
+from hotseat_operator.workloads.names import (
+    ASSIGNED_AT_ANNOTATION,
+    ASSIGNMENT_ANNOTATION,
+    ROUTES_ANNOTATION,
+    Object,
+    timestamp,
+)
 from hotseat_spec import API_VERSION, KIND
 
 logger = logging.getLogger(__name__)
@@ -33,6 +39,13 @@ async def execute(api: KubernetesApi, plan: ReconcilePlan, resource: Object, obs
                 return False
         return True
 
+    async def annotate(pod: str, name: str, text: str) -> None:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        await api.annotate("Pod", owner.namespace, pod, {name: text, ASSIGNED_AT_ANNOTATION: now})
+
+    for pod, send in plan.send_routes.items():
+        await annotate(pod, ROUTES_ANNOTATION, send.routes.to_json())
+        log(f"router {pod} is to follow routes {send.routes.id} ({len(send.routes.pods)} pods), because {send.reason}")
     new_status = plan.status
     if not all([await post(event) for event in plan.server_events]):
         # The next reconcile posts them again.
@@ -47,9 +60,8 @@ async def execute(api: KubernetesApi, plan: ReconcilePlan, resource: Object, obs
         await api.apply(change.child)
         log(f"applied {change.child['kind']} {change.child['metadata']['name']}, because {change.reason}")
     for pod, action in plan.assign.items():
-        assignment, now = action.assignment, datetime.now(UTC).isoformat(timespec="milliseconds")
-        annotations = {ASSIGNMENT_ANNOTATION: assignment.to_json(), ASSIGNED_AT_ANNOTATION: now}
-        await api.annotate("Pod", owner.namespace, pod, annotations)
+        assignment = action.assignment
+        await annotate(pod, ASSIGNMENT_ANNOTATION, assignment.to_json())
         log(f"pod {pod} is to serve {assignment.wanted.id} ({assignment.mode}), because {action.reason}")
     for change in plan.delete:
         await api.delete(change.child)

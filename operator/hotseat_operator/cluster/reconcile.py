@@ -6,6 +6,7 @@ from dataclasses import replace
 import aiohttp
 
 from hotseat_operator.cluster.api import KubernetesApi, KubernetesError
+from hotseat_operator.cluster.demand import Demand
 from hotseat_operator.cluster.execute import execute
 from hotseat_operator.cluster.observe import Observer
 from hotseat_operator.cluster.upgrades import Upgrades
@@ -26,6 +27,7 @@ class Reconciler:
     def __init__(self, api: KubernetesApi, http: aiohttp.ClientSession, config: OperatorConfig) -> None:
         self.phases: dict[Key, str] = {}
         """The phase of each ModelServer, for the metrics."""
+        self.demand = Demand(http)
         self._api, self._config = api, config
         self._observer = Observer(api, http, config)
         self._upgrades = Upgrades()
@@ -37,6 +39,7 @@ class Reconciler:
         resource = await self._api.get(KIND, *key)
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self.phases.pop(key, None)
+            self.demand.watch(key, ())
             self._upgrades.under_way.discard(key)
             return None
         spec = read_spec(resource.get("spec"))
@@ -57,6 +60,7 @@ class Reconciler:
                 raise
             logger.debug("%s/%s changed during its reconcile: %s", *key, error)
             return _CONFLICT_RETRY_SECONDS
+        self.demand.watch(key, plan.await_demand)
         self.phases[key] = plan.status.phase or "Starting"
         if not plan.status.upgrading:
             self._upgrades.under_way.discard(key)

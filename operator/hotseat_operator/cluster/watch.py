@@ -12,7 +12,7 @@ import aiohttp
 import kopf
 
 from hotseat_operator.cluster.api import RESOURCES
-from hotseat_operator.workloads.names import SERVER_LABEL, Key
+from hotseat_operator.workloads.names import OWNER_LABEL, ROUTER_LABEL, SERVER_LABEL, Key
 from hotseat_spec import GROUP, PLURAL, VERSION
 
 _CHILDREN = [RESOURCES[kind] for kind in ("Deployment", "Service", "ConfigMap", "Pod", "PodDisruptionBudget")]
@@ -54,15 +54,15 @@ class Watches:
                 notify((namespace, name))
 
         async def child_changed(namespace: str | None, labels: kopf.Labels, **_: Any) -> None:
-            if namespace and labels.get(SERVER_LABEL):
-                notify((namespace, labels[SERVER_LABEL]))
+            if namespace and (name := labels.get(SERVER_LABEL) or labels.get(ROUTER_LABEL)):
+                notify((namespace, name))
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         kopf.on.login(registry=registry)(self._log_in)
         kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(resource_changed)
         for group, version, plural in _CHILDREN:
             kopf.on.event(group, version, plural, id=plural, registry=registry)(child_changed)
-            settings.watching.label_selectors[group, version, plural] = SERVER_LABEL
+            settings.watching.label_selectors[group, version, plural] = OWNER_LABEL
 
         settings.posting.enabled = False
         # Scanning would need the right to watch all CRDs and namespaces.

@@ -1,6 +1,6 @@
 """How the operator is set up. The chart writes this file from its values."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -10,6 +10,18 @@ from hotseat_spec.settings import PodSettings
 
 # These lists are merged entry by entry. Each maps to the field that identifies its entries.
 _MERGE_KEYS = {"env": "name", "volumes": "name", "volumeMounts": "mountPath"}
+
+
+class RouterPod(Settings):
+    """Fields of every router's pods, with the meaning that they have in a Pod."""
+
+    image_pull_secrets: tuple[dict[str, Any], ...] = ()
+    priority_class_name: str = ""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    tolerations: tuple[dict[str, Any], ...] = ()
+    affinity: dict[str, Any] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
 
 
 class OperatorConfig(Settings):
@@ -22,6 +34,10 @@ class OperatorConfig(Settings):
     pod_defaults: dict[str, Any] = Field(default_factory=dict)
     """Fields of spec.pod, as a manifest spells them. The policy does not apply to them."""
     policy: Policy = Policy()
+    router_image: str | None = Field(None, min_length=1)
+    """The image that has `hotseat-router`, which is the operator's own."""
+    router_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+    router_pod: RouterPod = RouterPod()
 
     @field_validator("pod_defaults")
     @classmethod

@@ -6,6 +6,7 @@ from typing import Literal
 from hotseat_operator.planning.reasons import Rule
 from hotseat_operator.workloads.names import Object
 from hotseat_spec.assignment import Assignment
+from hotseat_spec.routing import Routes
 from hotseat_spec.status import ModelServerStatus
 
 
@@ -32,10 +33,18 @@ class AssignPod:
     reason: Rule
 
 
+@dataclass(frozen=True)
+class SendRoutes:
+    routes: Routes
+    reason: Rule
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReconcilePlan:
     """The actions run in this order. The status precedes assignments, since a reassigned pod forgets its failure."""
 
+    send_routes: dict[str, SendRoutes] = field(default_factory=dict)
+    """The new routes, by the name of the router's pod. They come first, since requests may be waiting for them."""
     server_events: tuple[PostEvent, ...] = ()
     """These precede the status that records them as posted, so that none is lost if the operator dies in between."""
     status: ModelServerStatus
@@ -48,5 +57,7 @@ class ReconcilePlan:
     delete: tuple[ChangeObject, ...] = ()
     waiting: dict[str, Rule] = field(default_factory=dict)
     """What does not move yet and why, by the name of the pod, or of the ModelServer if its whole rollout waits."""
+    await_demand: tuple[str, ...] = ()
+    """The addresses of the routers at which a request is to prompt the next reconcile."""
     requeue_after: float
     """The seconds until the next reconcile, unless a watched object changes sooner."""

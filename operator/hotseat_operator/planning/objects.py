@@ -1,6 +1,6 @@
 """Decides which owned objects to apply and which to delete."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hotseat_operator.planning import replacement
 from hotseat_operator.planning.actions import ChangeObject
@@ -21,8 +21,18 @@ class ObjectRule(Rule):
     UNUSED = "no pod or release has its template"
 
 
-def to_apply(rollout: Rollout, observed: Observed) -> Iterator[ChangeObject]:
-    for wanted in _wanted(rollout, observed):
+def to_apply(
+    rollout: Rollout, observed: Observed, service: ChangeObject | None = None, scaled: Rule | None = None
+) -> Iterator[ChangeObject]:
+    """`service` takes the place of a Service that selects the server pods. `scaled` says why their number changes, if
+    spec.replicas is not the cause."""
+    service = service or ChangeObject(children.service(observed.owner), ObjectRule.SETTINGS)
+    return out_of_date(_wanted(rollout, observed, service, scaled or ObjectRule.SCALED), observed)
+
+
+def out_of_date(objects: Iterable[ChangeObject], observed: Observed) -> Iterator[ChangeObject]:
+    """Those of the wanted objects that the cluster lacks, or has in another form."""
+    for wanted in objects:
         child, metadata = wanted.child, wanted.child["metadata"]
         live = observed.child(child["kind"], metadata["name"])
         if live is None:
@@ -30,8 +40,7 @@ def to_apply(rollout: Rollout, observed: Observed) -> Iterator[ChangeObject]:
         elif not children.covers(live, child):
             # The annotations hold a hash of what was last applied.
             was_applied = children.covers(live["metadata"].get("annotations"), metadata["annotations"])
-            with_uid = child | {"metadata": metadata | {"uid": live["metadata"]["uid"]}}
-            yield ChangeObject(with_uid, ObjectRule.DRIFTED if was_applied else wanted.reason)
+            yield ChangeObject(children.with_uid(child, live), ObjectRule.DRIFTED if was_applied else wanted.reason)
 
 
 def to_delete(rollout: Rollout, observed: Observed) -> Iterator[ChangeObject]:
@@ -39,12 +48,13 @@ def to_delete(rollout: Rollout, observed: Observed) -> Iterator[ChangeObject]:
     in_use |= {release.template.id for release in (rollout.target, rollout.last_good) if release}
     in_use |= {template_of(child) for child in observed.children if child["kind"] == "Deployment"}
     names = {templates.config_map_name(observed.owner.name, template) for template in in_use}
+    names.add(observed.owner.router_name)
     for child in observed.children:
         if child["kind"] == "ConfigMap" and child["metadata"]["name"] not in names:
             yield ChangeObject(child, ObjectRule.UNUSED)
 
 
-def _wanted(rollout: Rollout, observed: Observed) -> Iterator[ChangeObject]:
+def _wanted(rollout: Rollout, observed: Observed, service: ChangeObject, scaled: Rule) -> Iterator[ChangeObject]:
     """Every object that should exist, with the reason to give if an older version of it does."""
     owner = observed.owner
     # The last good release comes second and so wins: new pods of its template start on it, whatever is being tried.
@@ -52,14 +62,14 @@ def _wanted(rollout: Rollout, observed: Observed) -> Iterator[ChangeObject]:
     for release in initial.values():
         config_map = children.config_map(owner, release.template, rollout.assignment(owner.name, release))
         yield ChangeObject(config_map, ObjectRule.INITIAL_ASSIGNMENT)
-    yield ChangeObject(children.service(owner), ObjectRule.SETTINGS)
-    yield _deployment(rollout, observed)
+    yield service
+    yield _deployment(rollout, observed, scaled)
     live_budget = observed.child("PodDisruptionBudget", owner.name)
     if rollout.spec.replicas and (live_budget is None or owner.owns(live_budget)):
         yield ChangeObject(children.disruption_budget(owner, rollout.max_unavailable), ObjectRule.SETTINGS)
 
 
-def _deployment(rollout: Rollout, observed: Observed) -> ChangeObject:
+def _deployment(rollout: Rollout, observed: Observed, scaled: Rule) -> ChangeObject:
     live, template, replicas = observed.deployment, rollout.target.template, rollout.spec.replicas
     max_unavailable, pace = replacement.max_unavailable(rollout, observed)
     pause = replacement.pause(rollout, observed)
@@ -70,7 +80,7 @@ def _deployment(rollout: Rollout, observed: Observed) -> ChangeObject:
         is_wanted = template.id == rollout.wanted.template.id
         return ChangeObject(wanted, rollout.template_rule if is_wanted else ObjectRule.BACK_TO_LAST_GOOD)
     if live["spec"].get("replicas") != replicas:
-        return ChangeObject(wanted, ObjectRule.SCALED)
+        return ChangeObject(wanted, scaled)
     if live["spec"].get("paused", False) != (pause is not None):
         return ChangeObject(wanted, pause or ObjectRule.RESUMED)
     return ChangeObject(wanted, pace)

@@ -7,8 +7,9 @@ from functools import cached_property
 from hotseat_operator.config.settings import OperatorConfig
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Explanation
+from hotseat_operator.planning.routers import Routing
 from hotseat_operator.workloads.children import Owner
-from hotseat_operator.workloads.names import TEMPLATE_LABEL, Object
+from hotseat_operator.workloads.names import ROUTER_LABEL, TEMPLATE_LABEL, Object
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,28 @@ class Observed:
     now: datetime
     config: OperatorConfig
     children: tuple[Object, ...] = ()
-    """The owned ConfigMaps, and any Deployment, Service or PodDisruptionBudget with the ModelServer's name."""
+    """The owned ConfigMaps, and any Deployment, Service or PodDisruptionBudget with a name that the plan needs."""
     pods: tuple[Pod, ...] = ()
     evicted: tuple[tuple[str, str], ...] = ()
     """The name of each pod that a kubelet has evicted, and the kubelet's message."""
-    missing_pvc: str | None = None
-    """A PersistentVolumeClaim that the spec names, but that does not exist."""
+    missing_pvcs: tuple[str, ...] = ()
+    """The PersistentVolumeClaims that the spec names, but that do not exist."""
     refusal: str | None = None
     """What the API server said against an object that the plan wants to apply."""
     may_upgrade: bool = False
     """No other ModelServer is moving to the chart's new server image."""
+    routing: Routing | None = None
+    """None if the ModelServer neither has a router nor is to get one."""
+
+    @property
+    def missing_pvc(self) -> str | None:
+        return next(iter(self.missing_pvcs), None)
+
+    @property
+    def routers_in_path(self) -> bool:
+        """Whether the ModelServer's Service selects the routers."""
+        service = self.child("Service", self.owner.name) or {}
+        return ROUTER_LABEL in service.get("spec", {}).get("selector", {})
 
     @cached_property
     def replicas(self) -> list[Pod]:
@@ -50,9 +63,12 @@ class Observed:
     def child(self, kind: str, name: str) -> Object | None:
         return next((c for c in self.children if (c["kind"], c["metadata"]["name"]) == (kind, name)), None)
 
-    def pods_refused(self, template_id: str, quota_grace: float = 0) -> Explanation | None:
-        """Why pods of this template cannot even be created. An exceeded quota counts after `quota_grace` seconds."""
-        deployment = self.deployment
+    def pods_refused(self, template_id: str, quota_grace: float = 0, name: str | None = None) -> Explanation | None:
+        """Why pods of this template cannot even be created. An exceeded quota counts after `quota_grace` seconds.
+
+        `name` is the Deployment's, if that is not the one of the server pods.
+        """
+        deployment = self.child("Deployment", name or self.owner.name)
         if not deployment or template_of(deployment) != template_id:
             return None
         status = deployment.get("status", {})

@@ -3,11 +3,13 @@
 import json
 from dataclasses import dataclass
 
-from hotseat_operator.workloads import templates
-from hotseat_operator.workloads.names import APPLIED_ANNOTATION, OWNER_LABEL, SERVER_LABEL, Object, digest
+from hotseat_operator.workloads import names, templates
+from hotseat_operator.workloads.names import APPLIED_ANNOTATION, OWNER_LABEL, ROUTER_LABEL, SERVER_LABEL, Object, digest
 from hotseat_spec import API_VERSION, KIND, quantity
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import Template
+
+HTTP_SERVICE_PORT: Object = {"name": "http", "port": 80, "targetPort": "http"}
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,39 @@ class Owner:
 
     @property
     def selector(self) -> str:
-        return ",".join(f"{key}={value}" for key, value in self.labels.items())
+        return _as_selector(self.labels)
+
+    @property
+    def router_labels(self) -> dict[str, str]:
+        return {ROUTER_LABEL: self.name, OWNER_LABEL: self.uid}
+
+    @property
+    def router_selector(self) -> str:
+        return _as_selector(self.router_labels)
+
+    @property
+    def router_name(self) -> str:
+        """The name of the router's Deployment, ConfigMap and PodDisruptionBudget."""
+        return names.suffixed(self.name, "router")
+
+    @property
+    def pods_service_name(self) -> str:
+        return names.suffixed(self.name, "pods")
+
+
+def _as_selector(labels: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
 
 
 def config_map(owner: Owner, template: Template, assignment: Assignment) -> Object:
     """Holds the assignment that a new pod of this template starts with."""
     data = {templates.ASSIGNMENT_FILE: assignment.to_json()}
-    return _child(owner, "v1", "ConfigMap", templates.config_map_name(owner.name, template.id), {"data": data})
+    return child(owner, "v1", "ConfigMap", templates.config_map_name(owner.name, template.id), {"data": data})
 
 
-def service(owner: Owner) -> Object:
-    spec = {"selector": {SERVER_LABEL: owner.name}, "ports": [{"name": "http", "port": 80, "targetPort": "http"}]}
-    return _child(owner, "v1", "Service", owner.name, {"spec": spec})
+def service(owner: Owner, *, to_routers: bool = False) -> Object:
+    spec = {"selector": {ROUTER_LABEL if to_routers else SERVER_LABEL: owner.name}, "ports": [HTTP_SERVICE_PORT]}
+    return child(owner, "v1", "Service", owner.name, {"spec": spec})
 
 
 def deployment(owner: Owner, template: Template, *, replicas: int, max_unavailable: int, paused: bool) -> Object:
@@ -60,20 +83,23 @@ def deployment(owner: Owner, template: Template, *, replicas: int, max_unavailab
         "revisionHistoryLimit": 1,
         "template": pod,
     }
-    return _child(owner, "apps/v1", "Deployment", owner.name, {"spec": spec})
+    return child(owner, "apps/v1", "Deployment", owner.name, {"spec": spec})
 
 
-def disruption_budget(owner: Owner, max_unavailable: int) -> Object:
+def disruption_budget(
+    owner: Owner, max_unavailable: int, *, name: str | None = None, labels: dict[str, str] | None = None
+) -> Object:
+    """With no name and labels, it is that of the server pods."""
     # With minAvailable, a single replica would block the draining of its node. AlwaysAllow lets unready pods go too.
     spec = {
-        "selector": {"matchLabels": owner.labels},
+        "selector": {"matchLabels": labels or owner.labels},
         "maxUnavailable": max_unavailable,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    return _child(owner, "policy/v1", "PodDisruptionBudget", owner.name, {"spec": spec})
+    return child(owner, "policy/v1", "PodDisruptionBudget", name or owner.name, {"spec": spec})
 
 
-def _child(owner: Owner, api_version: str, kind: str, name: str, content: Object) -> Object:
+def child(owner: Owner, api_version: str, kind: str, name: str, content: Object) -> Object:
     reference = {"apiVersion": API_VERSION, "kind": KIND, "name": owner.name, "uid": owner.uid, "controller": True}
     metadata = {
         "namespace": owner.namespace,
@@ -85,6 +111,11 @@ def _child(owner: Owner, api_version: str, kind: str, name: str, content: Object
         "ownerReferences": [reference],
     }
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata} | content
+
+
+def with_uid(wanted: Object, live: Object) -> Object:
+    """The UID shows that the object is owned, and lets an apply take fields back from other managers."""
+    return wanted | {"metadata": wanted["metadata"] | {"uid": live["metadata"]["uid"]}}
 
 
 def covers(live: object, wanted: object) -> bool:
