@@ -54,7 +54,7 @@ def read_adapter(
 
 def check_takes_adapters(prepared: Prepared) -> None:
     if prepared.config.pooling is not None:
-        raise bad_adapter("The model is an embedding model, and those take no adapters. Merge it into the model.")
+        raise bad_adapter("Embedding models and rerankers take no adapters. Merge it into the model.")
     if not prepared.config.native:
         family = prepared.config.family
         raise bad_adapter(f"A {family} model runs as the code of `transformers`, and takes no adapters.")
