@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import os
+import random
 import shutil
 import sys
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine import LLM, ModelError
-from hotseat_engine.execution.parking import cache, copies, state, weights
+from hotseat_engine.execution.parking import copies, state, weights
 from hotseat_engine.execution.replay import padded_shapes
 from hotseat_engine.process import messages
 from hotseat_engine.spec.prepared import no_progress
@@ -46,7 +47,8 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     """A tiny model then spans many pieces and slabs, as a real one does."""
-    monkeypatch.setattr(cache, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(state, "_FILE_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(state, "_PINNED_CHUNK_BYTES", 30_000)
     monkeypatch.setattr(copies, "_SLAB_BYTES", 1 << 14)
     monkeypatch.setattr(weights, "_PIECE_BYTES", 1 << 16)
     # Collecting all of pytest's objects would take most of the time.
@@ -97,7 +99,7 @@ def test_a_woken_model_gives_the_same_bits_from_its_prefix_cache(tmp_path, monke
     check_round_trips(LLM(folder, device="cpu", backend="reference", **SMALL))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference", pytest.param("triton", marks=[pytest.mark.slow, needs_linux])])
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_adapters_are_kept_and_can_change_between_parks(tiny, tmp_path, monkeypatch, backend):
     if backend != "cpu":
         park_as_on_a_gpu(monkeypatch)
@@ -108,6 +110,20 @@ def test_adapters_are_kept_and_can_change_between_parks(tiny, tmp_path, monkeypa
     llm.unload_adapter("soft")
     llm.load_adapter("other", write_lora(tmp_path / "other", tiny, seed=1))
     check_round_trips(llm, ("lora", "other"), rounds=1)
+
+
+@needs_linux
+@pytest.mark.slow
+def test_triton_finds_quantized_weights_and_adapters_at_their_new_addresses(tmp_path, monkeypatch):
+    park_as_on_a_gpu(monkeypatch)
+    folder = write_tiny(tmp_path / "model", num_hidden_layers=1, num_key_value_heads=1)
+    llm = LLM(folder, backend="triton", dtype="float32", quantization="int8", kv_cache_memory_bytes="1Mi", **SMALL)
+    llm.load_adapter("lora", write_lora(tmp_path / "lora", folder))
+    prompt, params = PROMPTS[0][:17], replace(greedy(1), adapter="lora")
+    _, expected = (llm.generate([prompt], params) for _ in range(2))
+    park_and_wake(llm)
+    assert llm.generate([prompt], params) == expected
+    assert expected[0].cached_tokens == 16
 
 
 def test_an_embedder_wakes_with_the_same_vectors_and_keeps_no_cache(tmp_path):
@@ -126,6 +142,22 @@ def test_only_cached_blocks_are_copied_and_the_weights_only_once(tiny, monkeypat
     parked, kept = park_and_wake(llm)
     # Each prompt fills two blocks.
     assert sum(written) == parked - kept == 4 * llm._prepared.plan.cache.groups[0].block_bytes[0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "hybrid"])
+def test_a_cache_that_comes_back_bit_by_bit_changes_no_answer_whatever_is_evicted_meanwhile(tiny, tmp_path, kind):
+    folder, rng = tiny if kind == "llama" else MODELS[kind](tmp_path), random.Random(0)
+    size = prepared(folder, **SMALL).plan.cache.for_one_sequence(64).num_bytes * 4
+    parked, awake = (LLM(folder, device="cpu", kv_cache_memory_bytes=size, **SMALL) for _ in range(2))
+    stems = [random_tokens(58, seed) for seed in range(7)]
+    for _ in range(25):
+        asked = [rng.choice(stems)[: rng.randint(17, 58)] for _ in range(rng.randint(1, 2))]
+        assert parked.generate(asked, greedy(4)) == awake.generate(asked, greedy(4))
+        for _ in range(rng.choice([0, 0, 1, 2])):
+            park_and_wake(parked)
+        for _ in range(rng.choice([0, 3])):
+            parked._engine.settle()
+    assert 0 < parked.stats().cached_tokens == awake.stats().cached_tokens
 
 
 def test_a_gpus_way_of_parking_leaves_no_tensor_behind(tmp_path, monkeypatch):

@@ -75,6 +75,7 @@ class Runner:
 
         Only rank 0 has the tokens that the step before `sampled`, and only its result means anything.
         """
+        self._parking.prepare_for(step)
         if step.output_rows:
             self._steps_awake += 1
             self._recordings.is_paused &= self._steps_awake <= _FIRST_TOKEN_STEPS
@@ -97,22 +98,22 @@ class Runner:
         It returns when every rank is done, with the size of the largest rank's copy, as `wake` does.
         """
         self._adapters.modules = {}
-        self._parking.park((self._model, self._adapters), self._caches, kept)
+        num_bytes = self._parking.park((self._model, self._adapters), self._caches, kept)
         del self._caches, self._recordings
         self.kernels.release_memory()
         self._parking.release_memory()
-        return self._max_over_ranks(self._parking.num_bytes)
+        return self._max_over_ranks(num_bytes)
 
     @torch.inference_mode()
     def wake(self) -> int:
         """Does only what the next step needs, and leaves the rest to `settle`."""
         self._caches = self._new_caches(self.plan.cache)
-        self._parking.wake(self._caches)
+        num_bytes = self._parking.wake(self._caches)
         self._adapters.pack_modules()
         self._recordings = Recordings(self.kernels, self.plan)
         self._recordings.is_paused, self._steps_awake = True, 0
         self._unrecorded = padded_shapes(self.plan) if self.plan.replay == "padded" else []
-        return self._max_over_ranks(self._parking.num_bytes)
+        return self._max_over_ranks(num_bytes)
 
     @torch.inference_mode()
     def settle(self) -> bool:
