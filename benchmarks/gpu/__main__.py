@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu import checkpoint, engines, layers
+from benchmarks.gpu import checkpoint, engines, layers, parking
 from benchmarks.gpu.kernels import attention_times, ceilings
 from hotseat_engine import LLM
 from hotseat_engine.loading.model_config import read_config
@@ -21,6 +21,7 @@ TESTS = (
     # A machine with a GPU may not have the cpu back end built.
     *sorted(str(path) for path in Path("tests/kernels").glob("test_*.py") if not path.name.startswith("test_cpu")),
     "tests/engine/test_gpu_path.py",
+    "tests/engine/test_parking.py",
     "tests/engine/test_triton_families.py",
     "tests/gpu",
 )
@@ -103,6 +104,7 @@ def main() -> None:
         del llm
         free_memory()
         print(f"Switch: requests are held for {engines.switch_seconds(folder):.1f} s")
+        print(*parking.report(folder, long), sep="\n")
     free_memory()
     for line in layers.report(kernels, bandwidth, arguments.tiny):
         print(line)

@@ -13,7 +13,7 @@ import transformers
 from hotseat_engine import LLM, SamplingParams
 from hotseat_engine.process.launcher import Launcher
 from hotseat_engine.process.messages import FetchOptions
-from hotseat_engine.spec.prepared import no_progress
+from hotseat_engine.spec.prepared import Prepared, no_progress
 from hotseat_spec.assignment import Revision
 from hotseat_spec.manifest import parse_spec
 
@@ -67,13 +67,17 @@ def transformers_seconds(
     return [[run(count), run(count)][1] for count in counts]
 
 
+async def prepare(launcher: Launcher, folder: Path) -> Prepared:
+    revision = Revision.of(parse_spec({"model": {"source": str(folder)}}))
+    return await launcher.prepare(revision, FetchOptions(), no_progress)
+
+
 def switch_seconds(folder: Path) -> float:
     """How long requests are held when one model replaces another: from ending the old engine to the new one's first
     token. The files are in the page cache and the kernels are compiled."""
 
     async def switch(launcher: Launcher) -> float:
-        revision = Revision.of(parse_spec({"model": {"source": str(folder)}}))
-        prepared = await launcher.prepare(revision, FetchOptions(), no_progress)
+        prepared = await prepare(launcher, folder)
         old = await launcher.load(prepared, no_progress)
         began = time.perf_counter()
         await old.stop("It is being replaced.")

@@ -134,6 +134,36 @@ def test_graphs_can_be_ended_while_something_still_refers_to_them():
         repeat()
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {}), ("llama", {"quantization": "int8"}), ("mixtral", {}), ("olmo2", {})],
+    ids=["lora", "int8", "experts", "transformers"],
+)
+def test_parking_frees_the_gpu_and_waking_gives_the_same_bits_with_new_graphs(tmp_path, family, settings):
+    def reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    folder, before = write_well_scaled(tmp_path / "model", family), reserved()
+    with LLM(folder, dtype="float16", **SMALL, **settings) as llm:
+        if family == "llama":
+            llm.load_adapter("lora", write_lora(tmp_path / "lora", folder, size=0.04))
+        params = [replace(greedy(6), adapter=name) for name in [*llm.adapters, None, None][:2]]
+        _, expected = (llm.generate(prompts(2), params) for _ in range(2))
+        assert expected[0].cached_tokens > 1400
+        for settles in (False, True, False):
+            llm._engine.park()
+            assert torch.cuda.memory_reserved() - before < 16 << 20
+            # These take the freed addresses, so whatever still points there reads NaN.
+            _junk = [torch.full((1 << power,), torch.nan, device="cuda") for power in range(10, 24) for _ in range(4)]
+            llm._engine.wake()
+            while settles and llm._engine.settle():
+                pass
+            assert llm.generate(prompts(2), params) == expected
+            del _junk
+
+
 def test_the_cache_gets_what_is_left_of_the_budget_and_an_unset_context_shrinks_to_it(tmp_path, caplog):
     folder = write_well_scaled(tmp_path, max_position_embeddings=2**20, num_key_value_heads=6, num_hidden_layers=4)
     budget = 8 << 30
