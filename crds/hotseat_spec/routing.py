@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import WithJsonSchema
 
 from hotseat_spec.base import Record
+from hotseat_spec.server_status import Failure
 from hotseat_spec.settings import RolloutSettings, ServerSettings
 
 DEMAND_PATH = "/demand"
@@ -32,6 +33,8 @@ class ListedModel(Record):
 class Routes(Record):
     """Everything that a router needs to know, so that it can restart with nobody to ask."""
 
+    id: str | None = None
+    """A hash of the other fields, which a router echoes."""
     name: str
     """The ModelServer's name, which stands for the first model."""
     pods: tuple[Endpoint, ...] = ()
@@ -62,6 +65,10 @@ class RouterStatus(Record):
     """The requests for a model that have been passed to a pod and have not ended."""
     idle_seconds: float = 0
     """The time since the last held or running request ended, or since the start. 0 while there is one."""
+    requests: int = 0
+    """How many requests have been held or passed to a pod since the start. It tells a restart from a recent request."""
+    routes_id: str | None = None
+    """The id of the routes that it follows."""
 
 
 class RoutingStatus(Record):
@@ -73,3 +80,6 @@ class RoutingStatus(Record):
     """The server pods were removed because no request came."""
     since: Annotated[str, WithJsonSchema({"type": "string", "format": "date-time"})] | None = None
     """When `atZero` last changed, or else when the Service began to send requests to the router."""
+    failure: Failure | None = None
+    """Why the pods went though the wanted revision had not passed. An edit clears it, as does a request if it is
+    transient."""

@@ -1279,6 +1279,29 @@ spec:
                     description: When `atZero` last changed, or else when the Service began to send requests to the router.
                     format: date-time
                     type: string
+                  failure:
+                    description: Why the pods went though the wanted revision had not passed. An edit clears it, as does
+                      a request if it is transient.
+                    properties:
+                      revision:
+                        description: None if the request to switch could not even be read.
+                        type: string
+                      attempt:
+                        type: integer
+                      reason:
+                        description: One CamelCase word, such as ModelNotFound, BadWeights or CheckFailed.
+                        type: string
+                      message:
+                        description: The cause, in a sentence for the user.
+                        type: string
+                      transient:
+                        description: The fault may go away, as when the hub is unreachable, so the server keeps trying
+                          by itself.
+                        type: boolean
+                    required:
+                    - reason
+                    - message
+                    type: object
                 type: object
               wanted:
                 description: The revision that the spec asks for. Responses carry its id as system_fingerprint.

@@ -14,11 +14,9 @@ from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.timeouts import AwakeTimeout
 from hotseat_server.http.turns import FairSemaphore
+from hotseat_spec.paths import BODY_SECONDS
+from hotseat_spec.paths import MAX_BODY_BYTES as MAX_BODY_BYTES
 
-# A prompt of a million token ids fits.
-MAX_BODY_BYTES = 8 << 20
-BODY_SECONDS = 60
-"""The longest that each next KiB of an upload may take."""
 # A larger body is checked on a thread.
 SMALL_BODY_BYTES = 32 << 10
 # The parser holds the GIL, for up to half a second. So the largest bodies share one thread, which rests after each to

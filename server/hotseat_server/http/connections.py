@@ -12,7 +12,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from hotseat_server.http.body import BODY_SECONDS
+from hotseat_spec.paths import BODY_SECONDS
 from hotseat_spec.settings import ServerSettings
 
 _OPENED = "hotseat_connection_opened"

@@ -1,39 +1,13 @@
-"""The error that ends a request, whichever API it came through."""
+"""Turns any exception into the error that ends a request."""
 
 import logging
-from collections.abc import Iterable
 
 from hotseat_engine.api.errors import ModelError, RequestError
 from hotseat_engine.process.client import EngineGone
+from hotseat_spec.errors import ApiError as ApiError
+from hotseat_spec.errors import unknown_model as unknown_model
 
 logger = logging.getLogger(__name__)
-
-
-class ApiError(Exception):
-    """The message is shown to the client."""
-
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None, *, should_retry: bool = True
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
-        self._should_retry = should_retry
-
-    @property
-    def headers(self) -> dict[str, str]:
-        if not self._should_retry:
-            # Without this header, OpenAI's SDKs send a request again after any 5xx.
-            return {"x-should-retry": "false"}
-        if self.status == 401:
-            return {"WWW-Authenticate": "Bearer"}
-        return {"Retry-After": "5"} if self.status in (429, 503) else {}
-
-
-def unknown_model(name: str, valid: Iterable[str], param: str = "model") -> ApiError:
-    message = f"The model {name[:200]!r} is not served here. Valid names: {', '.join(valid) or 'none'}."
-    return ApiError(404, message, param, "model_not_found")
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -14,12 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.pacer import Pacer
+from hotseat_spec.paths import PAGE_PREFIX
 from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-PAGE_PREFIX = "/page/"
-"""The web page's files, and the facts that it polls, are under this path."""
 PROBE_PATHS = ("/health", "/ready", "/status", "/metrics")
 """Probes and scrapers call these many times a minute, so they are not logged."""
 
@@ -38,7 +37,7 @@ class RequestRecord:
     path: str
     headers: Headers
     address: str = ""
-    """The peer's IP address."""
+    """The peer's IP address, or that of the client whose request a router passes on."""
     arrived: float = field(default_factory=time.monotonic)
     key: bytes | None = None
     """The digest of the valid key that it came with."""

@@ -14,12 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotseat_engine.api.errors import one_line
 from hotseat_server.http.record import RequestRecord
+from hotseat_spec.access import EXPOSED_HEADERS, may_reach_private_network
 from hotseat_spec.manifest import SpecError
 from hotseat_spec.settings import ServerSettings
 
 Middleware = Callable[[ASGIApp], ASGIApp]
-
-_KOBOLD_LITE_ORIGIN = "https://lite.koboldai.net"
 
 
 def import_middleware(name: str) -> Middleware:
@@ -45,13 +44,12 @@ def with_cors(app: ASGIApp, settings: Callable[[], ServerSettings]) -> ASGIApp:
             allow_headers=now.allowed_headers,
             allow_credentials=now.allow_credentials,
             allow_private_network=is_named,
-            expose_headers=("X-Request-Id", "Retry-After"),
+            expose_headers=EXPOSED_HEADERS,
         )
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         now = settings()
-        # Private network access is granted only to origins that are listed by name, and never by `*`.
-        is_named = RequestRecord.of(scope).headers.get("origin") in (_KOBOLD_LITE_ORIGIN, *now.allowed_origins)
+        is_named = may_reach_private_network(RequestRecord.of(scope).headers.get("origin"), now)
         await configured(now, is_named)(scope, receive, send)
 
     return call

@@ -1,0 +1,35 @@
+"""The error that ends a request, in a server or in a router, whichever API it came through."""
+
+from collections.abc import Iterable
+
+
+class ApiError(Exception):
+    """The message is shown to the client."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, *, should_retry: bool = True
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+        self._should_retry = should_retry
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if not self._should_retry:
+            # Without this header, OpenAI's SDKs send a request again after any 5xx.
+            return {"x-should-retry": "false"}
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "5"} if self.status in (429, 503) else {}
+
+
+def unknown_model(name: str, valid: Iterable[str], param: str = "model") -> ApiError:
+    message = f"The model {name[:200]!r} is not served here. Valid names: {', '.join(valid) or 'none'}."
+    return ApiError(404, message, param, "model_not_found")
+
+
+def unauthorized(*, offers_key: bool) -> ApiError:
+    problem = "The API key is not valid." if offers_key else "Send an API key, as `Authorization: Bearer KEY`."
+    return ApiError(401, problem, code="invalid_api_key")
