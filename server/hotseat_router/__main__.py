@@ -1,0 +1,3 @@
+from hotseat_router.cli import main
+
+main()

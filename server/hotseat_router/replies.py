@@ -1,0 +1,81 @@
+"""The form of what the router answers by itself, which is the form that a server would give it."""
+
+import re
+import uuid
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from hotseat_router.call import Call
+from hotseat_router.paths import ADMIN_PREFIXES, RERANK_PATHS
+from hotseat_spec.access import EXPOSED_HEADERS, may_reach_private_network
+from hotseat_spec.errors import ApiError
+from hotseat_spec.settings import ServerSettings
+
+_ALL_METHODS = ("DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY")
+_SAFELISTED_HEADERS = ("Accept", "Accept-Language", "Content-Language", "Content-Type")
+_PREFLIGHT_VARY = (
+    "Origin, Access-Control-Request-Method, Access-Control-Request-Headers, Access-Control-Request-Private-Network"
+)
+_KOBOLD_TYPES = {401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
+
+
+def error_body(path: str, error: ApiError) -> dict[str, object]:
+    if path.startswith(ADMIN_PREFIXES):
+        return {"status": "error", "message": str(error)}
+    if path.startswith(("/api/", "/props")):
+        kind = _KOBOLD_TYPES.get(error.status, "bad_input" if error.status < 500 else "server_error")
+        return {"detail": {"msg": str(error), "type": kind}}
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    body: dict[str, object] = {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    return {"message": str(error)} | body if path.startswith(RERANK_PATHS) else body
+
+
+def own_json(
+    call: Call, body: object, settings: ServerSettings, status: int = 200, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    given = call.request.headers.get("x-request-id", "")
+    own = {"X-Request-Id": given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex, "Vary": "Origin"}
+    if origin := call.request.headers.get("origin"):
+        own |= _allowing(origin, settings) | {"Access-Control-Expose-Headers": ", ".join(EXPOSED_HEADERS)}
+    return web.json_response(body, status=status, headers=own | dict(headers or {}))
+
+
+def is_preflight(request: web.BaseRequest) -> bool:
+    headers = request.headers
+    return request.method == "OPTIONS" and "origin" in headers and "access-control-request-method" in headers
+
+
+def preflight(request: web.BaseRequest, settings: ServerSettings) -> web.Response:
+    origin, asked = request.headers["origin"], request.headers.get("access-control-request-headers")
+    methods = _ALL_METHODS if "*" in settings.allowed_methods else settings.allowed_methods
+    listed = sorted({*_SAFELISTED_HEADERS, *settings.allowed_headers})
+    headers = _allowing(origin, settings) | {"Vary": _PREFLIGHT_VARY, "Access-Control-Max-Age": "600"}
+    headers["Access-Control-Allow-Methods"] = ", ".join(methods)
+    if allowed := asked if "*" in listed else ", ".join(listed):
+        headers["Access-Control-Allow-Headers"] = allowed
+    is_private = "access-control-request-private-network" in request.headers
+    if is_private and may_reach_private_network(origin, settings):
+        headers["Access-Control-Allow-Private-Network"] = "true"
+    failures = {
+        "origin": "Access-Control-Allow-Origin" not in headers,
+        "method": request.headers["access-control-request-method"] not in methods,
+        "headers": bool(asked and not _names(asked) <= _names(allowed or "")),
+        "private-network": is_private and "Access-Control-Allow-Private-Network" not in headers,
+    }
+    if failed := ", ".join(name for name, has_failed in failures.items() if has_failed):
+        return web.Response(status=400, text=f"Disallowed CORS {failed}", headers=headers)
+    return web.Response(text="OK", headers=headers)
+
+
+def _names(header: str) -> set[str]:
+    return {name.strip().lower() for name in header.split(",")}
+
+
+def _allowing(origin: str, settings: ServerSettings) -> dict[str, str]:
+    headers = {"Access-Control-Allow-Credentials": "true"} if settings.allow_credentials else {}
+    if "*" in settings.allowed_origins and not settings.allow_credentials:
+        headers["Access-Control-Allow-Origin"] = "*"
+    elif not {"*", origin}.isdisjoint(settings.allowed_origins):
+        headers["Access-Control-Allow-Origin"] = origin
+    return headers
