@@ -22,9 +22,9 @@ class Demand:
     def watch(self, key: Key, addresses: Iterable[str]) -> None:
         """From now on, polls these of the ModelServer's routers and no others."""
         old = self._polls.pop(key, {})
-        new = {each: old.pop(each, None) or asyncio.create_task(self._poll(key, each)) for each in set(addresses)}
-        for task in old.values():
-            task.cancel()
+        new = {each: old.get(each) or asyncio.create_task(self._poll(key, each)) for each in set(addresses)}
+        for address in old.keys() - new.keys():
+            old[address].cancel()
         if new:
             self._polls[key] = new
 
