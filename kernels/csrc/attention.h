@@ -34,9 +34,24 @@ struct KeyRange {
   Size first, end;
 };
 
+INLINE Size position_of(const Attention& op, const AttentionTile& at, Size row) {
+  return at.first_position + row / op.group;
+}
+
 INLINE KeyRange visible_to(const Attention& op, const AttentionTile& at, Size row) {
-  Size end = op.causal ? at.first_position + row / op.group + 1 : at.context;
-  return {first_key(op, end - 1), end};
+  Size position = position_of(op, at, row);
+  return {first_key(op, position), op.causal ? position + 1 : min(position + op.window, at.context)};
+}
+
+// The scores are not scaled yet, so the bias is divided by the scale. `own` is where the query's own key is.
+void add_position_bias(const Attention& op, float* scores, KeyRange visible, Size own, Size head) {
+  const float *bias = op.position_bias + head * (2 * op.reach + 1) + op.reach, factor = 1.f / op.scale;
+  const float behind = bias[-op.reach] * factor, ahead = bias[op.reach] * factor;
+  const Size near_end = min(own + op.reach, visible.end);
+  Size key = visible.first;
+  for (; key < own - op.reach; key++) scores[key] += behind;
+  for (; key < near_end; key++) scores[key] += bias[key - own] * factor;
+  for (; key < visible.end; key++) scores[key] += ahead;
 }
 
 // Replaces the visible scores with the numerators of their softmax, and returns the denominator. The other scores up
@@ -116,6 +131,9 @@ void attend_rows(const Attention& op, const AttentionTile& at, float* scratch) {
   for (int r = 0; r < R; r++) {
     KeyRange visible = visible_to(op, at, at.first_row + r);
     visible = {visible.first - skipped, visible.end - skipped};
+    if (op.position_bias) {
+      add_position_bias(op, scores[r], visible, position_of(op, at, at.first_row + r) - skipped, head_of_row(r));
+    }
     totals[r] = softmax(op, scores[r], visible, blocks * kPanel, head_of_row(r));
   }
 

@@ -129,7 +129,8 @@ class Cpu {
                     Size heads, Address slots, const Rotation& rotation, Address weight, float eps);
   void attention(const Cache& cache, Address queries, Size stride, Size rows, Size heads, Size sequences,
                  Address query_starts, Address context_lens, Address block_starts, Address blocks, Size block_count,
-                 float scale, float cap, Size window, bool causal, bool chunked, Address sinks, Address out);
+                 float scale, float cap, Size window, bool causal, bool chunked, Address sinks,
+                 Address position_bias, Size reach, Address out);
 
   // cpu_recurrent.cpp
   void convolve(const States& states, const StateSlots& slots, Address x, Size stride, Address weight, Address bias,

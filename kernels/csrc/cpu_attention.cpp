@@ -57,9 +57,11 @@ void Cpu::write_latent(const Cache& cache, Address queries, Size query_stride, A
 
 void Cpu::attention(const Cache& cache, Address queries, Size stride, Size rows, Size heads, Size sequences,
                     Address query_starts, Address context_lens, Address block_starts, Address blocks, Size block_count,
-                    float scale, float cap, Size window, bool causal, bool chunked, Address sinks, Address out) {
+                    float scale, float cap, Size window, bool causal, bool chunked, Address sinks,
+                    Address position_bias, Size reach, Address out) {
   Attention op = {{floats(queries), stride}, {floats(out), heads * cache.value_size}, cache, heads / cache.kv_heads,
-                  scale, cap, causal && window > 0 ? window : INT32_MAX, causal, chunked, floats(sinks)};
+                  scale, cap, window > 0 ? window : INT32_MAX, causal, chunked, floats(sinks),
+                  floats(position_bias), reach};
   check_indices(ints(query_starts), sequences + 1, rows + 1, "query row");
   tiles_.clear();
   Size max_blocks = 0;

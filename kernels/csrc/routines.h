@@ -123,6 +123,8 @@ struct Attention {
   Size window;  // INT32_MAX if the layer has no window
   bool causal, chunked;
   const float* sinks;  // null, or a score for each query head
+  const float* position_bias;  // null, or [query heads][2 * reach + 1]
+  Size reach;
 };
 
 // The position of the earliest key that the query at `position` sees.

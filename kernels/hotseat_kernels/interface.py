@@ -152,11 +152,14 @@ class Attention:
     cap: float = 0.0
     """The soft cap. If set, a scaled score s becomes cap * tanh(s / cap)."""
     causal: bool = True
-    """If not, a query sees its sequence's whole context, and there is no window."""
+    """If not, a query sees the later keys too, and a window reaches as far ahead as it does back."""
     chunked: bool = False
-    """The window does not slide: a query sees the keys from the last multiple of `window` up to its own."""
+    """Only if causal. The window does not slide: a query sees the keys from the last multiple of `window` on."""
     sinks: Tensor | None = None
     """float32 [heads]: one more score in each head's softmax, whose value is zero."""
+    position_bias: Tensor | None = None
+    """float32 [heads, 2 * reach + 1]. A scaled score gets the column reach + the key's position - the query's, before
+    the cap. Keys that are further away get the first or the last column."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,8 +168,10 @@ class ReferenceKernels(Kernels):
             for tile, own, at, earliest in zip(
                 *(torch.split(each, count) for each in (out[rows], queries[rows], positions, first_keys)), strict=True
             ):
-                hidden = (seen > at[:, None]) | (seen < earliest[:, None]) if kind.causal else None
-                tile.copy_(_attend(own.float(), keys, values, hidden, kind))
+                offsets, hidden = seen - at[:, None], None
+                if kind.causal or kind.window:
+                    hidden = (offsets >= (1 if kind.causal else kind.window)) | (seen < earliest[:, None])
+                tile.copy_(_attend(own.float(), keys, values, offsets, hidden, kind))
         return out
 
     def new_states(
@@ -256,8 +258,14 @@ def _activate(x: Tensor, activation: Activation, gated: bool, limit: float = 0.0
     return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, kind: Attention) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, offsets: Tensor, hidden: Tensor | None, kind: Attention
+) -> Tensor:
+    """`offsets` has each key's position less each query's."""
     scores = torch.einsum("qhgd,khd->hgqk", torch.unflatten(queries, 1, (keys.shape[1], -1)), keys) * kind.scale
+    if kind.position_bias is not None:
+        reach = kind.position_bias.shape[1] // 2
+        scores += kind.position_bias[:, offsets.clamp(-reach, reach) + reach].view(scores.shape)
     if kind.cap:
         scores = kind.cap * torch.tanh(scores / kind.cap)
     if hidden is not None:
@@ -269,7 +277,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None
 
 def _first_keys(positions: Tensor, kind: Attention) -> Tensor:
     """The position of the earliest key that each query sees."""
-    if not (kind.window and kind.causal):
+    if not kind.window:
         return torch.zeros_like(positions)
     return positions - positions % kind.window if kind.chunked else (positions + 1 - kind.window).clamp(min=0)
 

@@ -177,6 +177,8 @@ CASES = {
     "elementwise-options": case(elementwise_options),
     "sample": case(sample),
     "attention-64": case(attention, head_size=64, causal=False),
+    "attention-both-ways": case(attention, head_size=64, causal=False, window=65),
+    "attention-bias": case(attention, head_size=64, causal=False, position_bias=floats(HEADS, 257)),
     "attention-128": case(attention, head_size=128),
     "attention-256": case(attention, head_size=256, window=4096, cap=50.0),
     "attention-float32": case(attention, "float32", head_size=64),

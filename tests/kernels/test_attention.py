@@ -52,6 +52,9 @@ def random_rotation(kernels, rng, count, size, interleaved):
         (5, 32, {"window": 24, "chunked": True}),
         (1, 64, {"window": 80, "chunked": True}),
         (2, 512, {}),
+        (1, 32, {"causal": False, "window": 9}),
+        (2, 32, {"causal": False, "position_bias": 12}),
+        (3, 20, {"window": 40, "position_bias": 30, "cap": 5.0}),
     ],
     ids=str,
 )
@@ -61,6 +64,8 @@ def test_attention(pair, group, head_size, kind):
     if "sinks" in kind:
         kind = kind | {"sinks": torch.randn(2 * group, device=kernels.device) * 3 + 2}
         kind["sinks"][:2] = torch.tensor([200, -200])
+    if reach := kind.get("position_bias"):
+        kind = kind | {"position_bias": torch.randn(2 * group, 2 * reach + 1, device=kernels.device) * 2}
     attention = Attention(head_size**-0.5, **kind)
     for lengths in STEPS:
         tables = random_tables(rng, lengths)

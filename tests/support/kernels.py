@@ -116,7 +116,7 @@ def context_slots(kernels, lengths, tables):
 def sequences_of(kernels, lengths, tables, kind):
     """Blocks that do not exist stand behind each sequence's window, and after its context."""
     starts = [sum(query for query, _ in lengths[:end]) for end in range(len(lengths) + 1)]
-    window, blocks = kind.window if kind.causal else 0, []
+    window, blocks = kind.window, []
     for table, (query, context) in zip(tables, lengths, strict=True):
         first = context - query
         first_key = 0 if not window else first - first % window if kind.chunked else max(first + 1 - window, 0)

@@ -81,6 +81,7 @@ class AttentionKernels(NativeKernels):
             raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} KV heads evenly")
         count, blocks = sequences.context_lens.numel(), sequences.blocks.numel()
         out = self._empty(rows, heads, cache.value_size)
+        reach = 0 if kind.position_bias is None else kind.position_bias.shape[1] // 2
         self._cpu.attention(
             cache.native,
             *addresses.heads(queries, rows, heads, cache.head_size),
@@ -90,6 +91,7 @@ class AttentionKernels(NativeKernels):
             addresses.ints(sequences.block_starts, count),
             addresses.ints(sequences.blocks, blocks), blocks,
             kind.scale, kind.cap, kind.window, kind.causal, kind.chunked, addresses.floats(kind.sinks, heads),
+            addresses.floats(kind.position_bias, heads * (2 * reach + 1)), reach,
             out.data_ptr(),
         )  # fmt: skip
         return out

@@ -83,7 +83,7 @@ def attention(queries: Tensor, cache: KVCache, sequences: Sequences, kind: Atten
         # Lengths stay on the device, so the grid allows each sequence one partial tile beyond the full ones.
         tiles = count if is_short else tokens * group // tiling.rows + count
         _attention[tiles * kv_heads, splits, short_tiles if is_short else 1](
-            out, parts, lse, queries, cache.keys, cache.values, kind.sinks,
+            out, parts, lse, queries, cache.keys, cache.values, kind.sinks, kind.position_bias,
             sequences.query_starts, sequences.context_lens, sequences.block_starts, sequences.blocks,
             queries.stride(0), queries.stride(1), count,
             **shape,
@@ -91,7 +91,9 @@ def attention(queries: Tensor, cache: KVCache, sequences: Sequences, kind: Atten
             TILE_REST=max(next_power_of_2(head_size - value_size), MIN_TILE_SIDE),
             SCALE=kind.scale * (2 / kind.cap if kind.cap else 1) * _LOG2_E,
             CAP=kind.cap * _LOG2_E,
-            WINDOW=kind.window if kind.causal else 0,
+            REACH=0 if kind.position_bias is None else kind.position_bias.shape[1] // 2,
+            BIAS_SCALE=1 / kind.scale,
+            WINDOW=kind.window,
             CHUNKED=kind.chunked,
             CAUSAL=kind.causal,
             BLOCK_SIZE=BLOCK_SIZE,
@@ -130,6 +132,7 @@ def _attention(
     keys: tl.tensor,
     values: tl.tensor,
     sinks: tl.tensor,
+    bias: tl.tensor,
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_starts: tl.tensor,
@@ -145,6 +148,8 @@ def _attention(
     TILE_REST: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    REACH: tl.constexpr,
+    BIAS_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -185,13 +190,17 @@ def _attention(
         query_rest = tl.load(query_at + later, (row < query_len * GROUP)[:, None] & (later < HEAD_SIZE), other=0.0)
 
     # Each row sees the keys up to its `last`. Together, the tile's rows see those from `start` to `end`.
+    earlier = context_len - query_len
+    own, min_own = earlier + row // GROUP, earlier + first_row // GROUP
     if CAUSAL:
-        earlier = context_len - query_len
-        last, min_last = earlier + row // GROUP, earlier + first_row // GROUP
+        last, min_last = own, min_own
         end = tl.minimum(earlier + (first_row + TILE_ROWS - 1) // GROUP + 1, context_len)
+    elif WINDOW:
+        last, min_last = tl.minimum(own + WINDOW, context_len) - 1, min_own
+        end = tl.minimum(earlier + (first_row + TILE_ROWS - 1) // GROUP + WINDOW, context_len)
     else:
         last, min_last, end = context_len - 1 + 0 * row, context_len - 1, context_len
-    start = tl.maximum(_behind_window(min_last, WINDOW, CHUNKED) + 1, 0) // TILE_KEYS * TILE_KEYS if WINDOW else 0
+    start = tl.maximum(_behind_window(min_own, WINDOW, CHUNKED) + 1, 0) // TILE_KEYS * TILE_KEYS if WINDOW else 0
     if parts is not None:
         keys_each = tl.cdiv(tl.cdiv(end - start, TILE_KEYS), tl.num_programs(1)) * TILE_KEYS
         start += tl.program_id(1) * keys_each
@@ -208,16 +217,18 @@ def _attention(
     acc = tl.full([TILE_ROWS, TILE_COLUMNS], 0.0, tl.float32)
     keys += kv_head * HEAD_SIZE
     values += kv_head * HEAD_SIZE
+    if bias is not None:
+        bias += head * (2 * REACH + 1) + REACH
     if not IS_SHORT and not WINDOW:
         # Up to here every row sees every key, and nothing needs a mask.
         start = (min_last + 1) // TILE_KEYS * TILE_KEYS
         row_max, row_sum, acc = _online_softmax(
-            row_max, row_sum, acc, query, query_rest, keys, values, table, 0, start, None,
-            KV_HEADS, HEAD_SIZE, VALUE_SIZE, SCALE, CAP, WINDOW, CHUNKED, BLOCK_SIZE, TILE_KEYS,
+            row_max, row_sum, acc, query, query_rest, keys, values, bias, table, 0, start, own, None,
+            KV_HEADS, HEAD_SIZE, VALUE_SIZE, SCALE, CAP, REACH, BIAS_SCALE, WINDOW, CHUNKED, BLOCK_SIZE, TILE_KEYS,
         )  # fmt: skip
     row_max, row_sum, acc = _online_softmax(
-        row_max, row_sum, acc, query, query_rest, keys, values, table, start, end, last,
-        KV_HEADS, HEAD_SIZE, VALUE_SIZE, SCALE, CAP, WINDOW, CHUNKED, BLOCK_SIZE, TILE_KEYS,
+        row_max, row_sum, acc, query, query_rest, keys, values, bias, table, start, end, own, last,
+        KV_HEADS, HEAD_SIZE, VALUE_SIZE, SCALE, CAP, REACH, BIAS_SCALE, WINDOW, CHUNKED, BLOCK_SIZE, TILE_KEYS,
     )  # fmt: skip
 
     row_sum = tl.maximum(row_sum, 1e-30)
@@ -245,21 +256,28 @@ def _online_softmax(
     query_rest: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    bias: tl.tensor,
     table: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
+    own: tl.tensor,
     last: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    REACH: tl.constexpr,
+    BIAS_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes the keys from `start` to `end` into the online softmax. With no `last`, no key is masked."""
+    """Takes the keys from `start` to `end` into the online softmax. `own` has the rows' positions.
+
+    With no `last`, no key is masked.
+    """
     column = tl.arange(0, query.shape[1])[None, :]
     for first_key in range(start, end, TILE_KEYS):
         position = first_key + tl.arange(0, TILE_KEYS)
@@ -270,7 +288,7 @@ def _online_softmax(
             is_stored = position < end
             if WINDOW:
                 # The blocks behind every row's window may have been freed.
-                is_stored &= position > _behind_window(tl.min(last, 0), WINDOW, CHUNKED)
+                is_stored &= position > _behind_window(tl.min(own, 0), WINDOW, CHUNKED)
             block = tl.load(table + position // BLOCK_SIZE, is_stored, other=0)
             # Masking the scores is not enough: an unwritten value may be NaN, which a weight of zero does not remove.
             readable = is_stored[:, None] & (column < VALUE_SIZE)
@@ -285,13 +303,16 @@ def _online_softmax(
             in_rest = later < HEAD_SIZE if last is None else is_stored[:, None] & (later < HEAD_SIZE)
             key_rest = tl.load(keys + slot[:, None] * HEAD_SIZE + later, in_rest, other=0.0).to(query.dtype)
             score = tl.dot(query_rest, tl.trans(key_rest), score, input_precision="ieee")
+        if bias is not None:
+            distance = tl.minimum(tl.maximum(position[None, :] - own[:, None], -REACH), REACH)
+            score += tl.load(bias + distance) * BIAS_SCALE
         if CAP > 0:
             # tanh(u) is 1 - 2 / (1 + exp(2u)).
             score = (CAP - 2 * CAP / (1 + tl.exp2(tl.minimum(score * SCALE, 64.0)))) / SCALE
         if last is not None:
             visible = position[None, :] <= last[:, None]
             if WINDOW:
-                visible &= position[None, :] > _behind_window(last[:, None], WINDOW, CHUNKED)
+                visible &= position[None, :] > _behind_window(own[:, None], WINDOW, CHUNKED)
             score = tl.where(visible, score, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(score, 1) * SCALE)
         weight = tl.exp2(score * SCALE - new_max[:, None])
