@@ -30,7 +30,15 @@ def logits_of(scores):
     return torch.tensor(scores, dtype=torch.float64).logit().float()
 
 
-@pytest.mark.parametrize(("family", "options"), [("bert", {}), ("xlm-roberta", {"type_vocab_size": 1})])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("bert", {}),
+        ("xlm-roberta", {"type_vocab_size": 1}),
+        ("modernbert", {"local_attention": 16}),
+        ("modernbert", {"classifier_pooling": "mean", "classifier_bias": True, "norm_bias": True}),
+    ],
+)
 @torch.inference_mode()
 def test_a_cross_encoder_joins_cuts_and_scores_pairs_as_transformers_does(tmp_path, family, options):
     folder = write_tiny_reranker(tmp_path, family, **options)

@@ -34,10 +34,10 @@ def write_pair_tokenizer(folder: Path, has_types=True):
     )
     names = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<eos>", model_input_names=names, model_max_length=200
+        tokenizer_object=backend, pad_token="<eos>", sep_token="</s>", model_input_names=names, model_max_length=200
     )
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
     tokenizer.save_pretrained(folder)
-    return tokenizer
 
 
 def write_tiny_reranker(folder: Path, family="bert", **options):

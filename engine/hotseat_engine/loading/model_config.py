@@ -39,8 +39,12 @@ def read_config(path: Path, trust_remote_code: bool = False) -> ModelConfig:
         raise
     except Exception as error:  # transformers has no one type for a bad value
         raise ModelError("BadConfig", f"{checkpoint.config_file} is not valid: {one_line(error)}.") from None
-    if not config.causal and (config.pooling is None or config.has_window):
-        raise unsupported("bidirectional attention " + ("with a window" if config.has_window else "to generate with"))
+    if not config.causal and config.pooling is None:
+        raise unsupported("bidirectional attention to generate with")
+    # The other decoders do not agree on how far a window reaches in both directions.
+    is_embedding_gemma = config.family == "gemma3_text" and fields.get("use_bidirectional_attention")
+    if not config.causal and config.has_window and not (config.is_encoder or is_embedding_gemma):
+        raise unsupported("bidirectional attention with a window")
     return config
 
 
@@ -59,7 +63,7 @@ def _read_fields(checkpoint: Checkpoint, fields: Fields, trust_remote_code: bool
     quantization = read_quantization(checkpoint, fields)
     if kind not in FAMILIES:
         if checkpoint.has_file(MODULES_FILE):
-            kinds = "bert, roberta, xlm-roberta or a native decoder family"
+            kinds = "bert, roberta, xlm-roberta, mpnet, modernbert, nomic_bert or a native decoder family"
             raise ModelError("UnsupportedModel", f"The embedding model's type is {kind!r}, and must be {kinds}.")
         from hotseat_engine.models.transformers_backend.probe import probe_config  # it takes seconds to import
 

@@ -18,6 +18,14 @@ class QueryScaling(Struct, frozen=True, kw_only=True):
     offset: int = 0
 
 
+class RelativeBias(Struct, frozen=True, kw_only=True):
+    """As in T5, each head has a learned score for each bucket of distances, half of them for keys that are ahead."""
+
+    name: str
+    buckets: int
+    max_distance: int
+
+
 class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
     """Multi-head attention over a paged KV cache, with grouped queries. Ranks divide the heads."""
 
@@ -28,13 +36,14 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
     rope: Rope | None = None
     query_scaling: QueryScaling | None = None
     window: int = 0
-    """How many keys a query sees, or 0 for all."""
+    """How many keys a query sees, or 0 for all. If it is not causal, it sees as many from its own on."""
     chunked: bool = False
     """The window does not slide, but starts again at each multiple of its size."""
     soft_cap: float = 0.0
     causal: bool = True
     sinks: str | None = None
     """The name of a tensor with one more score for each head's softmax."""
+    position_bias: RelativeBias | None = None
     gated: bool = False
     """The sigmoid of a gate multiplies the output. The query's module holds each head's query and gate in turn."""
     qk_norms: tuple[NormSpec, NormSpec] | None = None
@@ -80,6 +89,8 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, tag=True):
         if self.sinks is not None:
             heads = Segment(self.heads)
             weights.append(WeightSpec(key="sinks", shape=(self.heads,), names=(self.sinks,), row_segments=(heads,)))
+        if (bias := self.position_bias) is not None:
+            weights.append(WeightSpec(key="position_bias", shape=(bias.buckets, self.heads), names=(bias.name,)))
         return weights
 
     def state(self, tensor_size: int) -> PagedKV | SharedKV:

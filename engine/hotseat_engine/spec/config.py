@@ -40,14 +40,14 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tied_head: bool
     embedding_module: str = "embed_tokens"
     head_module: str = "lm_head"
+    type_embedding: str | None = None
+    """A table of token types whose first row is added to every token's, in a model with no table of positions."""
     embedding_scale: float = 1.0
     soft_prompt_scale: float = 1.0
     """Multiplies a soft prompt's vectors, where the model scales its input and not its embedding."""
     positions: WeightSpec | None = None
     """A table of learned position embeddings, which are added to those of the tokens."""
     layer_inputs: LayerInputsSpec | None = None
-    post_norm: bool = False
-    """As in BERT, a norm's output also replaces the residual stream."""
     is_encoder: bool = False
     """The family generates no text, whatever files come with it."""
     logit_divisor: float = 1.0
@@ -100,7 +100,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return [None if layer.mixer is None else layer.mixer.state(tensor_size) for layer in self.layers]
 
     def embedding(self) -> WeightSpec:
-        return replace(self._vocabulary_matrix(EMBEDDING, self.embedding_module), quantizable=False, takes_lora=False)
+        table = self._vocabulary_matrix(EMBEDDING, self.embedding_module)
+        return replace(table, quantizable=False, takes_lora=False, added_row=self.type_embedding)
 
     def head(self) -> WeightSpec:
         """A tied head is not loaded, but it takes LoRA like any other."""

@@ -11,6 +11,10 @@ class NormSpec(Struct, frozen=True, kw_only=True):
     eps: float
     layer_norm: bool = False
     """It is LayerNorm with a bias, and not RMSNorm."""
+    unbiased: bool = False
+    """That LayerNorm has no bias after all."""
+    replaces_residual: bool = False
+    """As in BERT, the output is also the residual stream from here on."""
     unit_offset: bool = False
     """As in Gemma, the checkpoint stores the weight's distance from 1."""
 
@@ -20,7 +24,7 @@ class NormSpec(Struct, frozen=True, kw_only=True):
             key=key,
             shape=(size if isinstance(size, int) else size.size,),
             names=(f"{self.module}.weight",),
-            has_bias=self.layer_norm,
+            has_bias=self.layer_norm and not self.unbiased,
             row_segments=() if isinstance(size, int) else (size,),
             unit_offset=self.unit_offset,
         )

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 
 # What wraps the layers depends on the class that saved them: with a head or none, beside a vision tower, under PEFT.
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model|backbone|transformer|bert|roberta)\.)+")
+_WRAPPERS = re.compile(
+    r"^((base_model|model|language_model|text_model|backbone|transformer|bert|roberta|mpnet|nomic_bert)\.)+"
+)
 _OLD_NAMES: Mapping[str, str] = {
     "block_sparse_moe": "mlp",
     "w1": "gate_proj",

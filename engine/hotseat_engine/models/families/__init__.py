@@ -18,7 +18,9 @@ from hotseat_engine.models.families import (
     llama,
     llama4,
     minimax,
+    modernbert,
     nemotron,
+    nomic,
     qwen,
     qwen_hybrid,
 )
@@ -36,7 +38,9 @@ FAMILIES: Mapping[str, Callable[[Any], ModelConfig]] = {
     **llama.FAMILIES,
     **llama4.FAMILIES,
     **minimax.FAMILIES,
+    **modernbert.FAMILIES,
     **nemotron.FAMILIES,
+    **nomic.FAMILIES,
     **qwen.FAMILIES,
     **qwen_hybrid.FAMILIES,
 }

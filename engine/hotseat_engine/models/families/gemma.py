@@ -26,6 +26,9 @@ def read_gemma3_text(config: Any) -> ModelConfig:
     attention = replace(_attention(config, ropes["full_attention"]), qk_norms=qk_norms)
     mixers = common.with_windows(attention, config, by_layer=True)
     mixers = [replace(mixer, rope=window_rope) if mixer.window else mixer for mixer in mixers]
+    if config.use_bidirectional_attention:
+        # In EmbeddingGemma the config counts the keys on one side, without the query's own.
+        mixers = [replace(mixer, window=mixer.window + 1) if mixer.window else mixer for mixer in mixers]
     return gemma_like(config, mixers, ropes["full_attention"])
 
 

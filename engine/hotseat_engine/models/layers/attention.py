@@ -1,11 +1,13 @@
 """Attention over the paged KV cache."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from hotseat_engine.models.batch import Batch, LayerCache
 from hotseat_engine.models.layers.base import LayerContext, Project, SplitNorm
-from hotseat_engine.spec.attention import AttentionSpec, QueryScaling
+from hotseat_engine.spec.attention import AttentionSpec, QueryScaling, RelativeBias
 from hotseat_kernels.interface import Attention, HeadNorms, Rotation
 
 
@@ -21,6 +23,7 @@ class PagedAttention:
             causal=spec.causal,
             chunked=spec.chunked,
             sinks=context.tensor("sinks") if spec.sinks else None,
+            position_bias=_bias_table(spec.position_bias, context) if spec.position_bias else None,
         )
         self._rope_table = None if spec.rope is None else context.rope_table(spec.rope, spec.head_size)
         self._query_scales = None if spec.query_scaling is None else context.query_scales(spec.query_scaling)
@@ -56,6 +59,16 @@ def query_scale_table(scaling: QueryScaling, length: int) -> Tensor:
     """One column, with a row for each position."""
     periods = (torch.arange(length) + scaling.offset) // scaling.period
     return (1 + scaling.gain * periods.float().log1p()).unsqueeze(1)
+
+
+def _bias_table(spec: RelativeBias, context: LayerContext) -> Tensor:
+    """Each head's score for each distance. The nearest have a bucket each, and the others' grow geometrically."""
+    offsets, each_way = torch.arange(-spec.max_distance, spec.max_distance + 1), spec.buckets // 2
+    distances, exact = offsets.abs(), each_way // 2
+    steps = (distances.clamp(min=exact) / exact).log() / math.log(spec.max_distance / exact) * (each_way - exact)
+    buckets = torch.where(distances < exact, distances, (exact + steps.long()).clamp(max=each_way - 1))
+    weight = context.tensor("position_bias")
+    return weight[(buckets + each_way * (offsets > 0)).to(weight.device)].T.contiguous()
 
 
 def _head_norms(spec: AttentionSpec, context: LayerContext) -> HeadNorms:

@@ -16,7 +16,8 @@ class Layer:
 
     def __init__(self, spec: LayerSpec, context: LayerContext) -> None:
         self._kernels, self._group = context.kernels, context.group
-        self._output_scale, self._post_norm = spec.output_scale, context.shard.config.post_norm
+        self._output_scale = spec.output_scale
+        self._post_norms = {key for key, norm in spec.norms().items() if norm.replaces_residual}
         self._norms = {key: load_norm(context.source, norm, context.weights[key]) for key, norm in spec.norms().items()}
         self._mixer = None if spec.mixer is None else MIXERS[type(spec.mixer)](spec.mixer, context)
         self._mlp = None if spec.mlp is None else MLPS[type(spec.mlp)](spec.mlp, context)
@@ -49,7 +50,7 @@ class Layer:
     def _add_norm(self, residual: Tensor, x: Tensor | None, key: str) -> tuple[Tensor, Tensor]:
         """The residual stream with x added, and the next block's input."""
         x = self._kernels.add_norm(residual, x, *self._norms[key])
-        return x if self._post_norm else residual, x
+        return x if key in self._post_norms else residual, x
 
     def _norm(self, x: Tensor, key: str) -> Tensor:
         return self._kernels.add_norm(x, None, *self._norms[key])
