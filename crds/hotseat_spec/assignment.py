@@ -11,7 +11,7 @@ from pydantic import Field
 from hotseat_spec import settings
 from hotseat_spec.base import Record
 from hotseat_spec.checks import Check
-from hotseat_spec.server_status import RevisionStatus
+from hotseat_spec.server_status import Failure, RevisionStatus
 
 PVC_MOUNT_FOLDER = PurePosixPath("/mnt/claims")
 """In a pod, the PVC of pvc://CLAIM/FOLDER is mounted at PVC_MOUNT_FOLDER/CLAIM."""
@@ -96,6 +96,9 @@ class ModelAssignment(Record):
     preload: bool = False
     """Load and check the wanted revision with no request, even if others must be parked for it. Without this, a model
     that is neither loaded nor parked waits for a request or for free memory."""
+    failure: Failure | None = None
+    """The entry has no last good revision, and the operator has given it up. The server loads nothing for it, and
+    reports this error to its requests and in its status."""
 
 
 class Assignment(Record):
@@ -108,6 +111,8 @@ class Assignment(Record):
     """The entries of spec.models, in their order. `wanted` is then MODEL_LIST."""
     is_entry: bool = False
     """Set by `for_entry`. The model answers to `name` and its aliases, and not to its source."""
+    failure: Failure | None = None
+    """Set by `for_entry`."""
     fallback: Revision | None = None
     """The last good revision: served, with no checks, if the wanted one fails and nothing else serves."""
     previous: settings.ModelSettings | None = None
@@ -142,6 +147,7 @@ class Assignment(Record):
         return Assignment(
             name=entry.name,
             is_entry=True,
+            failure=entry.failure,
             wanted=entry.wanted,
             fallback=entry.wanted if entry.is_last_good else entry.fallback,
             previous=entry.previous,

@@ -8,8 +8,7 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.machine import free_memory
 from hotseat_engine.loading.sources.cache import WeightCache
 from hotseat_engine.spec.plan import Machine, make_plan, make_room_for_adapters, with_cache_room
-from hotseat_server.hosting.ledger import MemoryLedger
-from hotseat_server.hosting.strategy import choose_strategy
+from hotseat_server.hosting.ledger import may_fit
 from hotseat_spec.settings import AdapterSettings, EngineSettings
 from tests.engine.test_plan import GIB, LLAMA_8B, plan
 from tests.support.adapters import write_lora
@@ -40,10 +39,9 @@ def test_the_tokenizer_is_no_reason_to_refuse_a_model_or_a_small_adapter(setting
 def test_an_overlap_counts_two_tokenizers_unless_the_owner_insists_on_it():
     ample = on_cpu(64 * GIB)
     both = ample.server_bytes + ample.host_bytes
-    for memory, automatic in (both, "Overlap"), (both - 2 * ample.tokenizer_bytes, "Replace"):
-        ledger, planned = MemoryLedger(), on_cpu(memory)
-        ledger.reserve("old", planned)
-        assert [choose_strategy(asked, ledger, planned) for asked in ("Auto", "Overlap")] == [automatic, "Overlap"]
+    for memory, is_automatic in (both, True), (both - 2 * ample.tokenizer_bytes, False):
+        planned = on_cpu(memory)
+        assert (planned.fits_beside(planned), may_fit(planned, [planned])) == (is_automatic, True)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

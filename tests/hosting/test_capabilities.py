@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
+from hotseat_server.hosting.inline import InlineLoading
 from hotseat_server.hosting.manager import ModelManager
-from hotseat_server.hosting.scheduler import ModelScheduler
 from tests.support.fake_engine import FakeLoader, FakeServer, assignment_for
 
 CHAT, PLAIN, BROKEN, FAILING = "org/chat", "org/plain", "org/broken", "org/failing"
@@ -94,8 +94,8 @@ def test_a_rollback_loses_nothing(loop, server):
 
 def test_a_request_may_choose_a_model_with_no_chat_but_the_owner_is_warned(loop, server):
     manager, catalog = ModelManager(server.host, None), {each: assignment_for(each) for each in (CHAT, PLAIN, BROKEN)}
-    server.host.policy = scheduler = ModelScheduler(server.host, manager, catalog)
-    tasks = [loop.create_task(job) for job in (manager.start(), scheduler.run())]
+    server.host.policy = InlineLoading(server.host, manager, catalog)
+    tasks = [loop.create_task(manager.start())]
     for source in (CHAT, PLAIN, CHAT, BROKEN, CHAT):
         assert loop.run(server.ask(source)) == source
     assert loop.run(manager.choose(catalog[PLAIN])) is None

@@ -30,7 +30,7 @@ def test_an_edit_is_not_lost_while_descriptors_run_out(loop, server, followed, m
         raise OSError(errno.EMFILE, "Too many open files")
 
     run, write = followed
-    loop.create_task(run(server.supervisor))
+    loop.create_task(run(server.host))
     loop.advance(5)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "read_bytes", refuse)

@@ -6,8 +6,8 @@ import random
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process.client import EngineGone
 from hotseat_server.hosting.history import LoadAttempt
+from hotseat_server.hosting.inline import InlineLoading
 from hotseat_server.hosting.manager import ModelManager
-from hotseat_server.hosting.scheduler import ModelScheduler
 from hotseat_server.hosting.states import MOVES
 from hotseat_server.hosting.supervisor import Supervisor
 from hotseat_server.http.errors import ApiError
@@ -34,8 +34,8 @@ def run_server(loop, rng, is_inline):
     host, loader, manager = server.host, server.loader, ModelManager(server.host, None)
     loader.sizes["org/large"] = 99 * GIB
     if is_inline:
-        host.policy = ModelScheduler(host, manager, {source: random_assignment(rng, source) for source in SOURCES})
-        tasks += [loop.create_task(manager.start()), loop.create_task(host.policy.run())]
+        host.policy = InlineLoading(host, manager, {source: random_assignment(rng, source) for source in SOURCES})
+        tasks += [loop.create_task(manager.start())]
     elif rng.random() < 0.5:
         loop.run(server.supervisor.settle(None))
     for _ in range(60):
@@ -59,10 +59,11 @@ def run_server(loop, rng, is_inline):
             loader.faults.clear()
         if seconds := rng.choice([0, 0.3, 1.1, 2.7, 6]):
             loop.advance(seconds)
-        assert sum(engine.prepared.plan.host_bytes for engine in loader.engines) < loader.memory
+        assert sum(each.prepared.plan.host_bytes for each in loader.engines if not each.is_parked) < loader.memory
 
     loader.faults.clear()
     loop.advance(600)
+    assert loop.run(manager.choose(None)) is None
     assert loop.run(manager.choose(assignment_for("org/b", rollout={"nonce": "last"}))) is None
     loop.advance(1)
     assert (loop.run(server.ask()), loader.engines, host.engines.ledger.held_bytes) == ("org/b", [server.engine], GIB)

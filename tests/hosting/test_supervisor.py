@@ -356,9 +356,10 @@ def test_the_weight_cache_keeps_the_last_good_revision_and_the_fallback(loop, se
 
 
 def test_an_unreadable_assignment_is_reported_and_changes_nothing(loop, serving):
-    serving.supervisor.reject("It is not YAML.")
+    serving.host.reject("It is not YAML.")
     assert outcome(serving) == (OLD, "InvalidSpec")
-    assert loop.run(serving.supervisor.settle(assignment_for(OLD))) is None
+    serving.host.assign(assignment_for(OLD))
+    assert outcome(serving) == (OLD, None)
 
 
 def test_unloading_lets_running_requests_finish(loop, serving):

@@ -19,8 +19,8 @@ from hotseat_server.apis.app import make_app
 from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.generation.admission import AdmissionQueue
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.inline import InlineLoading
 from hotseat_server.hosting.manager import ModelManager
-from hotseat_server.hosting.scheduler import ModelScheduler
 from hotseat_server.http.record import LogRequests
 from hotseat_server.metrics.server import Metrics
 from hotseat_spec.settings import ServerSettings
@@ -222,8 +222,8 @@ def test_after_a_switch_the_new_revision_gives_the_whole_answer(rig):
 def test_a_model_that_was_loaded_inline_is_loaded_again(idle):
     manager, loop = ModelManager(idle.host, None), idle._loop
     catalog = {source: assignment_for(source, rollout={"maxHeldRequests": 1}) for source in (A, B)}
-    idle.host.policy = ModelScheduler(idle.host, manager, catalog)
-    idle.tasks = [loop.create_task(manager.start()), loop.create_task(idle.host.policy.run())]
+    idle.host.policy = InlineLoading(idle.host, manager, catalog)
+    idle.tasks = [loop.create_task(manager.start())]
     idle.wait(idle.send(model=B))
     requests = [idle.send(model=B), idle.send(model=B), idle.send()]
     idle.kill_after(2)

@@ -5,7 +5,7 @@ milliseconds. Many servers can share one loop:
 
     with SimulatedLoop() as loop:
         server = FakeServer(loop)
-        server.supervisor.assign(assignment_for("org/a"))
+        server.host.assign(assignment_for("org/a"))   # or list_for("a", "b"), whose sources are org/a and org/b
         loop.advance(10)                       # simulated seconds; loop.run(coroutine) runs one to its end
         assert server.status().phase == "Serving"
 
@@ -21,6 +21,7 @@ times, override `perform` and pass your loader to `FakeServer`. The steps are:
     prepare, prepare_adapter    fetching and checking files
     load, load_adapter          starting an engine, and giving it an adapter
     generate                    answering prompts, which includes a rollout's checks; an answer is the model's source
+    park, wake                  moving an engine's memory to the host and back
     stop                        ending an engine
 """
 
@@ -49,6 +50,15 @@ _TOKENIZER = TokenizerData('{"model": {"type": "WordLevel", "vocab": {"a": 0}, "
 def assignment_for(source, model=(), *, name=None, attempt=0, **spec):
     """`model` and `spec` are as in a manifest."""
     return assignment_of(parse_spec({"model": {"source": source, **dict(model)}, **spec}), name, attempt)
+
+
+def list_for(*entries, name="server", attempt=0, preload=True, **spec):
+    """An entry is a name, or its fields as in a manifest. Its source is org/NAME unless it gives another."""
+    models = [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+    models = [{"source": f"org/{entry['name']}"} | entry for entry in models]
+    assignment = assignment_of(parse_spec({"models": models, **spec}), name, attempt)
+    entries = tuple(entry.model_copy(update={"preload": preload}) for entry in assignment.models)
+    return assignment.model_copy(update={"models": entries})
 
 
 class _JumpingSelector(selectors.SelectSelector):
@@ -117,6 +127,10 @@ class FakePrepared:
     unsupported_defaults: tuple[str, ...] = ()
     ignored_defaults = Prepared.ignored_defaults
 
+    @property
+    def file_stamps(self):
+        return {self.revision.model.source: self.files_version}
+
     def check(self, prompt, params, soft_tokens=0):
         pass
 
@@ -132,9 +146,12 @@ class FakeLoader:
 
     def __init__(self, memory=100 * GIB):
         self.seconds = {"prepare": 1, "prepare_adapter": 1, "load": 2, "load_adapter": 0.5, "generate": 0.5, "stop": 0}
+        self.seconds |= {"park": 0.2, "wake": 0.2}
         self.faults = {}
         self.step_timeout, self.shares_device = None, False
         self.memory = memory
+        self.gpu_memory = None
+        """If set, the sizes are of a GPU with this much memory, and each engine takes 1 GiB of the host's besides."""
         self.commit = None
         """What a source resolves to, unless its revision is pinned."""
         self.sizes, self.vector_spaces = {}, {}
@@ -162,10 +179,13 @@ class FakeLoader:
         size = self.sizes.get(source, GIB)
         on_progress("Downloading", 0, size)
         await self.perform("prepare", revision)
-        machine = Machine(memory_bytes=self.memory, threads=1)
+        machine = Machine(memory_bytes=self.memory, threads=1, gpu_bytes=self.gpu_memory)
         fields = {"machine": machine, "device": "cpu", "max_model_len": 64, "host_bytes": size, "gpu_bytes": 0}
         fields |= {"tensor_size": 1, "stages": 1, "min_bytes": size, "tokenizer_bytes": 0, "adapter_bytes": 0}
-        cache = SimpleNamespace(groups=[SimpleNamespace(num_blocks=4)])
+        fields |= {"weight_bytes": size, "rank_weight_bytes": size}
+        if self.gpu_memory:
+            fields |= {"device": "cuda", "host_bytes": GIB, "gpu_bytes": size}
+        cache = SimpleNamespace(groups=[SimpleNamespace(num_blocks=4)], num_bytes=0)
         plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields | {"cache": cache})
         commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
         return FakePrepared(self, revision, commit, plan, vector_space, self.files_version[source])
@@ -195,6 +215,7 @@ class FakeAdapters:
         self._engine = engine
 
     async def load(self, adapter):
+        assert not self._engine.is_parked, "a parked engine got an adapter"
         await self._engine.perform("load_adapter")
         self.keys.add(adapter.info.key)
 
@@ -210,7 +231,7 @@ class FakeEngine:
 
     backend = "fake"
     has_hung = is_parked = False
-    parked_bytes = 0
+    parked_bytes = num_running = 0
     stalled_seconds = 0.0
 
     def __init__(self, loader, prepared):
@@ -224,11 +245,25 @@ class FakeEngine:
     def perform(self, step):
         return self._loader.perform(step, self.prepared.revision)
 
+    async def park(self):
+        assert not (self.is_parked or self.num_running), "an engine was parked twice, or with a request running"
+        self.is_parked = True
+        await self.perform("park")
+        self.parked_bytes = self.prepared.plan.weight_bytes
+
+    async def wake(self):
+        assert self.is_parked
+        await self.perform("wake")
+        self.is_parked, self.parked_bytes = False, 0
+
     async def generate(self, prompts, client=""):
+        assert not self.is_parked, "a parked engine got a request"
         work = asyncio.create_task(self.perform("generate"))
+        self.num_running += 1
         try:
             await asyncio.wait([work, self._ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            self.num_running -= 1
             work.cancel()
         if self.gone is not None:
             raise EngineGone(self.gone, self._has_died)
@@ -273,7 +308,7 @@ class FakeStateFolder(dict):
 
 
 class FakeServer:
-    """A real `Host` that starts to run when the loop next does. Slots and a policy can be added until then."""
+    """A real `Host` that starts to run when the loop next does."""
 
     def __init__(self, loop, loader=None, state=None, routes=None):
         self.loader, self.state = loader or FakeLoader(), FakeStateFolder(state or {})

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import APIRouter
@@ -23,15 +24,16 @@ from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.heap import HeapTrimmer
 from hotseat_server.hosting.history import StateFolder
 from hotseat_server.hosting.host import Host
+from hotseat_server.hosting.inline import InlineLoading
 from hotseat_server.hosting.manager import ModelManager
-from hotseat_server.hosting.scheduler import ModelScheduler
 from hotseat_server.http.connections import Recycle
 from hotseat_server.http.descriptors import Capacity
+from hotseat_server.http.forwarded import Routers
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
 from hotseat_server.terminal.console import ProgressDisplay, log_throughput
 from hotseat_spec.server_status import ServerStatus
-from hotseat_spec.settings import ServerSettings
+from hotseat_spec.settings import ServerSettings, SharingSettings
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +50,11 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     host, key_folder = Host(launcher, StateFolder(setup.state), TrialRoutes()), setup.keys.folder
     host.events.on_progress, host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
+    host.hostname = socket.gethostname() if setup.is_in_pod else None
     metrics, manager = Metrics(host), ModelManager(host, setup.first)
-    scheduler = None if setup.catalog is None else ModelScheduler(host, manager, setup.catalog)
-    host.policy = scheduler or host.policy
+    host.arbiter.configure(SharingSettings.model_validate(setup.overrides.get("sharing", {})))
+    if setup.catalog is not None:
+        host.policy = InlineLoading(host, manager, setup.catalog)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -59,7 +63,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
 
     def settings() -> ServerSettings:
         """The owner's settings, and never those of a model that a client asked for."""
-        assignment = host.default.supervisor.assignment if setup.follow else manager.chosen
+        assignment = host.assignment if setup.follow else manager.chosen
         return assignment.server if assignment else by_flags
 
     def status() -> ServerStatus:
@@ -71,10 +75,19 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     capacity = Capacity.of_process()
     app = _api(pipeline, manager, setup, status_routes(status, metrics), capacity.api_requests)
     recycling = Recycle(app, lambda: 0 if host.default.supervisor.is_leaving else settings().max_connection_age)
+    routers = Routers()
     api = Listener(
-        recycling, settings, max_connections=capacity.api_connections, min_idle_seconds=_MIN_IDLE_SECONDS, tls=setup.tls
+        routers.believe(recycling),
+        settings,
+        max_connections=capacity.api_connections,
+        min_idle_seconds=_MIN_IDLE_SECONDS,
+        tls=setup.tls,
     )
-    probes = Listener(make_app([status_routes(status, metrics)]), settings, max_connections=capacity.status_connections)
+    probes = Listener(
+        routers.notice(make_app([status_routes(status, metrics)])),
+        settings,
+        max_connections=capacity.status_connections,
+    )
     listeners = [asyncio.create_task(api.listen(setup.api_socket))]
     url = url_of(setup.api_socket, setup.tls is not None)
     if setup.status_socket is not None:
@@ -91,10 +104,9 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     gc.freeze()
     supervising = asyncio.create_task(host.run())
     jobs = [
-        setup.follow(host.default.supervisor) if setup.follow else manager.start(),
+        setup.follow(host) if setup.follow else manager.start(),
         log_throughput(metrics.by_model, lambda: not settings().disable_log_stats),
         *([key_folder.follow()] if key_folder else []),
-        *([scheduler.run()] if scheduler else []),
     ]
     background = [asyncio.create_task(job) for job in jobs]
     told_to_stop = asyncio.create_task(signals.get())

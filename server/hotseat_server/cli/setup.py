@@ -38,6 +38,7 @@ class Setup:
     follow: Follow | None = None
     """Set if a manifest decides the model. `manifest` then tells a client where to edit it."""
     manifest: str | None = None
+    is_in_pod: bool = False
     first: Assignment | None = None
     catalog: Mapping[str, Assignment] | None = None
     """The models by name, if requests may choose among them."""
@@ -69,7 +70,7 @@ def make_setup(
         raise SpecError("Requests cannot switch the model where a manifest says which it is. Give that in --models.")
     if arguments.assignment:
         source = follow.assignments(arguments.assignment, arguments.initial_assignment)
-        return replace(setup, follow=source, manifest="of its ModelServer, as with kubectl edit")
+        return replace(setup, follow=source, manifest="of its ModelServer, as with kubectl edit", is_in_pod=True)
     source = follow.manifest(arguments.file, overrides, keys.is_needed)
     state = setup.state or _default_state(arguments.file, api)
     return replace(setup, follow=source, manifest=f"in {arguments.file}", state=state)

@@ -176,7 +176,7 @@ def note_entry(host: Host, name: str | None, record: RequestRecord) -> Slot | No
     """The slot that the name is for, if any. Among several, the log and the metrics get its name even after a 503."""
     slot = host.find(name)
     if len(host.slots) > 1:
-        if name and not slot.answers_to(name):
+        if name and host.policy.find(name) is None:
             return None
         record.facts["entry"] = slot.labels.model_name
     return slot

@@ -51,7 +51,14 @@ def _read(entry: str, overrides: follow.Overrides, has_keys: bool) -> list[Assig
         raise folder_error(entry, error) from None
     if not files:
         return [follow.from_flags(entry, overrides)]
-    return [follow.read_manifest(file, overrides, has_keys) for file in files]
+    return [each for file in files for each in _models_of(follow.read_manifest(file, overrides, has_keys))]
+
+
+def _models_of(assignment: Assignment) -> list[Assignment]:
+    """Each entry of spec.models counts as a manifest of its own."""
+    if pinned := [entry.name for entry in assignment.models if entry.pinned]:
+        raise SpecError(f"--models loads on demand, and cannot keep {pinned[0]} pinned. Serve its manifest with -f.")
+    return [assignment.for_entry(entry) for entry in assignment.models] or [assignment]
 
 
 def _check_sources(wanted: Revision) -> None:

@@ -1,4 +1,4 @@
-"""The ways to give a supervisor its assignments: flags, a manifest that is edited, or the operator's file.
+"""The ways to give a host its assignments: flags, a manifest that is edited, or the operator's file.
 
 Files are polled. Unlike notifications, polling sees a save by rename, a swapped symlink, a bind mount and a network
 file system alike, and ten stat calls a second cost nothing. They run on a thread, since a network file system may
@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from hotseat_engine.api.errors import one_line
-from hotseat_server.hosting.supervisor import Supervisor
-from hotseat_spec.assignment import Assignment, Revision
+from hotseat_server.hosting.host import Host
+from hotseat_spec.assignment import MODEL_LIST, Assignment, ModelAssignment, Revision
 from hotseat_spec.manifest import SpecError, parse_manifest, parse_spec
-from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.settings import ModelEntry, ModelServerSpec
 
-Follow = Callable[[Supervisor], Coroutine[Any, Any, None]]
-"""Gives the supervisor its assignments. If it returns, the server has failed."""
+Follow = Callable[[Host], Coroutine[Any, Any, None]]
+"""Gives the host its assignments. If it returns, the server has failed."""
 Overrides = Mapping[str, Mapping[str, Any]]
 """The settings that flags gave, by section of the spec. The section `adapters` has each under its name."""
 
+_FIELDS_OF_ONE_MODEL = ("aliases", "revision", "tokenizer")
 _POLL_SECONDS = 0.1
 # An editor may take several writes to save, and half a manifest can be a valid one: cut within its name,
 # SmolLM2-135M-Instruct is another model. So a file must rest before it is read, and longer if it ends within a line.
@@ -38,12 +39,12 @@ def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
     """Raises SpecError at once. Each later save is a new attempt, so saving again retries a model that failed."""
     read_manifest(path, overrides, has_keys)
 
-    async def follow(supervisor: Supervisor) -> None:
+    async def follow(host: Host) -> None:
         async for number, content in _changes(path, _rest_polls):
             try:
-                supervisor.assign(await asyncio.to_thread(_parse, path, content, overrides, has_keys, number))
+                host.assign(await asyncio.to_thread(_parse, path, content, overrides, has_keys, number))
             except Exception as error:  # Nothing in the file may end the server.
-                supervisor.reject(f"{error} Nothing changes until it is saved again.")
+                host.reject(f"{error} Nothing changes until it is saved again.")
 
     return follow
 
@@ -51,15 +52,15 @@ def manifest(path: Path, overrides: Overrides, has_keys: bool) -> Follow:
 def assignments(path: Path, initial: Path | None) -> Follow:
     """`initial` counts only if `path` is empty at the start, when a new pod has not been told anything yet."""
 
-    async def follow(supervisor: Supervisor) -> None:
+    async def follow(host: Host) -> None:
         async for number, content in _changes(path, lambda content: 0):
             is_empty = isinstance(content, OSError) or not content
             text = await asyncio.to_thread(_read, initial) if is_empty and number == 0 and initial else content
             try:
                 if isinstance(text, bytes) and text:
-                    supervisor.assign(Assignment.model_validate_json(text))
+                    host.assign(Assignment.model_validate_json(text))
             except Exception as error:
-                supervisor.reject(f"The server cannot read its assignment, and may be too old: {one_line(error)}.")
+                host.reject(f"The server cannot read its assignment, and may be too old: {one_line(error)}.")
 
     return follow
 
@@ -74,13 +75,30 @@ def without_model(overrides: Overrides) -> Overrides:
 
 
 def assignment_of(spec: ModelServerSpec, name: str | None = None, attempt: int = 0) -> Assignment:
-    return Assignment(
+    """With no operator to spread a list over replicas, every entry is preloaded."""
+    assignment = Assignment(
         name=name,
-        wanted=Revision.of(spec),
+        wanted=MODEL_LIST if spec.models else Revision.of(spec),
         attempt=attempt,
         rollout=spec.rollout.for_server(),
         server=spec.server,
+        sharing=spec.sharing,
         cache_size=spec.cache.size,
+    )
+    entries = tuple(_entry_of(spec, entry, attempt) for entry in spec.models)
+    return assignment.model_copy(update={"models": entries}) if entries else assignment
+
+
+def _entry_of(spec: ModelServerSpec, entry: ModelEntry, attempt: int) -> ModelAssignment:
+    alone = spec.for_entry(entry)
+    return ModelAssignment(
+        name=entry.name,
+        wanted=Revision.of(alone),
+        attempt=attempt,
+        checks=alone.rollout.checks,
+        allow_embedding_change=alone.rollout.allow_embedding_change,
+        pinned=entry.pinned,
+        preload=True,
     )
 
 
@@ -103,9 +121,22 @@ def _parse(path: Path, content: bytes | OSError, overrides: Overrides, has_keys:
 
 
 def _spec_of(fields: Mapping[str, Any], overrides: Overrides) -> ModelServerSpec:
+    if fields.get("models"):
+        return _list_spec_of(fields, overrides)
     adapters = {adapter["name"]: adapter for adapter in fields.get("adapters", ())}
     merged = overridden({**fields, "adapters": adapters}, overrides)
     return parse_spec(merged | {"adapters": list(merged["adapters"].values())})
+
+
+def _list_spec_of(fields: Mapping[str, Any], overrides: Overrides) -> ModelServerSpec:
+    """A flag overrides its field in every entry."""
+    model = overrides.get("model", {})
+    if "adapters" in overrides or any(name in model for name in _FIELDS_OF_ONE_MODEL):
+        name = next((name for name in _FIELDS_OF_ONE_MODEL if name in model), "adapters")
+        raise SpecError(f"a flag cannot set {name} for all of spec.models, so put that in a model's entry")
+    engine = {"engine": overrides["engine"]} if "engine" in overrides else {}
+    entries = [overridden({**entry, **model}, engine) for entry in fields["models"]]
+    return parse_spec(overridden({**fields, "models": entries}, without_model(overrides)))
 
 
 def _rest_polls(content: bytes | OSError) -> int:

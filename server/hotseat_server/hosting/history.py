@@ -1,17 +1,20 @@
 """What a slot remembers from one revision to the next. With a state folder, some of it outlasts a restart."""
 
 import contextlib
+import hashlib
 import logging
 from collections import deque
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.spec.prepared import Prepared
 from hotseat_server.hosting.interfaces import MetricLabels
+from hotseat_server.hosting.loaded_model import LastGood
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.base import Record
-from hotseat_spec.server_status import MAX_EVENTS, ServerEvent, Strategy
+from hotseat_spec.server_status import ServerEvent, Strategy
 
 logger = logging.getLogger(__name__)
 
@@ -51,34 +54,57 @@ class LoadAttempt(Record):
     fallback: Revision | None = None
     strategy: str | None = None
     """rollout.strategy, which is the one setting outside a revision that changes how much memory its load takes."""
+    is_repeat: bool = False
+    """The same load has got a process killed before."""
 
     def is_repeated_by(self, assignment: Assignment) -> bool:
         return self.revision == assignment.wanted.id and self.strategy in (None, assignment.rollout.strategy)
 
 
-class SlotHistory:
-    """Slots that take turns share one history, because clients and dashboards see them as one server."""
+class _SlotLog(logging.LoggerAdapter[logging.Logger]):
+    """Begins each line with the model's name, where a server has several."""
 
-    def __init__(self, folder: StateFolder) -> None:
-        self.labels = MetricLabels()
+    def __init__(self, name: str | None) -> None:
+        super().__init__(logger)
+        self._prefix = f"{name}: " if name else ""
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        self.logger.log(level, f"%s{msg}", self._prefix, *args, **kwargs)
+
+
+class SlotHistory:
+    def __init__(self, folder: StateFolder, name: str | None = None, events: deque[ServerEvent] | None = None) -> None:
+        """`name` is None for a server's only model. All slots of a host share `events`."""
+        self.labels, self.log = MetricLabels(name or ""), _SlotLog(name)
         self.strategy: Strategy | None = None
         """The strategy of the current or the latest switch."""
-        self.events: deque[ServerEvent] = deque(maxlen=MAX_EVENTS)
-        self._folder = folder
-        self._old_marker, self._vector_space = folder.read(_MARKER_FILE), folder.read(_VECTOR_SPACE_FILE)
+        self._folder, self.name, self._events = folder, name, deque() if events is None else events
+        # A name may hold any character, and two may differ only in case.
+        prefix = f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}-" if name else ""
+        self._marker_file, self._vector_space_file = prefix + _MARKER_FILE, prefix + _VECTOR_SPACE_FILE
+        self._old_marker, self.vector_space = folder.read(self._marker_file), folder.read(self._vector_space_file)
 
     def record_event(self, reason: str, message: str) -> None:
         """Keeps an event for /status, where the operator finds it."""
         now = datetime.now(UTC).isoformat(timespec="microseconds")
-        self.events.append(ServerEvent(time=now, reason=reason, message=message))
+        self._events.append(ServerEvent(time=now, reason=reason, message=message, model=self.name))
+
+    def warn(self, reason: str, message: str) -> None:
+        self.log.warning("%s", message)
+        self.record_event(reason, message)
+
+    def erase(self) -> None:
+        """Removes the files of a model that is gone for good."""
+        self.clear_crash_marker()
+        self._folder.remove(self._vector_space_file)
 
     def write_crash_marker(self, attempt: LoadAttempt) -> None:
         """Running out of memory kills the whole container. The marker stops later processes from repeating that."""
         warning = "If this load gets the server killed, it will not know after a restart"
-        self._folder.write(_MARKER_FILE, attempt.model_dump_json(exclude_unset=True), warning)
+        self._folder.write(self._marker_file, attempt.model_dump_json(exclude_unset=True), warning)
 
     def clear_crash_marker(self) -> None:
-        self._folder.remove(_MARKER_FILE)
+        self._folder.remove(self._marker_file)
 
     def take_interrupted_load(self) -> LoadAttempt | None:
         """The load during which an earlier process was killed. Only the first call returns it."""
@@ -88,19 +114,20 @@ class SlotHistory:
         except ValueError:
             return None
 
-    def check_vector_space(self, prepared: Prepared, source: str, assignment: Assignment) -> None:
+    def check_vector_space(self, prepared: Prepared | LastGood, source: str, assignment: Assignment) -> None:
         """A new embedding model's vectors would be compared with the old model's in users' indexes, with no error."""
         # The operator's record goes first, since this pod may have served a model that other pods then failed on.
-        known = assignment.vector_space or self._vector_space
+        known = assignment.vector_space or self.vector_space
         if known and prepared.vector_space not in (None, known) and not assignment.rollout.allow_embedding_change:
+            field = "allowEmbeddingChange in its entry" if assignment.is_entry else "rollout.allowEmbeddingChange"
             raise ModelError(
                 "EmbeddingChanged",
                 f"{source} gives other vectors than the embedding model that served before it, which would spoil any "
-                "index that was built with that one. If you mean to rebuild them, set rollout.allowEmbeddingChange.",
+                f"index that was built with that one. If you mean to rebuild them, set {field}.",
             )
 
     def remember_vector_space(self, vector_space: str | None) -> None:
-        if vector_space is not None and vector_space != self._vector_space:
-            self._vector_space = vector_space
+        if vector_space is not None and vector_space != self.vector_space:
+            self.vector_space = vector_space
             warning = "After a restart, the server will not know which embedding model it had"
-            self._folder.write(_VECTOR_SPACE_FILE, vector_space, warning)
+            self._folder.write(self._vector_space_file, vector_space, warning)

@@ -91,5 +91,5 @@ class HostEvents:
     on_failed_switch: Callable[[MetricLabels], None] = lambda labels: None
     on_move: Callable[[MetricLabels, Move, float], None] = lambda labels, move, seconds: None
     """Called when a model has been moved to share the device. A switch is no move."""
-    on_progress: Callable[[Progress | None], None] = lambda progress: None
-    """Gets None when the download or the load is over."""
+    on_progress: Callable[[Progress | None, str], None] = lambda progress, name: None
+    """Gets None when the download or the load is over. The name is empty for a server's only model."""

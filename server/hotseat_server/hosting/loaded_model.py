@@ -9,7 +9,9 @@ from typing import Any, Self
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.sources.locate import model_name
 from hotseat_engine.process.adapters import AdapterFile
+from hotseat_engine.spec.stamps import Stamp
 from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_server.hosting.capabilities import capabilities_of
 from hotseat_server.hosting.interfaces import EngineHandle, MetricLabels
 from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment, Revision
@@ -20,24 +22,18 @@ from hotseat_spec.settings import ModelSettings, ServerSettings
 class InFlightRequests:
     """Counts the requests that are bound to an engine."""
 
-    def __init__(self, idle_since: float = 0.0) -> None:
-        self._count = 0
+    def __init__(self) -> None:
+        self.count = 0
         self._none = asyncio.Event()
         self._none.set()
-        self._idle_since = idle_since
-
-    @property
-    def idle_seconds(self) -> float:
-        return 0.0 if self._count else asyncio.get_running_loop().time() - self._idle_since
 
     def enter(self) -> None:
-        self._count += 1
+        self.count += 1
         self._none.clear()
 
     def leave(self) -> None:
-        self._count -= 1
-        if self._count == 0:
-            self._idle_since = asyncio.get_running_loop().time()
+        self.count -= 1
+        if self.count == 0:
             self._none.set()
 
     async def wait_until_none(self, seconds: float) -> None:
@@ -66,7 +62,7 @@ class LoadedModel:
     settings: ServerSettings = field(default_factory=ServerSettings)
     """The server's settings from when this revision was last wanted. Their defaults and formats are for this model."""
 
-    def named_for(self, assignment: Assignment, predecessor: "LoadedModel | None") -> Self:
+    def named_for(self, assignment: Assignment, predecessor: "LastGood | None") -> Self:
         """The model with the names and settings under which it serves. `predecessor` is the model that served last."""
         names, former_names, settings = names_of(self.revision.model, assignment), self.former_names, assignment.server
         if predecessor is not None:
@@ -103,12 +99,54 @@ class LoadedModel:
         return next((name for name in (requested, *suffixes) if name in self.adapters), None)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LastGood:
+    """What a slot keeps of the revision that served last, also after that has been unloaded."""
+
+    model: LoadedModel | None
+    """None once it has been unloaded to free memory. After a crash, or during Replace, its engine is gone."""
+    revision: Revision
+    names: tuple[str, ...]
+    former_names: tuple[str, ...]
+    settings: ServerSettings
+    passed_checks: tuple[Check, ...]
+    context: int
+    soft_tokens: Mapping[str, int]
+    """For each adapter, by name."""
+    device: str
+    backend: str
+    vector_space: str | None
+    capabilities: tuple[str, ...]
+    file_stamps: Mapping[str, Stamp | None]
+
+    @classmethod
+    def of(cls, model: LoadedModel) -> Self:
+        prepared = model.engine.prepared
+        return cls(
+            model=model,
+            revision=model.revision,
+            names=model.names,
+            former_names=model.former_names,
+            settings=model.settings,
+            passed_checks=model.passed_checks,
+            context=prepared.plan.max_model_len,
+            soft_tokens={name: each.info.soft_tokens for name, each in model.adapters.items()},
+            device=prepared.plan.device,
+            backend=model.engine.backend,
+            vector_space=prepared.vector_space,
+            capabilities=capabilities_of(prepared),
+            file_stamps=prepared.file_stamps,
+        )
+
+
 def adapter_bytes(*adapters: Mapping[str, AdapterFile]) -> int:
     """What these sets of adapters take together on one rank. An engine holds equal adapters once."""
     return sum({each.info.key: each.info.num_bytes for named in adapters for each in named.values()}.values())
 
 
 def names_of(model: ModelSettings, assignment: Assignment) -> tuple[str, ...]:
+    if assignment.is_entry:
+        return tuple(dict.fromkeys(filter(None, [assignment.name, *model.aliases])))
     return tuple(dict.fromkeys(filter(None, [*model.aliases, assignment.name, model_name(model.source)])))
 
 

@@ -2,34 +2,42 @@
 
 import asyncio
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 
+from hotseat_engine.api.errors import ModelError
+from hotseat_server.hosting.capabilities import describe_loss
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.slot import Slot
+from hotseat_server.hosting.strategy import can_share_engine
 from hotseat_spec.assignment import Assignment
-from hotseat_spec.server_status import Failure
+from hotseat_spec.server_status import CAPABILITY_LOST, Failure
 
 
 class ModelManager:
     def __init__(self, host: Host, first: Assignment | None) -> None:
         self.chosen = first
         """The model that the owner chose last, on the command line or through the admin routes."""
+        self.slot_locks: defaultdict[Slot, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._host = host
+        # Under inline loading, a model that is in the catalog has a slot there, and this one is for any other.
+        self._own_slot = host.default
         self._lock = asyncio.Lock()
         self._attempts = itertools.count()
 
     async def start(self) -> None:
         """Returns only if the first model fails. That ends the server, since its owner is still watching."""
         async with self._lock:
-            self._host.default = self._slot_for(self.chosen)
-            failure = await self._settle(self._host.default, self.chosen)
+            slot = self._host.default = self._host.policy.slot_for(self.chosen) if self.chosen else self._own_slot
+            async with self.slot_locks[slot]:
+                failure = await slot.supervisor.settle(self._numbered(self.chosen))
         if failure is None:
             await asyncio.Future()
         # Running the command again asks for the model anew, even if it once got the server killed.
-        self._host.default.history.clear_crash_marker()
+        slot.history.clear_crash_marker()
 
     async def choose(self, assignment: Assignment | None) -> Failure | None:
-        """Loads the owner's model. None unloads."""
+        """Loads the owner's model. None unloads every model."""
         return await self.amend(lambda chosen: assignment)
 
     async def amend(self, change: Callable[[Assignment | None], Assignment | None]) -> Failure | None:
@@ -38,38 +46,57 @@ class ModelManager:
         async def apply() -> Failure | None:
             async with self._lock:
                 assignment = change(self.chosen)
-                if (failure := await self._switch(assignment)) is None:
-                    self.chosen = assignment
-                return failure
+                return await (self._load(assignment) if assignment else self._unload())
 
-        # A change that was abandoned halfway would leave two slots loaded.
+        # A change that was abandoned halfway would not be undone.
         return await asyncio.shield(apply())
 
-    async def switch(self, assignment: Assignment) -> Failure | None:
-        """Loads a model that a client asked for, which does not become the owner's."""
-        async with self._lock:
-            return await self._switch(assignment)
-
-    async def _switch(self, assignment: Assignment | None) -> Failure | None:
-        """After a failure all is as it was, so that no retry switches the model later, when nobody expects it."""
-        host, outgoing, incoming = self._host, self._host.default, self._slot_for(assignment)
-        before = outgoing.supervisor.assignment
-        host.incoming = None if incoming is outgoing else incoming
-        if failure := await self._settle(incoming, assignment):
-            await self._settle(outgoing, before)
-        if host.incoming is not None:
-            host.incoming = None
-            host.default, vacated = (outgoing, incoming) if failure else (incoming, outgoing)
-            vacated.gate.hand_over(host.default.gate)
-            await vacated.supervisor.settle(None)
-        if assignment is None:
-            await host.engines.wait_for_drains()
+    async def switch(self, slot: Slot, assignment: Assignment) -> Failure | None:
+        """Call it with the slot's lock. After a failure all is as it was, so no retry switches the model later."""
+        before = slot.supervisor.assignment
+        if failure := await slot.supervisor.settle(self._numbered(assignment)):
+            await slot.supervisor.settle(self._numbered(before), loads=False)
         return failure
 
-    def _slot_for(self, assignment: Assignment | None) -> Slot:
-        return self._host.policy.slot_for(assignment) if assignment else self._host.default
+    async def _load(self, assignment: Assignment) -> Failure | None:
+        host, own, slot = self._host, self._own_slot, self._host.policy.slot_for(assignment)
+        async with self.slot_locks[slot]:
+            change = self.switch if slot is host.default else self._succeed_default
+            if failure := await change(slot, assignment):
+                return failure
+            self.chosen, host.default = assignment, slot
+        if slot is not own:
+            own.history.remember_vector_space(slot.history.vector_space)
+            own.gate.hand_over(slot.gate)
+            await own.supervisor.settle(None)
+        return None
 
-    async def _settle(self, slot: Slot, assignment: Assignment | None) -> Failure | None:
+    async def _succeed_default(self, slot: Slot, assignment: Assignment) -> Failure | None:
+        """A model in another slot is held to the same rules as a switch, even if a request has loaded it already."""
+        old, loaded = self._host.default.supervisor.last_good, slot.supervisor.last_good
+        source, offered = assignment.wanted.model.source, old.capabilities if old else ()
+        vector_space = (old and old.vector_space) or self._own_slot.history.vector_space
+        successor = assignment.model_copy(update={"vector_space": vector_space})
+        if loaded is None or not can_share_engine(loaded.revision, assignment.wanted):
+            return await self.switch(slot, successor.model_copy(update={"capabilities": offered}))
+        try:
+            slot.history.check_vector_space(loaded, source, successor)
+        except ModelError as error:
+            return Failure(reason=error.reason, message=str(error))
+        failure, engine = await self.switch(slot, successor), slot.residency.engine
+        if engine and not failure and (loss := describe_loss(offered, engine.prepared, source)):
+            slot.history.warn(CAPABILITY_LOST, loss)
+        return failure
+
+    async def _unload(self) -> Failure | None:
+        self.chosen, self._host.default = None, self._own_slot
+        for slot in self._host.slots:
+            if slot is not self._own_slot:
+                slot.residency.unload("an admin asked for that")
+        failure = await self._own_slot.supervisor.settle(None)
+        await asyncio.gather(*(slot.residency.wait_for_drains() for slot in self._host.slots))
+        return failure
+
+    def _numbered(self, assignment: Assignment | None) -> Assignment | None:
         attempt = next(self._attempts)
-        numbered = assignment and assignment.model_copy(update={"attempt": attempt})
-        return await slot.supervisor.settle(numbered, outgoing=self._host.default.supervisor)
+        return assignment and assignment.model_copy(update={"attempt": attempt})

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 
 from hotseat_engine.api.errors import ModelError
-from hotseat_server.hosting.capabilities import Capability, capabilities_of
+from hotseat_server.hosting.capabilities import Capability
 from hotseat_server.hosting.checks import checks_of
-from hotseat_server.hosting.loaded_model import LoadedModel
+from hotseat_server.hosting.loaded_model import LastGood
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.settings import RolloutSettings
 
@@ -26,7 +26,7 @@ class Requirements:
         self._on_amend: Callable[[], object] = lambda: None
 
     @classmethod
-    def for_reload(cls, assignment: Assignment, changed: LoadedModel | None = None) -> "Requirements":
+    def for_reload(cls, assignment: Assignment, changed: LastGood | None = None) -> "Requirements":
         """For a revision that has served before, to which the wanted revision's checks do not apply.
 
         If the files of the model `changed` were overwritten, it must pass its trials and its own checks again.
@@ -38,10 +38,10 @@ class Requirements:
         requirements._load_seconds = max(assignment.rollout.load_timeout, RolloutSettings().load_timeout)
         return requirements
 
-    def succeed(self, predecessor: LoadedModel | None) -> None:
+    def succeed(self, predecessor: LastGood | None) -> None:
         """Says which model's place the revision takes, if this server has had one."""
         if predecessor is not None:
-            self._offered_before = capabilities_of(predecessor.engine.prepared)
+            self._offered_before = predecessor.capabilities
 
     @property
     def capabilities_in_use(self) -> Collection[str]:

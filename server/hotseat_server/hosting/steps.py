@@ -1,9 +1,8 @@
 """The steps of a slot's switches: prepare, drain, load and check. The supervisor decides their order."""
 
 import asyncio
-import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -14,16 +13,14 @@ from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.hosting.capabilities import describe_loss, template_fault
 from hotseat_server.hosting.checks import Checker, check_kinds
-from hotseat_server.hosting.engines import EnginePool
-from hotseat_server.hosting.history import SlotHistory
+from hotseat_server.hosting.claims import Claim, NoRoom
 from hotseat_server.hosting.interfaces import EngineHandle
-from hotseat_server.hosting.loaded_model import InFlightRequests, LoadedModel, adapter_bytes
+from hotseat_server.hosting.loaded_model import LastGood, LoadedModel, adapter_bytes
 from hotseat_server.hosting.requirements import Requirements
+from hotseat_server.hosting.residency import Residency
 from hotseat_server.hosting.strategy import can_share_engine
 from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.server_status import Progress, ServerPhase
-
-logger = logging.getLogger(__name__)
 
 
 class SwitchStep(Enum):
@@ -49,8 +46,11 @@ class Artifacts:
 
 
 class Steps:
-    def __init__(self, engines: EnginePool, history: SlotHistory, checker: Checker) -> None:
-        self.engines, self.history, self.checker = engines, history, checker
+    def __init__(self, residency: Residency, checker: Checker) -> None:
+        self.residency, self.checker = residency, checker
+        self.arbiter, self.engines, self.history = residency.arbiter, residency.arbiter.engines, residency.history
+        self.took_memory = False
+        """Whether the latest try got as far as a load."""
         self.current: SwitchStep | None = None
         """The step that was begun last, or None while the supervisor has no work."""
         self.progress: Progress | None = None
@@ -64,10 +64,13 @@ class Steps:
         return end if can_share_engine(revision, wanted) else None
 
     async def prepare(self, revision: Revision, requirements: Requirements, must_resolve: bool = False) -> Artifacts:
-        self.current, fetch = SwitchStep.PREPARE, FetchOptions(requirements.assignment.cache_size, must_resolve)
+        self.current, self.took_memory = SwitchStep.PREPARE, False
         self._model_download = (revision, end := asyncio.get_running_loop().create_future())
+        # Other slots tell the weight cache what to keep meanwhile, so it must hear of these files too.
+        self.engines.keep_files(self, [revision])
         try:
-            with self._reporting_progress() as on_progress:
+            async with self._fetching() as on_progress:
+                fetch = FetchOptions(requirements.assignment.cache_size, must_resolve)
                 prepared = await self.engines.loader.prepare(revision, fetch, on_progress)
         finally:
             self._model_download = None
@@ -80,6 +83,10 @@ class Steps:
         adapters = await self._prepare_adapters(revision, prepared, fetch)
         return Artifacts(prepared.with_room_for_adapters(adapter_bytes(adapters)), adapters)
 
+    def finish(self) -> None:
+        self.current, self.took_memory = None, False
+        self.engines.keep_files(self, ())
+
     async def ensure_reloadable(self, model: LoadedModel, assignment: Assignment) -> None:
         """Raises ModelError if the serving model could not be loaded again for a rollback."""
         if await asyncio.to_thread(model.engine.prepared.files_intact):
@@ -91,38 +98,31 @@ class Steps:
             raise ModelError(error.reason, f"{problem} Restore its files, or restart the server. {error}") from None
 
     async def wait_for_drains(self) -> None:
-        if self.engines.is_draining:
+        if self.residency.drains:
             self.current = SwitchStep.DRAIN
-            await self.engines.wait_for_drains()
+            await self.residency.wait_for_drains()
 
-    async def load(self, revision: Revision, artifacts: Artifacts, requirements: Requirements) -> LoadedModel:
-        """A model that has loaded and passed its trials and checks in time. If this raises, nothing stays loaded."""
-        self.current = SwitchStep.LOAD
-        engine, labels = None, self.history.labels
-        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, artifacts.prepared))
-        try:
-            async with requirements.load_timeout():
-                with self._reporting_progress() as on_progress:
-                    engine = await self.engines.start(artifacts.prepared, on_progress)
-                await _load_adapters(engine, artifacts.adapters)
-                model = LoadedModel(
-                    revision=artifacts.pin(revision),
-                    engine=engine,
-                    tokenizer=await tokenizer,
-                    adapters=artifacts.adapters,
-                    labels=labels,
-                    in_flight=InFlightRequests(idle_since=asyncio.get_running_loop().time()),
-                )
-                self.current = SwitchStep.CHECK
-                model = await self._verify(model, requirements, untried=(None, *model.adapters))
-            if requirements.is_amended:
-                self.history.check_vector_space(artifacts.prepared, revision.model.source, requirements.assignment)
-            return model
-        except BaseException:
-            tokenizer.cancel()
-            if engine is not None:
-                await self.engines.stop(engine, "The model failed to start.")
-            raise
+    async def load(
+        self,
+        revision: Revision,
+        artifacts: Artifacts,
+        requirements: Requirements,
+        *,
+        spares_own: bool = False,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> LoadedModel:
+        """A model that has loaded and passed its trials and checks in time. If this raises, nothing stays loaded.
+
+        It first waits for memory, and `Arbiter.grant` says what that raises.
+        """
+        claim = Claim(self.residency, artifacts.prepared.plan, spares_own=spares_own)
+        if self.residency.model is None:
+            self.residency.plan = claim.plan
+        self.current, self.took_memory = SwitchStep.LOAD, False
+        async with self.arbiter.loading(claim):
+            self.took_memory = True
+            on_start()
+            return await self._load(revision, artifacts, requirements, claim)
 
     async def adapt(self, model: LoadedModel, requirements: Requirements) -> LoadedModel | None:
         """The wanted revision on the engine of `model`, which goes on serving meanwhile. Only adapters are loaded.
@@ -131,13 +131,8 @@ class Steps:
         """
         assignment = requirements.assignment
         engine, wanted, fetch = model.engine, assignment.wanted, FetchOptions(assignment.cache_size)
+        self.engines.keep_files(self, [wanted])
         adapters = await self._prepare_adapters(wanted, engine.prepared, fetch, reusing=model)
-        num_bytes = adapter_bytes(model.adapters, adapters)
-        if not self.engines.ledger.fits_adapters(engine, num_bytes):
-            await self.wait_for_drains()
-        if not self.engines.ledger.fits_adapters(engine, num_bytes):
-            logger.info("The engine has no room for the adapters. Planning another, with a smaller KV cache.")
-            return None
         fresh = {name: adapter for name, adapter in adapters.items() if adapter is not model.adapters.get(name)}
         adapted = replace(
             model,
@@ -145,21 +140,33 @@ class Steps:
             adapters=adapters,
             passed_checks=tuple(check for check in model.passed_checks if check.adapter not in fresh),
         )
-        self.current = SwitchStep.LOAD if fresh else None
-        async with requirements.load_timeout():
-            await _load_adapters(engine, fresh)
-            return await self._verify(adapted, requirements, untried=fresh)
+        needs_engine = fresh or adapters.keys() != model.adapters.keys()
+        if not needs_engine and all(check in adapted.passed_checks for check in requirements.checks):
+            return adapted
+        async with self.residency.awake():
+            if not await self._make_room_for_adapters(engine, adapter_bytes(model.adapters, adapters)):
+                self.history.log.info("The engine has no room for the adapters. Planning one with a smaller cache.")
+                return None
+            self.current = SwitchStep.LOAD if fresh else None
+            async with requirements.load_timeout():
+                await _load_adapters(engine, fresh)
+                return await self._verify(adapted, requirements, untried=fresh)
 
-    async def reload(self, revision: Revision, earlier: LoadedModel | None, assignment: Assignment) -> LoadedModel:
+    async def reload(self, revision: Revision, earlier: LastGood | None, assignment: Assignment) -> LoadedModel:
         """Loads a revision that has served before. It is tried and checked again only if `earlier`'s files changed."""
-        if earlier is not None:
-            if await asyncio.to_thread(earlier.engine.prepared.files_intact):
-                artifacts = Artifacts(earlier.engine.asked, earlier.adapters)
-                loaded = await self.load(revision, artifacts, Requirements.for_reload(assignment))
-                return replace(loaded, passed_checks=earlier.passed_checks)
-            logger.warning("The files of %s have changed since it was loaded.", revision.model.source)
+        artifacts, unchecked = None, Requirements.for_reload(assignment)
+        if earlier is None:
+            return await self.load(revision, await self.prepare(revision, unchecked), unchecked)
+        if earlier.model is None:
+            artifacts = await self.prepare(revision, unchecked)
+            is_intact = artifacts.prepared.file_stamps == earlier.file_stamps
+        elif is_intact := await asyncio.to_thread(earlier.model.engine.prepared.files_intact):
+            artifacts = Artifacts(earlier.model.engine.asked, earlier.model.adapters)
+        if artifacts and is_intact:
+            return replace(await self.load(revision, artifacts, unchecked), passed_checks=earlier.passed_checks)
+        self.history.log.warning("The files of %s have changed since it was loaded.", revision.model.source)
         requirements = Requirements.for_reload(assignment, changed=earlier)
-        return await self.load(revision, await self.prepare(revision, requirements), requirements)
+        return await self.load(revision, artifacts or await self.prepare(revision, requirements), requirements)
 
     def report_losses(self, model: LoadedModel, in_use: Collection[str]) -> None:
         """Warns of what clients cannot ask of a model that has just begun to serve."""
@@ -171,11 +178,47 @@ class Steps:
             ("DefaultsIgnored", prepared.ignored_defaults(model.settings)),
         ):
             if message:
-                self._warn(reason, message)
+                self.history.warn(reason, message)
 
-    def _warn(self, reason: str, message: str) -> None:
-        logger.warning("%s", message)
-        self.history.record_event(reason, message)
+    async def _load(
+        self, revision: Revision, artifacts: Artifacts, requirements: Requirements, claim: Claim
+    ) -> LoadedModel:
+        tokenizer = asyncio.create_task(asyncio.to_thread(_warm_tokenizer, artifacts.prepared))
+        try:
+            async with requirements.load_timeout():
+                with self._reporting_progress() as on_progress:
+                    claim.engine = engine = await self.engines.start(artifacts.prepared, on_progress, claim)
+                await _load_adapters(engine, artifacts.adapters)
+                model = LoadedModel(
+                    revision=artifacts.pin(revision),
+                    engine=engine,
+                    tokenizer=await tokenizer,
+                    adapters=artifacts.adapters,
+                    labels=self.history.labels,
+                )
+                self.current = SwitchStep.CHECK
+                model = await self._verify(model, requirements, untried=(None, *model.adapters))
+            if requirements.is_amended:
+                self.history.check_vector_space(artifacts.prepared, revision.model.source, requirements.assignment)
+            return model
+        except BaseException:
+            tokenizer.cancel()
+            if claim.engine is not None:
+                await self.engines.stop(claim.engine, "The model failed to start.")
+            raise
+
+    async def _make_room_for_adapters(self, engine: EngineHandle, num_bytes: int) -> bool:
+        """If there is room, the ledger counts the adapters from now on."""
+        ledger = self.engines.ledger
+        if not ledger.fits_adapters(engine, num_bytes):
+            await self.wait_for_drains()
+        plan = ledger.plans[engine].with_adapters(num_bytes)
+        if len(ledger.plans) > 1 and not self.arbiter.has_free_room(self.residency, plan):
+            with suppress(NoRoom, ModelError):
+                await self.arbiter.grant(Claim(self.residency, plan, engine, evicts_only_idle=True))
+        if has_room := ledger.fits_adapters(engine, num_bytes):
+            ledger.reserve(engine, plan)
+        return has_room
 
     async def _verify(
         self, model: LoadedModel, requirements: Requirements, untried: Collection[str | None]
@@ -187,7 +230,8 @@ class Steps:
             except ModelError as error:
                 if requirements.trials_decide or model.engine.gone is not None:
                     raise
-                self._warn("TrialFailed", f"{model.revision.model.source} serves, as the last good revision. {error}")
+                source = model.revision.model.source
+                self.history.warn("TrialFailed", f"{source} serves, as the last good revision. {error}")
         while True:
             checks = requirements.checks
             try:
@@ -211,15 +255,21 @@ class Steps:
                 continue
             self.current = SwitchStep.PREPARE
             own = FetchOptions(fetch.cache_size, fetch.must_resolve or (had is not None and had.nonce != wanted.nonce))
-            with self._reporting_progress() as on_progress:
+            async with self._fetching() as on_progress:
                 adapters[name] = await self.engines.loader.prepare_adapter(name, revision, prepared, own, on_progress)
         return adapters
+
+    @asynccontextmanager
+    async def _fetching(self) -> AsyncIterator[OnProgress]:
+        async with self.arbiter.preparing(self.residency):
+            with self._reporting_progress() as on_progress:
+                yield on_progress
 
     @contextmanager
     def _reporting_progress(self) -> Iterator[OnProgress]:
         def report(progress: Progress | None) -> None:
             self.progress = progress
-            self.engines.events.on_progress(progress)
+            self.engines.events.on_progress(progress, self.history.name or "")
 
         try:
             yield lambda step, done, total: report(Progress(step=step, done_bytes=done, total_bytes=total))

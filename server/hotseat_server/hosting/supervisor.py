@@ -4,15 +4,17 @@ The supervisor is level-triggered: any change wakes one loop, which compares wha
 """
 
 import asyncio
-import logging
+from collections.abc import Callable
+from dataclasses import replace
 
-from hotseat_engine.api.errors import ModelError, one_line
+from hotseat_engine.api.errors import ModelError
 from hotseat_server.hosting.capabilities import check_template
 from hotseat_server.hosting.checks import checks_of
-from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING, Gate
-from hotseat_server.hosting.history import LoadAttempt
+from hotseat_server.hosting.claims import NoRoom
+from hotseat_server.hosting.failures import Failures, describe
+from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING
 from hotseat_server.hosting.interfaces import EngineHandle
-from hotseat_server.hosting.loaded_model import LoadedModel, adapter_bytes, check_names
+from hotseat_server.hosting.loaded_model import LastGood, LoadedModel, check_names
 from hotseat_server.hosting.requirements import Requirements
 from hotseat_server.hosting.restarts import RestartBackoff
 from hotseat_server.hosting.states import MOVES, State
@@ -21,42 +23,47 @@ from hotseat_server.hosting.strategy import can_share_engine, choose_strategy
 from hotseat_spec.assignment import Assignment, Revision, same_revision
 from hotseat_spec.server_status import Failure
 
-logger = logging.getLogger(__name__)
-
-_MIN_BACKOFF_SECONDS = 1.0
-_MAX_BACKOFF_SECONDS = 60.0
+_AT_REST = (State.IDLE, State.SERVING, State.FAILED, State.RESTING, State.STOPPING)
 
 
 class Supervisor:
-    def __init__(self, gate: Gate, steps: Steps) -> None:
+    def __init__(self, steps: Steps) -> None:
         self.state = State.STARTING
         self.assignment: Assignment | None = None
-        self.failure: Failure | None = None
-        """The latest failure, which may be of an earlier assignment."""
-        self._gate, self._steps, self._engines, self._history = gate, steps, steps.engines, steps.history
-        # The last model that served. Its engine is gone while the gate is not open.
-        self._last_good: LoadedModel | None = None
-        self._rejection: Failure | None = None
-        self._backoff_seconds = _MIN_BACKOFF_SECONDS
+        self.last_good: LastGood | None = None
+        self.on_revision: Callable[[], None] = lambda: None
+        """Called when `last_good` has changed."""
+        self._steps, self._residency, self._gate = steps, steps.residency, steps.residency.gate
+        self._engines, self._history, self._log = steps.engines, steps.history, steps.history.log
+        self._failures = Failures(steps.history, steps.engines.events, steps.residency.is_on_demand)
         self._restarts = RestartBackoff()
         self._hung_beside_load = False
-        # The wanted revision's load that got an earlier process killed, until that revision is asked for anew.
-        self._fatal_load: LoadAttempt | None = None
         self._requirements: Requirements | None = None
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
         self._work: asyncio.Task[None] | None = None
-        # While one slot takes the place of another, these link the two supervisors. Otherwise both are this one.
-        self._outgoing = self._incoming = self
+        # Whether the work needs the serving engine, and whether a request for the unloaded model should interrupt it.
+        self._uses_engine = self._yields_to_requests = False
+        self._residency.on_demand, self._residency.on_unload = self._on_demand, self._on_unload
+        self._residency.on_room, self._residency.on_abandon = self._on_room, self._abandon
+
+    @property
+    def failure(self) -> Failure | None:
+        """The latest failure, which may be of an earlier assignment."""
+        return self._failures.latest
 
     @property
     def error(self) -> Failure | None:
-        """Why the latest assignment could not be read, or does not serve."""
-        return self._rejection or (self._failure_of(self.assignment) if self.assignment else None)
+        """Why the latest assignment does not serve."""
+        return (self.assignment.failure or self._failures.of(self.assignment)) if self.assignment else None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state not in _AT_REST or (self._changed.is_set() and self._has_news())
 
     @property
     def is_restarting(self) -> bool:
         """Whether requests are held because the serving engine has died."""
-        is_holding = self._gate.accepting and self._gate.model is None
+        is_holding = self._gate.accepting and self._has_lost_engine
         return is_holding and self.state in (State.CRASHED, State.CANCELLING, State.RESTORING)
 
     @property
@@ -70,18 +77,25 @@ class Supervisor:
 
     def assign(self, assignment: Assignment | None) -> None:
         """None unloads the model, once its running requests have finished."""
-        before, self.assignment, self._rejection = self.assignment, assignment, None
+        before, self.assignment = self.assignment, assignment
         self._wake()
-        if assignment is None:
+        if assignment is None or assignment.failure:
             self._restarts.skip()
             self._cancel_work()
             return
         self._gate.limits = assignment.rollout
         self._engines.loader.step_timeout = assignment.server.step_timeout
+        if not assignment.chosen_by_request:
+            self._steps.arbiter.configure(assignment.sharing)
         self._history.labels.model_name = self._history.labels.model_name or assignment.name or ""
-        if before is None or (before.wanted.id, before.attempt) != (assignment.wanted.id, assignment.attempt):
-            self._backoff_seconds, self._fatal_load, self._hung_beside_load = _MIN_BACKOFF_SECONDS, None, False
+        tried = None if before is None or before.failure else (before.wanted.id, before.attempt)
+        if tried != (assignment.wanted.id, assignment.attempt):
+            self._failures.start_over()
+            self._hung_beside_load = False
             self._restarts.skip()
+            self._accept_again()
+        if before and before.wanted.id != assignment.wanted.id and self._residency.model is None:
+            self._residency.plan = None
         if self._requirements and same_revision(self._requirements.assignment.wanted, assignment.wanted):
             self._requirements.amend(assignment)
         elif download := self._steps.download_for(assignment.wanted):
@@ -90,45 +104,30 @@ class Supervisor:
         else:
             self._cancel_work()
 
-    async def settle(self, assignment: Assignment | None, outgoing: "Supervisor | None" = None) -> Failure | None:
-        """Assigns, and waits until the revision serves or has failed.
-
-        The model of an `outgoing` slot is overlapped or evicted as this slot's own would be. Afterwards the caller
-        gives that slot an assignment, which unloads or restores its model.
-        """
-        outgoing = outgoing or self
-        self._outgoing, outgoing._incoming = outgoing, self
+    async def settle(self, assignment: Assignment | None, loads: bool = True) -> Failure | None:
+        """Assigns, and waits until the revision serves or has failed. Unless it `loads`, an unloaded model stays so."""
+        self._residency.is_awaited = loads
         self.assign(assignment)
-        # The switch waits for the outgoing slot, whose backoff would only hold it up.
-        outgoing._restarts.skip()
         try:
-            await self._wait_until_settled()
+            while not self._settled.is_set() and self.state is not State.STOPPING:
+                await self._settled.wait()
         finally:
-            self._outgoing, outgoing._incoming = self, outgoing
-        if self.state is State.STOPPING:
-            return Failure(reason="Stopping", message=SHUTTING_DOWN)
-        if self.state is State.FAILED and outgoing is not self:
-            # A retry would compete for memory with the outgoing model, which is about to be restored.
-            self._move(State.SUSPENDED)
-        return self.error
-
-    def reject(self, message: str) -> None:
-        """Reports an assignment that could not be read. The assignment before it stays in force."""
-        logger.error("%s", message)
-        self._rejection = Failure(reason="InvalidSpec", message=message)
+            self._residency.is_awaited = False
+        return Failure(reason="Stopping", message=SHUTTING_DOWN) if self.state is State.STOPPING else self.error
 
     async def run(self) -> None:
         """Runs until `stop`."""
         while self.state is not State.STOPPING:
-            retries = self.failure is not None and (self.failure.transient or self._gate.model is None)
             try:
-                await asyncio.wait_for(self._changed.wait(), self._backoff_seconds if retries else None)
+                await asyncio.wait_for(
+                    self._changed.wait(), self._failures.backoff_seconds if self._retries() else None
+                )
             except TimeoutError:
-                self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
+                self._failures.lengthen_backoff()
+                self._accept_again()
             if self.state is State.CRASHED:
                 await self._restarts.wait()
-            if self._changed.is_set() or self.state is not State.SUSPENDED:
-                await self._do_work()
+            await self._do_work()
 
     def stop(self) -> None:
         """Gives up any switch, at any step. Running requests go on, and held requests are refused."""
@@ -136,14 +135,125 @@ class Supervisor:
         self._changed.set()
         self._settled.set()
         self._restarts.skip()
+        self._residency.stop()
         if self._work is not None:
             self._work.cancel()
         if self._gate.model is None:
             self._gate.refuse(SHUTTING_DOWN)
 
+    def remove(self, why: str) -> None:
+        """Like `stop`, but the model is unloaded and forgotten. Held requests are refused with `why`."""
+        self._unload(why)
+        self._history.erase()
+        self.stop()
+
     @property
     def _last_good_revision(self) -> Revision | None:
-        return self._last_good.revision if self._last_good else None
+        return self.last_good.revision if self.last_good else None
+
+    @property
+    def _has_lost_engine(self) -> bool:
+        """Whether the engine has died or was replaced, as against being unloaded to free memory."""
+        return self._residency.model is None and self.last_good is not None and self.last_good.model is not None
+
+    def _has_passed(self, assignment: Assignment) -> bool:
+        good = self.last_good
+        is_wanted = good is not None and same_revision(good.revision, assignment.wanted)
+        return is_wanted and all(good and check in good.passed_checks for check in checks_of(assignment))
+
+    def _has_news(self) -> bool:
+        """Whether the assignment asks for work that has been neither done nor given up."""
+        assignment = self.assignment
+        if assignment is None or self._has_passed(assignment) or self.error:
+            return False
+        return self._residency.preloads or self._residency.model is not None
+
+    def _needs_model(self, assignment: Assignment) -> bool:
+        """Whether anything is to be loaded or kept, as against waiting for a request."""
+        residency = self._residency
+        if residency.model or self._has_lost_engine or not (residency.is_on_demand or self._gate.accepting):
+            return True
+        if residency.is_demanded or residency.is_refilling or residency.is_awaited:
+            return True
+        if not residency.preloads or self._has_passed(assignment):
+            return False
+        is_same = self.last_good is not None and same_revision(self.last_good.revision, assignment.wanted)
+        has_failed_check = is_same and self._failures.of(assignment) is not None
+        return self.last_good is None or (self._failures.allows_try(assignment) and not has_failed_check)
+
+    def _earlier_revisions(self, assignment: Assignment) -> list[Revision]:
+        """What may serve in place of the wanted revision, or as the wanted revision with no checks, the best first."""
+        good, fatal = self.last_good, self._failures.fatal_load
+        fallback = (fatal and fatal.fallback) or assignment.fallback
+        if good is None:
+            # The wanted revision has just failed, or is tried next by a switch.
+            return [fallback] if fallback and fallback.id != assignment.wanted.id else []
+        if fallback is None or fallback.id != good.revision.id:
+            return [good.revision, *filter(None, [fallback])]
+        # An unloaded model comes back on the commit that it had, even if the fallback names none.
+        return [good.revision if good.model is None and same_revision(good.revision, fallback) else fallback]
+
+    def _has_stand_in(self, assignment: Assignment) -> bool:
+        """In a rollback, the revision that served here last may be the very one that was given up."""
+        return not assignment.wants_last_good and bool(self._earlier_revisions(assignment))
+
+    def _retries(self) -> bool:
+        """Whether there is something to try once the backoff has passed."""
+        failure, assignment = self.failure, self.assignment
+        if failure is None or assignment is None:
+            return False
+        if self.state is State.FAILED and self._residency.is_on_demand:
+            return self._failures.allows_try(assignment) or bool(self._earlier_revisions(assignment))
+        if self.state is State.RESTING:
+            return failure.transient and self._needs_model(assignment)
+        return failure.transient or self._residency.model is None
+
+    def _accept_again(self) -> None:
+        """A slot that loads on demand holds requests from the start, and again once a failure may have passed."""
+        if self._residency.is_on_demand and self.state in (State.STARTING, State.FAILED, State.IDLE):
+            self._gate.rest()
+            self._move(State.RESTING)
+
+    def _on_demand(self) -> None:
+        if self.state is State.RESTING:
+            self._wake()
+        elif self._yields_to_requests and self._gate.num_held and self._steps.current is SwitchStep.PREPARE:
+            # The download may take long, so the last good revision answers meanwhile.
+            self._cancel_work()
+            self._wake()
+
+    def _on_unload(self) -> None:
+        self._forget_model()
+        self._keep_files()
+        if self._uses_engine:
+            self._cancel_work()
+            self._wake()
+        elif self.state is State.SERVING:
+            self._move(State.RESTING)
+        else:
+            self._yields_to_requests = self.assignment is not None and self._has_stand_in(self.assignment)
+
+    def _on_room(self) -> None:
+        if self.failure and self.failure.reason == "OutOfMemory":
+            self._failures.clear()
+            self._accept_again()
+            self._wake()
+
+    def _abandon(self) -> None:
+        if self._work is not None:
+            self._work.cancel()
+
+    def _forget_model(self) -> None:
+        if self.last_good and self.last_good.model:
+            self.last_good = replace(self.last_good, model=None)
+            self.on_revision()
+
+    def _keep_files(self) -> None:
+        """The weight cache may evict the files of an unloaded model, which are then downloaded again."""
+        good, assignment, fatal = self.last_good, self.assignment, self._failures.fatal_load
+        is_kept = assignment is not None and (bool(good and good.model) or not self._residency.is_on_demand)
+        fallback = (fatal and fatal.fallback) or (assignment and assignment.fallback)
+        self._engines.keep_files(self, [self._last_good_revision, fallback] if is_kept else ())
 
     def _move(self, to: State) -> None:
         """STOPPING is final, so work that is still being undone then changes nothing."""
@@ -157,17 +267,16 @@ class Supervisor:
         self._settled.clear()
         self._changed.set()
 
-    async def _wait_until_settled(self) -> None:
-        while not self._settled.is_set() and self.state is not State.STOPPING:
-            await self._settled.wait()
-
     async def _do_work(self) -> None:
         if self.state is State.STOPPING:
             return
         self._changed.clear()
         self._settled.clear()
-        if self.assignment is None:
-            self._unload()
+        if self.assignment is None or self.assignment.failure:
+            self._move(State.IDLE)
+            self._unload(self._refusal() or NO_MODEL)
+        elif self._is_left_as_it_is(self.assignment):
+            self._requirements = None
         else:
             self._requirements = Requirements(self.assignment)
             self._work = asyncio.create_task(self._reconcile(self._requirements))
@@ -176,6 +285,12 @@ class Supervisor:
                 self._work.result()
         if not self._changed.is_set():
             self._settled.set()
+
+    def _is_left_as_it_is(self, assignment: Assignment) -> bool:
+        self._failures.fail_if_killed_before(assignment)
+        if self.state is State.FAILED and self._residency.is_on_demand:
+            return True  # Only a new attempt or the end of the backoff has it tried again.
+        return self.state is State.RESTING and not self._needs_model(assignment)
 
     def _cancel_work(self) -> None:
         if self._work is not None and State.CANCELLING in MOVES[self.state]:
@@ -187,248 +302,248 @@ class Supervisor:
             self._cancel_work()
 
     def _finish_work(self) -> None:
-        self._engines.events.on_release()
-        self._steps.current = None
-        if self._gate.accepting:
-            self._move(State.SERVING if self._gate.model else State.CRASHED)
+        residency = self._residency
+        self._steps.finish()
+        self._uses_engine = self._yields_to_requests = residency.insists = False
+        if residency.model is None:
+            residency.is_refilling = False
+        if self.state is State.FAILED and residency.is_on_demand:
+            self._give_up()
+        elif residency.model or (self._has_lost_engine and self._gate.accepting):
+            self._move(State.SERVING if residency.model else State.CRASHED)
+        elif self._gate.accepting:
+            self._move(State.RESTING)
+            residency.update()
         else:
             self._move(State.FAILED if self.failure else State.STARTING)
+        self._keep_files()
+        residency.trim_adapters()
+        self._failures.unmark_load()
+        self._engines.events.on_release()
 
-    def _unload(self) -> None:
-        self._move(State.IDLE)
-        model, self._last_good, self.failure = self._last_good, None, None
-        self._gate.refuse(NO_MODEL)
+    def _give_up(self) -> None:
+        if refusal := self._refusal():
+            self._gate.refuse(refusal)
+        else:
+            self._accept_again()  # The assignment has changed meanwhile.
+            self._wake()
+
+    def _refusal(self) -> str | None:
+        if (assignment := self.assignment) is None or self.error is None:
+            return None
+        name = assignment.name if assignment.is_entry else assignment.wanted.model.source
+        return f"{name} cannot be loaded. {self.error.message}"
+
+    def _unload(self, refusal: str) -> None:
+        if good := self.last_good:
+            self._log.info("Unloading %s", describe(good.revision))
+        self.last_good = None
+        self._failures.clear()
+        self._residency.vacate()
+        self._gate.refuse(refusal)
         self._engines.keep_files(self, ())
-        if model is not None:
-            logger.info("Unloading %s", _describe(model.revision))
-            self._engines.retire(model, self._gate.limits.drain_timeout)
+        self.on_revision()
 
     async def _reconcile(self, requirements: Requirements) -> None:
         """`requirements.assignment` is read anew after each wait, since an edit may have amended it."""
-        assignment = requirements.assignment
-        self._fail_if_killed_before(assignment)
-        fallback = (self._fatal_load and self._fatal_load.fallback) or assignment.fallback
-
-        def keep_files() -> None:
-            self._engines.keep_files(self, [self._last_good_revision, fallback])
-
+        assignment, residency = requirements.assignment, self._residency
         try:
-            keep_files()
-            if self._last_good is not None or self._failure_of(assignment):
-                await self._restore(assignment, fallback)
+            self._keep_files()
+            residency.insists = not residency.is_on_demand or (residency.preloads and not self._has_passed(assignment))
+            if self._restores_first(assignment):
+                await self._restore(assignment)
                 if requirements.assignment is not self.assignment:
                     return  # Another revision was assigned meanwhile, which has woken the loop again.
             if self.state is State.CRASHED:
                 return  # The restored engine has died at once, which has woken the loop again.
             assignment = requirements.assignment
-            failure = self._failure_of(assignment)
-            if self._last_good is not None and same_revision(self._last_good.revision, assignment.wanted):
-                if self._gate.model is not None:
-                    await self._keep_serving(self._gate.model, assignment)
-            elif failure is None or failure.transient:
+            if self.last_good is not None and same_revision(self.last_good.revision, assignment.wanted):
+                if residency.model is not None:
+                    await self._keep_serving(residency.model, assignment)
+            elif self._failures.allows_try(assignment):
                 try:
                     await self._switch(requirements)
+                except NoRoom:
+                    raise
                 except Exception as error:
-                    self._fail(requirements.assignment, _as_model_error(error))
-                    await self._restore(requirements.assignment, fallback)
+                    self._failures.record(requirements.assignment, error, self._steps.took_memory)
+                    self._uses_engine = self._yields_to_requests = False
+                    residency.insists = not residency.is_on_demand or (residency.preloads and self.last_good is None)
+                    if self._needs_model(requirements.assignment) or not self._earlier_revisions(assignment):
+                        await self._restore(requirements.assignment)
+        except NoRoom:
+            self._forget_model()
+            self._gate.rest()
         finally:
-            keep_files()
-            if model := self._last_good:
-                model.engine.adapters.keep_only([each.info.key for each in model.adapters.values()])
-            if self._fatal_load is None:
-                self._history.clear_crash_marker()
             self._finish_work()
+
+    def _restores_first(self, assignment: Assignment) -> bool:
+        """Whether an earlier revision is loaded before the wanted one is looked at."""
+        if self._has_lost_engine or (self.last_good and same_revision(self.last_good.revision, assignment.wanted)):
+            return True
+        has_failed, residency = self._failures.of(assignment) is not None, self._residency
+        if not self._gate.accepting or not self._failures.allows_try(assignment):
+            return has_failed or self.last_good is not None
+        # A request does not wait for a revision that has failed, or that may be on trial here, if another can answer.
+        is_unproven = has_failed or residency.preloads or residency.is_awaited
+        return is_unproven and self._gate.num_held > 0 and self._has_stand_in(assignment)
 
     async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
         """The wanted revision serves. Runs any checks that were added since it loaded. A failure is only reported."""
         model, checks = self._serve(model, assignment), checks_of(assignment)
-        if any(check not in model.passed_checks for check in checks):
+        if self._residency.model and any(check not in model.passed_checks for check in checks):
             self._move(State.VERIFYING)
+            self._uses_engine = True
             try:
-                self._serve(await self._steps.checker.run(model, checks), assignment)
+                async with self._residency.awake():
+                    self._serve(await self._steps.checker.run(model, checks), assignment)
             except Exception as error:
-                self._fail(assignment, _as_model_error(error))
+                self._failures.record(assignment, error, took_memory=False)
 
     async def _switch(self, requirements: Requirements) -> None:
-        assignment = requirements.assignment
-        now, outgoing, wanted = asyncio.get_running_loop().time, self._outgoing, _describe(assignment.wanted)
+        now, residency, assignment = asyncio.get_running_loop().time, self._residency, requirements.assignment
+        started, wanted, has_old = now(), describe(assignment.wanted), residency.model is not None
         self._move(State.SWITCHING)
-        if self._gate.model is None:
+        if not (residency.is_on_demand or self._gate.accepting):
             self._gate.refuse(STILL_LOADING)
-        if outgoing is not self:
-            await outgoing._wait_until_settled()
-            outgoing._gate.limits = assignment.rollout
-        old, started = outgoing._gate.model, now()
-        if old is None:
-            outgoing._evict()
-        logger.info("%s %s", "Switching to" if old else "Starting", wanted)
-        requirements.succeed(outgoing._last_good)
-        new = self._serve(await self._load_wanted(requirements, old), requirements.assignment)
-        if old is None or old.engine is not new.engine:
+        residency.insists |= has_old
+        self._yields_to_requests = not self._gate.num_held and self._has_stand_in(assignment)
+        self._log.info("%s %s", "Switching to" if has_old else "Starting", wanted)
+        requirements.succeed(self.last_good)
+        new = await self._load_wanted(requirements)
+        is_new_engine, self._uses_engine = new.engine is not residency.engine, False
+        new = self._serve(new, requirements.assignment)
+        if is_new_engine:
             self._steps.report_losses(new, requirements.capabilities_in_use)
         self._engines.events.on_switch(self._history.labels, now() - started)
-        logger.info("Serving %s after %.1f s, as: %s", wanted, now() - started, ", ".join((*new.names, *new.adapters)))
-        if outgoing is self and old is not None and old.engine is not new.engine:
-            self._engines.retire(old, requirements.assignment.rollout.drain_timeout)
+        names = ", ".join((*new.names, *new.adapters))
+        self._log.info("Serving %s after %.1f s, as: %s", wanted, now() - started, names)
 
-    async def _load_wanted(self, requirements: Requirements, old: LoadedModel | None) -> LoadedModel:
-        """Loads and checks the wanted revision: on the old model's engine, beside that engine, or in its place."""
-        steps, wanted = self._steps, requirements.assignment.wanted
+    async def _load_wanted(self, requirements: Requirements) -> LoadedModel:
+        """Loads and checks the wanted revision: on the old model's engine, beside that engine, or in its place.
+
+        The old model may be parked, woken or unloaded during any wait.
+        """
+        steps, residency, old = self._steps, self._residency, self._last_good_revision
+        wanted = requirements.assignment.wanted
+
+        def mark_load() -> None:
+            self._failures.mark_load(requirements.assignment, old)
+
         check_names(requirements.assignment)
-        if old is not None and can_share_engine(old.revision, wanted):
-            self._write_crash_marker(requirements.assignment)
-            if adapted := await steps.adapt(old, requirements):
-                return adapted
+        if old is not None and can_share_engine(old, wanted):
+            if residency.model is not None:
+                mark_load()
+                self._uses_engine = True
+                if adapted := await steps.adapt(residency.model, requirements):
+                    return adapted
+                self._uses_engine = False
+                residency.trim_adapters()
             # An edit of the adapters must not move the model to a newer commit.
-            wanted = wanted.pinned(old.revision.commit, wanted.adapter_commits)
-        has_new_nonce = old is not None and old.revision.nonce != wanted.nonce
-        artifacts = await steps.prepare(wanted, requirements, must_resolve=has_new_nonce)
+            wanted = wanted.pinned(old.commit, wanted.adapter_commits)
+        artifacts = await steps.prepare(
+            wanted, requirements, must_resolve=old is not None and old.nonce != wanted.nonce
+        )
+        self._yields_to_requests = False
         if requirements.needs_template:
             check_template(artifacts.prepared)
         await steps.wait_for_drains()
-        if old is not None:
-            asked = requirements.assignment.rollout.strategy
-            self._history.strategy = strategy = choose_strategy(asked, self._engines.ledger, artifacts.prepared.plan)
-            if strategy == "Replace":
-                await self._stop_old(old, requirements)
-        self._write_crash_marker(requirements.assignment)
-        return await steps.load(wanted, artifacts, requirements)
+        asked = requirements.assignment.rollout.strategy
+        spares_own = residency.is_awake and (asked == "Overlap" or residency.is_pinned)
+        if residency.model is not None:
+            self._history.strategy = choose_strategy(asked, residency, artifacts.prepared.plan)
+            if self._history.strategy == "Replace":
+                await self._stop_old(residency.model, requirements)
+        return await steps.load(wanted, artifacts, requirements, spares_own=spares_own, on_start=mark_load)
 
     async def _stop_old(self, old: LoadedModel, requirements: Requirements) -> None:
         await self._steps.ensure_reloadable(old, requirements.assignment)
         self._move(State.LEAVING)
         await self._gate.wait_for_traffic_to_leave(lambda: self.is_leaving)
         self._move(State.REPLACING)
-        self._outgoing._evict()
-        self._engines.retire(old, requirements.assignment.rollout.drain_timeout)
+        self._residency.vacate()
         await self._steps.wait_for_drains()
 
-    def _evict(self) -> None:
-        """Holds requests for the model that comes next, or refuses them if none has served."""
-        if self._gate.model is not None:
-            self._gate.hold()
-        else:
-            self._gate.refuse(STILL_LOADING)
-        if self._incoming is not self:
-            self._move(State.SUSPENDED)
-
-    async def _restore(self, assignment: Assignment, fallback: Revision | None) -> None:
+    async def _restore(self, assignment: Assignment) -> None:
         """If no model serves, loads the last good revision, or else the fallback."""
-        if self._gate.model is not None:
+        if self._residency.model is not None:
             return
         self._move(State.ROLLING_BACK if self.state is State.REPLACING else State.RESTORING)
-        last_good = self._last_good
-        if last_good is not None:
-            await self._engines.stop(last_good.engine, "The engine was restarted.")
-        candidates = {each.id: each for each in (self._last_good_revision, fallback) if each is not None}
-        if last_good is None:
-            # The wanted revision has just failed, or is tried next by a switch.
-            candidates.pop(assignment.wanted.id, None)
-        for revision in candidates.values():
+        now, is_move = asyncio.get_running_loop().time, self._gate.accepting and not self._has_lost_engine
+        started = now()
+        for revision in self._earlier_revisions(assignment):
             try:
-                earlier = last_good if revision is self._last_good_revision else None
+                earlier = self.last_good if revision is self._last_good_revision else None
                 self._serve(await self._steps.reload(revision, earlier, assignment), assignment)
-                logger.warning("Serving the last good revision, %s", _describe(revision))
-                return
+            except NoRoom:
+                raise
             except Exception as error:
-                problem = _as_model_error(error)
                 if revision.id == assignment.wanted.id:
-                    self._fail(assignment, problem, transient=True)
+                    self._failures.record(assignment, error, self._steps.took_memory, transient=True)
                 else:
-                    logger.error("The last good revision, %s, failed too: %s", _describe(revision), problem)
-        failure = self._failure_of(assignment)
-        self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
+                    problem = self._failures.explain(error, self._steps.took_memory)
+                    self._log.error("The last good revision, %s, failed too: %s", describe(revision), problem)
+                continue
+            if is_move:
+                self._log.info("Loaded %s in %.1f s", describe(revision), now() - started)
+                self._engines.events.on_move(self._history.labels, "load", now() - started)
+            else:
+                self._log.warning("Serving the last good revision, %s", describe(revision))
+            return
+        if self._residency.is_on_demand:
+            # Held requests may yet get the wanted revision, so they are refused only when the work is over.
+            self._forget_model()
+        else:
+            failure = self._failures.of(assignment)
+            self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
         self._move(State.FAILED)
 
     def _serve(self, model: LoadedModel, assignment: Assignment) -> LoadedModel:
-        if self._last_good is None or self._last_good.engine is not model.engine:
+        if model.engine is not self._residency.engine:
             self._restarts.engine_started()
-        self._last_good = model = model.named_for(assignment, predecessor=self._last_good)
+        model = model.named_for(assignment, predecessor=self.last_good)
+        self.last_good = LastGood.of(model)
         if model.revision.id == assignment.wanted.id:
-            self.failure, self._backoff_seconds = None, _MIN_BACKOFF_SECONDS
+            self._failures.clear()
         model.labels.model_name = assignment.name or model.names[0]
         self._engines.events.on_serve(model)
-        self._engines.ledger.count_adapters(model.engine, adapter_bytes(model.adapters))
         self._history.remember_vector_space(model.engine.prepared.vector_space)
         self._move(State.SERVING)
-        self._gate.open(model)
+        self._residency.serve(model)
+        self.on_revision()
         model.engine.on_death = self._check_engine
         self._check_engine()
         return model
 
     def _check_engine(self) -> None:
         """Holds requests if the serving engine has died. The death of an engine that was being drained is no loss."""
-        model = self._gate.model
-        if model is None or model.engine.gone is None or self.state is State.STOPPING:
+        engine = self._residency.engine
+        if engine is None or engine.gone is None or self.state is State.STOPPING:
+            return
+        self._engines.events.on_engine_death(self._history.labels)
+        if not self._residency.is_awake:
+            self._history.warn("EngineDied", f"{engine.gone} It was parked, and is loaded again when it is needed.")
+            self._residency.unload("its engine has died")
             return
         delay = self._restarts.engine_died()
-        message = f"{model.engine.gone} Starting another{f' in {delay} s' if delay else ''}."
-        logger.error("%s", message)
+        message = f"{engine.gone} Starting another{f' in {delay} s' if delay else ''}."
+        self._log.error("%s", message)
         self._history.record_event("EngineDied", message)
-        self._engines.events.on_engine_death(self._history.labels)
-        self._gate.hold()
-        self._incoming._abort_switch(model.engine)
-        self._cancel_work()
+        self._residency.vacate()
+        self._abort_switch(engine)
         if self.state is State.SERVING:
             self._move(State.CRASHED)
-        self._wake()
 
     def _abort_switch(self, engine: EngineHandle) -> None:
-        """Called when the engine that this switch was to overlap or replace has died."""
+        """Called when the engine that a switch was to overlap or replace has died."""
         is_loading = self.state is State.SWITCHING and self._steps.current in (SwitchStep.LOAD, SwitchStep.CHECK)
+        is_loading &= self._steps.took_memory or self._uses_engine
         if is_loading and engine.has_hung and not self._hung_beside_load:
             # A hang need not be the new revision's doing, so that gets one more try.
             self._hung_beside_load = True
         elif is_loading and self.assignment is not None:
             # If the two engines did not fit after all, another try would only get the old engine killed again.
             problem = f"The serving model died while this one was loaded beside it. {engine.gone}"
-            self._fail(self.assignment, ModelError("Killed", problem))
+            self._failures.record(self.assignment, ModelError("Killed", problem), took_memory=True)
         self._cancel_work()
         self._wake()
-
-    def _fail(self, assignment: Assignment, error: ModelError, transient: bool = False) -> None:
-        logger.error("%s failed. %s", _describe(assignment.wanted), error)
-        self._engines.events.on_failed_switch(self._history.labels)
-        self._backoff_seconds = max(self._backoff_seconds, error.retry_after)
-        self.failure = Failure(
-            revision=assignment.wanted.id,
-            attempt=assignment.attempt,
-            reason=error.reason,
-            message=str(error),
-            transient=transient or error.transient,
-        )
-
-    def _failure_of(self, assignment: Assignment) -> Failure | None:
-        failure, current = self.failure, (assignment.wanted.id, assignment.attempt)
-        return failure if failure and (failure.revision, failure.attempt) == current else None
-
-    def _write_crash_marker(self, assignment: Assignment) -> None:
-        # A revision that is known to be good is worth another try after a kill.
-        if assignment.fallback is None or assignment.fallback.id != assignment.wanted.id:
-            fallback, strategy = self._outgoing._last_good_revision, assignment.rollout.strategy
-            attempt = LoadAttempt(revision=assignment.wanted.id, fallback=fallback, strategy=strategy)
-            self._history.write_crash_marker(attempt)
-
-    def _fail_if_killed_before(self, assignment: Assignment) -> None:
-        """Fails the wanted revision if an earlier process was killed while loading it in the same way."""
-        attempt = self._history.take_interrupted_load()
-        if attempt is None or not attempt.is_repeated_by(assignment):
-            return
-        fallback = attempt.fallback or assignment.fallback
-        problem = "The server was killed while it loaded this model, most likely because memory ran out."
-        # With nothing else to serve, another try costs nothing.
-        is_fatal = fallback is not None and fallback.id != attempt.revision
-        self._fail(assignment, ModelError("Killed", problem), transient=not is_fatal)
-        self._fatal_load = attempt if is_fatal else None
-
-
-def _as_model_error(error: Exception) -> ModelError:
-    """Wraps an unexpected error, so that a bug in the server is rolled back like a bad model."""
-    if isinstance(error, ModelError):
-        return error
-    logger.error("The switch failed unexpectedly", exc_info=error)
-    return ModelError("EngineFailed", f"The switch failed unexpectedly: {one_line(error)}.")
-
-
-def _describe(revision: Revision) -> str:
-    return f"{revision.model.source} (revision {revision.id})"

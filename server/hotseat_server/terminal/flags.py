@@ -11,13 +11,21 @@ from pydantic.fields import FieldInfo
 
 from hotseat_spec.base import Flag, NoFlag, Settings
 from hotseat_spec.manifest import SpecError
-from hotseat_spec.settings import AdapterSettings, EngineSettings, ModelSettings, RolloutSettings, ServerSettings
+from hotseat_spec.settings import (
+    AdapterSettings,
+    EngineSettings,
+    ModelSettings,
+    RolloutSettings,
+    ServerSettings,
+    SharingSettings,
+)
 
 SECTIONS: Mapping[str, type[Settings]] = {
     "model": ModelSettings,
     "engine": EngineSettings,
     "rollout": RolloutSettings,
     "server": ServerSettings,
+    "sharing": SharingSettings,
 }
 
 ALWAYS_ON = (

@@ -48,7 +48,7 @@ async def with_tokenizer(
 ) -> AsyncIterator[LoadedModel]:
     """The model of this name. A parked one stays parked, but an unloaded one has no tokenizer until it is loaded."""
     slot = note_entry(host, name, record)
-    model = host.peek(name) if slot and (not name or slot.answers_to(name)) else None
+    model = host.peek(name) if slot else None
     if model and (model.engine.is_parked or not awaits_switch):
         yield model
     else:

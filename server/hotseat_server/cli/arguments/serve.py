@@ -13,7 +13,7 @@ def add_arguments(serve: argparse.ArgumentParser) -> None:
     what = serve.add_mutually_exclusive_group()
     what.add_argument("model", nargs="?", metavar="MODEL", help="A Hugging Face model id, or a folder.")
     what.add_argument("--model", dest="named_model", metavar="MODEL", help="The same.")
-    what.add_argument("-f", "--file", type=Path, help="A ModelServer manifest. Editing it switches the model.")
+    what.add_argument("-f", "--file", type=Path, help="A ModelServer manifest. Editing it switches its models.")
     what.add_argument("--assignment", type=Path, metavar="FILE", help="In a pod: the operator's file to follow.")
     serve.add_argument(
         "--host",
@@ -35,7 +35,7 @@ def add_arguments(serve: argparse.ArgumentParser) -> None:
     serve.add_argument(
         "--allow-inline-model-loading",
         action="store_true",
-        help="Let a request's `model` switch to any of --models, and back.",
+        help="Let a request's `model` load any of --models.",
     )
     serve.add_argument(
         "--models",
@@ -43,7 +43,7 @@ def add_arguments(serve: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="ENTRY",
-        help="What requests may switch to: manifests, folders of manifests, or models as for MODEL.",
+        help="What requests may name: manifests, folders of manifests, or models as for MODEL.",
     )
     common.add_loading(serve)
     _add_access(serve)
