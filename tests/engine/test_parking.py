@@ -82,7 +82,7 @@ def check_round_trips(llm, adapters=(None, None), rounds=2):
     assert all(cached > 16 for _, cached in expected)
     for _ in range(rounds):
         parked, kept = park_and_wake(llm)
-        assert parked > kept > 0
+        assert parked >= kept > 0
         assert answers(llm, adapters) == expected
     return expected
 
@@ -126,7 +126,7 @@ def test_triton_finds_quantized_weights_and_adapters_at_their_new_addresses(tmp_
     assert expected[0].cached_tokens == 16
 
 
-def test_an_embedder_wakes_with_the_same_vectors_and_keeps_no_cache(tmp_path):
+def test_an_embedder_wakes_with_the_same_vectors(tmp_path):
     llm = LLM(write_tiny_embedder(tmp_path), device="cpu")
     expected = llm.embed(PROMPTS).tolist()
     parked, kept = park_and_wake(llm)
@@ -134,18 +134,22 @@ def test_an_embedder_wakes_with_the_same_vectors_and_keeps_no_cache(tmp_path):
     assert llm.embed(PROMPTS).tolist() == expected
 
 
-def test_only_cached_blocks_are_copied_and_the_weights_only_once(tiny, monkeypatch):
+def test_a_later_park_writes_only_the_cached_blocks_that_were_used_since_waking(tiny, monkeypatch):
     llm, written, write = LLM(tiny, device="cpu", kv_cache_memory_bytes="64Mi"), [], os.pwrite
-    answers(llm)
-    park_and_wake(llm)
+    block_bytes = llm._prepared.plan.cache.groups[0].block_bytes[0]
+    without_cache, _ = park_and_wake(llm)
     monkeypatch.setattr(os, "pwrite", lambda *given: written.append(len(given[1])) or write(*given))
-    parked, kept = park_and_wake(llm)
     # Each prompt fills two blocks.
-    assert sum(written) == parked - kept == 4 * llm._prepared.plan.cache.groups[0].block_bytes[0]
+    for prompts, blocks in ((PROMPTS, 4), ([], 0), (PROMPTS[:1], 2)):
+        written.clear()
+        llm.generate(prompts, greedy(3))
+        parked, _ = park_and_wake(llm)
+        assert (sum(written), parked) == (blocks * block_bytes, without_cache + 4 * block_bytes)
 
 
 @pytest.mark.parametrize("kind", ["llama", "hybrid"])
-def test_a_cache_that_comes_back_bit_by_bit_changes_no_answer_whatever_is_evicted_meanwhile(tiny, tmp_path, kind):
+def test_a_cache_that_comes_back_bit_by_bit_changes_no_answer_whatever_is_evicted(tiny, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(state, "_FILE_CHUNK_BYTES", 30_000)
     folder, rng = tiny if kind == "llama" else MODELS[kind](tmp_path), random.Random(0)
     size = prepared(folder, **SMALL).plan.cache.for_one_sequence(64).num_bytes * 4
     parked, awake = (LLM(folder, device="cpu", kv_cache_memory_bytes=size, **SMALL) for _ in range(2))
@@ -153,10 +157,9 @@ def test_a_cache_that_comes_back_bit_by_bit_changes_no_answer_whatever_is_evicte
     for _ in range(25):
         asked = [rng.choice(stems)[: rng.randint(17, 58)] for _ in range(rng.randint(1, 2))]
         assert parked.generate(asked, greedy(4)) == awake.generate(asked, greedy(4))
-        for _ in range(rng.choice([0, 0, 1, 2])):
+        for _ in range(rng.choice([0, 1, 1, 2])):
             park_and_wake(parked)
-        for _ in range(rng.choice([0, 3])):
-            parked._engine.settle()
+        assert sum(each.num_bytes for each in parked._engine._executor._runner._parking._groups) <= size
     assert 0 < parked.stats().cached_tokens == awake.stats().cached_tokens
 
 
@@ -264,7 +267,7 @@ def test_an_engines_process_parks_on_all_its_ranks(launcher, tiny, ranks):
                 assert engine.is_parked
                 await engine.wake()
                 assert not engine.is_parked
-                assert 0 < engine.parked_bytes < parked <= engine.prepared.plan.max_parked_bytes
+                assert 0 < engine.parked_bytes <= parked <= engine.prepared.plan.max_parked_bytes
                 found = await deltas(engine)
                 assert ([delta.sample for delta in found], found[-1].cached_tokens) == (expected, 32)
                 await until(lambda: not any(map(maps_a_parked_file, workers_of(launcher))))

@@ -59,7 +59,7 @@ class Runner:
             self._model = self._load(Path(prepared.folder), on_progress)
         self._adapters = LoadedAdapters(self.kernels, group.shard)
         self._recordings = Recordings(self.kernels, plan)
-        self._parking, self._steps_awake = Parking(group.device), 0
+        self._parking, self._steps_awake = Parking(group.device, self._num_groups), 0
         self._unrecorded: list[Shape] = []
         with torch.inference_mode():
             if memory is not None and plan.gpu_budget:
@@ -75,7 +75,7 @@ class Runner:
 
         Only rank 0 has the tokens that the step before `sampled`, and only its result means anything.
         """
-        self._parking.prepare_for(step)
+        self._parking.restore_for(step)
         if step.output_rows:
             self._steps_awake += 1
             self._recordings.is_paused &= self._steps_awake <= _FIRST_TOKEN_STEPS
@@ -98,22 +98,22 @@ class Runner:
         It returns when every rank is done, with the size of the largest rank's copy, as `wake` does.
         """
         self._adapters.modules = {}
-        num_bytes = self._parking.park((self._model, self._adapters), self._caches, kept)
+        self._parking.park((self._model, self._adapters), self._caches, kept)
         del self._caches, self._recordings
         self.kernels.release_memory()
         self._parking.release_memory()
-        return self._max_over_ranks(num_bytes)
+        return self._max_over_ranks(self._parking.num_bytes)
 
     @torch.inference_mode()
     def wake(self) -> int:
         """Does only what the next step needs, and leaves the rest to `settle`."""
         self._caches = self._new_caches(self.plan.cache)
-        num_bytes = self._parking.wake(self._caches)
+        self._parking.wake(self._caches)
         self._adapters.pack_modules()
         self._recordings = Recordings(self.kernels, self.plan)
         self._recordings.is_paused, self._steps_awake = True, 0
         self._unrecorded = padded_shapes(self.plan) if self.plan.replay == "padded" else []
-        return self._max_over_ranks(num_bytes)
+        return self._max_over_ranks(self._parking.num_bytes)
 
     @torch.inference_mode()
     def settle(self) -> bool:

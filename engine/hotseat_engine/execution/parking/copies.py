@@ -65,7 +65,7 @@ class PinnedCopy:
 
 
 class FileCopy:
-    """The file has no name, so the system frees it with this object, or when the process is killed."""
+    """The file has no name, so the system frees it with this object or with the process. It can grow past `size`."""
 
     def __init__(self, size: int) -> None:
         folder = _folder_on_disk()
