@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import mmap
 import time
 from collections.abc import AsyncIterator
 
@@ -12,7 +13,7 @@ from hotseat_spec.paths import BODY_SECONDS, MAX_BODY_BYTES
 
 SMALL_BYTES = 16 << 10
 """A body of up to this size needs no share of the budget."""
-BUDGET_BYTES = 48 << 20
+BUDGET_BYTES = 32 << 20
 # Each request that waits for a share has up to 256 KiB in its connection's buffer.
 _MAX_WAITING = 128
 # A pod refuses a request within this time if it does at all, so a body that was sent longer ago is the one to drop.
@@ -25,7 +26,7 @@ _POLL_SECONDS = 0.02
 
 class Body:
     def __init__(self) -> None:
-        self.content = bytearray()
+        self.buffer: bytearray | mmap.mmap = bytearray()
         self.size = 0
         self.share = 0
         """Its bytes of the budget."""
@@ -33,11 +34,16 @@ class Body:
         """When a pod had all of it. None unless that pod's answer is awaited."""
 
     @property
+    def content(self) -> memoryview:
+        return memoryview(self.buffer)[: self.size]
+
+    @property
     def is_dropped(self) -> bool:
-        return len(self.content) < self.size
+        return len(self.buffer) < self.size
 
     def payload(self) -> bytes | AsyncIterator[bytes] | None:
         """A large body goes in pieces, so that the socket's buffer does not take a copy of it all."""
+        self.sent_at = None
         return self._pieces() if self.share else bytes(self.content) or None
 
     async def _pieces(self) -> AsyncIterator[bytes]:
@@ -64,6 +70,9 @@ class Bodies:
             await _fill(request, body, SMALL_BYTES)
         if (declared or body.size) > SMALL_BYTES and body.size <= limit:
             await self._take_share(body, declared or MAX_BODY_BYTES, patience)
+            # A mapping goes back to the system when it is dropped. Buffers of such sizes would fragment the heap.
+            head, body.buffer = body.content, mmap.mmap(-1, body.share, mmap.MAP_PRIVATE)
+            body.buffer[: body.size] = head
             await _fill(request, body, body.share)
             self._free += body.share - body.size
             body.share = body.size
@@ -73,7 +82,7 @@ class Bodies:
     def release(self, body: Body) -> None:
         self._free += body.share
         self._large.discard(body)
-        body.content, body.share = bytearray(), 0
+        body.buffer, body.share = bytearray(), 0
 
     async def _take_share(self, body: Body, size: int, patience: float) -> None:
         full = f"The router is full: its {BUDGET_BYTES >> 20} MiB for the bodies of requests are taken."
@@ -108,8 +117,9 @@ async def _fill(request: web.BaseRequest, body: Body, limit: int) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while body.size <= limit and (piece := await request.content.readany()):
-                body.content += piece
-                body.size += len(piece)
+                start, body.size = body.size, body.size + len(piece)
+                if body.size <= MAX_BODY_BYTES:
+                    body.buffer[start : body.size] = piece
             return
     raise ApiError(408, f"The request's body did not arrive within {seconds} s.")
 

@@ -21,7 +21,7 @@ _MARK_BYTES, _MAX_MARKS = 16, 512
 _MAX_PROMPT_LENGTH = 64 << 10
 
 
-async def read_fields(content: bytearray, headers: Mapping[str, str]) -> dict[str, Any]:
+async def read_fields(content: memoryview, headers: Mapping[str, str]) -> dict[str, Any]:
     """The fields in the body's head, and those that name a model or a conversation wherever they are."""
     if headers.get("content-type", "").startswith("multipart/") and (match := _FORM_MODEL.search(content)):
         return {"model": match[1].decode(errors="replace")}
@@ -48,7 +48,7 @@ def _parse(text: bytes) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def _scan(content: bytearray) -> Iterator[dict[str, Any]]:
+def _scan(content: memoryview) -> Iterator[dict[str, Any]]:
     """Goes through the JSON in short steps, and yields after each the top-level field that it has reached, if any."""
     start, depth, is_in_string = 0, 0, False
     while start < len(content):

@@ -98,6 +98,8 @@ class Upstream:
             if response is None:
                 return _miss(pod, error)
             _break_off(call)
+        finally:
+            call.body.sent_at = None
         return response
 
     async def fetch(self, call: Call, pod: Pod) -> web.Response | Miss:
@@ -107,6 +109,8 @@ class Upstream:
                 return _whole(answer, await answer.read())
         except (aiohttp.ClientError, ConnectionError, TimeoutError) as error:
             return _miss(pod, error)
+        finally:
+            call.body.sent_at = None
 
     @contextlib.asynccontextmanager
     async def _exchange(self, call: Call, pod: Pod) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -132,12 +136,8 @@ class Upstream:
         if call.body.size:
             headers["content-length"] = str(call.body.size)
         url = URL(pod.url + request.rel_url.raw_path_qs, encoded=True)
-        try:
-            return await session.request(
-                request.method, url, headers=headers, data=call.body.payload(), allow_redirects=False
-            )
-        finally:
-            call.body.sent_at = None
+        payload = call.body.payload()
+        return await session.request(request.method, url, headers=headers, data=payload, allow_redirects=False)
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

@@ -182,7 +182,7 @@ def test_any_json_gives_its_top_level_model(monkeypatch):
             name = "m" + text()[:9]
             fields = [(key, value(3)) for key in ("messages", "prompt", "input", "system", 'a"model')]
             body = dict(rng.sample([*fields, ("model", name)], 6))
-            assert (await peek.read_fields(bytearray(json.dumps(body).encode()), {}))["model"] == name
+            assert (await peek.read_fields(memoryview(json.dumps(body).encode()), {}))["model"] == name
             peek.conversation_marks(body, {})
 
     asyncio.run(check())

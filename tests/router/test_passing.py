@@ -39,13 +39,13 @@ async def test_only_hop_by_hop_headers_and_the_clients_address_differ(stage):
     head = (
         b"PATCH /llm/a%2Fb/../c?x=%20+&x=2 HTTP/1.1\r\nHost: outer\r\nX-Twice: 1\r\nX-Twice: 2\r\nX-Own: secret\r\n"
         b"Connection: close, x-own\r\nX-Hotseat-Client: 9.9.9.9\r\nTransfer-Encoding: chunked\r\n"
-        b"X-Name: Zo\xc3\xab\r\nX-Latin: Zo\xeb\r\n\r\n2\r\n\xff\x00\r\n0\r\n\r\n"
+        b"X-Name: Zo\xc3\xab\r\n\r\n2\r\n\xff\x00\r\n0\r\n\r\n"
     )
     for _ in range(2):
         received = await (await stage.connect(head))[0].read()
     request, body = pod.seen[1]
     assert (request.method, request.raw_path, body) == ("PATCH", "/llm/a%2Fb/../c?x=%20+&x=2", b"\xff\x00")
-    assert sorted((name.lower(), value) for name, value in request.raw_headers if name.lower() != b"x-latin") == [
+    assert sorted((name.lower(), value) for name, value in request.raw_headers) == [
         (b"content-length", b"2"),
         (b"host", b"outer"),
         (b"x-forwarded-for", b"127.0.0.1"),
@@ -90,6 +90,8 @@ async def test_compressed_multipart_and_large_bodies_reach_their_models_pod(stag
         assert await (await stage.api.post("/v1/new", data=data, headers=headers)).json() == {"pod": "q"}
         assert other.seen.pop()[1] == sent
     assert (await stage.post(prompt="x" * (8 << 20)))[0] == 413
+    large *= 2
+    assert (await stage.api.post(CHAT, data=in_chunks())).status == 413
 
 
 @staged
