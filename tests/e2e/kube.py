@@ -120,6 +120,10 @@ class ModelServer:
     def pods(self):
         return [pod for pod in get("pods", self.selector)["items"] if "deletionTimestamp" not in pod["metadata"]]
 
+    def routers(self):
+        pods = get("pods", f"--selector=hotseat.dev/router={self.name}")["items"]
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
     def restarts(self):
         """Each pod's restart count, by its UID."""
         return {pod["metadata"]["uid"]: pod["status"]["containerStatuses"][0]["restartCount"] for pod in self.pods()}

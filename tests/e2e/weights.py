@@ -14,12 +14,12 @@ def download():
 
 
 def write_tiny_ones(folder):
-    """Random models that load at once, three Llamas and a Qwen3.5, and an adapter for the small model."""
+    """Random models that load at once, thirteen Llamas and a Qwen3.5, and an adapter for the small model."""
     from tests.support.adapters import write_lora
     from tests.support.hybrids import QWEN3_5
     from tests.support.models import write_tiny
 
-    models = {f"tiny-{name}": write_tiny(folder / name, seed=seed) for seed, name in enumerate("abc")}
+    models = {f"tiny-{name}": write_tiny(folder / name, seed=seed) for seed, name in enumerate("abcdefghijklm")}
     models["hybrid"] = QWEN3_5.write(folder / "hybrid").folder
     return models | {"adapter": write_lora(folder / "adapter", download()["small"], rank=16, size=0.2)}
 
