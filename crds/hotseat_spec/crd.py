@@ -120,6 +120,7 @@ def definition() -> dict[str, Any]:
             {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
             {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
             {"name": "Message", "type": "string", "jsonPath": ready_message, "priority": 1},
+            {"name": "Placement", "type": "string", "jsonPath": ".status.placement", "priority": 1},
         ],
         "schema": {"openAPIV3Schema": schema},
     }

@@ -15,7 +15,7 @@ from tests.support.fake_engine import FakeLoader, FakeServer
 
 # A fake engine answers with its model's source.
 CHECKS = [{"prompt": "a", "expect": "^(?!bad)"}]
-_MAX_SECONDS = {"prepare": 5, "load": 5, "generate": 1, "stop": 1}
+_MAX_SECONDS = {"prepare": 5, "load": 5, "generate": 1, "stop": 1, "park": 1, "wake": 1}
 
 
 def kind_of(revision):
@@ -31,8 +31,8 @@ class Hub:
 class RandomLoader(FakeLoader):
     """Each step takes a random time, and then ends as the source's first word says."""
 
-    def __init__(self, random, hub, kill_container):
-        super().__init__()
+    def __init__(self, random, hub, kill_container, memory):
+        super().__init__(memory)
         self.last_prepared = None
         self._random, self._hub, self._kill_container = random, hub, kill_container
 
@@ -71,8 +71,8 @@ class SimulatedPod:
     server: FakeServer | None = None
     state_folder: dict = field(default_factory=dict)
 
-    def start(self, loop, random, hub, assignment):
-        self.server = FakeServer(loop, RandomLoader(random, hub, self.kill), self.state_folder)
+    def start(self, loop, random, hub, memory, assignment):
+        self.server = FakeServer(loop, RandomLoader(random, hub, self.kill, memory), self.state_folder)
         self.started, self.delivered = True, None
         self.deliver(assignment)
 
@@ -80,7 +80,7 @@ class SimulatedPod:
         """The server reads its assignment's file only when the file has changed."""
         if assignment != self.delivered:
             self.delivered = assignment
-            self.server.supervisor.assign(Assignment.model_validate_json(assignment.to_json()))
+            self.server.host.assign(Assignment.model_validate_json(assignment.to_json()))
 
     def kill(self):
         if self.server:

@@ -225,7 +225,7 @@ def test_assignment_that_a_server_cannot_read_stalls():
 def test_newer_server_with_an_unknown_phase_and_unknown_fields_is_followed(arrives):
     def report_as_newer(phase):
         fields = world.pods["a"].server.model_dump(mode="json")
-        fields |= {"phase": phase, "models": [{"state": "Parked"}], "wanted": fields["wanted"] | {"bytes": 1}}
+        fields |= {"phase": phase, "racks": [{"state": "Warm"}], "wanted": fields["wanted"] | {"bytes": 1}}
         world.change("a", server=ServerStatus.model_validate_json(json.dumps(fields)))
 
     world = World.serving("a", "b")

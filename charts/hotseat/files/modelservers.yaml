@@ -40,6 +40,10 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
       priority: 1
+    - name: Placement
+      type: string
+      jsonPath: .status.placement
+      priority: 1
     schema:
       openAPIV3Schema:
         description: Serves one or more models. Editing a model switches it inside the running pods.
@@ -1161,7 +1165,7 @@ spec:
                 type: string
               conditions:
                 description: 'Ready: the wanted revision serves on all replicas. Reconciling: it is on its way. Stalled:
-                  it needs help. Available: some model answers.'
+                  it needs help. Available: some model answers, or would be started by a request.'
                 items:
                   description: One fact about the ModelServer.
                   properties:
@@ -1201,7 +1205,175 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               model:
-                description: The source of the model that answers, or of the wanted one while none does.
+                description: The source of the model that answers, or of the wanted one while none does. With a list,
+                  the first names and the number of models in each state.
+                type: string
+              models:
+                description: The entries of spec.models.
+                items:
+                  description: One entry of spec.models.
+                  properties:
+                    name:
+                      description: The entry's name.
+                      type: string
+                    phase:
+                      description: How far the entry's own rollout is. Ready means that the wanted revision has passed,
+                        even if it is parked.
+                      enum:
+                      - Starting
+                      - Switching
+                      - Updating
+                      - Paused
+                      - Ready
+                      - Stalled
+                      type: string
+                    reason:
+                      description: Why the entry is Stalled, in one CamelCase word.
+                      type: string
+                    message:
+                      description: Why the entry is Stalled, in a sentence.
+                      type: string
+                    state:
+                      description: The first of Loaded, Parked, Loading, Failed and Unloaded that holds in some pod. Others
+                        may be added.
+                      type: string
+                    revision:
+                      description: The id of the last good revision.
+                      type: string
+                    source:
+                      description: The source of the last good revision, or of the wanted one while there is none.
+                      type: string
+                    loaded:
+                      description: The first eight pods where the model is loaded.
+                      items:
+                        type: string
+                      type: array
+                    parked:
+                      description: The first eight pods where the model is parked.
+                      items:
+                        type: string
+                      type: array
+                    loadedReplicas:
+                      description: The number of pods where the model is loaded.
+                      type: integer
+                    parkedReplicas:
+                      description: The number of pods where the model is parked.
+                      type: integer
+                    home:
+                      description: The pod that loads the model with no request, and that tries a new revision first.
+                      type: string
+                    pinned:
+                      description: The entry's `pinned`, for a return to the list after a change to spec.model has failed.
+                      type: boolean
+                    wanted:
+                      description: The revision that the entry asks for.
+                      properties:
+                        id:
+                          type: string
+                        source:
+                          type: string
+                        commit:
+                          description: The hub commit that the source resolved to.
+                          type: string
+                        adapterCommits:
+                          description: The commit of each adapter that was downloaded, by the adapter's name.
+                          type: object
+                          additionalProperties:
+                            type: string
+                      required:
+                      - id
+                      - source
+                      type: object
+                    lastGood:
+                      description: The revision that last passed, and that the pods return to after a failure.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    previous:
+                      description: The source and aliases of the revision that was good before lastGood. The aliases still
+                        answer.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    vectorSpace:
+                      description: A fingerprint of the last good embedding model. A switch to another needs allowEmbeddingChange.
+                      type: string
+                    capabilities:
+                      description: What the last good revision offers, such as chat.
+                      items:
+                        type: string
+                      type: array
+                    isBroken:
+                      description: The last good revision no longer loads on the last good pod template, so no new template
+                        is blamed for that.
+                      type: boolean
+                    failure:
+                      description: Why the wanted revision was given up. An edit of the entry, or of a setting that it
+                        inherits, clears it.
+                      properties:
+                        revision:
+                          description: None if the request to switch could not even be read.
+                          type: string
+                        attempt:
+                          type: integer
+                        reason:
+                          description: One CamelCase word, such as ModelNotFound, BadWeights or CheckFailed.
+                          type: string
+                        message:
+                          description: The cause, in a sentence for the user.
+                          type: string
+                        transient:
+                          description: The fault may go away, as when the hub is unreachable, so the server keeps trying
+                            by itself.
+                          type: boolean
+                      required:
+                      - reason
+                      - message
+                      type: object
+                    attempt:
+                      description: Goes up with each such edit and each failure.
+                      type: integer
+                    specHash:
+                      description: A hash of what the current attempt asks for, by which the next edit is noticed.
+                      type: string
+                    switches:
+                      description: The first few pods that are switching to the revision.
+                      items:
+                        description: A pod's move to a revision of one model, while it lasts.
+                        properties:
+                          pod:
+                            description: The pod's name.
+                            type: string
+                          since:
+                            description: When the switch began, or the pod last finished another. rollout.switchTimeout
+                              counts from here.
+                            format: date-time
+                            type: string
+                          deaths:
+                            description: How often the container had exited by then.
+                            type: integer
+                          hasBegun:
+                            description: The pod has been seen to fetch or load the model, which no longer just waits
+                              for its turn.
+                            type: boolean
+                        required:
+                        - pod
+                        - since
+                        - deaths
+                        type: object
+                      type: array
+                  required:
+                  - name
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              placement:
+                description: The state of the first twelve models, each with the ends of the names of the pods where it
+                  is in that state.
+                type: string
+              placedAt:
+                description: When `models` last changed. Parking and waking alone change it at most once in five seconds.
+                format: date-time
                 type: string
               replicas:
                 description: The number of pods.
@@ -1304,7 +1476,8 @@ spec:
                     type: object
                 type: object
               wanted:
-                description: The revision that the spec asks for. Responses carry its id as system_fingerprint.
+                description: The revision that the spec asks for. Responses carry its id as system_fingerprint. Unset
+                  with a list.
                 properties:
                   id:
                     type: string
@@ -1352,7 +1525,8 @@ spec:
                 description: How many pods the cluster had room for, if that was fewer than wanted.
                 type: integer
               failure:
-                description: Why the wanted revision was given up. Any edit clears it, except one of `replicas` or `rollout.paused`.
+                description: Why the wanted revision was given up. Any edit clears it, except one of `replicas`, `rollout.paused`,
+                  `router`, `scaleToZero` or `sharing`.
                 properties:
                   revision:
                     description: None if the request to switch could not even be read.

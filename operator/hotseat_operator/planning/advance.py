@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from hotseat_operator.planning import failures, template_choice
+from hotseat_operator.planning.models import homes, outcomes, resume
 from hotseat_operator.planning.observed import Observed, template_of
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Rule
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads import names, templates
-from hotseat_spec.assignment import Revision
-from hotseat_spec.settings import ModelServerSpec, ModelSettings
-from hotseat_spec.status import ModelServerStatus, Release
+from hotseat_spec.assignment import MODEL_LIST, Revision
+from hotseat_spec.server_status import Failure
+from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.status import ModelServerStatus, Release, Template
 
 
 class NewAttempt(Rule):
@@ -38,11 +40,26 @@ class HeldBack(Rule):
 
 def advance(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) -> Rollout:
     rollout = _resume(spec, status, observed)
-    if promotion := _promotion(rollout, observed):
+    rollout = _mount(replace(rollout, held_back=_held_back(rollout, observed)))
+    rollout, model_failure = outcomes.roll_back(rollout, status, observed)
+    rollout = _mount(_conclude(rollout, status, observed, model_failure))
+    return homes.place(outcomes.promote(rollout, observed), observed)
+
+
+def _mount(rollout: Rollout) -> Rollout:
+    """Tells the entries which claims their pods have."""
+    release = rollout.target if rollout.target.is_list else rollout.wanted
+    return replace(rollout, models=resume.on_template(rollout.models, release.template)) if release.is_list else rollout
+
+
+def _conclude(
+    rollout: Rollout, status: ModelServerStatus, observed: Observed, model_failure: Failure | None
+) -> Rollout:
+    """Promotes the wanted release or gives it up, if its time has come."""
+    if not model_failure and (promotion := _promotion(rollout, observed)):
         return _promote(rollout, promotion, observed)
-    rollout = replace(rollout, held_back=_held_back(rollout, observed))
     # With no last good release there is no rollback. The pods keep the wanted one, and report its faults themselves.
-    if rollout.is_trying and (failure := failures.find(rollout, status, observed)):
+    if rollout.is_trying and (failure := model_failure or failures.find(rollout, status, observed)):
         # The rollback gets its own attempt number. Two pods may both report the last good revision: one has read the
         # rollback, and the other has yet to receive the failed assignment. Without the number, the second would
         # count as available just before it starts to switch.
@@ -55,31 +72,47 @@ def _resume(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed
     """The rollout that the status remembers, or a new attempt if something else is wanted now."""
     last_good, spec_hash = status.last_good, _spec_hash(spec)
     edited = spec_hash != status.spec_hash
-    template, template_rule = template_choice.choose_template(spec, status, observed, edited=edited)
+    has_list = bool(spec.models) or (last_good is not None and last_good.is_list)
+    models = resume.entries(spec, status, observed, attempt=status.attempt + 1) if has_list else ()
+    pvcs = resume.claims(models, observed) if spec.models else templates.source_pvcs(spec)
+    template, template_rule = template_choice.choose_template(spec, status, observed, pvcs, edited=edited)
     chart_changed = last_good is not None and template.id != (status.next_template or last_good.template).id
     new_attempt = NewAttempt.SPEC_EDITED if edited else NewAttempt.CHART_CHANGED if chart_changed else None
     is_retry = new_attempt is not None and status.failure is not None
     new_template = last_good is not None and template.id != last_good.template.id
+    revision = MODEL_LIST if spec.models else _pinned(Revision.of(spec), status, observed, is_retry=is_retry)
+    # After a list, spec.model goes on with the entry that had its source, or else with the first.
+    heirs = [entry for entry in models if entry.wanted.model.source == revision.model.source] or models
+    before = heirs[0] if spec.model and heirs else status
+    if is_retry:
+        # An entry's failure may have undone the template, and a server tries again only under a new number.
+        models = tuple(entry if entry.failure else replace(entry, attempt=entry.attempt + 1) for entry in models)
     return Rollout(
         spec=spec,
         spec_hash=spec_hash,
         attempt=status.attempt + 1 if new_attempt else status.attempt,
-        wanted=Release(revision=_pinned(Revision.of(spec), status, observed, is_retry=is_retry), template=template),
+        wanted=Release(revision=revision, template=template),
         last_good=last_good,
         failure=None if new_attempt else status.failure,
         previous=status.previous,
-        vector_space=status.vector_space,
-        capabilities=status.capabilities,
+        vector_space=before.vector_space,
+        capabilities=before.capabilities,
         room=_room(spec, status, observed),
-        upgrading=last_good is not None and new_template and templates.fits(last_good.template, spec),
+        upgrading=last_good is not None and new_template and _is_upgrade(last_good.template, spec, pvcs, observed),
         template_rule=template_rule,
         transitions=(new_attempt,) if new_attempt else (),
+        models=models,
     )
 
 
+def _is_upgrade(last_good: Template, spec: ModelServerSpec, pvcs: tuple[str, ...], observed: Observed) -> bool:
+    return templates.fits(last_good, spec, pvcs) and not templates.is_current(last_good, spec, observed.config)
+
+
 def _spec_hash(spec: ModelServerSpec) -> str:
-    """Leaves out `replicas` and `rollout.paused`: neither is a reason to try a failed revision again."""
-    fields = spec.model_dump(mode="json", exclude_unset=True, exclude={"replicas": True, "rollout": {"paused"}})
+    """Leaves out the settings that are no reason to try a failed revision again."""
+    others = dict.fromkeys(("replicas", "router", "scale_to_zero", "sharing"), True)
+    fields = spec.model_dump(mode="json", exclude_unset=True, exclude={**others, "rollout": {"paused"}})
     return names.digest({name: value for name, value in fields.items() if value})
 
 
@@ -89,12 +122,10 @@ def _pinned(revision: Revision, status: ModelServerStatus, observed: Observed, *
         status.last_good.revision if status.last_good else None,
         # A retry resolves the branch again, since its commit may be what failed.
         None if is_retry else status.wanted,
+        *(entry.last_good for entry in status.models),
         *(pod.server.serving for pod in observed.replicas if pod.server),
     ]
-    for known in candidates:
-        if known and known.id == revision.id and (known.commit or known.adapter_commits):
-            return revision.pinned(known.commit, known.adapter_commits or {})
-    return revision
+    return resume.with_commits(revision, candidates)
 
 
 def _room(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) -> int | None:
@@ -127,6 +158,10 @@ def _cluster_is_full(placed: list[Pod], good_template: str, status: ModelServerS
 def _promotion(rollout: Rollout, observed: Observed) -> Promotion | None:
     """The wanted release is good once enough pods run, and all of those serve it."""
     replicas = rollout.spec.replicas
+    # A pod with a list is ready though some of its models fail, so it proves nothing of a template that was given up.
+    is_given_up = rollout.wanted.is_list and rollout.changes_template and not rollout.is_trying
+    if is_given_up or not rollout.models_passed(observed.replicas):
+        return None
     if rollout.failure or (rollout.last_good and rollout.max_updated is not None):
         # After a failure or under a partition, the only pods that run may be those few that passed.
         needed, rule = replicas, Promotion.ALL_REPLICAS_PASSED
@@ -142,8 +177,8 @@ def _promotion(rollout: Rollout, observed: Observed) -> Promotion | None:
 def _promote(rollout: Rollout, rule: Promotion, observed: Observed) -> Rollout:
     previous = rollout.previous
     if rollout.last_good and rollout.changes_revision:
-        model_names = rollout.last_good.revision.model.model_dump(include={"source", "aliases"}, exclude_unset=True)
-        previous = ModelSettings.model_validate(model_names)
+        has_list = rollout.last_good.is_list or rollout.wanted.is_list
+        previous = None if has_list else outcomes.names_of(rollout.last_good.revision)
     servers = [pod.server for pod in observed.replicas if pod.server and rollout.passed(pod)]
     spaces = {server.vector_space for server in servers}
     is_new_release = rollout.last_good is None or rollout.changes_revision or rollout.changes_template
@@ -155,13 +190,15 @@ def _promote(rollout: Rollout, rule: Promotion, observed: Observed) -> Rollout:
         vector_space=(spaces.pop() if len(spaces) == 1 else None) or rollout.vector_space,
         capabilities=servers[0].capabilities or None,
         failure=None,
+        held_back=None,
         upgrading=False,
+        models=rollout.models if rollout.wanted.is_list else (),
         transitions=(*rollout.transitions, rule) if is_new_release else rollout.transitions,
     )
 
 
 def _held_back(rollout: Rollout, observed: Observed) -> HeldBack | None:
-    if observed.missing_pvc is not None:
+    if failures.missing_pvc(rollout, observed):
         return HeldBack.PVC_MISSING
     deployment = observed.deployment
     has_template = deployment is not None and template_of(deployment) == rollout.wanted.template.id

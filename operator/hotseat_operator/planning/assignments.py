@@ -4,11 +4,12 @@ from datetime import datetime, timedelta
 
 from hotseat_operator.planning import replacement
 from hotseat_operator.planning.actions import AssignPod
+from hotseat_operator.planning.models.turns import assign_lists
 from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Rule
 from hotseat_operator.planning.rollout import Rollout
-from hotseat_spec.assignment import Assignment
+from hotseat_spec.assignment import MODEL_LIST, Assignment
 from hotseat_spec.status import Release
 
 _MAX_DELIVERY_TIME = timedelta(seconds=1.5)
@@ -47,10 +48,23 @@ class Resend(Rule):
 
 def assign_pods(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignPod], dict[str, Rule]]:
     """The assignments to write, and why other pods wait, both by pod name."""
+    lists, model_waits = assign_lists(rollout, observed)
+    writes, waits = ({}, {}) if rollout.target.is_list else _assign_single(rollout, observed)
+    for pod in observed.replicas:
+        if (due := lists.get(pod.name)) and due.assignment != pod.assignment:
+            writes[pod.name] = due
+        elif due and _is_overdue(pod, observed.now):
+            writes[pod.name] = AssignPod(due.assignment, Resend.OVERDUE)
+    return writes, waits | model_waits
+
+
+def _assign_single(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignPod], dict[str, Rule]]:
     target = rollout.assignment(observed.owner.name, rollout.target)
     pods, turns = observed.replicas, _turns(target, rollout, observed)
     due = {name: AssignPod(target, rule) for name, rule in turns.items() if isinstance(rule, PodTurn)}
-    for pod in pods:
+    # No pod goes between a single model and a list without being replaced.
+    singles = [pod for pod in pods if not pod.wants(MODEL_LIST)]
+    for pod in () if rollout.last_good and rollout.last_good.is_list else singles:
         if pod.name not in due and (release := _release_to_wait_on(pod, rollout)):
             due[pod.name] = AssignPod(rollout.assignment(observed.owner.name, release), PodTurn.ABANDONED_SWITCH)
         elif pod.name not in due and rollout.last_good and _needs_annotation(pod, rollout.last_good):
@@ -62,7 +76,7 @@ def assign_pods(rollout: Rollout, observed: Observed) -> tuple[dict[str, AssignP
     keep_serving = {pod.name for pod in pods if pod.takes_requests} - will_switch
     answering = {pod.name for pod in pods if pod.answers}
     writes = {}
-    for pod in pods:
+    for pod in singles:
         may_leave, others_serve = bool(keep_serving - {pod.name}), bool(answering - {pod.name})
         if write := _write(pod, due.get(pod.name), observed.now, may_leave=may_leave, others_serve=others_serve):
             writes[pod.name] = write
@@ -192,4 +206,6 @@ def _is_overdue(pod: Pod, now: datetime) -> bool:
     if pod.rejects_assignment or (server.ready and not pod.ready):
         return False
     is_unread = (server.wanted.id, server.attempt) != (assignment.wanted.id, assignment.attempt)
-    return (is_unread or not pod.has_read_others_serve) and now - pod.assigned_at > _MAX_DELIVERY_TIME
+    return (
+        is_unread or not (pod.has_read_others_serve and pod.has_read_models)
+    ) and now - pod.assigned_at > _MAX_DELIVERY_TIME

@@ -7,6 +7,7 @@ from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
+from hotseat_operator.workloads import templates
 from hotseat_operator.workloads.names import timestamp
 from hotseat_spec.server_status import Failure
 from hotseat_spec.status import ModelServerStatus, SwitchStatus
@@ -34,6 +35,22 @@ def find(rollout: Rollout, status: ModelServerStatus, observed: Observed) -> Fai
     return None
 
 
+def missing_pvc(rollout: Rollout, observed: Observed) -> Explanation | None:
+    """The absent claim that holds back the whole release. One that only an entry of a list needs does not."""
+    missing = observed.missing_pvcs
+    if rollout.spec.models:
+        essential = (entry.wanted for entry in rollout.models if entry.replaces_single_model)
+        needed = set(templates.volume_pvcs(rollout.spec, observed.config))
+        needed = needed.union(*map(templates.revision_pvcs, essential))
+        missing = tuple(pvc for pvc in missing if pvc in needed)
+    return claim_not_found(missing[0], observed) if missing else None
+
+
+def claim_not_found(pvc: str, observed: Observed) -> Explanation:
+    where = f"in namespace {observed.owner.namespace}"
+    return Explanation("ClaimNotFound", f"There is no PersistentVolumeClaim {pvc} {where}.")
+
+
 def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, observed: Observed) -> SwitchStatus | None:
     """The record of the pod's switch, if any. A switch begins when the pod is first seen with its assignment."""
     wanted = rollout.wanted
@@ -47,7 +64,8 @@ def switch_of(pod: Pod, rollout: Rollout, status: ModelServerStatus, observed: O
         if known.name == pod.name and known.switch and known.switch.attempt == rollout.attempt:
             return known.switch
     # A pod that served nothing may crash for an earlier cause, so its exits do not count against the revision.
-    deaths = pod.deaths if pod.serving or rollout.changes_template else None
+    # With a list, they count against the entries that were loading.
+    deaths = pod.deaths if (pod.serving or rollout.changes_template) and not wanted.is_list else None
     return SwitchStatus(attempt=rollout.attempt, since=timestamp(observed.now), deaths=deaths)
 
 
@@ -56,7 +74,7 @@ def _switch_fault(pod: Pod, rollout: Rollout, status: ModelServerStatus, observe
     switch = switch_of(pod, rollout, status, observed)
     if switch is None:
         return None
-    source, limit = rollout.wanted.revision.model.source, rollout.spec.rollout.switch_timeout
+    source, limit = rollout.wanted.title, rollout.spec.rollout.switch_timeout
     if switch.deaths is not None and pod.deaths > switch.deaths:
         message = f"While it switched to {source}, the container of pod {pod.name} died {pod.last_exit}"
         return Explanation("Killed", message)
@@ -71,7 +89,7 @@ def _eviction(rollout: Rollout, status: ModelServerStatus, observed: Observed) -
     switching = {pod.name for pod in status.pods if pod.switch and pod.switch.attempt == rollout.attempt}
     for name, cause in observed.evicted:
         if name in switching:
-            source = rollout.wanted.revision.model.source
+            source = rollout.wanted.title
             return Explanation("Evicted", f"Pod {name} was evicted while it switched to {source}: {cause}")
     return None
 

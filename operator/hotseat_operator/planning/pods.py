@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Self
 
 from pydantic import ValidationError
@@ -15,8 +16,8 @@ from pydantic import ValidationError
 from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.workloads import names
 from hotseat_operator.workloads.names import Object
-from hotseat_spec.assignment import Assignment, Revision, same_revision
-from hotseat_spec.server_status import Failure, Progress, RevisionStatus, ServerPhase, ServerStatus
+from hotseat_spec.assignment import MODEL_LIST, Assignment, ModelAssignment, Revision, same_revision
+from hotseat_spec.server_status import Failure, ModelStatus, Progress, RevisionStatus, ServerPhase, ServerStatus
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -80,6 +81,17 @@ class Pod:
             last_exit=_last_exit(container) if _last_termination(container) else "",
         )
 
+    @cached_property
+    def models(self) -> dict[str, ModelStatus]:
+        """What the server says of each entry of its list, by name."""
+        server = self.server
+        has_list = server is not None and server.wanted is not None and server.wanted.id == MODEL_LIST.id
+        return {model.name: model for model in server.models} if server and has_list else {}
+
+    @cached_property
+    def assigned_models(self) -> dict[str, ModelAssignment]:
+        return {model.name: model for model in self.assignment.models} if self.assignment else {}
+
     @property
     def serving(self) -> str | None:
         """The id of the revision that answers the pod's requests."""
@@ -93,7 +105,13 @@ class Pod:
 
     @property
     def error(self) -> Failure | None:
-        return self.server.error if self.server else None
+        error = self.server.error if self.server else None
+        if error and error.revision == MODEL_LIST.id and not self.models:
+            # Such a server ignores the list, and finds no model at MODEL_LIST's source.
+            advice = "Set spec.image to a later release, or unset it to take the chart's."
+            message = f"The server image of pod {self.name} is too old for spec.models. {advice}"
+            return error.model_copy(update={"reason": "ImageTooOld", "message": message, "transient": False})
+        return error
 
     @property
     def download(self) -> Progress | None:
@@ -137,6 +155,14 @@ class Pod:
         """Whether the server echoes its annotation's `others_serve`, or is too old to know the field."""
         echo = self.server.others_serve if self.server else None
         return echo is None or self.assignment is None or echo == self.assignment.others_serve
+
+    @cached_property
+    def has_read_models(self) -> bool:
+        """Whether the server reports each entry of its annotation's list, or is too old for lists."""
+        if not self.models:
+            return True
+        read = {(name, model.wanted.id, model.attempt) for name, model in self.models.items() if model.wanted}
+        return all((name, model.wanted.id, model.attempt) in read for name, model in self.assigned_models.items())
 
     @property
     def is_in_transition(self) -> bool:

@@ -20,3 +20,6 @@ class Explanation:
 
     reason: str
     message: str
+
+    def shortened(self, length: int) -> "Explanation":
+        return self if len(self.message) <= length else Explanation(self.reason, f"{self.message[: length - 3]}...")

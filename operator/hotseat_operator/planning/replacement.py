@@ -17,11 +17,12 @@ class Pace(Rule):
 class Pause(Rule):
     POD_IS_SWITCHING = "the Deployment would count on a ready pod that holds its requests or is about to stop serving"
     AT_PARTITION = "as many pods have the new template as rollout.paused or rollout.partition allows"
+    MODELS_FIRST = "a pod with a list is ready after one model, and the others have yet to pass on the new template"
 
 
 def max_unavailable(rollout: Rollout, observed: Observed) -> tuple[int, Pace]:
     rolls_freely = rollout.is_trying and rollout.changes_template and rollout.max_updated is None
-    if rolls_freely and any(map(rollout.passed, observed.replicas)):
+    if rolls_freely and any(map(rollout.passed, observed.replicas)) and rollout.models_passed(observed.replicas):
         count, rule = rollout.max_unavailable, Pace.TEMPLATE_PROVEN
     else:
         count, rule = 1, Pace.ONE_AT_A_TIME
@@ -41,7 +42,11 @@ def pause(rollout: Rollout, observed: Observed) -> Pause | None:
         return None
     if any(map(_only_seems_available, observed.replicas)):
         return Pause.POD_IS_SWITCHING
-    return Pause.AT_PARTITION if _is_at_partition(rollout, observed) else None
+    if _is_at_partition(rollout, observed):
+        return Pause.AT_PARTITION
+    # Until a new pod has started, the Deployment may still have to make room for it.
+    has_new_pod = any(pod.started for pod in rollout.list_pods(observed.replicas))
+    return Pause.MODELS_FIRST if has_new_pod and not rollout.models_passed(observed.replicas) else None
 
 
 def is_removing_pods(rollout: Rollout, observed: Observed) -> bool:

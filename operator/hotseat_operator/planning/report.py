@@ -3,11 +3,13 @@
 from typing import Any, Literal
 
 from hotseat_operator.planning import actions, failures
+from hotseat_operator.planning.models import placement, progress
 from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads.names import STATUS_PORT, timestamp
+from hotseat_spec.assignment import MODEL_LIST
 from hotseat_spec.server_status import Progress
 from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, SwitchStatus
 
@@ -16,10 +18,25 @@ def describe(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
     """The phase, and the one thing about it that a user most needs to know."""
     if trouble := _trouble(rollout, observed):
         return "Stalled", trouble
+    phase, why = _describe_pods(rollout, observed)
+    models = progress.describe(progress.statuses(rollout, observed), rollout) if rollout.spec.models else None
+    if models is None:
+        return phase, why
+    if models[0] == "Stalled" or (rollout.spec.replicas and phase == "Ready"):
+        return models
+    # The pods may only be reading an edit, which the entries tell more about.
+    is_vague = why.reason in ("ApplyingSettings", "Starting") and models[0] in ("Switching", "Starting")
+    return models if is_vague else (phase, why)
+
+
+def _describe_pods(rollout: Rollout, observed: Observed) -> tuple[Phase, Explanation]:
     pods, count = observed.replicas, rollout.spec.replicas
     revision = rollout.wanted.revision
     model = f"{revision.model.source} (revision {revision.id})"
-    if len(pods) == count and all(_is_settled(pod, rollout) for pod in pods):
+    if rollout.wanted.is_list:
+        model = f"{len(rollout.models)} model{'s' * (len(rollout.models) > 1)}"
+    is_proven = not count or rollout.models_passed(pods)
+    if len(pods) == count and is_proven and all(_is_settled(pod, rollout) for pod in pods):
         if count == 0:
             return "Ready", Explanation("ScaledToZero", "No replicas are wanted.")
         return "Ready", Explanation("Serving", f"Serving {model}.")
@@ -60,18 +77,17 @@ def _pause(rollout: Rollout, pods: list[Pod], model: str) -> Explanation | None:
     passed = sum(_is_settled(pod, rollout) for pod in new)
     if passed < limit or any(pod.wants(wanted.revision) and not _is_settled(pod, rollout) for pod in new):
         return None
-    progress = f"{passed} of {count} replicas are updated to {model}."
+    updated = f"{passed} of {count} replicas are updated to {model}."
     if rollout.spec.rollout.paused:
-        return Explanation("Paused", f"{progress} Unset rollout.paused to go on.")
-    return Explanation("Partitioned", f"{progress} Raise or unset rollout.partition to go on.")
+        return Explanation("Paused", f"{updated} Unset rollout.paused to go on.")
+    return Explanation("Partitioned", f"{updated} Raise or unset rollout.partition to go on.")
 
 
 def _trouble(rollout: Rollout, observed: Observed) -> Explanation | None:
     if rollout.failure:
         return Explanation(rollout.failure.reason, rollout.failure.message)
-    if observed.missing_pvc:
-        where = f"in namespace {observed.owner.namespace}"
-        return Explanation("ClaimNotFound", f"There is no PersistentVolumeClaim {observed.missing_pvc} {where}.")
+    if missing := failures.missing_pvc(rollout, observed):
+        return missing
     template = rollout.wanted.template.id
     for pod in observed.replicas:
         if pod.template != template:
@@ -98,6 +114,18 @@ def status_of(
     before: ModelServerStatus, observed: Observed, *, phase: Phase, why: Explanation, rollout: Rollout | None
 ) -> ModelServerStatus:
     """The new status. With no rollout, everything that the old status remembers of one is kept."""
+    status = _status_of(before, observed, phase=phase, why=why, rollout=rollout)
+    if not status.models:
+        return status
+    status = placement.add(status, before, observed)
+    # While the pods go between a single model and a list, the column shows what is known to work.
+    shows_list = status.last_good is None or status.last_good.is_list
+    return status.model_copy(update={"model": placement.summary(status.models)}) if shows_list else status
+
+
+def _status_of(
+    before: ModelServerStatus, observed: Observed, *, phase: Phase, why: Explanation, rollout: Rollout | None
+) -> ModelServerStatus:
     pods = observed.replicas
     ready = sum(pod.ready for pod in pods)
     fields: dict[str, Any] = {
@@ -113,13 +141,16 @@ def status_of(
         fields["pods"] = tuple(_pod_status(pod, switches.get(pod.name)) for pod in pods)
         count = before.ready.partition("/")[2] if before.ready else len(pods)
         return before.model_copy(update=fields | {"ready": f"{ready}/{count}"})
-    sources = sorted({pod.server.serving.source for pod in pods if pod.server and pod.server.serving})
+    if rollout.models:
+        fields["models"] = progress.statuses(rollout, observed)
+    release = rollout.last_good if rollout.last_good and rollout.target.is_list else rollout.target
     return ModelServerStatus(
         **fields,
-        model=",".join(sources) or rollout.target.revision.model.source,
+        model=",".join(sorted(set(filter(None, map(_source_of, pods))))) or release.title,
         ready=f"{ready}/{rollout.spec.replicas}",
         updated_replicas=sum(map(rollout.passed, pods)),
-        wanted=rollout.wanted.revision.status(),
+        routing=before.routing,
+        wanted=None if rollout.wanted.is_list else rollout.wanted.revision.status(),
         pods=tuple(_pod_status(pod, failures.switch_of(pod, rollout, before, observed)) for pod in pods),
         last_good=rollout.last_good,
         previous=rollout.previous,
@@ -134,6 +165,12 @@ def status_of(
     )
 
 
+def _source_of(pod: Pod) -> str | None:
+    """The source of the pod's only model."""
+    serving = pod.server.serving if pod.server else None
+    return serving.source if serving and serving.id != MODEL_LIST.id else None
+
+
 def _pod_status(pod: Pod, switch: SwitchStatus | None) -> PodStatus:
     server = pod.server
     if server is None:
@@ -145,19 +182,19 @@ def _pod_status(pod: Pod, switch: SwitchStatus | None) -> PodStatus:
         phase=server.phase,
         ready=pod.ready,
         revision=pod.serving,
-        model=server.serving.source if server.serving else None,
+        model=_source_of(pod),
         progress=_download_text(pod.download),
         switch=switch,
     )
 
 
-def _download_text(progress: Progress | None) -> str | None:
+def _download_text(download: Progress | None) -> str | None:
     """Moves in steps of 10%, since each change is a write to the API server."""
-    if progress is None or progress.total_bytes <= 0:
+    if download is None or download.total_bytes <= 0:
         return None
-    total = progress.total_bytes
+    total = download.total_bytes
     size = f"{total / 2**30:.1f} GiB" if total >= 2**30 else f"{total / 2**20:.0f} MiB"
-    return f"Downloaded {progress.done_bytes * 10 // total * 10}% of {size}"
+    return f"Downloaded {download.done_bytes * 10 // total * 10}% of {size}"
 
 
 def _conditions(
@@ -187,6 +224,14 @@ def _conditions(
 
 
 def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[actions.PostEvent, ...]:
+    ready = after.condition("Ready")
+    assert ready is not None
+    # A model's stall has its own Event, which an edit of another model must not repeat.
+    is_of_a_model = not after.failure and any(model.reason == ready.reason for model in after.models)
+    return (*progress.events(before, after), *(() if is_of_a_model else _headline_event(before, after)))
+
+
+def _headline_event(before: ModelServerStatus, after: ModelServerStatus) -> tuple[actions.PostEvent, ...]:
     """An Event when the phase, the attempt or the Ready condition's reason changes, but not for a new message."""
     old, new = before.condition("Ready"), after.condition("Ready")
     assert new is not None
@@ -194,6 +239,6 @@ def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[actions
         return ()
     message = new.message
     if after.failure and after.last_good and not before.failure:
-        message = f"Returning to {after.last_good.revision.model.source}: {message}"
+        message = f"Returning to {after.last_good.title}: {message}"
     warn = after.phase == "Stalled" or new.reason in ("ReplacingPods", "Unschedulable", "PodUnreachable")
     return (actions.PostEvent("Warning" if warn else "Normal", new.reason, message),)

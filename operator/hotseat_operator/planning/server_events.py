@@ -28,11 +28,14 @@ def _events(pod: Pod) -> tuple[ServerEvent, ...]:
 
 
 def _new_events(status: ModelServerStatus, observed: Observed) -> Iterator[PostEvent]:
+    attempts = {model.name: model.attempt for model in status.models}
     for pod in observed.replicas:
         events, last = _events(pod), (status.last_events or {}).get(pod.name)
         # Times are matched and not compared, since a node's clock may be set back.
         start = max((index + 1 for index, event in enumerate(events) if event.time == last), default=0)
         for event in events[start:]:
-            source = [status.attempt] if event.reason == CAPABILITY_LOST else [pod.name, event.time]
-            key = digest([observed.owner.uid, *source, event.reason, event.message])
-            yield PostEvent("Warning", event.reason, f"Pod {pod.name}: {event.message}", key)
+            attempt = attempts.get(event.model or "", status.attempt)
+            source = [attempt] if event.reason == CAPABILITY_LOST else [pod.name, event.time]
+            message = f"Model {event.model}: {event.message}" if event.model else event.message
+            key = digest([observed.owner.uid, *source, event.reason, message])
+            yield PostEvent("Warning", event.reason, f"Pod {pod.name}: {message}", key)

@@ -25,18 +25,25 @@ class UpgradeWait(Rule):
 
 
 def choose_template(
-    spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, *, edited: bool
+    spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, pvcs: tuple[str, ...], *, edited: bool
 ) -> tuple[Template, Rule]:
+    """`pvcs` are what the template must mount for pvc:// sources."""
+
+    def fits(template: Template) -> bool:
+        # A list goes on without an entry whose claim is gone, and no pod that names the claim could start.
+        lacks_claim = bool(spec.models) and not set(template.claims).isdisjoint(observed.missing_pvcs)
+        return templates.fits(template, spec, pvcs) and not lacks_claim
+
     config, chosen = observed.config, status.next_template
     last_good = status.last_good.template if status.last_good else None
-    if last_good and templates.fits(last_good, spec):
+    if last_good and fits(last_good):
         if not config.roll_out_server_image or templates.is_current(last_good, spec, config):
             return last_good, TemplateChoice.LAST_GOOD_FITS
         has_begun = chosen is not None and chosen.spec_hash == last_good.spec_hash
         if not has_begun and (wait := _upgrade_wait(spec, observed, is_ready=status.phase == "Ready" and not edited)):
             return last_good, wait
         rule = TemplateChoice.UPGRADE
-    elif chosen is None or not templates.fits(chosen, spec):
+    elif chosen is None or not fits(chosen):
         rule = TemplateChoice.SPEC_NEEDS_NEW
     elif status.failure and edited:
         rule = TemplateChoice.RETRY
@@ -44,7 +51,7 @@ def choose_template(
         rule = TemplateChoice.NO_POD_TO_LOSE
     else:
         return chosen, TemplateChoice.ALREADY_CHOSEN
-    return templates.make(observed.owner.name, spec, config), rule
+    return templates.make(observed.owner.name, spec, config, pvcs), rule
 
 
 def _upgrade_wait(spec: ModelServerSpec, observed: Observed, *, is_ready: bool) -> UpgradeWait | None:
@@ -52,6 +59,7 @@ def _upgrade_wait(spec: ModelServerSpec, observed: Observed, *, is_ready: bool) 
         return UpgradeWait.NOT_READY
     if spec.rollout.paused or spec.rollout.partition is not None:
         return UpgradeWait.HELD_BY_USER
-    if observed.pods and not observed.may_upgrade:
+    # At zero, an upgrade starts a pod to prove the image.
+    if (observed.pods or spec.scale_to_zero) and not observed.may_upgrade:
         return UpgradeWait.QUEUED
     return None

@@ -15,7 +15,6 @@ ASSIGNMENT_FILE = "assignment.json"
 
 _GROUP_ID = 65532
 _CACHE_FOLDER = "/var/cache/hotseat"
-_KEYS_FOLDER = "/etc/hotseat/keys"
 _PRE_STOP_SECONDS = 5
 _MIN_GRACE_SECONDS = 300
 # The rest of a pod's ephemeral storage is for its logs and compiled kernels.
@@ -30,19 +29,29 @@ def source_pvcs(spec: ModelServerSpec) -> tuple[str, ...]:
     return tuple(sorted(set(admission.pvcs_by_field(spec).values())))
 
 
+def revision_pvcs(revision: assignment.Revision) -> set[str]:
+    sources = (revision.model.source, revision.model.tokenizer or "", *(each.source for each in revision.adapters))
+    return {found[0] for found in map(assignment.split_pvc_source, sources) if found}
+
+
 def needed_pvcs(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
     """Every PersistentVolumeClaim without which a pod of this spec could not start."""
-    pvcs = [*source_pvcs(spec), *filter(None, [spec.cache.claim_name])]
+    return list(dict.fromkeys([*source_pvcs(spec), *volume_pvcs(spec, config)]))
+
+
+def volume_pvcs(spec: ModelServerSpec, config: OperatorConfig) -> list[str]:
+    """The PersistentVolumeClaims that the pods need whatever their models are."""
+    pvcs = list(filter(None, [spec.cache.claim_name]))
     for volume in config.with_defaults(spec.pod).volumes:
         match volume:
             case {"persistentVolumeClaim": {"claimName": str(name)}}:
                 pvcs.append(name)
-    return list(dict.fromkeys(pvcs))
+    return pvcs
 
 
-def fits(template: Template, spec: ModelServerSpec) -> bool:
+def fits(template: Template, spec: ModelServerSpec, pvcs: tuple[str, ...]) -> bool:
     """Whether the template's pods can run the spec, even if they have older chart defaults or a PVC to spare."""
-    return template.spec_hash == _spec_hash(spec) and set(source_pvcs(spec)) <= set(template.claims)
+    return template.spec_hash == _spec_hash(spec) and set(pvcs) <= set(template.claims)
 
 
 def is_current(template: Template, spec: ModelServerSpec, config: OperatorConfig) -> bool:
@@ -50,13 +59,14 @@ def is_current(template: Template, spec: ModelServerSpec, config: OperatorConfig
     return template.chart_hash == _chart_hash(spec, config)
 
 
-def make(name: str, spec: ModelServerSpec, config: OperatorConfig) -> Template:
-    pod, pvcs = config.with_defaults(spec.pod), source_pvcs(spec)
+def make(name: str, spec: ModelServerSpec, config: OperatorConfig, pvcs: tuple[str, ...]) -> Template:
+    """`pvcs` are mounted for pvc:// sources."""
+    pod = config.with_defaults(spec.pod)
     spec_hash, chart_hash = _spec_hash(spec), _chart_hash(spec, config)
     id = digest([spec_hash, chart_hash, pvcs])
     manifest = {
         "metadata": _without_empty({"labels": pod.labels | {names.TEMPLATE_LABEL: id}, "annotations": pod.annotations}),
-        "spec": _pod_spec(spec, pod, spec.image or config.server_image, config_map_name(name, id)),
+        "spec": _pod_spec(spec, pod, spec.image or config.server_image, config_map_name(name, id), pvcs),
     }
     text = json.dumps(manifest, separators=(",", ":"), sort_keys=True)
     return Template(id=id, spec_hash=spec_hash, chart_hash=chart_hash, claims=pvcs, manifest=text)
@@ -76,7 +86,9 @@ def room_for_cache(template: Template) -> int | None:
 
 def _spec_hash(spec: ModelServerSpec) -> str:
     references = [spec.cache.claim_name, spec.auth.secret_name, spec.credentials.secret_name]
-    return digest([spec.image, spec.resources, _without_empty(spec.pod.as_set()), *references])
+    # The pods of a single model may have an image that is too old for a list.
+    kind = ["models"] if spec.models else []
+    return digest([spec.image, spec.resources, _without_empty(spec.pod.as_set()), *references, *kind])
 
 
 def _chart_hash(spec: ModelServerSpec, config: OperatorConfig) -> str:
@@ -87,8 +99,8 @@ def _without_empty(fields: Object) -> Object:
     return {name: value for name, value in fields.items() if value}
 
 
-def _pod_spec(spec: ModelServerSpec, pod: PodSettings, image: str, config_map: str) -> Object:
-    volumes, mounts = _storage(spec, pod, config_map)
+def _pod_spec(spec: ModelServerSpec, pod: PodSettings, image: str, config_map: str, pvcs: tuple[str, ...]) -> Object:
+    volumes, mounts = _storage(spec, pod, config_map, pvcs)
     security: Object = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     if spec.cache.claim_name:
         # A new volume belongs to root. OnRootMismatch saves the kubelet from walking a full cache at each start.
@@ -120,7 +132,7 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
         f"--cache-dir={_CACHE_FOLDER}",
     ]
     if spec.auth.secret_name:
-        args.append(f"--api-keys-dir={_KEYS_FOLDER}")
+        args.append(f"--api-keys-dir={admission.KEYS_FOLDER}")
     env: list[Object] = [{"name": "HOME", "value": "/tmp"}]
     if resources.count_gpus(spec) != 0:
         args.append("--require-gpu")
@@ -134,20 +146,27 @@ def _container(spec: ModelServerSpec, pod: PodSettings) -> Object:
     overridden = [variable.get("name") for variable in pod.env]
     credentials = spec.credentials.secret_name
     return ({"envFrom": [{"secretRef": {"name": credentials}}]} if credentials else {}) | {
+        **container_basics(),
         "name": names.CONTAINER,
         "args": args,
         "env": [variable for variable in env if variable["name"] not in overridden] + list(pod.env),
+        "resources": spec.resources,
+        # The server stops accepting at SIGTERM, so the Service must have dropped the pod by then.
+        "lifecycle": {"preStop": {"sleep": {"seconds": _PRE_STOP_SECONDS}}},
+    }
+
+
+def container_basics() -> Object:
+    """What a server's container and a router's have in common."""
+    return {
         "ports": [
             {"name": "http", "containerPort": names.HTTP_PORT},
             {"name": "status", "containerPort": names.STATUS_PORT},
         ],
-        "resources": spec.resources,
         # /health answers while a model loads, so no probe has to guess how long that takes.
         "startupProbe": _probe("/health", period=1, failures=120),
         "livenessProbe": _probe("/health", period=10, failures=6),
         "readinessProbe": _probe("/ready", period=1, failures=2),
-        # The server stops accepting at SIGTERM, so the Service must have dropped the pod by then.
-        "lifecycle": {"preStop": {"sleep": {"seconds": _PRE_STOP_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -162,7 +181,9 @@ def _probe(path: str, period: int, failures: int) -> Object:
     return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
-def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[list[Object], list[Object]]:
+def _storage(
+    spec: ModelServerSpec, pod: PodSettings, config_map: str, pvcs: tuple[str, ...]
+) -> tuple[list[Object], list[Object]]:
     """The pod's volumes and the container's mounts. A user's mount replaces the operator's at the same path."""
     annotation = {"fieldPath": f"metadata.annotations['{names.ASSIGNMENT_ANNOTATION}']"}
     downward = {"items": [{"path": ASSIGNMENT_FILE, "fieldRef": annotation}]}
@@ -183,8 +204,8 @@ def _storage(spec: ModelServerSpec, pod: PodSettings, config_map: str) -> tuple[
     if spec.auth.secret_name:
         # The volume is optional. Until the Secret exists, the server starts, refuses all requests and says why.
         secret = {"secretName": spec.auth.secret_name, "optional": True}
-        managed.append(("keys", _KEYS_FOLDER, True, {"secret": secret}))
-    for index, pvc in enumerate(source_pvcs(spec)):
+        managed.append(("keys", admission.KEYS_FOLDER, True, {"secret": secret}))
+    for index, pvc in enumerate(pvcs):
         path = str(assignment.PVC_MOUNT_FOLDER / pvc)
         if pvc == cache_pvc:
             # A pod that names one PVC in two volumes never starts, so the cache's volume is mounted a second time.
