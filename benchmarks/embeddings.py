@@ -19,10 +19,10 @@ from benchmarks import servers
 
 Run = Callable[[list[str]], object]
 
-# Each has the number of texts that makes a round take a few seconds.
+# Each has the number of texts for a round. With fewer, sentence-transformers would pad its batches more.
 _MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 512),
-    "mpnet": ("sentence-transformers/all-mpnet-base-v2", 128),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", 256),
     "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", 512),
 }
 _MAX_ROUNDS = 7

@@ -10,9 +10,9 @@ import transformers
 from hotseat_engine import LLM, RequestError
 from hotseat_engine.embedding.vectors import vector_space
 from hotseat_engine.loading.sources.cache import WeightCache
-from tests.support.embedders import write_pair_tokenizer, write_tiny_reranker
+from tests.support.embedders import MPNET, write_pair_tokenizer, write_tiny_reranker
 from tests.support.hub import FaultyHub
-from tests.support.models import change_config, prepared, refusal, write_tiny
+from tests.support.models import change_config, prepared, real, refusal, write_tiny
 
 TEXTS = ["Cats nap.", "", "Shares fell on Monday. " * 8]
 PROMPTS = {"query": "Q: ", "document": "D: "}
@@ -48,6 +48,16 @@ def test_a_family_gives_the_same_vectors(tmp_path, family):
     for backend in ("cpu", "reference"):
         with LLM(folder, backend=backend, device="cpu") as llm:
             assert numpy.abs(llm.embed(TEXTS) - expected).max() < 2e-4
+
+
+@pytest.mark.slow
+def test_the_real_mpnet():
+    from sentence_transformers import SentenceTransformer
+
+    texts = [*TEXTS, "  Ünïcode, 你好 and </s> in a text\n", "Every word counts, but only the first ones fit. " * 90]
+    expected = SentenceTransformer(str(real(MPNET)), device="cpu").encode(texts, batch_size=1)
+    with LLM(real(MPNET), device="cpu") as llm:
+        assert (llm.embed(texts, truncate=True) * expected).sum(1).min() > 0.9999
 
 
 def test_nomics_own_names_for_its_options_count(tmp_path):

@@ -67,6 +67,7 @@ def test_every_route_gives_the_same_scores_in_its_own_shape(marco):
         ("/rerank", {"top_n": -1}, "top_n", "greater than or equal to 0"),
         ("/score", {"text_1": "a", "documents": None, "text_2": ["a"] * 2049}, "text_2", "has 2049"),
         ("/score", {"queries": ["a"] * 3}, "queries", "one for each of the 2 documents"),
+        ("/v1/completions", {"prompt": "a"}, "model", "is a reranker, and generates no text. Use /v1/rerank"),
         ("/v1/embeddings", {"input": "a"}, "model", "is a reranker, and gives no embeddings. Use /v1/rerank"),
     ],
 )
