@@ -25,7 +25,7 @@ from benchmarks import models, servers
 _IDLE_SECONDS = 2
 _SHORT, _LONG, _NEW_TOKENS = 8, 1024, 32
 # Of the settings that were tried, these start fastest. The context is the one that Hotseat has.
-_LLAMA_FLAGS = ("-np", "1", "-c", "8192", "--no-warmup")
+_LLAMA_FLAGS = ("-np", "1", "-c", "8192", "--no-warmup", "-fit", "off")
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,8 @@ def measure(client: httpx.Client, server: servers.Running, program: Path, rounds
         found["Anonymous memory, loaded (MiB)"].append(anonymous_mib(server))
         for where, is_cold in (("in the page cache", False), ("from the disk", True)):
             await_parked(client, server)
+            # The first park's write must not slow the peer down.
+            flush(parked_files(server), drop=False)
             theirs = start_llama(short, is_cold)
             ours, answer = ask_parked(short, uuid.uuid4().hex, expected, is_cold)
             found[f"First token, parked, {where} (s)"].append(ours)
