@@ -81,9 +81,11 @@ class EngineSettings(Settings):
     """The most tokens in one step; longer prompts are prefilled in chunks. Unset means 512 on a CPU and 8192 on a
     GPU."""
     kv_cache_memory_bytes: Bytes | None = None
-    """The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights leave on a GPU."""
+    """The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights leave on a GPU.
+    With spec.models it means about the weights' size, or more if the context needs it."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
-    """The fraction of the GPU's memory to use for weights, activations and KV cache together."""
+    """The fraction of the GPU's memory to use for weights, activations and KV cache together. With spec.models, a
+    value that is set is this model's share, and its KV cache fills it."""
     tensor_parallel_size: int = Field(1, ge=1, le=64)
     """The number of GPUs across which each layer is sharded. On a CPU they are processes."""
     pipeline_parallel_size: int = Field(1, ge=1, le=64)
@@ -449,12 +451,12 @@ class ModelServerSpec(Settings):
         model = entry.model_dump(exclude_unset=True, include=set(ModelSettings.model_fields))
         fields = {
             "model": ModelSettings.model_validate(model),
-            "models": (),
             "adapters": entry.adapters,
             "engine": EngineSettings.model_validate(self.engine.as_set() | entry.engine.as_set()),
             "rollout": self.rollout.model_copy(update=rollout),
         }
-        return self.model_copy(update=fields)
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"models"}}
+        return self.model_construct(**given | fields)
 
     def by_field(self) -> dict[str, Self]:
         """A spec with one model for each that this spec has, by the path of the model's field."""
