@@ -9,6 +9,7 @@ from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.routers import Router, Routing
 from hotseat_operator.workloads.names import ROUTER_LABEL
 from hotseat_spec.routing import Endpoint, RouterStatus, Routes
+from tests.operator.list_world import ListWorld
 from tests.operator.world import World, chart
 
 AFTER = 600
@@ -132,11 +133,11 @@ class RoutedWorld(World):
         keep = [name for name, pod in self.pods.items() if pod.template == template_of(self.deployment)]
         self.pods = {name: self.pods[name] for name in keep[: self.count]}
         for name in self.pods:
-            self.load(name)
+            self.run_server(name)
         while len(self.pods) < self.count:
             self.start(self.new_name("server"))
 
-    def load(self, name):
+    def run_server(self, name):
         (self.fail if self.assigned(name).wanted.model.source.startswith("bad") else self.succeed)(name)
 
     def settle(self):
@@ -157,3 +158,18 @@ class RoutedWorld(World):
 
     def answer(self):
         self.router.held, self.router.running, self.router.last_active = 0, 0, self.now
+
+
+class RoutedListWorld(RoutedWorld, ListWorld):
+    def __init__(self, **spec):
+        super().__init__(**{"model": None} | spec)
+
+    def run_server(self, name):
+        if not self.has_list(name):
+            self.report(name, "Loading", serving=None, ready=False)
+            return super().run_server(name)
+        self.read(name)
+        for model in self.pods[name].models.values():
+            if model.is_busy:
+                (self.refuse if model.wanted.source.startswith("bad/") else self.load)(name, model.name)
+        return None

@@ -155,13 +155,6 @@ def test_routes_name_what_the_wanted_and_the_last_good_revision_answer_to():
     assert (model.name, model.aliases, model.adapters) == ("gpt", ("chat", "small", "org/old"), ("poet",))
 
 
-def test_routes_name_the_entries_of_a_list():
-    entries = [{"name": "a", "source": "org/a", "aliases": ["b"]}, {"name": "c", "source": "org/c"}]
-    world = RoutedWorld(model=None, models=entries)
-    world.step()
-    assert [(model.name, model.aliases) for model in world.routes.models] == [("a", ("b",)), ("c", ())]
-
-
 @pytest.mark.parametrize(
     ("state", "reason", "condition"),
     [

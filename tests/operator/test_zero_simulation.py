@@ -106,7 +106,7 @@ class Simulation:
         for name, pod in list(world.pods.items()):
             if self.random.random() < 0.5:
                 if not pod.terminating:
-                    world.load(name)
+                    world.run_server(name)
                 elif name not in busy:
                     del world.pods[name]
         # A new pod needs the GPU that a terminating one still has.

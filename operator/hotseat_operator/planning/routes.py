@@ -1,6 +1,5 @@
 """Decides what the routers are told, and which of their pods must be told now."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -13,9 +12,8 @@ from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.planning.routers import Router, Routing
 from hotseat_operator.workloads import children, names
 from hotseat_operator.workloads.router import ROUTES_FILE
-from hotseat_spec.assignment import Assignment, Revision
 from hotseat_spec.routing import Endpoint, ListedModel, Routes
-from hotseat_spec.settings import AdapterSettings, ModelSettings
+from hotseat_spec.settings import ModelSettings
 
 _MAX_DELIVERY_TIME = timedelta(seconds=1.5)
 _ROLLOUT_FIELDS = {"hold_timeout", "max_held_requests", "drain_timeout"}
@@ -86,38 +84,16 @@ def is_awaited(router: Router, routes: Routes) -> bool:
 
 
 def _models(rollout: Rollout, name: str) -> tuple[ListedModel, ...]:
-    """The spec's models come first. The last good ones may be served too, during a rollout and after a rollback."""
-    spec = rollout.spec
-    listed = [_listed(entry.name, entry.aliases, entry.adapters) for entry in spec.models]
-    if spec.model:
-        first, *others = _names(spec.model, name)
-        listed.append(_listed(first, others, spec.adapters))
-    if rollout.last_good:
-        good = _last_good_models(rollout.assignment(name, rollout.last_good), name)
-        if spec.model and len(good) == 1:
-            # There is one model, though the last good revision may go by another name.
-            good = [good[0].model_copy(update={"name": listed[0].name, "aliases": (good[0].name, *good[0].aliases)})]
-        listed += good
-    merged: dict[str, ListedModel] = {}
-    for model in listed:
-        known = merged.get(model.name, model)
-        aliases = dict.fromkeys(alias for alias in (*known.aliases, *model.aliases) if alias != model.name)
-        adapters = dict.fromkeys((*known.adapters, *model.adapters))
-        merged[model.name] = ListedModel(name=model.name, aliases=tuple(aliases), adapters=tuple(adapters))
-    return tuple(merged.values())
-
-
-def _last_good_models(assignment: Assignment, name: str) -> list[ListedModel]:
-    if not assignment.models:
-        earlier = _names(assignment.previous, name) if assignment.previous else ()
-        first, *others = (*_names(assignment.wanted.model, name), *earlier)
-        return [_listed(first, others, assignment.wanted.adapters)]
-    listed = []
-    for entry in assignment.models:
-        good: Revision = entry.fallback or entry.wanted
-        earlier = entry.previous.aliases if entry.previous else ()
-        listed.append(_listed(entry.name, (*good.model.aliases, *earlier), good.adapters))
-    return listed
+    """On the way between spec.model and a list, pods may have either. The spec's models come first."""
+    entries = [entry.listing for entry in rollout.models]
+    revisions = [each.revision for each in (rollout.wanted, rollout.last_good) if each and not each.is_list]
+    if not revisions:
+        return tuple(entries)
+    models = filter(None, (*(revision.model for revision in revisions), rollout.previous))
+    first, *aliases = dict.fromkeys(each for model in models for each in _names(model, name))
+    adapters = dict.fromkeys(adapter.name for revision in revisions for adapter in revision.adapters)
+    single = ListedModel(name=first, aliases=tuple(aliases), adapters=tuple(adapters))
+    return (*entries, single) if rollout.wanted.is_list else (single, *entries)
 
 
 def _names(model: ModelSettings, name: str) -> tuple[str, ...]:
@@ -125,7 +101,3 @@ def _names(model: ModelSettings, name: str) -> tuple[str, ...]:
     is_folder = "://" in model.source or model.source.startswith("/")
     folder = model.source.rstrip("/").rpartition("/")[2]
     return *model.aliases, name, folder if is_folder and folder else model.source
-
-
-def _listed(name: str, aliases: Iterable[str], adapters: Iterable[AdapterSettings]) -> ListedModel:
-    return ListedModel(name=name, aliases=tuple(aliases), adapters=tuple(adapter.name for adapter in adapters))

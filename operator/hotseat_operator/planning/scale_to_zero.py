@@ -51,6 +51,8 @@ class Scale:
     """This stays true while a pod proves an edit."""
     move: ToZero | Wake | None = None
     failure: Failure | None = None
+    no_pods: str | None = None
+    """Why no request could bring a pod."""
     is_paused: bool = False
     """An edit waits at zero, since rollout.paused or a partition of 0 lets no pod try it."""
     due_in: float | None = None
@@ -61,18 +63,11 @@ class Scale:
         """Why the Deployment's count changes, if spec.replicas is not the cause."""
         return self.move or ((AtZero.PROOF if self.spec.replicas else AtZero.PROOF_OVER) if self.at_zero else None)
 
-    @property
-    def no_pods(self) -> str | None:
-        """Why no request could bring a pod."""
-        if self.failure and not self.failure.transient:
-            return f"The model cannot be loaded: {self.failure.message}"
-        return None if self.spec.replicas or self.at_zero else "The ModelServer is off, since its spec.replicas is 0."
-
 
 def decide(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, routing: Routing) -> Scale:
     before = status.routing or RoutingStatus()
     if spec.replicas == 0:
-        return Scale(spec=spec)
+        return Scale(spec=spec, no_pods="The ModelServer is off, since its spec.replicas is 0.")
     if spec.scale_to_zero is None:
         return Scale(spec=spec, move=Wake.TURNED_OFF if before.at_zero else None)
 
@@ -80,8 +75,7 @@ def decide(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed,
     pending, after = advance.advance(spec, status, replace(observed, pods=())), spec.scale_to_zero.after
     is_edited = pending.spec_hash != status.spec_hash
     failure = before.failure if pending.needs_proof and not is_edited else None
-    is_paused = _is_paused_at_start(pending)
-    needs_proof = pending.needs_proof and not (is_paused or failure)
+    needs_proof, nothing_loads = _needs_pod(pending) and not failure, _nothing_loads(pending)
 
     def awake(move: Wake | None = None, due_in: float | None = None) -> Scale:
         # Had the Deployment a new template as it grows from zero, all pods would get that, whatever the partition.
@@ -90,23 +84,32 @@ def decide(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed,
 
     def at_zero(move: ToZero | None, failure: Failure | None, replicas: int = 0) -> Scale:
         # A partition means nothing among so few replicas, so a partition of 0 must become the pause that it is.
-        followed = (_paused(spec) if is_paused else spec).model_copy(update={"replicas": replicas})
-        return Scale(spec=followed, at_zero=True, move=move, failure=failure, is_paused=is_paused)
+        followed = (_paused(spec) if pending.max_updated == 0 else spec).model_copy(update={"replicas": replicas})
+        final = f"The model cannot be loaded: {failure.message}" if failure and not failure.transient else None
+        return Scale(
+            spec=followed,
+            at_zero=True,
+            move=move,
+            failure=failure,
+            no_pods=final or nothing_loads,
+            is_paused=_has_paused_edit(pending),
+        )
 
     given_up = _given_up(pending, status, observed, after) if needs_proof and not is_edited else None
     if before.at_zero:
-        if (failure is None or failure.transient) and _has_demand(before, observed, routing, after):
+        staying = at_zero(None, failure, replicas=1 if needs_proof else 0)
+        if staying.no_pods is None and _has_demand(before, observed, routing, after):
             return awake(Wake.REQUEST)
         if needs_proof and pending.last_good and pending.max_updated:
             return awake(Wake.PARTITIONED)
-        if given_up:
-            return at_zero(ToZero.GIVEN_UP, given_up)
-        return at_zero(None, failure, replicas=1 if needs_proof else 0)
+        return at_zero(ToZero.GIVEN_UP, given_up) if given_up else staying
 
     idle = _idle_seconds(before, observed, routing)
     # Requests that can only fail do not keep the pods.
     if given_up and idle is not None and (idle >= after or not given_up.transient):
         return at_zero(ToZero.GIVEN_UP, given_up)
+    if nothing_loads and idle is not None and _stalled_seconds(status, observed) >= after:
+        return at_zero(ToZero.GIVEN_UP, None)
     if idle is None or needs_proof or any(_is_starting(pod, spec, observed) for pod in observed.replicas):
         return awake()
     return at_zero(ToZero.IDLE, None) if idle >= after else awake(due_in=after - idle)
@@ -116,11 +119,23 @@ def _paused(spec: ModelServerSpec) -> ModelServerSpec:
     return spec.model_copy(update={"rollout": spec.rollout.model_copy(update={"paused": True})})
 
 
-def _is_paused_at_start(rollout: Rollout) -> bool:
-    """Whether an edit waits, and new pods would start on the last good release."""
-    if rollout.last_good is None or rollout.max_updated != 0:
-        return False
-    return rollout.held_back is not None or (rollout.needs_proof and not rollout.changes_template)
+def _needs_pod(rollout: Rollout) -> bool:
+    """A pause lets no pod switch in place, so no pod could prove such an edit."""
+    is_held = rollout.max_updated == 0 and rollout.is_trying and not rollout.changes_template
+    return rollout.needs_proof and not is_held
+
+
+def _has_paused_edit(rollout: Rollout) -> bool:
+    edited_entries = (entry.is_trying and entry.last_good for entry in rollout.models)
+    return rollout.max_updated == 0 and bool(rollout.held_back or rollout.is_trying or any(edited_entries))
+
+
+def _nothing_loads(rollout: Rollout) -> str | None:
+    """Why pods would load no entry of their list. With one that has a last good revision, they would."""
+    if not rollout.target.is_list or any(entry.target for entry in rollout.models):
+        return None
+    causes = filter(None, (entry.failure or entry.missing_pvc for entry in rollout.models))
+    return next((f"No model can be loaded: {cause.message}" for cause in causes), None)
 
 
 def _has_yet_to_grow(observed: Observed) -> bool:
@@ -166,9 +181,9 @@ def _given_up(rollout: Rollout, status: ModelServerStatus, observed: Observed, a
     if not pods:
         return None
     undisturbed = min(observed.seconds_since(pod.assigned_at or pod.created) for pod in pods)
-    stalled, patience = status.condition("Stalled"), max(after, _MIN_STALL_SECONDS)
+    stalled = status.condition("Stalled")
     if stalled and stalled.status == "True" and all(map(_is_stuck, pods)):
-        if min(undisturbed, observed.seconds_since(datetime.fromisoformat(stalled.last_transition_time))) < patience:
+        if min(undisturbed, _stalled_seconds(status, observed)) < max(after, _MIN_STALL_SECONDS):
             return None
         is_final = rollout.last_good is None and all(map(_has_verdict, pods))
         return Failure(reason=stalled.reason, message=stalled.message, transient=not is_final)
@@ -177,6 +192,13 @@ def _given_up(rollout: Rollout, status: ModelServerStatus, observed: Observed, a
         message = f"No pod loaded the model within rollout.switchTimeout ({limit:g} s)."
         return Failure(reason="Timeout", message=message, transient=True)
     return None
+
+
+def _stalled_seconds(status: ModelServerStatus, observed: Observed) -> float:
+    stalled = status.condition("Stalled")
+    if stalled is None or stalled.status != "True":
+        return 0
+    return observed.seconds_since(datetime.fromisoformat(stalled.last_transition_time))
 
 
 def _is_stuck(pod: Pod) -> bool:
@@ -207,7 +229,8 @@ def describe(phase: Phase, why: Explanation, scale: Scale) -> tuple[Phase, Expla
 def with_availability(status: ModelServerStatus, before: ModelServerStatus, now: datetime) -> ModelServerStatus:
     """At zero a request is answered too, so the condition Available stays true."""
     routing, new, old = status.routing, status.condition("Available"), before.condition("Available")
-    if not (routing and routing.at_zero and routing.ready_replicas and status.last_good and new):
+    has_model = status.last_good and (not status.last_good.is_list or any(each.last_good for each in status.models))
+    if not (routing and routing.at_zero and routing.ready_replicas and has_model and new):
         return status
     fields = {"status": "True", "reason": "ScaledToZero", "message": "The router holds a request until a pod answers."}
     fields["last_transition_time"] = old.last_transition_time if old and old.status == "True" else timestamp(now)

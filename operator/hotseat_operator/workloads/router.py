@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from hotseat_operator.config.settings import OperatorConfig
-from hotseat_operator.workloads import children, names
+from hotseat_operator.workloads import children, names, templates
 from hotseat_operator.workloads.children import Owner
 from hotseat_operator.workloads.names import Object
 from hotseat_spec import admission
@@ -106,11 +106,7 @@ def _volumes(owner: Owner, secrets: Sequence[str]) -> dict[str, Object]:
 
 
 def _container(config: OperatorConfig, volumes: Sequence[str], resources: Object) -> Object:
-    def probe(path: str, period: int, failures: int) -> Object:
-        request = {"path": path, "port": "status"}
-        return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
-
-    return {
+    return templates.container_basics() | {
         "name": names.CONTAINER,
         "image": config.router_image,
         "imagePullPolicy": config.router_pull_policy,
@@ -123,19 +119,6 @@ def _container(config: OperatorConfig, volumes: Sequence[str], resources: Object
             f"--status-port={names.STATUS_PORT}",
             *(f"--api-keys-dir=/etc/hotseat/{name}" for name in volumes if name.startswith("keys-")),
         ],
-        "ports": [
-            {"name": "http", "containerPort": names.HTTP_PORT},
-            {"name": "status", "containerPort": names.STATUS_PORT},
-        ],
         "resources": resources,
         "volumeMounts": [{"name": name, "mountPath": f"/etc/hotseat/{name}", "readOnly": True} for name in volumes],
-        "startupProbe": probe("/health", period=1, failures=120),
-        "livenessProbe": probe("/health", period=10, failures=6),
-        "readinessProbe": probe("/ready", period=1, failures=2),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
     }
