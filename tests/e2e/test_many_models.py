@@ -103,7 +103,7 @@ def test_no_request_fails_while_models_are_edited_and_every_kind_of_pod_is_repla
         started = time.monotonic()
         stalled = dozen.apply(models=entries(**edited, **broken)).wait("Stalled")
         assert stalled["reason"] == "CheckFailed"
-        assert "c" in stalled["message"].replace(":", " ").split()
+        assert stalled["message"].startswith("Model c: ")
         eventually(lambda: revisions(dozen)["b"] != before["b"], "the edit beside the broken one")
         print(f"After {time.monotonic() - started:.1f} s: {stalled['message']}")
         let_answer(100)
