@@ -24,8 +24,7 @@ def test_every_file_that_the_page_names_is_served_under_the_policy(server):
 
 def test_a_model_is_offered_once_with_its_kind(server):
     (model,) = server.http.get("/page/facts").json()["models"]
-    facts = {"context": 32_768, "capabilities": ["chat", "completions"], "defaults": {}}
-    assert model == {"name": "tiny", "isAdapter": False} | facts
+    assert model == {"name": "tiny", "isAdapter": False, "context": 32_768, "kind": "chat", "defaults": {}}
 
 
 def test_a_linked_file_is_found_as_in_a_config_map(tmp_path):

@@ -10,11 +10,12 @@ import httpx
 
 from hotseat_engine.process.launcher import Launcher
 from hotseat_server.apis.app import make_app
-from hotseat_server.apis.openai.dialect import OPENAI
 from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
+from hotseat_server.apis.rerank.routes import rerank_routes
 from hotseat_server.apis.trials import TrialRoutes
 from hotseat_server.batch.answers import Answer
+from hotseat_server.batch.requests import URLS
 from hotseat_server.generation.admission import THREADS
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.heap import HeapTrimmer
@@ -38,8 +39,8 @@ class LocalServer:
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
         pipeline = Pipeline(self._host, self.metrics, lambda: settings)
-        routes = make_app([openai_routes(pipeline), embedding_routes(pipeline)])
-        app = CountResponses(LogRequests(routes, lambda: settings), routes, self.metrics.responses, OPENAI.model_paths)
+        routes = make_app([openai_routes(pipeline), embedding_routes(pipeline), rerank_routes(pipeline)])
+        app = CountResponses(LogRequests(routes, lambda: settings), routes, self.metrics.responses, URLS)
         # Starlette answers an unexpected error and then raises it again. The answer has already logged it.
         self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)
 
@@ -65,7 +66,7 @@ class LocalServer:
         supervisor = self._host.default.supervisor
         if supervisor.assignment is not None:
             await supervisor.settle(None)
-            await self._host.engines.wait_for_drains()
+            await self._host.default.residency.wait_for_drains()
         if await supervisor.settle(assignment):
             return None
         max_num_seqs = self._host.latest().engine.prepared.plan.max_num_seqs

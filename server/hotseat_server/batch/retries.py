@@ -9,6 +9,7 @@ import math
 import random
 import time
 
+from hotseat_server.apis.rerank.routes import RERANK_PATHS, SCORE_PATHS
 from hotseat_server.batch.answers import Answer, Send, Unreachable
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.progress import Tally
@@ -129,6 +130,8 @@ async def _answers_others(request: BatchRequest, send: Send) -> bool:
     smallest = {
         CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
         COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+        **{path: {"query": "Hi", "documents": ["Hi"]} for path in RERANK_PATHS},
+        **{path: {"queries": "Hi", "documents": "Hi"} for path in SCORE_PATHS},
     }.get(request.url, {"input": "Hi"})
     probe = json.dumps({"model": json.loads(request.body).get("model"), **smallest}).encode()
     return (await send(request.url, probe)).status == 200

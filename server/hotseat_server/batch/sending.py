@@ -20,7 +20,7 @@ from hotseat_server.batch.dispatcher import Dispatcher
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.ledger import Ledger
 from hotseat_server.batch.local import LocalServer
-from hotseat_server.batch.model_list import ModelList
+from hotseat_server.batch.model_groups import ModelGroups
 from hotseat_server.batch.remote import RemoteServer, allow_connections
 from hotseat_server.batch.requests import BatchRequest
 from hotseat_server.batch.retries import Retries
@@ -102,7 +102,7 @@ async def _send_by_model(
     send: Callable[[Iterable[BatchRequest], int], Awaitable[None]],
 ) -> None:
     """A model that does not load leaves its requests for --resume, and the other models still run theirs."""
-    models, failed = ModelList(routes.assignment), []
+    models, failed = ModelGroups(routes.assignment), []
     for index, requests in ledger.remaining_by_model(models.index_of):
         if index is None:
             await dispatcher.run(requests, models.refuse, 1)

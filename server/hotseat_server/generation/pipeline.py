@@ -13,9 +13,9 @@ from hotseat_server.generation.limits import check_sequences
 from hotseat_server.generation.prompts import build_prompts, choose_adapters
 from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.generation.rerun import Binding, Rerunner, note_entry
+from hotseat_server.hosting.capabilities import Capability, check_route
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.loaded_model import LoadedModel
-from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
@@ -86,9 +86,7 @@ class Pipeline:
     ) -> AsyncIterator[RunningGeneration]:
         """Checks the request against the revision that will answer it, and accounts for the run."""
         model, name = binding.model, binding.model_name
-        if model.engine.prepared.config.pooling is not None:
-            problem = f"The model {name} is an embedding model, and generates no text. Use /v1/embeddings."
-            raise ApiError(400, problem, "model", "wrong_route")
+        check_route(model.engine.prepared, name, Capability.COMPLETIONS)
         adapter_names = choose_adapters(request, model)
         adapters = set(filter(None, adapter_names))
         if adapters:

@@ -174,11 +174,9 @@ class Rerunner:
 
 def note_entry(host: Host, name: str | None, record: RequestRecord) -> Slot | None:
     """The slot that the name is for, if any. Among several, the log and the metrics get its name even after a 503."""
-    slot = host.find(name)
-    if len(host.slots) > 1:
-        if name and host.policy.find(name) is None:
-            return None
-        record.facts["entry"] = slot.labels.model_name
+    slot = host.policy.find(name) if name else host.default
+    if slot and slot.history.name is not None:
+        record.facts["entry"] = slot.history.name
     return slot
 
 

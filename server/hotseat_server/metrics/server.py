@@ -118,8 +118,8 @@ class Metrics(Collector):
         )
 
     def by_model(self) -> dict[str, Stats]:
-        """The load and the counters of each model. A host with one slot has its totals under the empty name."""
-        if len(self._host.slots) == 1:
+        """The load and the counters of each model. A server with one spec.model has its totals under the empty name."""
+        if all(slot.history.name is None for slot in self._host.slots):
             return {"": self.totals()}
         self._update_counts()
         loads = self._loads()

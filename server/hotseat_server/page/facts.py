@@ -1,11 +1,19 @@
 """What the page must know of the models, beyond /status. No API gives a model's sampling defaults."""
 
-from hotseat_server.hosting.capabilities import capabilities_of
+from hotseat_server.hosting.capabilities import Capability, capabilities_of
 from hotseat_server.hosting.host import Host, Listing
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
 from hotseat_spec.assignment import MODEL_LIST
+
+# The first capability that a model has is its kind. watch.js has the same table, for models that are not loaded.
+_KINDS = {
+    Capability.CHAT: "chat",
+    Capability.COMPLETIONS: "text",
+    Capability.RERANK: "reranker",
+    Capability.EMBEDDINGS: "embedding",
+}
 
 
 def model_facts(host: Host) -> list[Json]:
@@ -26,5 +34,10 @@ def _facts(name: str, listing: Listing, model: LoadedModel | None) -> Json:
     if listing.parent is not None:
         facts["parent"] = listing.parent
     if model and name in (*model.names, *model.adapters):
-        facts |= {"capabilities": capabilities_of(model.engine.prepared), "defaults": model.sampling_defaults()}
+        facts |= {"kind": _kind(model), "defaults": model.sampling_defaults()}
     return facts
+
+
+def _kind(model: LoadedModel) -> str:
+    offered = capabilities_of(model.engine.prepared)
+    return next(kind for capability, kind in _KINDS.items() if capability in offered)

@@ -101,8 +101,7 @@ async def log_throughput(
     while True:
         await asyncio.sleep(seconds)
         now, elapsed = by_model(), time.monotonic() - since
-        # When a list grows from one model or shrinks to one, the counters have other names and cannot be compared.
-        if enabled() and ("" in before) == ("" in now):
+        if enabled():
             for model, stats in now.items():
                 _log_interval(model, before.get(model, Stats()), stats, elapsed)
         before, since = now, since + elapsed

@@ -9,9 +9,7 @@ from hotseat_server.apis.kobold.routes import kobold_routes
 from hotseat_server.apis.kobold.soft_prompts import SoftPrompts, soft_prompt_routes
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.capabilities import Capability
-
-_VERSIONED_INFO = ("model", "info/version", "config/max_length", "config/max_context_length")
-_EXTRA_INFO = ("version", "true_max_context_length", "preloadstory")
+from hotseat_spec.paths import KOBOLD_KEYLESS_PATHS
 
 
 def _routers(pipeline: Pipeline, needs_key: bool) -> list[APIRouter]:
@@ -33,10 +31,6 @@ KOBOLD = Dialect(
     read_error=lambda body: str(body["detail"]["msg"]),
     trials=(Trial(Capability.COMPLETIONS, "/api/v1/generate", lambda text: [{"prompt": text, "max_length": 1}]),),
     model_paths=("/api/v1/generate", "/api/latest/generate", "/api/extra/generate/stream"),
-    # KoboldAI Lite calls these before it knows that it needs a key.
-    keyless_paths=(
-        *(f"/api/{version}/{path}" for version in ("v1", "latest") for path in _VERSIONED_INFO),
-        *(f"/api/extra/{path}" for path in _EXTRA_INFO),
-    ),
+    keyless_paths=KOBOLD_KEYLESS_PATHS,
     polled_paths=("/api/extra/generate/check",),
 )

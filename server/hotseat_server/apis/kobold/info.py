@@ -25,8 +25,8 @@ def kobold_info_routes(host: Host, settings: Callable[[], ServerSettings], is_pr
             return {"result": "ReadOnly"}
         # Lite must get an answer here before it asks its user for the key.
         may_know = RequestRecord.of(request.scope).has_key or not is_protected
-        latest = host.peek(None)
-        name = latest.names[0] if latest else host.default.labels.model_name
+        good = host.default.supervisor.last_good
+        name = good.names[0] if good else host.default.labels.model_name
         return {"result": f"hotseat/{name if may_know else 'protected-model'}"}
 
     @versioned.get("/info/version")

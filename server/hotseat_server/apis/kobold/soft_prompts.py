@@ -23,8 +23,9 @@ class SoftPrompts:
         self._chosen: dict[bytes | None, str] = {}
 
     def names(self) -> list[str]:
-        adapters = self._host.latest().adapters if self._host.accepting else {}
-        return [name for name, adapter in adapters.items() if adapter.info.soft_tokens]
+        """Those of the first model, also while it is parked or unloaded."""
+        good = self._host.default.supervisor.last_good if self._host.accepting else None
+        return [name for name, size in good.soft_tokens.items() if size] if good else []
 
     def chosen(self, request: Request) -> str:
         """The caller's choice, or an empty string while that soft prompt is not loaded."""

@@ -16,8 +16,8 @@ SERVER_CONCURRENCY = 256
 def add_arguments(batch: argparse.ArgumentParser) -> None:
     batch.usage = "hotseat batch -i IN -o OUT (--model MODEL | -f FILE | --server URL) [flags]"
     batch.description = (
-        "Run an OpenAI batch file of chats, completions or embeddings. The exit code is 0 if all succeeded, 3 if all "
-        "have a result and some failed, and anything else if the batch is not complete."
+        "Run an OpenAI batch file of chats, completions, embeddings or reranking. The exit code is 0 if all "
+        "succeeded, 3 if all have a result and some failed, and anything else if the batch is not complete."
     )
     batch.add_argument(
         "-i", "--input-file", required=True, metavar="IN", help="The requests: a path, - or an http(s) URL to GET."
@@ -31,7 +31,7 @@ def add_arguments(batch: argparse.ArgumentParser) -> None:
     what = batch.add_mutually_exclusive_group(required=True)
     what.add_argument("model", nargs="?", metavar="MODEL", help="A Hugging Face model id, or a folder.")
     what.add_argument("--model", dest="named_model", metavar="MODEL", help="The same.")
-    what.add_argument("-f", "--file", type=Path, help="A ModelServer manifest, whose model is loaded.")
+    what.add_argument("-f", "--file", type=Path, help="A ModelServer manifest, whose models are loaded.")
     what.add_argument("--server", metavar="URL", help="Load no model, and send the requests to this server.")
     batch.add_argument("--api-key", metavar="KEY", help="The key for --server. Or set HOTSEAT_API_KEY.")
     batch.add_argument(

@@ -2,7 +2,6 @@
 
 import { byId, setText } from "./dom.js";
 import { shortName, stateOf } from "./models.js";
-import { isList } from "./watch.js";
 
 const STEPS = { Preparing: 0, Leaving: 1, Draining: 1, Loading: 1, Checking: 2 };
 const DOING = {
@@ -34,9 +33,9 @@ export class Notice {
   }
 
   /** With a list of models, the notice is about the chosen one. */
-  show({ link, status, models }, chosen) {
-    const news = link === "open" ? this.#describe(status, models, chosen) : describeLink(link);
-    const progress = news.tone === "busy" && (isList(status) ? chosen?.status : status)?.progress;
+  show({ link, status, models, isList }, chosen) {
+    const news = link === "open" ? this.#describe(status, models, chosen, isList) : describeLink(link);
+    const progress = news.tone === "busy" && (isList ? chosen?.status : status)?.progress;
     this.#shown = [news.title, news.detail, status?.attempt].join();
     if (this.#shown !== this.#dismissed) this.#dismissed = "";
 
@@ -52,10 +51,11 @@ export class Notice {
     showProgress(progress);
   }
 
-  #describe(status, models, chosen) {
+  #describe(status, models, chosen, isList) {
     const { phase, wanted, serving, error } = status;
     if (phase === "Stopping") return { state: "Stopping", tone: "bad", title: "The server is shutting down" };
-    if (isList(status) && chosen) return describeEntry(chosen.status, error);
+    const isChosenAway = chosen?.status && chosen.status.state !== "Loaded" && serving && serving.id === wanted?.id;
+    if (isChosenAway || (isList && chosen)) return describeEntry(chosen.status, error);
     if (error) {
       [this.#coming, this.#outcome, this.#seat] = [null, null, serving ?? this.#seat];
       return describeFailure(status);

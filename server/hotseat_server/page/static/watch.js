@@ -1,10 +1,13 @@
 // Polls the server's status.
 
+import { stateOf } from "./models.js";
+
 const REST_MS = 1000;
 const SWITCHING_MS = 250;
 const TIMEOUT_MS = 10_000;
 const LOCKED = { link: "locked", status: null, models: [] };
-const NO_FACTS = { isAdmitted: true, models: [] };
+// What a server with spec.models wants as a whole.
+const LIST_REVISION = "models";
 // By capability. The first that a model has is its kind.
 const KINDS = { chat: "chat", completions: "text", rerank: "reranker", embeddings: "embedding" };
 
@@ -15,6 +18,8 @@ export class Watch {
   status = null;
   /** What can be chosen: the models of /page/facts, each with its `kind` and, among several, its `status`. */
   models = [];
+  /** Whether /status tells of each model alone, and says little of them as a whole. */
+  isList = false;
 
   #api;
   #onChange;
@@ -53,14 +58,18 @@ export class Watch {
   async #ask(hasNewKey) {
     const get = (path) => this.#api.json(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const isNew = hasNewKey || this.link !== "open";
-    // A router that has no replica may have no facts. Its /status is enough to choose by.
-    const excuse = (error) => (error.status === 503 ? NO_FACTS : Promise.reject(error));
-    const getFacts = () => get("page/facts").catch(excuse);
-    if (isNew && !(await getFacts()).isAdmitted) return LOCKED;
+    if (isNew && !(await get("page/facts")).isAdmitted) return LOCKED;
     const status = await get("status");
-    if (isNew || gist(status) !== gist(this.status)) this.#facts = (await getFacts()).models;
-    const models = isList(status) ? this.#entries(status.models) : catalog(this.#facts, status.models ?? []);
-    return { link: "open", status, models: models.map((model) => ({ ...model, kind: kindOf(model) })) };
+    let isList = this.isList;
+    if (isNew || gist(status) !== gist(this.status)) {
+      const { models } = await get("page/facts");
+      // A router that has no replica has no facts, but it lists the models that a request would start one for.
+      const isAtZero = !models.length && !status.wanted && Boolean(status.models?.length);
+      this.#facts = isAtZero ? (await get("v1/models")).data.map(asFacts) : models;
+      isList = isAtZero || status.wanted?.id === LIST_REVISION;
+    }
+    const models = isList ? this.#entries(status.models) : catalog(this.#facts, status.models ?? []);
+    return { link: "open", status, isList, models: models.map((model) => ({ ...model, kind: kindOf(model) })) };
   }
 
   /** Each entry of spec.models once, without its aliases, and then the adapters. */
@@ -78,26 +87,27 @@ export class Watch {
   }
 }
 
-/** Whether the server has spec.models, which it then wants as a whole. */
-export const isList = (status) => status?.wanted?.id === "models";
+/** A line of /v1/models, as an entry of /page/facts. */
+const asFacts = ({ id, parent, max_model_len }) => ({ name: id, isAdapter: !!parent, parent, context: max_model_len });
 
-/** The names of a server with no list. It has several models if requests may choose among them. */
+/** The names of a server with no list. If it has only one model, the state is shown only while that is at rest. */
 function catalog(facts, statuses) {
-  if (statuses.length < 2) return facts;
+  const [first] = statuses;
+  if (statuses.length < 2 && !(first && ["Parked", "Waking", "Unloaded"].includes(stateOf(first)))) return facts;
   const byName = new Map(statuses.flatMap((status) => [status.name, ...status.names].map((name) => [name, status])));
   return facts.map((model) => ({ ...model, status: byName.get(model.name) }));
 }
 
 /** Undefined for a model that has never been loaded. */
-function kindOf({ capabilities, status }) {
-  const offered = capabilities ?? status?.capabilities ?? [];
-  return Object.entries(KINDS).find(([capability]) => offered.includes(capability))?.[1];
+function kindOf({ kind, status }) {
+  return kind ?? Object.entries(KINDS).find(([capability]) => status?.capabilities.includes(capability))?.[1];
 }
 
 function isChanging({ phase, models = [] }) {
   return !["Serving", "Idle", "Failed"].includes(phase) || models.some(({ state }) => state === "Loading");
 }
 
-function gist({ phase, attempt, serving, models = [] }) {
-  return JSON.stringify([phase, attempt, serving?.id, models.map((each) => [each.name, each.state, each.revision])]);
+function gist({ phase, attempt, wanted, serving, models = [] }) {
+  const states = models.map((each) => [each.name, each.state, each.revision]);
+  return JSON.stringify([phase, attempt, wanted?.id, serving?.id, states]);
 }

@@ -16,7 +16,7 @@ from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment
 
 
-class ModelList:
+class ModelGroups:
     def __init__(self, assignment: Assignment) -> None:
         self.assignments = [
             # Each line gets the embedding model that it names, so no index is in danger.
