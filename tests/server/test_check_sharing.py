@@ -71,6 +71,8 @@ def test_on_a_cpu_the_counts_are_those_of_the_servers_ledger(check, tiny):
     assert number(r"it takes (\d+) MiB", output) == pytest.approx(plan.host_bytes / 2**20, abs=1)
     code, output = run(2.99, "a")
     assert (code, "2 of the 3 models can be loaded at once, 1 of them pinned" in output) == (0, True)
+    # A parked process takes room too, and this model is little more than its process.
+    assert "1 to 2 of the 3 models" in run(2.2)[1]
     code, output = run(2.5, "a", "b")
     assert (code, "c could never load beside the pinned models" in output) == (1, True)
     code, output = run(2.5, "a", "b", "c")
@@ -84,8 +86,8 @@ def test_on_gpus_it_counts_parked_copies_and_names_the_setting_that_takes_the_ro
     code, output = check(llama_70b, entries, "--gpu", "96Gi", sharing={"hostMemory": "64Gi"}, **spec)
     assert (code, "1 to 2 of the 3 models can be loaded at once" in output) == (0, True)
     assert re.search(r"a takes [67]\d% of the memory, .* Set a smaller engine.kvCacheMemoryBytes", output)
-    # The weights, and a cache almost as large again.
-    assert number(r"take up to ([\d.]+) GiB on the host", output) == pytest.approx(250, rel=0.05)
+    # Two copies of the weights, and the cache of a, which is almost as large.
+    assert number(r"take up to ([\d.]+) GiB on the host", output) == pytest.approx(385, rel=0.05)
     assert "sharing.hostMemory is only 64.0 GiB" in output
 
     code, output = check(llama_70b, {"a": short | {"pinned": True}, "b": short}, "--memory-limit", "64Gi", **spec)

@@ -92,7 +92,8 @@ def _report(spec: ModelServerSpec, entries: list[_Entry], where: str) -> Iterato
         yield failure(f"{problem} {_too_much([stuck[-1], *pinned])}")
         yield from _advice([*pinned, stuck[-1]], where)
         return
-    fewest, most = _count_loaded(pinned, others[::-1]), _count_loaded(pinned, others)
+    fewest = _count_loaded(pinned, others[::-1], rest_is_parked=True)
+    most = _count_loaded(pinned, others, rest_is_parked=False)
     if most == len(others):
         yield Finding("sharing", f"{where}: all stay loaded at once. {_takes(entries)}.")
     else:
@@ -101,7 +102,7 @@ def _report(spec: ModelServerSpec, entries: list[_Entry], where: str) -> Iterato
         yield Finding("sharing", f"{where}: {count} of the {len(entries)} models can be loaded at once{of_them}.")
         yield from _advice(entries, where)
     # The copies are largest while the small models are the ones that are loaded.
-    if parked := others if spec.sharing.idle_timeout is not None else others[most:]:
+    if parked := others if spec.sharing.idle_timeout is not None else others[fewest:]:
         yield from _parking(spec, parked, pinned, others, where)
     if len({entry.plan.ranks for entry in entries if entry.plan.gpu_bytes}) > 1:
         yield Finding("warning", "Every model starts at the first GPU, so those with fewer ranks leave the last idle.")
@@ -152,11 +153,12 @@ def _remedy(entry: _Entry) -> str:
     return f"{needs} Set a smaller engine.kvCacheMemoryBytes, and for less than that a lower maxModelLen too."
 
 
-def _count_loaded(pinned: list[_Entry], others: list[_Entry]) -> int:
+def _count_loaded(pinned: list[_Entry], others: list[_Entry], rest_is_parked: bool) -> int:
     """How many of the others fit, taken in this order. One always does, since each can load."""
 
     def overflows(count: int) -> bool:
-        return not _fit([entry.plan for entry in (*pinned, *others[:count])])
+        parked = [entry.plan.with_parked_copy(0, is_parked=True) for entry in others[count:] if rest_is_parked]
+        return not _fit([*(entry.plan for entry in (*pinned, *others[:count])), *parked])
 
     return min(bisect.bisect_left(range(2, len(others) + 1), True, key=overflows) + 1, len(others))
 
