@@ -23,6 +23,8 @@ STATUS_SECONDS = 2.0
 """A pod whose status takes longer gets requests only if no other can take them."""
 SILENCE_SECONDS = 10.0
 """A pod that has given no status for this long is taken to be gone, with the requests that it has."""
+# One poll that fails after a long gap may only show that the router itself was stalled.
+_MIN_MISSES = 2
 # With many pods, each is polled less often. A status of 200 models takes about 2 ms to read.
 _MAX_POLLS_PER_SECOND, _MAX_FAST_POLLS_PER_SECOND = 50, 100
 _MAX_HOSTNAME_LENGTH = 63
@@ -40,6 +42,8 @@ class Pod:
         self.answers: bool | None = None
         """Whether it answered the latest poll. None before the first has ended."""
         self.answered_at = time.monotonic()
+        self.num_misses = 0
+        """The polls since its last status."""
         self.offer: Hashable = None
         """All in its status that decides whether it can take a request."""
         self.requests: set[asyncio.Timeout] = set()
@@ -134,13 +138,14 @@ class Fleet:
                 return
             if not pod.answers:
                 logger.info("%s answers at %s", pod.endpoint.name, pod.url)
-            pod.answers, pod.answered_at = True, time.monotonic()
+            pod.answers, pod.answered_at, pod.num_misses = True, time.monotonic(), 0
             self._offer(pod, status if pod.name != _SERVICE or self._needs_service() else None, asked_at)
 
     def _note_silence(self, pod: Pod, why: str, *, may_be_slow: bool = False) -> None:
         if pod.answers:
             logger.warning("%s gives no status: %s", pod.endpoint.name, why)
-        pod.answers, silence = False, time.monotonic() - pod.answered_at
+        pod.answers, pod.num_misses = False, pod.num_misses + 1
+        silence = time.monotonic() - pod.answered_at if pod.num_misses >= _MIN_MISSES else 0
         # A Service stops leading to a pod as soon as that pod begins to drain.
         if silence > SILENCE_SECONDS + (self.routes.rollout.drain_timeout if pod.name == _SERVICE else 0):
             pod.end_requests()

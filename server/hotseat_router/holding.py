@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from hotseat_router.fleet import Fleet
 from hotseat_spec.errors import ApiError
 
+# Those who wait for demand must leave connections of the status port for its probes.
+_MAX_WATCHING = 16
+
 
 class Holding:
     def __init__(self, fleet: Fleet) -> None:
@@ -21,6 +24,7 @@ class Holding:
         # In order of arrival, so that requests go out in that order.
         self._held: dict[asyncio.Future[None], None] = {}
         self._demand = asyncio.Event()
+        self._num_watching = 0
         self._refusal: str | None = None
 
     @property
@@ -78,9 +82,14 @@ class Holding:
                 self._fleet.hurry(False)
 
     async def until_demand(self, seconds: float) -> None:
-        if not self._held:
+        if self._held or self._num_watching >= _MAX_WATCHING:
+            return
+        self._num_watching += 1
+        try:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._demand.wait(), seconds)
+        finally:
+            self._num_watching -= 1
 
     def refuse(self, why: str) -> None:
         self._refusal = why

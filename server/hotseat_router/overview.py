@@ -18,22 +18,19 @@ _STARTED = int(time.time())
 
 def best_models(fleet: Fleet) -> list[ModelStatus]:
     """Each model as the pod that has it in the best state reports it, with the requests of all pods."""
+    routes, replicas = fleet.routes, fleet.balancer.ranked()
+    first = routes.models[0].name if routes.models else routes.name
     reports: dict[str, list[ModelStatus]] = {}
-    for replica in fleet.balancer.ranked():
+    for replica in replicas:
         for model in replica.models:
-            # A pod that is too old to name its model has the first.
-            name = model.name or next((each.name for each in fleet.routes.models), fleet.routes.name)
-            reports.setdefault(name, []).append(model)
-    if not reports:
-        return [
-            ModelStatus(
-                name=each.name,
-                state=ModelState.UNLOADED,
-                names=each.aliases + each.adapters,
-                accepting=fleet.routes.no_pods is None,
-            )
-            for each in fleet.routes.models
-        ]
+            # A server calls its only model by the ModelServer's name, and an old one by none.
+            is_only = len(replica.models) == 1 and model.name in ("", routes.name)
+            reports.setdefault(first if is_only else model.name, []).append(model)
+    if not any(replica.status.ready for replica in replicas):
+        for each in routes.models:
+            names, is_held = each.aliases + each.adapters, routes.no_pods is None
+            absent = ModelStatus(name=each.name, state=ModelState.UNLOADED, names=names, accepting=is_held)
+            reports.setdefault(each.name, [absent])
     return [_merged(name, models) for name, models in reports.items()]
 
 
@@ -75,12 +72,12 @@ def model_list(fleet: Fleet, of_pod: Entries) -> Entries:
     for model in models:
         if model.name not in entries and not (len(models) == 1 and of_pod):
             others = listed.get(model.name)
-            entries |= {name: _entry(name) for name in (model.name, *(others.aliases if others else ()))}
-            entries |= {name: _entry(name, model.name) for name in (others.adapters if others else ())}
+            entries |= {name: _entry(name, model) for name in (model.name, *(others.aliases if others else ()))}
+            entries |= {name: _entry(name, model, model.name) for name in (others.adapters if others else ())}
     states = {name: model.state for model in models for name in (*model.names, model.name)}
     return {name: entry | ({"state": states[name]} if name in states else {}) for name, entry in entries.items()}
 
 
-def _entry(name: str, parent: str | None = None) -> dict[str, Any]:
+def _entry(name: str, model: ModelStatus, parent: str | None = None) -> dict[str, Any]:
     about = {"object": "model", "created": _STARTED, "owned_by": "hotseat", "max_model_len": None, "parent": parent}
-    return {"id": name, **about}
+    return {"id": name, **about, "state": model.state}

@@ -1,6 +1,7 @@
 """Finds in a body what decides where it goes: its model and its conversation. Judging the body is left to the pod."""
 
 import asyncio
+import itertools
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-id", "session-id", "s
 _HEAD_BYTES = 128 << 10
 _SCAN_BYTES = 64 << 10
 _MAX_FIELD_BYTES = 4096
+# The largest body takes 128 steps, and one more for each nested field that has one of the names.
+_MAX_SCAN_STEPS = 20_000
 _FIELD = re.compile(rb'"(%b)"\s{0,64}:\s{0,64}("(?:[^"\\]|\\.){0,1024}")' % "|".join(_FIELDS).encode())
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n([^\r]{1,1024})\r\n')
 # A later turn's prompt is taken to have grown by at most _MAX_MARKS * _MARK_BYTES.
@@ -33,7 +36,7 @@ async def read_fields(content: memoryview, headers: Mapping[str, str]) -> dict[s
     fields = _parse(bytes(content[:_HEAD_BYTES]))
     # A body that does not parse here may still do so in the server, which mends lone surrogates.
     if len(content) > _HEAD_BYTES or (content and not fields):
-        for found in _scan(content):
+        for found in itertools.islice(_scan(content), _MAX_SCAN_STEPS):
             fields |= found
             await asyncio.sleep(0)
     return fields

@@ -116,7 +116,7 @@ async def test_a_silent_pod_loses_its_requests_even_when_it_is_no_longer_listed(
     begun, waiting = await stage.api.post(CHAT), stage.post_soon()
     await until(lambda: len(first.seen) == 2)
     await stage.route(second)
-    monkeypatch.setattr(fleet, "STATUS_SECONDS", 0.3)
+    monkeypatch.setattr(fleet, "STATUS_SECONDS", 0.2)
     monkeypatch.setattr(fleet, "SILENCE_SECONDS", 0.2)
     await stage.polled(first)
     first.is_silent = True

@@ -112,6 +112,10 @@ async def test_lists_give_each_models_best_state(stage):
 
     assert await states() == (dict.fromkeys(("a", "alias", "sql", "b"), "Unloaded"), dict.fromkeys("ab", "Unloaded"))
 
+    await stage.route(starting := await stage.pod("s", status_of(ready=False, team="Loading")))
+    await stage.polled(starting)
+    assert (await states())[1] == {"a": "Loading", "b": "Unloaded"}
+
     async def own_list(request):
         return web.json_response({"data": [{"id": name, "max_model_len": 7, "state": "Failed"} for name in "ab"]})
 
