@@ -68,6 +68,8 @@ def test_every_form_of_input_and_output_gives_the_same_vector(mini):
         ({"input": ["a", "a " * 255]}, "input", "takes 256 tokens, but the text has 257. truncate_prompt_tokens"),
         ({"input": ["a"] * 2049}, "input", "may have 2048 inputs"),
         ({"dimensions": 385}, "dimensions", "from 1 to this model's 384"),
+        ({"dimensions": 0}, "dimensions", "from 1 to this model's 384"),
+        ({"prompt_name": "query"}, "prompt_name", "no prompt named 'query'. It has none"),
         ({"encoding_format": "int8"}, "encoding_format", "'float' or 'base64'"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
     ],

@@ -59,7 +59,8 @@ def tokenize_inputs(
 
 
 def check_dimensions(prepared: Prepared, dimensions: int | None) -> None:
-    if dimensions is not None and not 1 <= dimensions <= (size := prepared.config.vector_size):
+    size = prepared.config.vector_size
+    if dimensions is not None and not 1 <= dimensions <= size:
         raise RequestError(f"dimensions must be from 1 to this model's {size}, not {dimensions}.", "dimensions")
 
 
