@@ -10,6 +10,10 @@ BASES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4},
     "/api/v1/generate": {"prompt": "Hello", "max_length": 4},
     "/api/extra/generate/stream": {"prompt": "Hello", "max_length": 4},
+    # These name the models of examples/rag.yaml.
+    "/v1/embeddings": {"model": "embed", "input": "Hello"},
+    **{f"{version}/rerank": {"model": "rerank", "query": "a", "documents": ["b"]} for version in ("", "/v1", "/v2")},
+    **{f"{version}/score": {"model": "rerank", "queries": "a", "documents": "b"} for version in ("", "/v1")},
 }
 
 
