@@ -85,6 +85,8 @@ def await_parked(client: httpx.Client, server: servers.Running) -> None:
         if state == "Unloaded" or time.monotonic() > deadline:
             raise SystemExit(f"The model was not parked. It is {state}.")
         time.sleep(0.1)
+    # The state is Parked from the moment that parking starts.
+    time.sleep(1)
 
 
 def measure(client: httpx.Client, server: servers.Running, program: Path, rounds: int) -> dict[str, list[float]]:
