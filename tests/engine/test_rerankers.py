@@ -50,6 +50,8 @@ def test_a_cross_encoder_joins_cuts_and_scores_pairs_as_transformers_does(tmp_pa
         with LLM(folder, backend=backend, device="cpu") as llm:
             scores = llm.score(query, DOCUMENTS)
             assert torch.allclose(logits_of(scores), expected, atol=1e-3)
+            llm._engine.park()
+            llm._engine.wake()
             assert backend != "cpu" or scores == [llm.score(query, [each])[0] for each in DOCUMENTS]
 
 
