@@ -25,7 +25,7 @@ from tests.engine.test_deepseek_and_glm import DEEPSEEK
 from tests.engine.test_frozen import run, running, until, workers_of
 from tests.engine.test_gemma4 import E2B
 from tests.support.adapters import write_lora, write_soft_prompt
-from tests.support.embedders import write_tiny_embedder
+from tests.support.embedders import write_tiny_embedder, write_tiny_reranker
 from tests.support.families import random_tokens
 from tests.support.gpu_path import as_on_a_gpu
 from tests.support.hybrids import QWEN3_5_TEXT
@@ -132,6 +132,19 @@ def test_an_embedder_wakes_with_the_same_vectors(tmp_path):
     parked, kept = park_and_wake(llm)
     assert parked == kept > 0
     assert llm.embed(PROMPTS).tolist() == expected
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_reranker_is_parked_with_its_head(tmp_path, monkeypatch, backend):
+    if backend != "cpu":
+        park_as_on_a_gpu(monkeypatch)
+    llm = LLM(write_tiny_reranker(tmp_path), device="cpu", backend=backend)
+    expected = llm.score("A query", ["One text", "Another"])
+    storages = [each.untyped_storage() for each in weights.find_tensors(llm._engine._head, torch.device("cpu"))]
+    llm._engine.park()
+    assert any(each.nbytes() for each in storages) == (backend == "cpu")
+    llm._engine.wake()
+    assert llm.score("A query", ["One text", "Another"]) == expected
 
 
 def test_a_later_park_writes_only_the_cached_blocks_that_were_used_since_waking(tiny, monkeypatch):

@@ -93,7 +93,7 @@ class Embedder:
             self._waiting.remove(self._texts.pop(request_id).sequence)
 
     def park(self) -> int:
-        return self._executor.park()
+        return self._executor.park(head=self._head)
 
     def wake(self) -> int:
         return self._executor.wake()

@@ -67,11 +67,11 @@ class Executor:
                 copies = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
                 self._broadcast(messages.PutAdapter(number, safetensors.torch.save(copies)))
 
-    def park(self, kept: Sequence[list[int]] = ()) -> int:
+    def park(self, kept: Sequence[list[int]] = (), head: object = None) -> int:
         """`Runner.park` on every rank. Returns the size of the copies on this host, as `wake` does."""
         with self._explaining_failures():
             self._broadcast(messages.ParkRank(list(kept)))
-            return self.plan.local_ranks * self._runner.park(kept)
+            return self.plan.local_ranks * self._runner.park(kept, head)
 
     def wake(self) -> int:
         self._is_settled = False

@@ -92,13 +92,14 @@ class Runner:
         self._adapters.put(number, tensors)
 
     @torch.inference_mode()
-    def park(self, kept: Sequence[Sequence[int]]) -> int:
+    def park(self, kept: Sequence[Sequence[int]], head: object = None) -> int:
         """Frees the device's memory. `kept` has the blocks or slots to keep, for each cache group.
 
-        It returns when every rank is done, with the size of the largest rank's copy, as `wake` does.
+        `head` holds any weights that the caller runs itself. It returns when every rank is done, with the size of the
+        largest rank's copy, as `wake` does.
         """
         self._adapters.modules = {}
-        self._parking.park((self._model, self._adapters), self._caches, kept)
+        self._parking.park((self._model, self._adapters, head), self._caches, kept)
         del self._caches, self._recordings
         self.kernels.release_memory()
         self._parking.release_memory()
