@@ -217,6 +217,22 @@ def test_free_memory_is_filled_without_evicting_or_fetching_the_whole_list(loop,
     assert states(server) == "LLUUUUU"
 
 
+@pytest.mark.parametrize("step", ["prepare", "load"])
+def test_a_model_that_hangs_does_not_keep_the_server_from_getting_ready(loop, server, step):
+    server.loader.faults[step, "org/a"] = HANG
+    start(loop, server, {}, "a", "b", preload=False, seconds=90)
+    assert (states(server), server.status().ready) == (".L", True)
+
+
+def test_an_alias_moves_to_another_entry_once_that_serves_it(loop, server):
+    start(loop, server, {}, {"name": "a", "aliases": ["best"]}, "b")
+    server.loader.seconds["prepare"] = 100
+    start(loop, server, {}, "a", {"name": "b", "source": "org/new", "aliases": ["best"]}, seconds=1)
+    assert loop.run(server.ask("best")) == "org/a"
+    loop.advance(200)
+    assert loop.run(server.ask("best")) == "org/new"
+
+
 def test_a_request_does_not_wait_for_a_load_that_only_fills_memory(loop, server):
     server.loader.faults["load", "org/a"] = HANG
     start(loop, server, {"a": 60, "b": 60}, preload=False, seconds=5)
@@ -279,7 +295,6 @@ def test_an_edit_disturbs_no_other_entry(loop, server, size):
     start(loop, server, {"a": 30, "b": size, "new": size, "gone": 1}, "a", "b", "gone")
     waits = []
     busy = keep_busy(loop, server, "a", 60, waits)
-    server.loader.seconds["generate"] = 0.5
     running = loop.create_task(server.ask("gone"))
     loop.advance(0.1)
     server.host.assign(list_for("a", {"name": "b", "source": "org/new"}, "added", attempt=1))

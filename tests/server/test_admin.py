@@ -110,10 +110,10 @@ def test_a_name_switches_the_model_and_any_other_unloads_nothing(inline, other_t
     assert names(inline) == ["tiny", "chat", "third", "broken", "other", "tuned"]
     assert (inline.complete(model="chat").json()["model"], serving(), names(inline)[0]) == ("chat", "other", "chat")
     assert (inline.complete().json()["model"], inline.complete(model="other").status_code) == ("chat", 200)
-    assert (inline.http.post("/tokenize", json={"model": "tiny", "prompt": "a"}).json()["count"], serving()) == (
-        1,
-        "tiny",
-    )
+    assert inline.http.post("/tokenize", json={"model": "tiny", "prompt": "a"}).json()["count"] == 1
+    assert (inline.complete(model="tiny").status_code, serving()) == (200, "tiny")
+    states = {model["name"]: model["state"] for model in inline.status()["models"]}
+    assert list(states.values()) == ["Loaded", "Loaded", "Unloaded", "Unloaded"]
     for name in ("gpt-4", str(other_tiny), "../other"):
         assert "Valid names: tiny, chat" in inline.complete(model=name).json()["error"]["message"]
     failures = inline.metric("hotseat_switches_total", result="failed")

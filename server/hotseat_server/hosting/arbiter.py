@@ -31,7 +31,8 @@ _MAX_PREPARED_AHEAD = 2
 # Free memory is filled only after a calm, since a model that must be parked again at once only delays a request.
 _CALM_SECONDS = 1.0
 _CALM_AFTER_EVICTION_SECONDS = 10.0
-_CALM_AFTER_DOWNLOAD_BEGAN_SECONDS = 60.0
+# A download or a load that takes longer than this does not keep the other models out.
+_MAX_JOB_WAIT_SECONDS = 60.0
 # Timers may fire this much early.
 _CLOCK_SLACK = 1e-6
 
@@ -236,7 +237,12 @@ class Arbiter:
             return eviction.idle_evictions(residents, claim.residency, self._now)
         if not claim.residency.may_evict:
             return []
+        if not self._has_come(claim.due):
+            residents = [each for each in residents if not self._is_in_use(each)]
         return eviction.all_evictions(residents, self.engines.draining, claim.residency, self._now)
+
+    def _is_in_use(self, residency: "Residency") -> bool:
+        return residency.gate.num_active > 0 or not self._has_come(residency.gate.last_used + _CALM_SECONDS)
 
     def _grant(self, claim: Claim, passed: list[Claim]) -> None:
         self._ledger.reserve(claim.owner, claim.plan)
@@ -263,7 +269,7 @@ class Arbiter:
             if unloads:
                 victim.unload("another model needs its memory")
             elif victim.is_awake:
-                park_or_unload(victim, self.residents, self._ledger, self.settings.host_memory)
+                park_or_unload(victim, self.residents, self.engines, self.settings.host_memory)
 
     def _start_preparing(self) -> None:
         num_prepared = sum(not claim.is_urgent for claim in self._claims)
@@ -275,6 +281,7 @@ class Arbiter:
                 if not turn.done():
                     self._prepare_limit.start(turn, is_urgent, self._now)
                     turn.set_result(None)
+                    self._is_stirred = True
 
     def _delay_refill(self) -> None:
         self._refill_at = self._now + _CALM_AFTER_EVICTION_SECONDS
@@ -288,9 +295,10 @@ class Arbiter:
     def _refill_if_calm(self) -> None:
         if self._is_stirred:
             self._is_stirred, self._refill_at = False, max(self._refill_at or 0.0, self._now + _CALM_SECONDS)
-        if self.refill is None or self._refill_at is None or self._claims or self._loads or self._to_prepare:
+        if self.refill is None or self._refill_at is None or self._claims or self._to_prepare:
             return
-        if self._has_come(max(self._refill_at, self._prepare_limit.last_start + _CALM_AFTER_DOWNLOAD_BEGAN_SECONDS)):
+        last_start = max(self._prepare_limit.last_start, self._load_limit.last_start)
+        if self._has_come(max(self._refill_at, last_start + _MAX_JOB_WAIT_SECONDS)):
             self._refill_at = None
             self.refill()
 

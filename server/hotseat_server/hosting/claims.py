@@ -32,6 +32,8 @@ class Claim:
     since: float = field(default_factory=lambda: asyncio.get_running_loop().time())
     urgent_since: float | None = None
     """Since when a request has been waiting for it."""
+    due: float = math.inf
+    """Its place in the queue, as a time. A claim in the background evicts no model that is in use before then."""
     granted: asyncio.Future[None] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
     passed_by: list["Claim"] = field(default_factory=list)
     """The loads that were behind it in the queue, and began while it had to wait."""
@@ -58,9 +60,7 @@ def in_order(claims: Collection[Claim], now: float, last_background_turn: float)
         if claim.residency.is_urgent != claim.is_urgent:
             claim.urgent_since = None if claim.is_urgent else now
     oldest = next((claim for claim in claims if not claim.is_urgent), None)
-
-    def place(claim: Claim) -> tuple[bool, float]:
-        due = max(claim.since, last_background_turn) + _BACKGROUND_TURN_SECONDS if claim is oldest else math.inf
-        return not claim.residency.is_pinned, due if claim.urgent_since is None else claim.urgent_since
-
-    return sorted(claims, key=place)
+    for claim in claims:
+        turn = max(claim.since, last_background_turn) + _BACKGROUND_TURN_SECONDS if claim is oldest else math.inf
+        claim.due = turn if claim.urgent_since is None else claim.urgent_since
+    return sorted(claims, key=lambda claim: (not claim.residency.is_pinned, claim.due))

@@ -45,7 +45,9 @@ def all_evictions(
         return each is claimant, each.position is not Position.CLOSING, max(each.evictable_at, now), each.num_running
 
     idle = idle_evictions(residents, claimant, now)
-    by_age = sorted((each for each in residents if not each.is_pinned), key=lambda each: each.recency)
+    # Two models that were pinned while parked may each need the other's last bytes.
+    movable = (each for each in residents if not each.is_pinned or each.position is Position.PARKED)
+    by_age = sorted(movable, key=lambda each: each.recency)
     parked = [each for each in by_age if each.position in (Position.PARKING, Position.PARKED)]
     stale = [each for each in parked if not each.is_demanded and now - each.active_at >= _STALE_SECONDS]
     offered = {*parked, *(each.victim for each in idle)}

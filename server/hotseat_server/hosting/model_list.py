@@ -30,6 +30,7 @@ class ModelList(HostPolicy):
         host.slots.pop().supervisor.stop()
         self._assignment = Assignment(wanted=MODEL_LIST)
         self._slots: dict[str, Slot] = {}
+        self._ranks: dict[Slot, dict[str, int]] = {}
         self._by_name: dict[str, Slot] | None = None
         self._is_ready = False
 
@@ -41,11 +42,12 @@ class ModelList(HostPolicy):
         self._slots = {entry.name: old.pop(entry.name, None) or self._add(entry.name) for entry in assignment.models}
         for name, slot in old.items():
             self._host.remove_slot(slot, f"The model {name} has been removed.")
+            del self._ranks[slot]
         for entry in assignment.models:
             if unchanged.get(entry.name) != entry:
                 self._assign_entry(entry)
         self._host.default = next(iter(self._slots.values()))
-        self._forget_names()
+        self._by_name = None
         self._host.arbiter.stir()
 
     def find(self, name: str) -> Slot | None:
@@ -116,7 +118,7 @@ class ModelList(HostPolicy):
 
     def _add(self, name: str) -> Slot:
         slot = self._host.add_slot(name)
-        slot.supervisor.on_revision = self._forget_names
+        slot.residency.on_revision = lambda: self._rank_names(slot)
         return slot
 
     def _assign_entry(self, entry: ModelAssignment) -> None:
@@ -124,34 +126,34 @@ class ModelList(HostPolicy):
         slot.residency.is_pinned, slot.residency.preloads = entry.pinned, entry.preload or entry.pinned
         slot.supervisor.assign(self._assignment.for_entry(entry))
         slot.residency.update()
+        self._rank_names(slot)
 
     def _as_asked(self, model: LoadedModel, name: str | None) -> LoadedModel:
         """The first model answers to the ModelServer's name too."""
         is_servers = name and self._assignment.name and name.partition(":")[0] == self._assignment.name
         return replace(model, peer_names=(*model.peer_names, str(self._assignment.name))) if is_servers else model
 
-    def _forget_names(self) -> None:
-        self._by_name = None
+    def _rank_names(self, slot: Slot) -> None:
+        """An edit may move an alias or an adapter to another entry. The name goes over once that entry serves it."""
+        assignment, good = slot.supervisor.assignment, slot.residency.last_good
+        assert assignment is not None
+        adapters = {adapter.name for adapter in assignment.wanted.adapters}
+        wanted = {*names_of(assignment.wanted.model, assignment), *adapters}
+        served = {*good.names, *good.former_names, *good.soft_tokens} if good and good.model else wanted
+        adapters |= set(good.soft_tokens if good else ())
+        ranks = {name: 2 * (name in served) + (name in wanted) for name in slot.names()} | {str(assignment.name): 4}
+        ranks = {f"{base}:{adapter}": 0 for base in ranks.keys() - adapters for adapter in adapters} | ranks
+        if ranks != self._ranks.get(slot):
+            self._ranks[slot], self._by_name = ranks, None
 
     def _index(self) -> dict[str, Slot]:
-        """An edit may move an alias or an adapter to another entry. The name goes over once that entry serves it."""
-        ranked: dict[str, tuple[int, Slot]] = {}
-        for slot in self._slots.values():
-            assignment, good = slot.supervisor.assignment, slot.supervisor.last_good
-            assert assignment is not None
-            adapters = {adapter.name for adapter in assignment.wanted.adapters}
-            wanted = {*names_of(assignment.wanted.model, assignment), *adapters}
-            served = {*good.names, *good.soft_tokens} if good and good.model else wanted
-            adapters |= set(good.soft_tokens if good else ())
-            names = {str(assignment.name), *slot.names()}
-            if slot is self._host.default and self._assignment.name:
-                names.add(self._assignment.name)
-            names |= {f"{base}:{adapter}" for base in names - adapters for adapter in adapters}
-            for name in names:
-                rank = 4 if name == assignment.name else 2 * (name in served) + (name in wanted)
-                if name not in ranked or rank > ranked[name][0]:
-                    ranked[name] = rank, slot
-        return {name: slot for name, (_, slot) in ranked.items()}
+        claims = [(rank, name, slot) for slot, ranks in self._ranks.items() for name, rank in ranks.items()]
+        index = {name: slot for _, name, slot in sorted(claims, key=lambda claim: claim[0])}
+        if not (own := self._assignment.name):
+            return index
+        first = self._host.default
+        qualified = (name.partition(":")[2] for name in self._ranks[first] if ":" in name)
+        return dict.fromkeys([own, *(f"{own}:{adapter}" for adapter in qualified)], first) | index
 
     def _refill(self) -> None:
         """Brings in one more model that fits in the free memory, the most recently used first."""

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.eviction import Plans
-from hotseat_server.hosting.ledger import MemoryLedger
 from hotseat_server.hosting.states import Position
 
 if TYPE_CHECKING:
@@ -14,13 +14,16 @@ _NO_HOST_MEMORY = "host memory has no room for its copy"
 
 
 def park_or_unload(
-    victim: "Residency", residents: Collection["Residency"], ledger: MemoryLedger, limit: int | None
+    victim: "Residency", residents: Collection["Residency"], engines: EnginePool, limit: int | None
 ) -> None:
     """Unloads parked models to make room for the copy. Call it again when their processes have ended."""
+    ledger = engines.ledger
     parking, others = victim.plan_while_parking(), [each for each in residents if each is not victim]
 
     def has_room(plans: Plans, unloaded: Collection["Residency"]) -> bool:
         copies = sum(each.copy_bytes for each in others if each not in unloaded)
+        # A copy is gone only when its process is.
+        copies += sum(engine.parked_bytes for engine in engines.draining if engine in plans)
         if limit is not None and copies + victim.min_copy_bytes > limit:
             return False
         gone = {victim.engine, *(each.engine for each in unloaded)}

@@ -7,6 +7,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from hotseat_engine.api.errors import ModelError, one_line
@@ -16,7 +17,7 @@ from hotseat_server.hosting.claims import Claim, NoRoom
 from hotseat_server.hosting.gate import NOT_LOADED, Gate
 from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.interfaces import EngineHandle
-from hotseat_server.hosting.loaded_model import LoadedModel, adapter_bytes
+from hotseat_server.hosting.loaded_model import LastGood, LoadedModel, adapter_bytes
 from hotseat_server.hosting.states import Position
 
 # A busy model stays twice as long as it took to come, so that moving takes at most a third of a busy server's time.
@@ -44,6 +45,7 @@ class Residency:
         """The supervisor's work may evict other models even if no request waits."""
         self.model: LoadedModel | None = None
         """The revision that serves, while it has an engine."""
+        self.last_good: LastGood | None = None
         self.position = Position.UNLOADED
         self.plan: Plan | None = None
         """What the model takes while it is loaded, as last known."""
@@ -52,6 +54,8 @@ class Residency:
         self.drains: set[asyncio.Task[None]] = set()
         self.on_demand: Callable[[], None] = lambda: None
         """Called while the slot has no model and should have one."""
+        self.on_revision: Callable[[], None] = lambda: None
+        """Called when `last_good` has changed."""
         self.on_unload: Callable[[], None] = lambda: None
         self.on_room: Callable[[], None] = lambda: None
         """Called when a model that was too large beside the pinned ones no longer is."""
@@ -66,6 +70,11 @@ class Residency:
     @property
     def engine(self) -> EngineHandle | None:
         return self.model.engine if self.model else None
+
+    @property
+    def has_lost_engine(self) -> bool:
+        """Whether the engine has died or was replaced, as against being unloaded to free memory."""
+        return self.model is None and self.last_good is not None and self.last_good.model is not None
 
     @property
     def is_awake(self) -> bool:
@@ -136,6 +145,7 @@ class Residency:
         if is_new:
             self.vacate()
         self.model, self.plan = model, model.engine.prepared.plan.with_adapters(adapter_bytes(model.adapters))
+        self._remember(LastGood.of(model))
         if is_new:
             self.arbiter.residents[self] = None
             if not self.is_refilling:
@@ -166,14 +176,25 @@ class Residency:
 
     def unload(self, why: str) -> None:
         """Ends the engine, and lets go of the tokenizer. The next request loads the same revision again."""
-        if self.model is None:
+        if self.model is None or self._is_stopped:
             return
         self.history.log.info("Unloading %s, since %s", self.model.revision.model.source, why)
         self.vacate()
+        self.let_go()
         self.gate.rest()
         self._engines.events.on_move(self.history.labels, "unload", 0.0)
         self.on_unload()
         self.update()
+
+    def let_go(self) -> None:
+        """Keeps only a summary of a model that has no engine."""
+        if self.last_good and self.last_good.model:
+            self._remember(replace(self.last_good, model=None))
+
+    def empty(self) -> None:
+        """Like `vacate`, and forgets the model."""
+        self.vacate()
+        self._remember(None)
 
     def close(self) -> None:
         """Holds new requests, so that the running ones come to an end."""
@@ -234,6 +255,10 @@ class Residency:
         self._is_stopped = True
         self._cancel_move()
         self.arbiter.forget(self)
+
+    def _remember(self, last_good: LastGood | None) -> None:
+        self.last_good = last_good
+        self.on_revision()
 
     def _plan(self, is_parked: bool, is_estimate: bool = False) -> Plan:
         assert self.model is not None

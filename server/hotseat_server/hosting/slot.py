@@ -11,8 +11,8 @@ from hotseat_server.hosting.residency import Residency
 from hotseat_server.hosting.states import Position, State
 from hotseat_server.hosting.steps import Steps
 from hotseat_server.hosting.supervisor import Supervisor
-from hotseat_spec.assignment import Assignment
-from hotseat_spec.server_status import ModelState, ModelStatus, ServerPhase, ServerStatus
+from hotseat_spec.assignment import Assignment, Revision
+from hotseat_spec.server_status import ModelState, ModelStatus, RevisionStatus, ServerPhase, ServerStatus
 
 
 class Slot:
@@ -55,7 +55,9 @@ class Slot:
         residency, supervisor, gate = self.residency, self.supervisor, self.gate
         described, state = self._describe(), self.state
         serving, plan = described.serving, residency.plan
-        answers = serving if residency.model or supervisor.error else described.wanted
+        answers: Revision | RevisionStatus | None = described.wanted
+        if residency.model or supervisor.error:
+            answers = serving or (supervisor.assignment and supervisor.assignment.fallback)
         fields = {
             "state": state.value,
             "revision": answers.id if answers and state is not ModelState.FAILED else None,

@@ -4,8 +4,6 @@ The supervisor is level-triggered: any change wakes one loop, which compares wha
 """
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import replace
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_server.hosting.capabilities import check_template
@@ -15,6 +13,7 @@ from hotseat_server.hosting.failures import Failures, describe
 from hotseat_server.hosting.gate import NO_MODEL, SHUTTING_DOWN, STILL_LOADING
 from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import LastGood, LoadedModel, check_names
+from hotseat_server.hosting.needs import Needs
 from hotseat_server.hosting.requirements import Requirements
 from hotseat_server.hosting.restarts import RestartBackoff
 from hotseat_server.hosting.states import MOVES, State
@@ -30,13 +29,10 @@ class Supervisor:
     def __init__(self, steps: Steps) -> None:
         self.state = State.STARTING
         self.assignment: Assignment | None = None
-        self.last_good: LastGood | None = None
-        self.on_revision: Callable[[], None] = lambda: None
-        """Called when `last_good` has changed."""
         self._steps, self._residency, self._gate = steps, steps.residency, steps.residency.gate
         self._engines, self._history, self._log = steps.engines, steps.history, steps.history.log
         self._failures = Failures(steps.history, steps.engines.events, steps.residency.is_on_demand)
-        self._restarts = RestartBackoff()
+        self._needs, self._restarts = Needs(steps.residency, self._failures), RestartBackoff()
         self._hung_beside_load = False
         self._requirements: Requirements | None = None
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
@@ -45,6 +41,10 @@ class Supervisor:
         self._uses_engine = self._yields_to_requests = False
         self._residency.on_demand, self._residency.on_unload = self._on_demand, self._on_unload
         self._residency.on_room, self._residency.on_abandon = self._on_room, self._abandon
+
+    @property
+    def last_good(self) -> LastGood | None:
+        return self._residency.last_good
 
     @property
     def failure(self) -> Failure | None:
@@ -58,12 +58,13 @@ class Supervisor:
 
     @property
     def is_busy(self) -> bool:
-        return self.state not in _AT_REST or (self._changed.is_set() and self._has_news())
+        is_new = self.assignment is not None and not self._settled.is_set() and self._needs.has_news(self.assignment)
+        return is_new or self.state not in _AT_REST
 
     @property
     def is_restarting(self) -> bool:
         """Whether requests are held because the serving engine has died."""
-        is_holding = self._gate.accepting and self._has_lost_engine
+        is_holding = self._gate.accepting and self._residency.has_lost_engine
         return is_holding and self.state in (State.CRASHED, State.CANCELLING, State.RESTORING)
 
     @property
@@ -118,10 +119,9 @@ class Supervisor:
     async def run(self) -> None:
         """Runs until `stop`."""
         while self.state is not State.STOPPING:
+            retries = self.assignment is not None and self._needs.retries(self.assignment, self.state)
             try:
-                await asyncio.wait_for(
-                    self._changed.wait(), self._failures.backoff_seconds if self._retries() else None
-                )
+                await asyncio.wait_for(self._changed.wait(), self._failures.backoff_seconds if retries else None)
             except TimeoutError:
                 self._failures.lengthen_backoff()
                 self._accept_again()
@@ -151,63 +151,6 @@ class Supervisor:
     def _last_good_revision(self) -> Revision | None:
         return self.last_good.revision if self.last_good else None
 
-    @property
-    def _has_lost_engine(self) -> bool:
-        """Whether the engine has died or was replaced, as against being unloaded to free memory."""
-        return self._residency.model is None and self.last_good is not None and self.last_good.model is not None
-
-    def _has_passed(self, assignment: Assignment) -> bool:
-        good = self.last_good
-        is_wanted = good is not None and same_revision(good.revision, assignment.wanted)
-        return is_wanted and all(good and check in good.passed_checks for check in checks_of(assignment))
-
-    def _has_news(self) -> bool:
-        """Whether the assignment asks for work that has been neither done nor given up."""
-        assignment = self.assignment
-        if assignment is None or self._has_passed(assignment) or self.error:
-            return False
-        return self._residency.preloads or self._residency.model is not None
-
-    def _needs_model(self, assignment: Assignment) -> bool:
-        """Whether anything is to be loaded or kept, as against waiting for a request."""
-        residency = self._residency
-        if residency.model or self._has_lost_engine or not (residency.is_on_demand or self._gate.accepting):
-            return True
-        if residency.is_demanded or residency.is_refilling or residency.is_awaited:
-            return True
-        if not residency.preloads or self._has_passed(assignment):
-            return False
-        is_same = self.last_good is not None and same_revision(self.last_good.revision, assignment.wanted)
-        has_failed_check = is_same and self._failures.of(assignment) is not None
-        return self.last_good is None or (self._failures.allows_try(assignment) and not has_failed_check)
-
-    def _earlier_revisions(self, assignment: Assignment) -> list[Revision]:
-        """What may serve in place of the wanted revision, or as the wanted revision with no checks, the best first."""
-        good, fatal = self.last_good, self._failures.fatal_load
-        fallback = (fatal and fatal.fallback) or assignment.fallback
-        if good is None:
-            # The wanted revision has just failed, or is tried next by a switch.
-            return [fallback] if fallback and fallback.id != assignment.wanted.id else []
-        if fallback is None or fallback.id != good.revision.id:
-            return [good.revision, *filter(None, [fallback])]
-        # An unloaded model comes back on the commit that it had, even if the fallback names none.
-        return [good.revision if good.model is None and same_revision(good.revision, fallback) else fallback]
-
-    def _has_stand_in(self, assignment: Assignment) -> bool:
-        """In a rollback, the revision that served here last may be the very one that was given up."""
-        return not assignment.wants_last_good and bool(self._earlier_revisions(assignment))
-
-    def _retries(self) -> bool:
-        """Whether there is something to try once the backoff has passed."""
-        failure, assignment = self.failure, self.assignment
-        if failure is None or assignment is None:
-            return False
-        if self.state is State.FAILED and self._residency.is_on_demand:
-            return self._failures.allows_try(assignment) or bool(self._earlier_revisions(assignment))
-        if self.state is State.RESTING:
-            return failure.transient and self._needs_model(assignment)
-        return failure.transient or self._residency.model is None
-
     def _accept_again(self) -> None:
         """A slot that loads on demand holds requests from the start, and again once a failure may have passed."""
         if self._residency.is_on_demand and self.state in (State.STARTING, State.FAILED, State.IDLE):
@@ -223,7 +166,6 @@ class Supervisor:
             self._wake()
 
     def _on_unload(self) -> None:
-        self._forget_model()
         self._keep_files()
         if self._uses_engine:
             self._cancel_work()
@@ -231,7 +173,7 @@ class Supervisor:
         elif self.state is State.SERVING:
             self._move(State.RESTING)
         else:
-            self._yields_to_requests = self.assignment is not None and self._has_stand_in(self.assignment)
+            self._yields_to_requests = self.assignment is not None and self._needs.has_stand_in(self.assignment)
 
     def _on_room(self) -> None:
         if self.failure and self.failure.reason == "OutOfMemory":
@@ -243,17 +185,12 @@ class Supervisor:
         if self._work is not None:
             self._work.cancel()
 
-    def _forget_model(self) -> None:
-        if self.last_good and self.last_good.model:
-            self.last_good = replace(self.last_good, model=None)
-            self.on_revision()
-
     def _keep_files(self) -> None:
         """The weight cache may evict the files of an unloaded model, which are then downloaded again."""
-        good, assignment, fatal = self.last_good, self.assignment, self._failures.fatal_load
-        is_kept = assignment is not None and (bool(good and good.model) or not self._residency.is_on_demand)
-        fallback = (fatal and fatal.fallback) or (assignment and assignment.fallback)
-        self._engines.keep_files(self, [self._last_good_revision, fallback] if is_kept else ())
+        good, assignment = self.last_good, self.assignment
+        is_kept = assignment and ((good and good.model) or not self._residency.is_on_demand)
+        kept = [self._last_good_revision, self._needs.fallback(assignment)] if assignment and is_kept else []
+        self._engines.keep_files(self, kept)
 
     def _move(self, to: State) -> None:
         """STOPPING is final, so work that is still being undone then changes nothing."""
@@ -275,22 +212,18 @@ class Supervisor:
         if self.assignment is None or self.assignment.failure:
             self._move(State.IDLE)
             self._unload(self._refusal() or NO_MODEL)
-        elif self._is_left_as_it_is(self.assignment):
-            self._requirements = None
         else:
-            self._requirements = Requirements(self.assignment)
-            self._work = asyncio.create_task(self._reconcile(self._requirements))
-            await asyncio.wait([self._work])
-            if not self._work.cancelled():
-                self._work.result()
+            self._failures.fail_if_killed_before(self.assignment)
+            # A slot that loads on demand leaves FAILED only by a new attempt or at the end of its backoff.
+            has_given_up = self.state is State.FAILED and self._residency.is_on_demand
+            if not has_given_up and (self.state is not State.RESTING or self._needs.needs_model(self.assignment)):
+                self._requirements = Requirements(self.assignment)
+                self._work = asyncio.create_task(self._reconcile(self._requirements))
+                await asyncio.wait([self._work])
+                if not self._work.cancelled():
+                    self._work.result()
         if not self._changed.is_set():
             self._settled.set()
-
-    def _is_left_as_it_is(self, assignment: Assignment) -> bool:
-        self._failures.fail_if_killed_before(assignment)
-        if self.state is State.FAILED and self._residency.is_on_demand:
-            return True  # Only a new attempt or the end of the backoff has it tried again.
-        return self.state is State.RESTING and not self._needs_model(assignment)
 
     def _cancel_work(self) -> None:
         if self._work is not None and State.CANCELLING in MOVES[self.state]:
@@ -309,7 +242,7 @@ class Supervisor:
             residency.is_refilling = False
         if self.state is State.FAILED and residency.is_on_demand:
             self._give_up()
-        elif residency.model or (self._has_lost_engine and self._gate.accepting):
+        elif residency.model or (self._residency.has_lost_engine and self._gate.accepting):
             self._move(State.SERVING if residency.model else State.CRASHED)
         elif self._gate.accepting:
             self._move(State.RESTING)
@@ -337,56 +270,50 @@ class Supervisor:
     def _unload(self, refusal: str) -> None:
         if good := self.last_good:
             self._log.info("Unloading %s", describe(good.revision))
-        self.last_good = None
         self._failures.clear()
-        self._residency.vacate()
+        self._residency.empty()
         self._gate.refuse(refusal)
         self._engines.keep_files(self, ())
-        self.on_revision()
 
     async def _reconcile(self, requirements: Requirements) -> None:
         """`requirements.assignment` is read anew after each wait, since an edit may have amended it."""
         assignment, residency = requirements.assignment, self._residency
         try:
             self._keep_files()
-            residency.insists = not residency.is_on_demand or (residency.preloads and not self._has_passed(assignment))
-            if self._restores_first(assignment):
+            residency.insists = not residency.is_on_demand or (
+                residency.preloads and not self._needs.has_passed(assignment)
+            )
+            if self._needs.restores_first(assignment):
                 await self._restore(assignment)
                 if requirements.assignment is not self.assignment:
                     return  # Another revision was assigned meanwhile, which has woken the loop again.
             if self.state is State.CRASHED:
                 return  # The restored engine has died at once, which has woken the loop again.
             assignment = requirements.assignment
-            if self.last_good is not None and same_revision(self.last_good.revision, assignment.wanted):
+            if self._needs.has_served(assignment):
                 if residency.model is not None:
                     await self._keep_serving(residency.model, assignment)
             elif self._failures.allows_try(assignment):
-                try:
-                    await self._switch(requirements)
-                except NoRoom:
-                    raise
-                except Exception as error:
-                    self._failures.record(requirements.assignment, error, self._steps.took_memory)
-                    self._uses_engine = self._yields_to_requests = False
-                    residency.insists = not residency.is_on_demand or (residency.preloads and self.last_good is None)
-                    if self._needs_model(requirements.assignment) or not self._earlier_revisions(assignment):
-                        await self._restore(requirements.assignment)
+                await self._switch_or_go_back(requirements)
         except NoRoom:
-            self._forget_model()
+            self._residency.let_go()
             self._gate.rest()
         finally:
             self._finish_work()
 
-    def _restores_first(self, assignment: Assignment) -> bool:
-        """Whether an earlier revision is loaded before the wanted one is looked at."""
-        if self._has_lost_engine or (self.last_good and same_revision(self.last_good.revision, assignment.wanted)):
-            return True
-        has_failed, residency = self._failures.of(assignment) is not None, self._residency
-        if not self._gate.accepting or not self._failures.allows_try(assignment):
-            return has_failed or self.last_good is not None
-        # A request does not wait for a revision that has failed, or that may be on trial here, if another can answer.
-        is_unproven = has_failed or residency.preloads or residency.is_awaited
-        return is_unproven and self._gate.num_held > 0 and self._has_stand_in(assignment)
+    async def _switch_or_go_back(self, requirements: Requirements) -> None:
+        try:
+            await self._switch(requirements)
+        except NoRoom:
+            raise
+        except Exception as error:
+            assignment, residency = requirements.assignment, self._residency
+            self._failures.record(assignment, error, self._steps.took_memory)
+            self._uses_engine = self._yields_to_requests = False
+            residency.insists = not residency.is_on_demand or (residency.preloads and self.last_good is None)
+            may_rest = self.state is not State.REPLACING and self._needs.earlier_revisions(assignment)
+            if self._needs.needs_model(assignment) or not may_rest:
+                await self._restore(assignment)
 
     async def _keep_serving(self, model: LoadedModel, assignment: Assignment) -> None:
         """The wanted revision serves. Runs any checks that were added since it loaded. A failure is only reported."""
@@ -407,7 +334,7 @@ class Supervisor:
         if not (residency.is_on_demand or self._gate.accepting):
             self._gate.refuse(STILL_LOADING)
         residency.insists |= has_old
-        self._yields_to_requests = not self._gate.num_held and self._has_stand_in(assignment)
+        self._yields_to_requests = not self._gate.num_held and self._needs.has_stand_in(assignment)
         self._log.info("%s %s", "Switching to" if has_old else "Starting", wanted)
         requirements.succeed(self.last_good)
         new = await self._load_wanted(requirements)
@@ -469,9 +396,9 @@ class Supervisor:
         if self._residency.model is not None:
             return
         self._move(State.ROLLING_BACK if self.state is State.REPLACING else State.RESTORING)
-        now, is_move = asyncio.get_running_loop().time, self._gate.accepting and not self._has_lost_engine
+        now, is_move = asyncio.get_running_loop().time, self._gate.accepting and not self._residency.has_lost_engine
         started = now()
-        for revision in self._earlier_revisions(assignment):
+        for revision in self._needs.earlier_revisions(assignment):
             try:
                 earlier = self.last_good if revision is self._last_good_revision else None
                 self._serve(await self._steps.reload(revision, earlier, assignment), assignment)
@@ -492,7 +419,7 @@ class Supervisor:
             return
         if self._residency.is_on_demand:
             # Held requests may yet get the wanted revision, so they are refused only when the work is over.
-            self._forget_model()
+            self._residency.let_go()
         else:
             failure = self._failures.of(assignment)
             self._gate.refuse(f"No model is loaded. {failure.message if failure else ''}".strip())
@@ -502,7 +429,6 @@ class Supervisor:
         if model.engine is not self._residency.engine:
             self._restarts.engine_started()
         model = model.named_for(assignment, predecessor=self.last_good)
-        self.last_good = LastGood.of(model)
         if model.revision.id == assignment.wanted.id:
             self._failures.clear()
         model.labels.model_name = assignment.name or model.names[0]
@@ -510,7 +436,6 @@ class Supervisor:
         self._history.remember_vector_space(model.engine.prepared.vector_space)
         self._move(State.SERVING)
         self._residency.serve(model)
-        self.on_revision()
         model.engine.on_death = self._check_engine
         self._check_engine()
         return model
