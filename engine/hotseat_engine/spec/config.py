@@ -72,8 +72,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def vector_size(self) -> int:
-        """How many numbers an embedding model gives for a text."""
+        """How many numbers an embedding model gives for a text, or a reranker for a pair."""
         assert self.pooling is not None
+        if self.pooling.reranks:
+            return 1
         return self.pooling.dimensions or (self.pooling.dense[-1].outputs if self.pooling.dense else self.hidden_size)
 
     @property
