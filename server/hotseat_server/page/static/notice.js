@@ -55,7 +55,9 @@ export class Notice {
     const { phase, wanted, serving, error } = status;
     if (phase === "Stopping") return { state: "Stopping", tone: "bad", title: "The server is shutting down" };
     const isChosenAway = chosen?.status && chosen.status.state !== "Loaded" && serving && serving.id === wanted?.id;
-    if (isChosenAway || (isList && chosen)) return describeEntry(chosen.status, error);
+    if (isList && chosen) return describeEntry(chosen.status, error);
+    // With no list, the header is about the server, which is ready wherever the chosen model is.
+    if (isChosenAway) return { ...describeEntry(chosen.status, error), state: "Ready", stateTone: "good" };
     if (error) {
       [this.#coming, this.#outcome, this.#seat] = [null, null, serving ?? this.#seat];
       return describeFailure(status);
