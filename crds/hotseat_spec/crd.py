@@ -60,7 +60,7 @@ _CHECK_RULES = (
     ),
     (
         "has(self.prompt) || !(has(self.near) || has(self.far))",
-        "near and far are for an embedding model, and need a prompt in place of the messages",
+        "near and far are for an embedding model or a reranker, and need a prompt, not messages",
     ),
     ("!has(self.messages) || has(self.expect) || has(self.expectCall)", "messages need expect or expectCall"),
 )

@@ -134,6 +134,8 @@ class EntryStatus(Record):
     """The number of pods where the model is parked."""
     home: str | None = None
     """The pod that loads the model with no request, and that tries a new revision first."""
+    progress: str | None = None
+    """The progress of that pod's download, in steps of 10%."""
     pinned: bool = False
     """The entry's `pinned`, for a return to the list after a change to spec.model has failed."""
     wanted: RevisionStatus | None = None

@@ -74,7 +74,7 @@ class ListWorld(World):
 
     def work_on(self, pod, name):
         self.read(pod)
-        self.tell(pod, name, progress=Progress(step="Downloading", done_bytes=0, total_bytes=1))
+        self.tell(pod, name, progress=Progress(step="Downloading", done_bytes=2**30, total_bytes=2**31))
 
     def refuse(self, pod, name, reason="BadWeights", transient=False):
         self.read(pod)

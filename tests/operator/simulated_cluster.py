@@ -11,16 +11,15 @@ from hotseat_spec.assignment import Assignment
 from hotseat_spec.status import ModelServerStatus
 from tests.operator.simulated_pod import Hub, SimulatedPod
 from tests.operator.world import OWNER, START, chart
-from tests.support.fake_engine import GIB
 
 TICK_SECONDS = 2
 
 
 class Cluster:
-    def __init__(self, loop, random, spec, gpus, memory=100 * GIB):
+    def __init__(self, loop, random, spec, gpus, gpu_memory=None):
         self.loop, self.random, self.gpus, self.hub = loop, random, gpus, Hub()
         self.status, self.now, self.generation, self.config = ModelServerStatus(), START, 0, chart()
-        self.children, self.pods, self.memory = {}, [], memory
+        self.children, self.pods, self.gpu_memory = {}, [], gpu_memory
         self.events = {}
         """The Events that came from the servers, by key."""
         self._names = itertools.count()
@@ -106,7 +105,7 @@ class Cluster:
                 pod.deliver(pod.annotation)
         elif pod.image != "broken" and (config_map := self.children.get(("ConfigMap", f"chat-{pod.template}"))):
             first = pod.annotation or Assignment.model_validate_json(config_map["data"]["assignment.json"])
-            pod.start(self.loop, self.random, self.hub, self.memory, first)
+            pod.start(self.loop, self.random, self.hub, self.gpu_memory, first)
 
     def _run_deployment(self):
         deployment = self.children.get(("Deployment", "chat"))

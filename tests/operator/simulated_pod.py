@@ -31,10 +31,16 @@ class Hub:
 class RandomLoader(FakeLoader):
     """Each step takes a random time, and then ends as the source's first word says."""
 
-    def __init__(self, random, hub, kill_container, memory):
-        super().__init__(memory)
-        self.last_prepared = None
+    def __init__(self, random, hub, kill_container, gpu_memory):
+        super().__init__()
+        self.last_prepared, self.gpu_memory = None, gpu_memory
         self._random, self._hub, self._kill_container = random, hub, kill_container
+
+    async def prepare(self, revision, fetch, on_progress):
+        if self.gpu_memory:
+            # Two models fit, beside what parked ones keep.
+            self.sizes[revision.model.source] = self.gpu_memory // 3 + 1
+        return await super().prepare(revision, fetch, on_progress)
 
     async def perform(self, step, revision):
         await asyncio.sleep(self._random.uniform(0, _MAX_SECONDS[step]))
@@ -71,8 +77,8 @@ class SimulatedPod:
     server: FakeServer | None = None
     state_folder: dict = field(default_factory=dict)
 
-    def start(self, loop, random, hub, memory, assignment):
-        self.server = FakeServer(loop, RandomLoader(random, hub, self.kill, memory), self.state_folder)
+    def start(self, loop, random, hub, gpu_memory, assignment):
+        self.server = FakeServer(loop, RandomLoader(random, hub, self.kill, gpu_memory), self.state_folder)
         self.started, self.delivered = True, None
         self.deliver(assignment)
 

@@ -121,6 +121,12 @@ def test_a_transient_fault_stalls_until_it_clears():
     assert world.settle().phase == "Ready"
 
 
+def test_a_transient_fault_that_only_a_request_would_retry_stalls_nothing():
+    world = ListWorld.serving("ab", "xy")
+    world.refuse("b", "x", "HubUnreachable", transient=True)
+    assert world.step().status.phase == "Ready"
+
+
 def two_switches():
     world = ListWorld.serving("a", "xy")
     world.edit(models=[entry("x", "org/x2"), entry("y", "org/y2")])
@@ -135,6 +141,7 @@ def failures(world):
 
 def test_a_timeout_counts_against_the_model_at_work_and_not_the_one_that_waits():
     world = two_switches()
+    assert (world.model("x").progress, world.model("y").progress) == (None, "Downloaded 50% of 2.0 GiB")
     world.step(now=LATER)
     world.step()
     assert failures(world) == {"y": "Timeout"}

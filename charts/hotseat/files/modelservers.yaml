@@ -253,7 +253,8 @@ spec:
                           type: integer
                         kvCacheMemoryBytes:
                           description: The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what
-                            the weights leave on a GPU.
+                            the weights leave on a GPU. With spec.models it means about the weights' size, or more if
+                            the context needs it.
                           anyOf:
                           - type: integer
                           - type: string
@@ -261,7 +262,8 @@ spec:
                           x-kubernetes-int-or-string: true
                         gpuMemoryUtilization:
                           description: 'The fraction of the GPU''s memory to use for weights, activations and KV cache
-                            together. Default: 0.9.'
+                            together. With spec.models, a value that is set is this model''s share, and its KV cache fills
+                            it. Default: 0.9.'
                           exclusiveMinimum: true
                           maximum: 1
                           type: number
@@ -417,7 +419,7 @@ spec:
                         - rule: has(self.messages) || !(has(self.tools) || has(self.expectCall))
                           message: tools and expectCall need messages in place of the prompt
                         - rule: has(self.prompt) || !(has(self.near) || has(self.far))
-                          message: near and far are for an embedding model, and need a prompt in place of the messages
+                          message: near and far are for an embedding model or a reranker, and need a prompt, not messages
                         - rule: '!has(self.messages) || has(self.expect) || has(self.expectCall)'
                           message: messages need expect or expectCall
                       maxItems: 64
@@ -513,7 +515,8 @@ spec:
                     type: integer
                   kvCacheMemoryBytes:
                     description: The size of the KV cache, such as 4Gi. Unset means up to 2Gi on a CPU, and what the weights
-                      leave on a GPU.
+                      leave on a GPU. With spec.models it means about the weights' size, or more if the context needs
+                      it.
                     anyOf:
                     - type: integer
                     - type: string
@@ -521,7 +524,8 @@ spec:
                     x-kubernetes-int-or-string: true
                   gpuMemoryUtilization:
                     description: 'The fraction of the GPU''s memory to use for weights, activations and KV cache together.
-                      Default: 0.9.'
+                      With spec.models, a value that is set is this model''s share, and its KV cache fills it. Default:
+                      0.9.'
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
@@ -688,7 +692,7 @@ spec:
                       - rule: has(self.messages) || !(has(self.tools) || has(self.expectCall))
                         message: tools and expectCall need messages in place of the prompt
                       - rule: has(self.prompt) || !(has(self.near) || has(self.far))
-                        message: near and far are for an embedding model, and need a prompt in place of the messages
+                        message: near and far are for an embedding model or a reranker, and need a prompt, not messages
                       - rule: '!has(self.messages) || has(self.expect) || has(self.expectCall)'
                         message: messages need expect or expectCall
                     type: array
@@ -1261,6 +1265,9 @@ spec:
                       type: integer
                     home:
                       description: The pod that loads the model with no request, and that tries a new revision first.
+                      type: string
+                    progress:
+                      description: The progress of that pod's download, in steps of 10%.
                       type: string
                     pinned:
                       description: The entry's `pinned`, for a return to the list after a change to spec.model has failed.

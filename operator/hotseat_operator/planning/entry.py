@@ -97,8 +97,14 @@ class EntryRollout:
     def error_of(self, pod: Pod) -> Failure | None:
         """What the pod reports against the target in this attempt."""
         model, target = pod.models.get(self.name), self.target
-        error = model.error if model else None
-        return error if error and target and (error.revision, error.attempt) == (target.id, self.attempt) else None
+        if not (model and model.error and target):
+            return None
+        error = model.error
+        # Elsewhere only a request would try again, so a fault that has long gone could be reported for ever.
+        retries = self.pinned or pod.name == self.home or model.state in (ModelState.LOADED, ModelState.PARKED)
+        if error.transient and error.reason != "Killed" and not retries:
+            return None
+        return error if (error.revision, error.attempt) == (target.id, self.attempt) else None
 
     def passed(self, pod: Pod) -> bool:
         return self.serves(pod) and self.has_read(pod) and not self.error_of(pod)

@@ -10,7 +10,6 @@ from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
 from hotseat_operator.workloads.names import STATUS_PORT, timestamp
 from hotseat_spec.assignment import MODEL_LIST
-from hotseat_spec.server_status import Progress
 from hotseat_spec.status import Condition, ModelServerStatus, Phase, PodStatus, SwitchStatus
 
 
@@ -183,18 +182,9 @@ def _pod_status(pod: Pod, switch: SwitchStatus | None) -> PodStatus:
         ready=pod.ready,
         revision=pod.serving,
         model=_source_of(pod),
-        progress=_download_text(pod.download),
+        progress=progress.download_text(pod.download),
         switch=switch,
     )
-
-
-def _download_text(download: Progress | None) -> str | None:
-    """Moves in steps of 10%, since each change is a write to the API server."""
-    if download is None or download.total_bytes <= 0:
-        return None
-    total = download.total_bytes
-    size = f"{total / 2**30:.1f} GiB" if total >= 2**30 else f"{total / 2**20:.0f} MiB"
-    return f"Downloaded {download.done_bytes * 10 // total * 10}% of {size}"
 
 
 def _conditions(

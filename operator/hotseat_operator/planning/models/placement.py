@@ -31,9 +31,8 @@ def add(status: ModelServerStatus, before: ModelServerStatus, observed: Observed
         for name, model in pod.models.items():
             pods[name][model.state].append(pod.name)
     models = tuple(_placed(model, pods[model.name]) for model in status.models)
-    fields = {"models": models, "placement": _placement(models)}
-    fields["placed_at"] = before.placed_at if models == before.models else timestamp(observed.now)
-    return status.model_copy(update=fields)
+    placed_at = before.placed_at if models == before.models else timestamp(observed.now)
+    return status.model_copy(update={"models": models, "placement": _placement(models), "placed_at": placed_at})
 
 
 def summary(models: tuple[EntryStatus, ...]) -> str:

@@ -8,6 +8,7 @@ from hotseat_operator.planning.observed import Observed
 from hotseat_operator.planning.pods import Pod
 from hotseat_operator.planning.reasons import Explanation
 from hotseat_operator.planning.rollout import Rollout
+from hotseat_spec.server_status import Progress
 from hotseat_spec.status import EntryStatus, ModelServerStatus, Phase
 
 _MAX_NAMES = 5
@@ -50,6 +51,15 @@ def events(before: ModelServerStatus, after: ModelServerStatus) -> tuple[PostEve
     return tuple(found)
 
 
+def download_text(download: Progress | None) -> str | None:
+    """Moves in steps of 10%, since each change is a write to the API server."""
+    if download is None or download.total_bytes <= 0:
+        return None
+    total = download.total_bytes
+    size = f"{total / 2**30:.1f} GiB" if total >= 2**30 else f"{total / 2**20:.0f} MiB"
+    return f"Downloaded {download.done_bytes * 10 // total * 10}% of {size}"
+
+
 def _in_phase(models: Sequence[EntryStatus], phase: Phase) -> list[EntryStatus]:
     return [model for model in models if model.phase == phase]
 
@@ -82,6 +92,7 @@ def _status(entry: EntryRollout, pods: list[Pod], rollout: Rollout) -> EntryStat
         "message": trouble and trouble.message,
         "revision": entry.last_good and entry.last_good.id,
         "home": entry.home,
+        "progress": download_text(_download_at_home(entry, pods)),
         "pinned": entry.pinned,
         "last_good": entry.last_good,
         "previous": entry.previous,
@@ -93,6 +104,11 @@ def _status(entry: EntryRollout, pods: list[Pod], rollout: Rollout) -> EntryStat
         "switches": entry.switches,
     }
     return status.model_copy(update={name: value for name, value in optional.items() if value})
+
+
+def _download_at_home(entry: EntryRollout, pods: list[Pod]) -> Progress | None:
+    model = next((pod.models.get(entry.name) for pod in pods if pod.name == entry.home), None)
+    return model.progress if model and model.progress and model.progress.step == "Downloading" else None
 
 
 def _phase(entry: EntryRollout, pods: list[Pod], rollout: Rollout) -> Phase:

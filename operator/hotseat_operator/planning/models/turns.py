@@ -45,8 +45,8 @@ def assign_lists(rollout: Rollout, observed: Observed) -> tuple[dict[str, Assign
     for pod in pods:
         # A list cannot be empty. A pod that would have nothing to serve has nothing to lose either.
         models = lists[pod.name] or rollout.initial_models(releases[pod.template])[:1]
-        assignment = rollout.list_assignment(observed.owner.name, releases[pod.template], models)
-        due[pod.name] = AssignPod(assignment, reasons.get(pod.name, ModelTurn.LIST_CHANGED))
+        whole = rollout.list_assignment(observed.owner.name, releases[pod.template], models)
+        due[pod.name] = AssignPod(whole, reasons.get(pod.name, ModelTurn.LIST_CHANGED))
     return due, waits
 
 
