@@ -73,6 +73,8 @@ def changes(server, folder):
         yield server.complete(model="x").is_success
         assert server.http.delete("/v1/lora/unload?lora_name=x").is_success
         yield server.complete(model="chat").is_success
+        # The listed model would stay loaded beside the next one.
+        assert server.http.delete("/v1/model/unload").is_success
         yield load("a")
 
 

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from hotseat_server.hosting import follow
+from hotseat_server.hosting.catalog import read_catalog
+from hotseat_spec.manifest import SpecError
 from tests.support.fake_engine import assignment_for
 from tests.support.server import manifest
 
@@ -60,3 +62,31 @@ def test_a_stalled_file_system_does_not_stall_the_event_loop(followed, monkeypat
         patch.setattr(Path, call, stall)
         asyncio.run(main())
     assert set(waits) == {True}
+
+
+@pytest.fixture
+def listed(tmp_path):
+    entries = "[{name: a, source: org/a, engine: {maxNumSeqs: 2}}, {name: b, source: org/b, pinned: true}]"
+    top = "apiVersion: hotseat.dev/v1alpha1\nkind: ModelServer\nmetadata: {name: chat}\n"
+    (path := tmp_path / "list.yaml").write_text(f"{top}spec: {{models: {entries}}}\n")
+    return path
+
+
+def test_a_flag_overrides_its_field_in_every_entry(listed):
+    flags = {"engine": {"maxNumSeqs": 4}, "model": {"maxModelLen": 32}, "sharing": {"idleTimeout": 5}}
+    assignment = follow.read_manifest(listed, flags, has_keys=False)
+    entries = [(each.wanted.engine.max_num_seqs, each.wanted.model.max_model_len) for each in assignment.models]
+    assert (entries, assignment.sharing.idle_timeout) == ([(4, 32)] * 2, 5)
+
+
+@pytest.mark.parametrize("flags", [{"model": {"aliases": ["x"]}}, {"adapters": {"x": {"name": "x", "source": "o/x"}}}])
+def test_a_flag_that_is_about_one_model_is_refused_for_a_list(listed, flags):
+    with pytest.raises(SpecError, match=r"a flag cannot set (aliases|adapters) for all of spec\.models"):
+        follow.read_manifest(listed, flags, has_keys=False)
+
+
+def test_a_catalog_takes_the_entries_of_a_list_unless_one_is_pinned(listed):
+    with pytest.raises(SpecError, match="cannot keep b pinned"):
+        read_catalog([str(listed)], {}, has_keys=False)
+    listed.write_text(listed.read_text().replace(", pinned: true", ""))
+    assert read_catalog([str(listed)], {}, has_keys=False)["b"].wanted.model.source == "org/b"
