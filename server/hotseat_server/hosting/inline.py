@@ -166,7 +166,9 @@ class InlineLoading(HostPolicy):
 def _revision_in(slot: Slot) -> str | None:
     """The id of the revision that the slot's gate gives a request, unless the slot is being switched."""
     good, assignment = slot.supervisor.last_good, slot.supervisor.assignment
-    return good.revision.id if good else assignment and assignment.wanted.id
+    if good is not None:
+        return good.revision.id
+    return assignment.wanted.id if assignment else None
 
 
 def _by_request(assignment: Assignment) -> Assignment:
