@@ -5,7 +5,7 @@ The models named steady-* are never edited, and must notice nothing. HOTSEAT_SIM
 
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from random import Random
 
 import pytest
@@ -113,25 +113,29 @@ class Run:
 
     def decide(self):
         plan = self.cluster.decide()
-        status, pods = plan.status, self.cluster.replicas
+        status, pods, reports = plan.status, self.cluster.replicas, self.reports()
         for model in status.models:
             if model.name in STEADY and model.last_good:
                 assert not model.failure
                 assert self.commits.setdefault(model.name, model.last_good) == model.last_good
             assert not model.last_good or kind_of(model.last_good) not in NEVER_PASS
-            self.check_turns(model, plan)
+            self.check_turns(model, reports[model.name], plan)
             if status.phase == "Ready" and pods:
                 assert model.last_good.id == model.wanted.id
-                assert any(each.serving and each.serving.id == model.wanted.id for each in self.reports(model).values())
+                assert any(each.serving and each.serving.id == model.wanted.id for each in reports[model.name].values())
         return plan
 
-    def reports(self, model):
-        statuses = {pod.name: pod.server.status() for pod in self.cluster.replicas if pod.server}
-        return {pod: each for pod, status in statuses.items() for each in status.models if each.name == model.name}
+    def reports(self):
+        """What the servers say, by model and pod."""
+        found = defaultdict(dict)
+        for pod in self.cluster.replicas:
+            for model in pod.server.status().models if pod.server else ():
+                found[model.name][pod.name] = model
+        return found
 
-    def check_turns(self, model, plan):
+    def check_turns(self, model, reports, plan):
         """An unproven revision goes to the model's home alone, and pods that have the model switch within budget."""
-        reports, switching, sent = self.reports(model), set(), set()
+        switching, sent = set(), set()
         for pod in self.cluster.replicas:
             before = revision_in(pod.annotation, model.name)
             after = revision_in(plan.assign[pod.name].assignment, model.name) if pod.name in plan.assign else before
@@ -154,8 +158,9 @@ class Run:
             running = len(pods) == cluster.spec["replicas"] and all(pod.ready and not pod.terminating for pod in pods)
             read = running and all(pod.annotation == pod.delivered for pod in pods)
             idle = read and not any(model.is_busy for pod in pods for model in pod.server.status().models)
+            will_retry = any(model.reason == "HubUnreachable" and not model.failure for model in cluster.status.models)
             is_replacing = cluster.status.next_template and not cluster.status.failure
-            quiet = quiet + 1 if still and idle and not is_replacing else 0
+            quiet = quiet + 1 if still and idle and not (will_retry or is_replacing) else 0
             if quiet == 4:
                 return
         pytest.fail(f"It did not settle: {cluster.status.condition('Ready')}")
@@ -174,10 +179,11 @@ class Run:
         for model in status.models:
             assert (model.phase == "Stalled") if model.failure else (model.last_good.id == model.wanted.id)
             if model.last_good and kind_of(model.last_good) == "good":
-                assert self.reports(model)[model.home].state in ("Loaded", "Parked")
+                assert self.reports()[model.name][model.home].state in ("Loaded", "Parked")
                 for pod in cluster.pods:
                     assert cluster.loop.run(pod.server.ask(model.name)) == model.source
-                assert {each.serving.commit for each in self.reports(model).values()} == {model.last_good.commit}
+                commits = {each.serving.commit for each in self.reports()[model.name].values()}
+                assert commits == {model.last_good.commit}
 
         models = [each for each in cluster.spec["models"] if each["name"] in STEADY]
         self.edit(models=models + [entry(name, f"good/{next(self.numbers)}") for name in EDITED[:2]], image=None)
