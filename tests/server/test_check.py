@@ -20,7 +20,7 @@ from hotseat_server.cli.arguments import make_parser
 from hotseat_server.cli.check import run
 from hotseat_spec.settings import EngineSettings, ModelSettings
 from tests.support.adapters import write_lora, write_soft_prompt
-from tests.support.embedders import write_tiny_embedder
+from tests.support.embedders import write_tiny_embedder, write_tiny_reranker
 from tests.support.hub import FaultyHub
 from tests.support.models import change_config, write_tiny
 from tests.support.quantized import FORMATS, SHAPE, write_quantized
@@ -332,3 +332,9 @@ def test_reordered_gptq_is_noticed_though_its_config_does_not_say(check, bucket,
     assert preview.plan(machine) == served(folder, machine)
     code, output = check(source, engine={"tensorParallelSize": 2})
     assert (code, "desc_act" in output) == (1, True)
+
+
+def test_a_reranker_takes_its_trials_and_checks(check, tmp_path):
+    rollout = {"checks": [{"prompt": "a", "near": "b", "far": "c"}]}
+    code, output = check(write_tiny_reranker(tmp_path / "model"), rollout=rollout)
+    assert (code, "is supported: reranker, bert" in output) == (0, True), output

@@ -36,7 +36,8 @@ class _NoWeights:
     async def generate(
         self, prompts: Sequence[tuple[list[int], SamplingParams]], client: str = ""
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        zeros = numpy.zeros(self.prepared.config.hidden_size, "<f4").tobytes()
+        config = self.prepared.config
+        zeros = numpy.zeros(config.vector_size if config.pooling else 0, "<f4").tobytes()
         for index in range(len(prompts)):
             yield index, Delta(index, sample=None, text="", finish_reason="stop", cached_tokens=0, embedding=zeros)
 
