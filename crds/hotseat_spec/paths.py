@@ -1,5 +1,7 @@
 """What servers and routers must agree on about a request's path, headers and body."""
 
+import hashlib
+
 # A prompt of a million token ids fits.
 MAX_BODY_BYTES = 8 << 20
 BODY_SECONDS = 60
@@ -16,6 +18,11 @@ KEYLESS_PATHS = (
     *("/health", "/ready", "/metrics"),
     *("/", "/version", "/.well-known/serviceinfo", "/docs", "/redoc", "/openapi.json"),
 )
+
+
+def replica_tag(hostname: str) -> str:
+    """The id of a stored response or item has this after its last underscore, so that any router can find its pod."""
+    return hashlib.sha256(hostname.encode()).hexdigest()[:8]
 
 
 def kobold_paths(*paths: str) -> tuple[str, ...]:

@@ -245,6 +245,14 @@ class ServerSettings(Settings):
     """All but none return a chat answer's leading <think> block as reasoning_content."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template. A template is a program, which can take any time and memory."""
+    allow_special_tokens: bool = False
+    """Read a control token's text in a user's or a tool's message, such as <|im_end|>, as that token. Whoever writes
+    such a message can then forge others."""
+    max_tokens_is_ceiling: bool = False
+    """Lower a request's max_tokens to what its prompt leaves of the context, and do not refuse the request. The
+    Messages API always does."""
+    response_store_size: Bytes = 256 << 20
+    """The memory for responses that later requests may continue, such as 1Gi. The oldest are forgotten first."""
     return_tokens_as_token_ids: bool = False
     """Name tokens in logprobs as token_id:N, unless a request says otherwise."""
     max_waiting_requests: int = Field(2048, ge=0)
@@ -284,6 +292,8 @@ class ServerSettings(Settings):
     """The most characters of a prompt that are logged."""
     disable_log_stats: bool = False
     """Do not log a throughput line every 10 seconds under load."""
+    otlp_traces_endpoint: str | None = Field(None, pattern="^https?://[^/ ]")
+    """Send a span for each request to this OTLP/HTTP URL, such as http://collector:4318/v1/traces."""
     timeout_keep_alive: Seconds = 75
     """How long an idle connection is kept. Make it longer than a proxy's idle timeout, which is often 60 s."""
     max_connection_age: Seconds = 120

@@ -30,7 +30,8 @@ class Gpu(FakeLoader):
         source = revision.model.source
         self.calls[step] += 1
         if step not in BYTES_PER_SECOND:
-            return await asyncio.sleep(self._rng.expovariate(1 / ANSWER_SECONDS) if step == "generate" else 0.5)
+            await asyncio.sleep(self._rng.expovariate(1 / ANSWER_SECONDS) if step == "generate" else 0.5)
+            return
         is_cached = step == "prepare" and source in self._downloaded
         self._moving[step, source] += 1
         try:

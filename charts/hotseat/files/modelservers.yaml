@@ -846,6 +846,22 @@ spec:
                     description: 'Let a request bring its own chat template. A template is a program, which can take any
                       time and memory. Default: false.'
                     type: boolean
+                  allowSpecialTokens:
+                    description: 'Read a control token''s text in a user''s or a tool''s message, such as <|im_end|>,
+                      as that token. Whoever writes such a message can then forge others. Default: false.'
+                    type: boolean
+                  maxTokensIsCeiling:
+                    description: 'Lower a request''s max_tokens to what its prompt leaves of the context, and do not refuse
+                      the request. The Messages API always does. Default: false.'
+                    type: boolean
+                  responseStoreSize:
+                    description: 'The memory for responses that later requests may continue, such as 1Gi. The oldest are
+                      forgotten first. Default: 268435456.'
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    pattern: ^([0-9]+(?:\.[0-9]+)?)(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    x-kubernetes-int-or-string: true
                   returnTokensAsTokenIds:
                     description: 'Name tokens in logprobs as token_id:N, unless a request says otherwise. Default: false.'
                     type: boolean
@@ -935,6 +951,10 @@ spec:
                   disableLogStats:
                     description: 'Do not log a throughput line every 10 seconds under load. Default: false.'
                     type: boolean
+                  otlpTracesEndpoint:
+                    description: Send a span for each request to this OTLP/HTTP URL, such as http://collector:4318/v1/traces.
+                    pattern: ^https?://[^/ ]
+                    type: string
                   timeoutKeepAlive:
                     description: 'How long an idle connection is kept. Make it longer than a proxy''s idle timeout, which
                       is often 60 s. Default: 75.'

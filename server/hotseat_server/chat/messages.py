@@ -36,6 +36,8 @@ class ChatMessage:
     tool_calls: Sequence[PastToolCall] = ()
     tool_call_id: str = ""
     """The call that a tool message answers."""
+    reasoning: str = ""
+    """What the assistant thought before this message."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Other fields that a template may read, such as `name`."""
 
@@ -47,7 +49,11 @@ class Conversation:
     tool_choice: Literal["none", "auto", "required"] = "auto"
     required_tool: str | None = None
     """With a `tool_choice` of "required", the one tool that the answer must call."""
+    allowed_tools: Sequence[str] | None = None
+    """The names of the only tools that the answer may call. The prompt still shows all, and so keeps its prefix."""
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    """Such as none, low or high. none turns reasoning off, where the template can."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     documents: list[dict[str, Any]] | None = None

@@ -27,13 +27,13 @@ class ReasoningDelta(Struct):
 
 
 class ToolCallDelta(Struct):
-    """A part of the choice's call number `index`. Today's parsers give each call as one part."""
+    """A part of the choice's call number `index`. Each part has the id and the name, and calls do not interleave."""
 
     index: int
     id: str
     name: str
     arguments: str
-    """JSON text."""
+    """The next piece of a JSON object, which is whole at the call's end unless the answer is cut short."""
 
 
 class Finish(Struct):

@@ -40,6 +40,8 @@ class RunningGeneration:
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.completion_tokens = 0
         """The count so far, over all choices."""
+        self.reasoning_tokens = 0
+        """The part of completion_tokens that has been parsed as reasoning so far."""
         self._request, self._timer, self._client = request, timer, client
         self._cached_tokens: dict[int, int] = {}
 

@@ -49,6 +49,8 @@ class GenerationRequest:
     """For a conversation that forces a tool call, this must be its `forced_call_guide`."""
 
     max_tokens: int | None = None
+    max_tokens_is_ceiling: bool = False
+    """Lowers `max_tokens` to what the prompt leaves of the context, where the request would otherwise be refused."""
     default_max_tokens: int | None = None
     """Applies if neither the server nor the model has a default. With None, the answer may fill the context."""
     clamp_max_tokens: bool = False

@@ -34,6 +34,8 @@ class EventStream:
     frame_error: Callable[[ApiError], bytes]
     """For an error that comes after the response's status has been sent."""
     terminator: bytes = b""
+    ping: bytes = b""
+    """The event to send during a long silence, for clients that would give up. The first also sends the status 200."""
 
 
 def sse_frame(body: Json, event: bytes = b"") -> bytes:
