@@ -127,12 +127,13 @@ class Retries:
 
 async def _answers_others(request: BatchRequest, send: Send) -> bool:
     """Whether the same route and model can answer a minimal request."""
-    smallest = {
+    by_route: dict[str, dict[str, object]] = {
         CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
         COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
         **{path: {"query": "Hi", "documents": ["Hi"]} for path in RERANK_PATHS},
         **{path: {"queries": "Hi", "documents": "Hi"} for path in SCORE_PATHS},
-    }.get(request.url, {"input": "Hi"})
+    }
+    smallest = by_route.get(request.url, {"input": "Hi"})
     probe = json.dumps({"model": json.loads(request.body).get("model"), **smallest}).encode()
     return (await send(request.url, probe)).status == 200
 

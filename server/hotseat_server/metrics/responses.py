@@ -41,7 +41,7 @@ class ResponseCounts:
     def add_revision(self, revision: str, model_name: str, adapters: Collection[str]) -> None:
         """Makes it the model's latest revision, and forgets the oldest if there are too many."""
         revisions = self._revisions.pop(model_name, {})
-        revisions[revision] = revisions.pop(revision, None) or _RevisionCounts(model_name, adapters)
+        revisions[revision] = revisions.pop(revision, _RevisionCounts(model_name, adapters))
         self._revisions[model_name] = dict(list(revisions.items())[-MAX_REMEMBERED:])
 
     def keep_only(self, model_names: Collection[str]) -> None:
