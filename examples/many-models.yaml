@@ -9,7 +9,7 @@ spec:
     - name: chat  # The first entry also answers requests that name no model.
       source: HuggingFaceTB/SmolLM2-135M-Instruct
       checks:
-        - messages: [{role: user, content: What is the capital of France?}]
+        - messages: [{role: user, content: "What is the capital of France?"}]
           expect: Paris
     - name: large
       source: HuggingFaceTB/SmolLM2-360M-Instruct
