@@ -1,6 +1,8 @@
 """Inline loading: requests choose among a catalog, and the admin routes choose the owner's model."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -148,6 +150,14 @@ def test_the_owners_model_joins_the_catalog_and_unloading_empties_the_host(loop,
     assert [loop.run(serving.ask(name)) for name in (None, A, OTHER)] == [OTHER, A, OTHER]
     assert loop.run(serving.manager.choose(None)) is None
     assert (serving.status().phase, holders(serving), OTHER in serving.host.listings()) == ("Idle", ([], []), False)
+
+
+def test_an_unloaded_model_leaves_no_tokenizer_behind(loop, serving):
+    serving.status()
+    tokenizer = weakref.ref(serving.host.peek(A).tokenizer)
+    loop.run(serving.manager.choose(None))
+    gc.collect()
+    assert tokenizer() is None
 
 
 def test_clients_of_different_models_take_turns_without_starving_thrashing_or_overrunning(loop, inline):

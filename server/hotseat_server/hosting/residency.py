@@ -46,6 +46,8 @@ class Residency:
         self.model: LoadedModel | None = None
         """The revision that serves, while it has an engine."""
         self.last_good: LastGood | None = None
+        self.num_changes = 0
+        """How often `last_good` has changed."""
         self.position = Position.UNLOADED
         self.plan: Plan | None = None
         """What the model takes while it is loaded, as last known."""
@@ -258,6 +260,7 @@ class Residency:
 
     def _remember(self, last_good: LastGood | None) -> None:
         self.last_good = last_good
+        self.num_changes += 1
         self.on_revision()
 
     def _plan(self, is_parked: bool, is_estimate: bool = False) -> Plan:

@@ -6,7 +6,7 @@ from hotseat_server.hosting.arbiter import Arbiter
 from hotseat_server.hosting.checks import Checker
 from hotseat_server.hosting.history import SlotHistory
 from hotseat_server.hosting.ledger import device_bytes
-from hotseat_server.hosting.loaded_model import LastGood, names_of
+from hotseat_server.hosting.loaded_model import names_of
 from hotseat_server.hosting.residency import Residency
 from hotseat_server.hosting.states import Position, State
 from hotseat_server.hosting.steps import Steps
@@ -23,8 +23,9 @@ class Slot:
         self.residency = Residency(arbiter, history, is_on_demand)
         self.gate, self.steps = self.residency.gate, Steps(self.residency, checker)
         self.supervisor = Supervisor(self.steps)
-        # The part of the model's status that follows from its revisions, and the two objects that it was made from.
-        self._described: tuple[Assignment, LastGood | None, ModelStatus] | None = None
+        # The model's latest status, and the assignment and the count of changes that it was made for. Keeping the
+        # last good revision itself would keep its tokenizer in memory.
+        self._described: tuple[Assignment, int, ModelStatus] | None = None
 
     @property
     def state(self) -> ModelState:
@@ -120,7 +121,8 @@ class Slot:
     def _describe(self) -> ModelStatus:
         assignment, good = self.supervisor.assignment, self.supervisor.last_good
         assert assignment is not None
-        if self._described is None or self._described[0] is not assignment or self._described[1] is not good:
+        changes = self.residency.num_changes
+        if self._described is None or self._described[0] is not assignment or self._described[1] != changes:
             wanted = assignment.wanted
             names = [*names_of(wanted.model, assignment), *(adapter.name for adapter in wanted.adapters)]
             name = assignment.name or (good.names if good else names)[0]
@@ -137,5 +139,5 @@ class Slot:
                 vector_space=good and good.vector_space,
                 capabilities=good.capabilities if good else assignment.capabilities,
             )
-            self._described = assignment, good, status
+            self._described = assignment, changes, status
         return self._described[2]
