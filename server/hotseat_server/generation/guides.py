@@ -36,6 +36,11 @@ def with_layout(schema: Schema, whitespace: str = "", lenient: bool = False) -> 
     return {"x-guidance": layout | {"coerce_one_of": True, "lenient": lenient}} | schema
 
 
+def schema_guide(schema: Schema, param: str, *, strict: bool, whitespace: str = "") -> Guide:
+    """Unless it is `strict`, what a grammar cannot hold is passed over. An empty schema stands for any object."""
+    return Guide("json_schema", json.dumps(with_layout(schema or {"type": "object"}, whitespace, not strict)), param)
+
+
 def forced_call_guide(conversation: Conversation) -> Guide | None:
     """Forces calls as bare JSON objects, one to a line. Each schema has its own rule, so that its references hold."""
     if not (tools := conversation.forced_tools()):

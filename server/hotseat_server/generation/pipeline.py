@@ -9,6 +9,7 @@ from hotseat_server.chat.messages import Conversation
 from hotseat_server.generation.admission import AdmissionQueue, WorkerThreads
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.grammar_compiler import GrammarCompiler
+from hotseat_server.generation.guides import forced_call_guide
 from hotseat_server.generation.limits import check_sequences
 from hotseat_server.generation.prompts import build_prompts, choose_adapters
 from hotseat_server.generation.request import GenerationRequest
@@ -47,7 +48,9 @@ class Pipeline:
         with place, self.metrics.preparing(self.host.find(request.model)):
             # Models take turns as clients do, so one model's new grammars do not hold up another's.
             turn = f"{record.client} {record.facts.get('entry', '')}"
-            grammar = await self._grammars.compile(request.guide, turn) if request.guide else None
+            first = request.inputs[0]
+            guide = (forced_call_guide(first) if isinstance(first, Conversation) else None) or request.guide
+            grammar = await self._grammars.compile(guide, turn) if guide else None
 
         async def run_once(binding: Binding) -> AsyncGenerator[T, None]:
             async with (

@@ -46,7 +46,7 @@ class GenerationRequest:
     ban_bad_words: bool = False
     """Bans the bad_words_ids of the model's config, or else all tokens with square brackets."""
     guide: Guide | None = None
-    """For a conversation that forces a tool call, this must be its `forced_call_guide`."""
+    """What the answer must match. The pipeline adds what a conversation's tools and the model's reasoning need."""
 
     max_tokens: int | None = None
     max_tokens_is_ceiling: bool = False

@@ -32,6 +32,16 @@ class NamedTool(Fields):
     function: Name
 
 
+class ToolSubset(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class CalledFunction(Name):
     arguments: Any = {}
 
@@ -55,6 +65,9 @@ class Message(Fields, extra="allow"):
     content: str = ""
     tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""
+    reasoning: Any = ""
+    reasoning_content: Any = ""
+    """What the assistant thought, under either name. Anything but text is ignored."""
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
@@ -69,6 +82,7 @@ class Message(Fields, extra="allow"):
         return "\n".join(map(str, texts))
 
     def neutral(self) -> ChatMessage:
+        thoughts = (self.reasoning_content, self.reasoning)
         return ChatMessage(
             role="system" if self.role == "developer" else self.role,
             content=self.content,
@@ -77,6 +91,7 @@ class Message(Fields, extra="allow"):
                 for call in self.tool_calls
             ],
             tool_call_id=self.tool_call_id,
+            reasoning=next((each for each in thoughts if each and isinstance(each, str)), ""),
             extra=self.model_extra or {},
         )
 
@@ -84,8 +99,10 @@ class Message(Fields, extra="allow"):
 class ChatFields(Body):
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = Field(None, max_length=32)
+    """Such as none, low or high. It goes to the chat template."""
     add_generation_prompt: bool | None = None
     """True, unless continue_final_message is."""
     continue_final_message: bool = False
@@ -99,12 +116,16 @@ class ChatFields(Body):
         return not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
 
     def conversation(self) -> Conversation:
-        choice = self.tool_choice
+        choice, allowed = self.tool_choice, None
+        if isinstance(choice, AllowedTools):
+            choice, allowed = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
         return Conversation(
             messages=[message.neutral() for message in self.messages],
             tools=[ToolDefinition(**dict(tool.function)) for tool in self.tools],
             tool_choice="required" if isinstance(choice, NamedTool) else choice,
             required_tool=choice.function.name if isinstance(choice, NamedTool) else None,
+            allowed_tools=allowed,
+            reasoning_effort=self.reasoning_effort or None,
             parallel_tool_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),
             add_generation_prompt=self.starts_a_message,
             continue_final_message=self.continue_final_message,

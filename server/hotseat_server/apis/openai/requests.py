@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, WrapVali
 from hotseat_engine.api.params import MAX_LOGPROBS
 from hotseat_server.apis.common.generation_body import GenerationBody
 from hotseat_server.apis.openai.messages import ChatFields
-from hotseat_server.generation.guides import forced_call_guide
 from hotseat_server.generation.request import FIT_CONTEXT, MAX_SEQUENCES, GenerationRequest
 from hotseat_server.http.body import Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
@@ -108,7 +107,7 @@ class ChatRequest(OpenAIRequest, ChatFields):
             inputs=[conversation],
             add_special_tokens=self.add_special_tokens,
             # A forced call leaves no answer for a guide to shape, so those fields are not even checked.
-            guide=forced_call_guide(conversation) or self.guide(),
+            guide=None if conversation.forced_tools() else self.guide(),
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
         )
