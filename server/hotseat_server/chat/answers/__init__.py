@@ -1,0 +1,1 @@
+"""Reads a model's answer as it streams: its reasoning, its text and its tool calls."""
