@@ -20,7 +20,7 @@ slow: $(INSTALLED)
 	$(VENV)/bin/pytest -m slow --timeout=1500 $(ARGS)
 
 # Test with other people's clients, a fuzzer and a soak.
-clients: $(INSTALLED) $(CLIENTS)/installed
+clients: $(INSTALLED) $(CLIENTS)/installed $(CLIENTS)/node/installed
 	$(VENV)/bin/pytest tests/clients --numprocesses=2 --dist=loadgroup $(ARGS)
 
 # Have llmcompressor and ModelOpt quantize SmolLM2, and compare with what they read back. QUANTIZERS_LAYERS=30 takes all.
@@ -63,10 +63,17 @@ $(VENV)/bench-installed: $(INSTALLED)
 	$(VENV)/bin/pip install --constraint constraints.txt gguf matplotlib
 	touch $@
 
-# Apart, so that what these tools require cannot change the versions that we test and ship.
+# Apart, so that what these tools require cannot change the versions that we test and ship. Few of their modules are
+# imported, so none is compiled ahead.
 $(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt
 	test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
-	$(CLIENTS)/bin/pip install --constraint constraints.txt --requirement $<
+	$(CLIENTS)/bin/pip install --no-compile --constraint constraints.txt --requirement $<
+	touch $@
+
+# The clients that come from npm, which take Node.js 18 or later.
+$(CLIENTS)/node/installed: tests/clients/package.json tests/clients/package-lock.json
+	mkdir -p $(@D) && cp $^ $(@D)
+	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier
 	touch $@
 
 # These need other versions than constraints.txt has. Few of their modules are imported, so none is compiled ahead.
