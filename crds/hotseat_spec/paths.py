@@ -11,6 +11,15 @@ ROUTER_HEADER = "x-hotseat-router"
 """A router sends this when it polls a server's status port."""
 CLIENT_HEADER = "x-hotseat-client"
 """The address of the client whose request a router passes on."""
+ERROR_HEADER = "x-hotseat-error"
+"""The code of the error that a server answers with. Not every API's body has a place for it."""
+PINGS_HEADER = "x-hotseat-pings"
+"""A router pings this request's client. So the server sends no ping before its first event, and a refusal still has
+its status and can be tried on another server."""
+
+# This is well within the idle timeouts of proxies, and long enough for most errors to come with their own status.
+PING_SECONDS = 10
+PING_EVENT = b'event: ping\ndata: {"type":"ping"}\n\n'
 
 PAGE_PREFIX = "/page/"
 """The web page's files, and the facts that it polls, are under this path. They need no key."""
@@ -34,3 +43,13 @@ KOBOLD_KEYLESS_PATHS = (
     *(f"/api/extra/{path}" for path in ("version", "true_max_context_length", "preloadstory")),
 )
 """KoboldAI Lite calls these before it knows that it needs a key."""
+
+KOBOLD_GENERATE_PATHS = (*kobold_paths("generate"), "/api/extra/generate/stream")
+RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score")
+OPERATIONS = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
+    **dict.fromkeys(("/v1/completions", *KOBOLD_GENERATE_PATHS), "text_completion"),
+    "/v1/embeddings": "embeddings",
+    **dict.fromkeys(RERANK_PATHS, "rerank"),
+}
+"""The routes that run a model, each with its gen_ai.operation.name in a trace."""

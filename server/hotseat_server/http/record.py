@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.pacer import Pacer
-from hotseat_spec.paths import PAGE_PREFIX
+from hotseat_spec.paths import ERROR_HEADER, PAGE_PREFIX
 from hotseat_spec.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class RequestRecord:
     """These go into the request's log line."""
     error_status: int | None = None
     """The status of the error that ended it, even if a stream had sent 200 by then."""
+    error_code: str | None = None
     pacer: Pacer | None = None
 
     @property
@@ -63,7 +64,7 @@ class RequestRecord:
             await self.pacer.wait(self.client)
 
     def note_error(self, error: ApiError) -> None:
-        self.error_status = error.status
+        self.error_status, self.error_code = error.status, error.code
         # The message may quote the prompt, so the log does not get it.
         self.facts["error"] = error.code or error.param or error.status
 
@@ -80,7 +81,7 @@ class RequestRecord:
 
 
 class LogRequests:
-    """Middleware that returns each request's id, and logs its line when it is over."""
+    """Middleware that returns each request's id and error code, and logs its line when it is over."""
 
     def __init__(
         self, app: ASGIApp, settings: Callable[[], ServerSettings], polled_paths: Collection[str] = ()
@@ -96,7 +97,10 @@ class LogRequests:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", record.id.encode())]}
+                headers = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+                if record.error_code:
+                    headers.append((ERROR_HEADER.encode(), record.error_code.encode()))
+                message = {**message, "headers": headers}
             await send(message)
 
         try:
