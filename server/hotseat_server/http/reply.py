@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from hotseat_server.http.errors import ApiError, as_api_error
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.timeouts import AwakeTimeout
+from hotseat_spec.paths import PING_SECONDS, PINGS_HEADER
 
 Json = dict[str, Any]
 
@@ -50,11 +52,54 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
+class _Events:
+    """The sending end of one stream, which the answer and the pings share."""
+
+    def __init__(self, stream: EventStream, send: Send, *, may_ping_first: bool) -> None:
+        self.stream = stream
+        self.has_started = False
+        self._send = send
+        self._now = asyncio.get_running_loop().time
+        # This is infinite while the answer is sending, and after its end.
+        self._ping_at = self._now() + PING_SECONDS if may_ping_first else math.inf
+        self._between_pings = asyncio.Event()
+        self._between_pings.set()
+
+    def stop_pings(self) -> None:
+        self._ping_at = math.inf
+
+    async def send(self, data: bytes, *, is_last: bool = False) -> None:
+        self.stop_pings()
+        if not self._between_pings.is_set():
+            await self._between_pings.wait()
+        await self._write(data, is_last)
+        if not is_last:
+            self._ping_at = self._now() + PING_SECONDS
+
+    async def ping_in_silences(self) -> None:
+        """An event only moves the time that this task looks at when it wakes, so a token costs no timer."""
+        while True:
+            if (left := self._ping_at - self._now()) > 0:
+                await asyncio.sleep(min(left, PING_SECONDS))
+                continue
+            self._ping_at = self._now() + PING_SECONDS
+            self._between_pings.clear()
+            await self._write(self.stream.ping, False)
+            self._between_pings.set()
+
+    async def _write(self, data: bytes, is_last: bool) -> None:
+        if not self.has_started:
+            self.has_started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
 class Reply(Response):
     """Sends the one body that `bodies` yields, or each body as an event of `stream`.
 
-    Nothing is sent before the first body. An error until then goes to the application's handler, which gives it its
-    proper status and shape. A later error is the stream's last event.
+    Nothing is sent before the first body or the first ping. An error until then goes to the application's handler,
+    which gives it its proper status and shape. A later error is the stream's last event. `bodies` never learns of a
+    ping, so a request that has had only pings can still be run again.
     """
 
     def __init__(
@@ -72,38 +117,49 @@ class Reply(Response):
             # The disconnect message also comes once the answer is complete, when there is nothing left to interrupt.
             answering.cancel()
 
+        # A router that pings the client itself needs an error's status, to try another replica.
+        may_ping_first = PINGS_HEADER not in RequestRecord.of(scope).headers
+        events = _Events(self._stream, send, may_ping_first=may_ping_first) if self._stream else None
         async with aclosing(self._bodies), asyncio.TaskGroup() as tasks:
-            answering = tasks.create_task(self._answer(scope, receive, send))
+            answering = tasks.create_task(self._answer(events, scope, receive, send))
             watching = tasks.create_task(wait_for_disconnect())
             answering.add_done_callback(lambda _: watching.cancel())
+            if events and events.stream.ping:
+                pinging = tasks.create_task(events.ping_in_silences())
+                answering.add_done_callback(lambda _: pinging.cancel())
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, events: _Events | None, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             first = await anext(self._bodies)
         except Exception as error:
+            if events and events.has_started:
+                return await _end_with(error, events, scope)
+            if events:
+                events.stop_pings()
             response = await scope["app"].exception_handlers[ApiError](Request(scope), as_api_error(error))
             await response(scope, receive, send)
-            return
-        if self._stream is None:
-            await json_response(first)(scope, receive, send)
-        else:
-            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-            await self._send_events(self._stream, first, RequestRecord.of(scope), send)
-
-    async def _send_events(self, stream: EventStream, first: Json, record: RequestRecord, send: Send) -> None:
-        end = b""
+            return None
+        if events is None:
+            return await json_response(first)(scope, receive, send)
         try:
-            body: Json | None = first
-            while body is not None:
-                try:
-                    async with AwakeTimeout(self._send_timeout):
-                        await send({"type": "http.response.body", "body": stream.frame(body), "more_body": True})
-                except TimeoutError:
-                    await self._bodies.aclose()
-                    raise ApiError(408, f"The client read nothing for {self._send_timeout:g} s.") from None
-                body = await anext(self._bodies, None)
+            await self._send_events(events, first)
         except Exception as error:
-            problem = as_api_error(error)
-            record.note_error(problem)
-            end = stream.frame_error(problem)
-        await send({"type": "http.response.body", "body": end + stream.terminator})
+            return await _end_with(error, events, scope)
+        return await events.send(events.stream.terminator, is_last=True)
+
+    async def _send_events(self, events: _Events, first: Json) -> None:
+        body: Json | None = first
+        while body is not None:
+            try:
+                async with AwakeTimeout(self._send_timeout):
+                    await events.send(events.stream.frame(body))
+            except TimeoutError:
+                await self._bodies.aclose()
+                raise ApiError(408, f"The client read nothing for {self._send_timeout:g} s.") from None
+            body = await anext(self._bodies, None)
+
+
+async def _end_with(error: Exception, events: _Events, scope: Scope) -> None:
+    problem = as_api_error(error)
+    RequestRecord.of(scope).note_error(problem)
+    await events.send(events.stream.frame_error(problem) + events.stream.terminator, is_last=True)
