@@ -310,7 +310,7 @@ class TestWithASmallModel:
             *"Bbc"
         ]
         tab.send("d" * 500)
-        expect(tab.problem).to_contain_text("context holds 400 tokens")
+        expect(tab.problem).to_contain_text("context length is 400 tokens")
         tab.excuse("400")
 
         tab.mode("Story").check()

@@ -48,7 +48,7 @@ def test_a_template_that_takes_some_conversation_is_fine(tried, template):
         ("{% for m in messages %}{{ m.role }}{{ m.contnet }}{% endfor %}", "leaves the user's words out"),
         ("{{ raise_exception('Never') }}", "can render no conversation: line 1: Never"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "maximum recursion depth"),
-        ("{{ 'a' * 256 }}" + TEMPLATE, "context holds 256 tokens"),
+        ("{{ 'a' * 256 }}" + TEMPLATE, "context length is 256 tokens"),
     ],
 )
 def test_a_fault_names_its_cause_and_where_the_template_came_from(tried, template, fault):

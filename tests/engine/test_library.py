@@ -75,7 +75,7 @@ def test_an_interrupted_step_leaves_no_empty_block_in_the_prefix_cache(llm, tiny
         (["fine", ""], "The prompt is empty"),
         ([[259]], "Token id 259 in prompt is not among"),
         ([[-1]], "Token id -1 in prompt is not among"),
-        ([[1] * 237], "context holds 256 tokens, but the prompt has 237 and max_tokens is 20"),
+        ([[1] * 237], "context length is 256 tokens, but the prompt has 237 and max_tokens is 20"),
         ("text", "takes a list of prompts"),
     ],
 )

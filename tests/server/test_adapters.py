@@ -69,7 +69,7 @@ def test_a_soft_prompt_takes_its_room_in_the_context(tuned):
         return tuned.complete(model="soft", ignore_eos=True, **fields).json()["usage"]["total_tokens"]
 
     assert total(prompt="a" * 230, max_tokens=None) == total(prompt="a" * 999, truncate_prompt_tokens=-1) == 236
-    assert "context holds 236 tokens" in tuned.complete(model="soft", prompt="a" * 233).text
+    assert "context length is 236 tokens" in tuned.complete(model="soft", prompt="a" * 233).text
 
 
 def test_kobold_clients_choose_a_soft_prompt_each_for_themselves(tuned):

@@ -197,8 +197,8 @@ def test_what_the_server_would_refuse_fails(check, tiny):
         ({"model": {"maxModelLen": 8}}, f"The chat template from {tiny} makes no prompt that the model can run"),
         ({"model": {"chatTemplate": "none"}, "rollout": {"checks": [CHAT]}}, "this model has no chat"),
         ({"model": {"chatTemplate": REFUSES_HI}, "rollout": {"checks": [CHAT]}}, "refused the messages: Not that"),
-        ({"rollout": {"checks": [CHAT | {"maxTokens": 250}]}}, "context holds 256 tokens"),
-        ({"rollout": {"checks": [{"prompt": "a" * 250, "expect": "."}]}}, "context holds 256 tokens"),
+        ({"rollout": {"checks": [CHAT | {"maxTokens": 250}]}}, "context length is 256 tokens"),
+        ({"rollout": {"checks": [{"prompt": "a" * 250, "expect": "."}]}}, "context length is 256 tokens"),
     ):
         code, output = check(tiny, **fields)
         assert (code, words in output) == (1, True), output

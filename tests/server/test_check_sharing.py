@@ -45,7 +45,7 @@ def test_each_entry_is_reported_under_its_name_whatever_is_wrong_with_the_others
     found = sections(output)
     assert (code, list(found)) == (1, list(entries))
     assert [text.split()[0] for text in found.values()] == ["error", "error", "unchecked", "model", "model"]
-    assert ("sql fits the model" in found["good"], "context holds 256 tokens" in found["long"]) == (True, True)
+    assert ("sql fits the model" in found["good"], "context length is 256 tokens" in found["long"]) == (True, True)
     assert "For cuda, engine.device is cuda, but" in output
     assert "does not count broken, long and hidden" in output
 

@@ -130,7 +130,7 @@ def test_a_check_with_messages_goes_through_the_chat_route_and_its_parsers(pod, 
     for fields, words in (
         ({"expect": "Hm"}, "answered 'Hi' with 'Looking.' and a call of weather"),
         ({"expectCall": {"name": "weather"}, "maxTokens": 2}, "cut off at maxTokens, 2"),
-        ({"expect": ".", "maxTokens": 9999}, "cannot be run on this model. This model's context holds"),
+        ({"expect": ".", "maxTokens": 9999}, "cannot be run on this model. This model's maximum context length is"),
     ):
         # The model serves by now, so its status is at rest before the new check has failed.
         error(**fields)

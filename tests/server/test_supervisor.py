@@ -95,7 +95,7 @@ def test_a_bad_model_leaves_the_old_one_answering_and_says_why(rig, other_tiny, 
             (truncated, {}, "BadWeights", "is truncated"),
             (poisoned, {"strategy": "Replace"}, "BadWeights", "output is not a number"),
             (other_tiny, {"checks": NEVER}, "CheckFailed", "does not match '^no model says this$'"),
-            (other_tiny, {"checks": [NEVER[0] | {"maxTokens": 999}]}, "CheckFailed", "context holds 256 tokens"),
+            (other_tiny, {"checks": [NEVER[0] | {"maxTokens": 999}]}, "CheckFailed", "context length is 256 tokens"),
         ):
             status = rig.switch(source, rollout=rollout)
             assert (status["serving"]["id"], status["phase"], status["ready"]) == (rig.fingerprint, "Serving", True)
