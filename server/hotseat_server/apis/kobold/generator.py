@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+import msgspec
 from fastapi import Request
 
 from hotseat_engine.process.client import EngineGone
@@ -81,11 +82,13 @@ class KoboldGenerator:
             error = None if job.task.cancelled() else job.task.exception()
         if error is not None:
             raise error
-        if stream:
-            yield {"token": "", "finish_reason": results[0].finish.reason}
-        else:
+        if body.logprobs or not stream:
             written = await asyncio.to_thread(lambda: [result.write(generation, body.logprobs) for result in results])
-            yield {"results": written}
+        if body.logprobs and body.genkey:
+            # A stream's events have no logprobs, so Lite asks for them as soon as it has ended.
+            encoded = await asyncio.to_thread(msgspec.json.encode, written[0]["logprobs"])
+            self.jobs.keep_logprobs(http, body.genkey, job, encoded)
+        yield {"token": "", "finish_reason": results[0].finish.reason} if stream else {"results": written}
 
     def _record(
         self, generation: RunningGeneration, finish: Finish, prefill_seconds: float, decode_seconds: float

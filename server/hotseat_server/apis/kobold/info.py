@@ -10,8 +10,8 @@ from hotseat_server.http.reply import Json
 from hotseat_spec.settings import ServerSettings
 
 API_VERSION = "1.2.5"
-# Clients choose what to send by this version. From 1.88 on, Lite would expect the server to expand placeholders.
-_KOBOLDCPP_VERSION = "1.87"
+# Clients choose what to send by this version. From 1.88 on, Lite leaves the chat template to the server.
+_KOBOLDCPP_VERSION = "1.88"
 # This stands in for a context that is not known before the model's first load. Input that does not fit is cut.
 _ASSUMED_CONTEXT = 4096
 

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from hotseat_server.apis.common.generation_body import GenerationBody
 from hotseat_server.apis.common.sampling_fields import Listed
+from hotseat_server.generation.placeholders import InstructStory
 from hotseat_server.generation.request import GenerationRequest, StoryInput
 from hotseat_server.http.body import Items, aliased
 
@@ -21,6 +22,8 @@ class GenerateRequest(GenerationBody):
     max_length: int | None = Field(None, ge=1)
     genkey: str = Field("", max_length=256)
     logprobs: bool = False
+    replace_instruct_placeholders: bool = True
+    """Put the markers of the model's chat template in place of {{[INPUT]}}, {{[OUTPUT]}} and {{[SYSTEM]}}."""
 
     sampler_order: Items[int | str] = Field([6, 0, 1, 3, 4, 2, 5], max_length=64)
     repetition_range: int | None = aliased("rep_pen_range", default=320)
@@ -42,8 +45,9 @@ class GenerateRequest(GenerationBody):
         return seed if seed > 0 else None
 
     def to_request(self) -> GenerationRequest:
+        story = InstructStory if self.replace_instruct_placeholders else StoryInput
         return self._request(
-            inputs=[StoryInput(memory=self.memory, text=self.prompt)],
+            inputs=[story(memory=self.memory, text=self.prompt)],
             guide=self.guide(),
             max_tokens=self.max_length,
             clamp_max_tokens=True,

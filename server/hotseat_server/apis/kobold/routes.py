@@ -1,5 +1,6 @@
 """Generating, reading and stopping a generation, and counting tokens."""
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
@@ -12,7 +13,7 @@ from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.body import Body, Items, read_body
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.reply import Json, Reply
+from hotseat_server.http.reply import Json, Reply, json_response
 
 
 class Genkey(Body):
@@ -54,6 +55,12 @@ def kobold_routes(pipeline: Pipeline, soft_prompts: SoftPrompts) -> APIRouter:
     async def check(request: Request) -> Json:
         job = generator.jobs.find(request, await Genkey.of(request))
         return {"results": [{"text": job.show_text() if job else ""}]}
+
+    @router.get("/extra/last_logprobs", include_in_schema=False)
+    @router.post("/extra/last_logprobs", openapi_extra=Genkey.openapi())
+    async def last_logprobs(request: Request) -> Response:
+        encoded = generator.jobs.last_logprobs(request, await Genkey.of(request))
+        return json_response({"logprobs": encoded and msgspec.Raw(encoded)})
 
     @router.post("/extra/abort", openapi_extra=Genkey.openapi())
     async def abort(request: Request) -> Json:
