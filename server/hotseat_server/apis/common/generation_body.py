@@ -1,4 +1,4 @@
-"""The fields that OpenAI and KoboldAI bodies share, since front ends send the same ones to both."""
+"""The fields that the dialects' bodies share, and how a body is run."""
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping
@@ -23,19 +23,20 @@ T = TypeVar("T")
 _NAMED_IN_PROSE = ("prompt", "grammar")
 
 
-class GenerationBody(SamplingFields, GuideFields):
+class SampledBody(SamplingFields):
+    """A body that asks for one answer."""
+
     FIELD_NAMES: ClassVar[Mapping[str, str]] = {"banned_tokens": "custom_token_bans", "adapters": "lora_path"}
     """The body's field for each field that the plain request or the engine calls otherwise."""
 
     model: str | None = None
     lora_path: str | Items[str | None] | None = None
     """The name of a loaded adapter, or one for each prompt. It counts unless `model` names an adapter."""
-    max_tokens: int | None = aliased("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    best_of: int = Field(0, ge=0, le=MAX_CHOICES)
-    use_beam_search: bool = False
-    length_penalty: float = Field(1, ge=-10, le=10)
     stream: bool = False
+
+    @property
+    def sequences_per_input(self) -> int:
+        return 1
 
     @abstractmethod
     def to_request(self) -> GenerationRequest:
@@ -49,7 +50,7 @@ class GenerationBody(SamplingFields, GuideFields):
             request = self.to_request()
         else:
             # The request is counted while it waits for a thread, so that a full server refuses it at once.
-            with pipeline.counting(self.model, max(self.n, self.best_of), self.priority or 0, record):
+            with pipeline.counting(self.model, self.sequences_per_input, self.priority or 0, record):
                 request = await pipeline.threads.run(self.size, self.to_request, record.client)
         try:
             async with aclosing(pipeline.generate(replace(request, **changes), record, write)) as outputs:
@@ -77,10 +78,29 @@ class GenerationBody(SamplingFields, GuideFields):
             temperature_spread=self.dynatemp_range,
             ban_eos=ban_bad_words or bool(self.ban_eos_token),
             ban_bad_words=ban_bad_words,
+            size_bytes=self.size,
+            **own,
+        )
+
+
+class GenerationBody(SampledBody, GuideFields):
+    """Front ends send these same fields to the OpenAI and the KoboldAI routes."""
+
+    max_tokens: int | None = aliased("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int = Field(0, ge=0, le=MAX_CHOICES)
+    use_beam_search: bool = False
+    length_penalty: float = Field(1, ge=-10, le=10)
+
+    @property
+    def sequences_per_input(self) -> int:
+        return max(self.n, self.best_of)
+
+    def _request(self, **own: Any) -> GenerationRequest:
+        return super()._request(
             n=self.n,
             best_of=self.best_of,
             use_beam_search=self.use_beam_search,
             length_penalty=self.length_penalty,
-            size_bytes=self.size,
             **own,
         )

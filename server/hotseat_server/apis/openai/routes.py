@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -23,8 +24,12 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
 
-    def describe(name: str, listing: Listing) -> Json:
+    def describe(request: Request, name: str, listing: Listing) -> Json:
         more = {"max_model_len": listing.context, "parent": listing.parent, "state": listing.state.value}
+        # Anthropic's API has the same two paths, with other fields.
+        if "anthropic-version" in request.headers:
+            more |= {"type": "model", "display_name": name, "lifecycle": "active", "max_input_tokens": listing.context}
+            more["created_at"] = datetime.fromtimestamp(started, UTC).isoformat()
         return {"id": name, "object": "model", "created": started, "owned_by": "hotseat"} | more
 
     def reply(request: Request, body: OpenAIRequest, writer: type[ChoiceWriter]) -> Response:
@@ -35,15 +40,15 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
         return Reply(chunks, EVENT_STREAM, pipeline.settings().send_timeout)
 
     @router.get("/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [describe(*pair) for pair in pipeline.host.listings().items()]}
+    async def list_models(request: Request) -> Json:
+        return {"object": "list", "data": [describe(request, *pair) for pair in pipeline.host.listings().items()]}
 
     @router.get("/models/{name:path}")
-    async def get_model(name: str) -> Json:
+    async def get_model(request: Request, name: str) -> Json:
         listings = pipeline.host.listings()
         if name not in listings:
             raise unknown_model(name, listings)
-        return describe(name, listings[name])
+        return describe(request, name, listings[name])
 
     @router.post("/completions", openapi_extra=CompletionRequest.openapi())
     async def complete(request: Request) -> Response:

@@ -1,0 +1,1 @@
+"""Anthropic's Messages dialect: `blocks` and `requests` parse bodies, and `responses` formats events."""
