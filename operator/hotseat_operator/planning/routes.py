@@ -23,6 +23,7 @@ _SERVER_FIELDS = {
     "allowed_methods",
     "allowed_origins",
     "max_connection_age",
+    "otlp_traces_endpoint",
     "root_path",
     "send_timeout",
     "timeout_keep_alive",

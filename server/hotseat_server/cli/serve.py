@@ -31,9 +31,11 @@ from hotseat_server.http.descriptors import Capacity
 from hotseat_server.http.forwarded import Routers
 from hotseat_server.http.listener import Listener, url_of
 from hotseat_server.metrics.server import Metrics
+from hotseat_server.metrics.traces import with_traces
 from hotseat_server.terminal.console import ProgressDisplay, log_throughput
 from hotseat_spec.server_status import ServerStatus
 from hotseat_spec.settings import ServerSettings, SharingSettings
+from hotseat_tracing.switch import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +74,8 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
         return host.status()
 
     pipeline = Pipeline(host, metrics, settings)
-    capacity = Capacity.of_process()
-    app = _api(pipeline, manager, setup, status_routes(status, metrics), capacity.api_requests)
+    capacity, tracing = Capacity.of_process(), Tracing("hotseat")
+    app = with_traces(_api(pipeline, manager, setup, status_routes(status, metrics), capacity.api_requests), tracing)
     recycling = Recycle(app, lambda: 0 if host.default.supervisor.is_leaving else settings().max_connection_age)
     routers = Routers()
     api = Listener(
@@ -106,6 +108,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     jobs = [
         setup.follow(host) if setup.follow else manager.start(),
         log_throughput(metrics.by_model, lambda: not settings().disable_log_stats),
+        tracing.follow(lambda: settings().otlp_traces_endpoint),
         *([key_folder.follow()] if key_folder else []),
     ]
     background = [asyncio.create_task(job) for job in jobs]
@@ -132,6 +135,7 @@ async def serve(launcher: Launcher, setup: Setup) -> bool:
     await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
     probes.should_exit = True
     await asyncio.wait([supervising, *listeners], timeout=_FLUSH_SECONDS)
+    await tracing.close()
     return told_to_stop in ended and not failures
 
 

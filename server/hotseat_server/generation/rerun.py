@@ -5,6 +5,7 @@ the likeliest culprit first, and a request that kills it again takes none of the
 """
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import TypeVar
@@ -16,7 +17,7 @@ from hotseat_server.hosting.interfaces import EngineHandle
 from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.hosting.slot import Slot
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.record import RequestRecord
+from hotseat_server.http.record import Phase, RequestRecord
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
 
@@ -48,11 +49,17 @@ class Binding(ExitStack):
         """The latest run's timer. Only the last one is finished, so the request counts once."""
         self._record = record
         self._is_admitted = False
-        self.callback(lambda: self.timer.finish() if self.timer else None)
+        self._held_since: float | None = None
+        self.callback(self._finish)
+
+    def hold(self) -> None:
+        """The request begins to wait for a model."""
+        self._held_since = time.monotonic()
 
     def bind(self, model: LoadedModel, model_name: str, held_seconds: float) -> None:
         self.model, self.model_name = model, model_name
         self.held_seconds += held_seconds
+        self._end_hold()
         self._record.facts.update(model=model_name, revision=model.revision.id)
 
     def admit(self, place_in_queue: AbstractContextManager[object]) -> None:
@@ -60,6 +67,17 @@ class Binding(ExitStack):
         if not self._is_admitted:
             self.enter_context(place_in_queue)
             self._is_admitted = True
+
+    def _end_hold(self) -> None:
+        if self._held_since is not None:
+            self._record.phases.append(Phase("held", self._held_since, time.monotonic()))
+            self._held_since = None
+
+    def _finish(self) -> None:
+        self._end_hold()
+        if self.timer:
+            self.timer.finish()
+            self._record.phases += self.timer.phases()
 
 
 class _Turns:
@@ -123,8 +141,10 @@ class Rerunner:
         """Yields what `run_once` yields on the model of this name. Whatever is yielded counts as sent to the client."""
         now, has_sent = asyncio.get_running_loop().time, False
         note_entry(self._host, name, record)
+        record.attributes["gen_ai.request.model"] = name
         with Binding(record) as binding:
             arrived = now()
+            binding.hold()
             try:
                 async with self._host.acquire(name, record.client) as (model, model_name):
                     binding.bind(model, model_name, now() - arrived)
@@ -148,6 +168,7 @@ class Rerunner:
         """Waits for the next engine and for a turn on it. An engine that dies during that wait costs nothing."""
         now = asyncio.get_running_loop().time
         died_at, dead = now(), binding.model.engine
+        binding.hold()
         deadline = died_at + self._host.find(name).gate.limits.hold_timeout
         rank = (binding.timer is not None and binding.timer.first_token_seconds is not None, record.arrived)
         while True:

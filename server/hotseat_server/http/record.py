@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -31,6 +32,14 @@ def route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
 
 
+class Phase(NamedTuple):
+    """A part of a request's time, by time.monotonic."""
+
+    name: str
+    start: float
+    end: float
+
+
 @dataclass
 class RequestRecord:
     id: str
@@ -48,6 +57,16 @@ class RequestRecord:
     """The status of the error that ended it, even if a stream had sent 200 by then."""
     error_code: str | None = None
     pacer: Pacer | None = None
+    attributes: dict[str, object] = field(default_factory=dict)
+    """These go only into the request's span."""
+    phases: list[Phase] = field(default_factory=list)
+    route: str | None = None
+    """The pattern that its path matched. This and the fields below are known once it is over."""
+    sent_status: int | None = None
+    outcome: int = HUNG_UP
+    """The status that it counts under, which for a stream that failed or was left is not the one that was sent."""
+    is_routine: bool = False
+    """It is a probe, a poll or a file of the page, and so is neither logged nor traced."""
 
     @property
     def has_key(self) -> bool:
@@ -96,7 +115,7 @@ class LogRequests:
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                status = record.sent_status = message["status"]
                 headers = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
                 if record.error_code:
                     headers.append((ERROR_HEADER.encode(), record.error_code.encode()))
@@ -106,8 +125,9 @@ class LogRequests:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            is_routine = record.path in self._polled_paths or (record.path.startswith(PAGE_PREFIX) and status < 400)
-            if not self._settings().disable_log_requests and not is_routine:
+            is_page = record.path.startswith(PAGE_PREFIX) and status < 400
+            record.is_routine = is_page or record.path in self._polled_paths
+            if not self._settings().disable_log_requests and not record.is_routine:
                 self._log(scope["method"], status, record)
 
     def _log(self, method: str, status: int, record: RequestRecord) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from hotseat_engine.api.request import Delta
+from hotseat_server.http.record import Phase
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
@@ -87,6 +88,7 @@ class Series:
 
 @dataclass(slots=True)
 class _SequenceTiming:
+    began_at: float
     first_at: float
     last_at: float
     tokens: int = 0
@@ -103,6 +105,7 @@ class Timer:
         self._sequences: dict[int, _SequenceTiming] = {}
         self._counted: dict[int, _SequenceTiming] = first_run._sequences if first_run else {}
         self._held_seconds = held_seconds
+        self._is_pooled = False
         if first_run is None:
             series.histograms["hotseat_request_validation_seconds"].observe(self._submitted - arrived - held_seconds)
 
@@ -112,7 +115,9 @@ class Timer:
             self._observe("inter_token_latency_seconds", now - timing.last_at)
             self._observe("time_per_output_token_seconds", now - timing.last_at)
         else:
-            timing = self._sequences[sequence] = _SequenceTiming(now, now)
+            timing = self._sequences[sequence] = _SequenceTiming(
+                min(self._submitted + delta.queue_seconds, now), now, now
+            )
             self.first_token_seconds = self.first_token_seconds or now - self._arrived
             if sequence not in self._counted:
                 self._observe("time_to_first_token_seconds", now - self._arrived)
@@ -120,6 +125,7 @@ class Timer:
         if delta.finish_reason is None:
             return
         timing.is_finished = True
+        self._is_pooled = delta.embedding is not None
         if sequence in self._counted and self._counted[sequence].is_finished:
             return
         began, decoding = self._submitted + delta.queue_seconds, now - timing.first_at
@@ -141,6 +147,17 @@ class Timer:
             self._observe("request_max_num_generation_tokens", max(timing.tokens for timing in begun))
         else:
             self._series.finished["abort"].inc()
+
+    def phases(self) -> list[Phase]:
+        """Of several sequences, the first to begin a phase begins it for the request."""
+        if not (timings := self._sequences.values()):
+            # The engine tells how long a sequence queued only with its first token.
+            return [Phase("queue or prefill", self._submitted, time.monotonic())]
+        began, first = min(each.began_at for each in timings), min(each.first_at for each in timings)
+        queue, last = Phase("queue", self._submitted, began), max(each.last_at for each in timings)
+        if self._is_pooled:
+            return [queue, Phase("prefill", began, last)]
+        return [queue, Phase("prefill", began, first), Phase("decode", first, last)]
 
     def _observe(self, name: str, value: float) -> None:
         self._series.histograms[f"vllm:{name}"].observe(value)

@@ -113,9 +113,10 @@ class CountResponses:
             if status < 400:
                 # A stream has sent its 200 before it fails, or before its client hangs up.
                 status = record.error_status or (status if is_complete else HUNG_UP)
-            self._counts.count(self._route(record.path), status, record)
+            record.route, record.outcome = self._route(record.path), status
+            self._counts.count(record.route or _UNMATCHED_ROUTE, status, record)
 
-    def _route(self, path: str) -> str:
+    def _route(self, path: str) -> str | None:
         if path in self._patterns:
             return path
-        return next((str(route) for route, pattern in self._patterns.items() if pattern.match(path)), _UNMATCHED_ROUTE)
+        return next((str(route) for route, pattern in self._patterns.items() if pattern.match(path)), None)
