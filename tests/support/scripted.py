@@ -93,7 +93,7 @@ def _set_weights(weights, texts, heads):
     query, key, value, output = (weights[f"model.layers.0.self_attn.{each}_proj.weight"] for each in "qkvo")
     bits = (torch.arange(len(lm_head))[:, None] >> torch.arange(_BITS) & 1) * 2.0 - 1
 
-    # All keys are equal, and each head's query is turned back by its distance, so the rotary embedding aligns them there.
+    # All keys are equal. A head's query is turned back by its distance, so the rotary embedding aligns the two there.
     half = _HEAD_DIM // 2
     angles = torch.arange(heads)[:, None] * _ROPE_THETA ** -(torch.arange(half) / half)
     query[:, _CONSTANT] = 20 * torch.cat([angles.cos(), -angles.sin()], 1).flatten()
