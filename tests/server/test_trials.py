@@ -7,12 +7,15 @@ import pytest
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.apis.trials import TrialRoutes
 from hotseat_server.check.dry_run import _NoWeights
 from hotseat_server.hosting.checks import Checker
 from hotseat_server.hosting.loaded_model import LoadedModel
 from tests.support.fake_engine import assignment_for
 from tests.support.models import TEMPLATE, prepared
+
+CHAT_ROUTES = sum(trial.capability == "chat" for dialect in DIALECTS for trial in dialect.trials)
 
 
 class Engine(_NoWeights):
@@ -38,10 +41,11 @@ def try_routes(engine):
 def test_each_route_asks_for_one_token_with_the_revisions_defaults_and_a_chat_that_the_template_takes(tiny):
     needs_system = "{{ raise_exception('No') if messages[0].role != 'system' }}" + TEMPLATE
     try_routes(engine := Engine(prepared(tiny, chat_template=needs_system)))
-    assert sorted(engine.asked) == [("Hello there.", 1, 0.25)] * 2 + [("[system]a[user]a[assistant]", 1, 0.25)]
+    chats = [("[system]a[user]a[assistant]", 1, 0.25)] * CHAT_ROUTES
+    assert sorted(engine.asked) == [("Hello there.", 1, 0.25)] * 2 + chats
 
 
 def test_a_trial_that_kills_the_engine_has_no_second_run(tiny):
     with pytest.raises(ModelError, match="It died") as raised:
         try_routes(engine := Engine(prepared(tiny), dies=True))
-    assert (raised.value.reason, len(engine.asked)) == ("EngineFailed", 3)
+    assert (raised.value.reason, len(engine.asked)) == ("EngineFailed", 2 + CHAT_ROUTES)
