@@ -36,8 +36,8 @@ class EventStream:
     frame_error: Callable[[ApiError], bytes]
     """For an error that comes after the response's status has been sent."""
     terminator: bytes = b""
-    ping: bytes = b""
-    """The event to send during a long silence, for clients that would give up. The first also sends the status 200."""
+    ping: Callable[[], bytes] | None = None
+    """Makes the event to send during a long silence, for clients that would give up. The first sends the status 200."""
 
 
 def sse_frame(body: Json, event: bytes = b"") -> bytes:
@@ -76,7 +76,7 @@ class _Events:
         if not is_last:
             self._ping_at = self._now() + PING_SECONDS
 
-    async def ping_in_silences(self) -> None:
+    async def ping_in_silences(self, ping: Callable[[], bytes]) -> None:
         """An event only moves the time that this task looks at when it wakes, so a token costs no timer."""
         while True:
             if (left := self._ping_at - self._now()) > 0:
@@ -84,7 +84,7 @@ class _Events:
                 continue
             self._ping_at = self._now() + PING_SECONDS
             self._between_pings.clear()
-            await self._write(self.stream.ping, False)
+            await self._write(ping(), False)
             self._between_pings.set()
 
     async def _write(self, data: bytes, is_last: bool) -> None:
@@ -125,7 +125,7 @@ class Reply(Response):
             watching = tasks.create_task(wait_for_disconnect())
             answering.add_done_callback(lambda _: watching.cancel())
             if events and events.stream.ping:
-                pinging = tasks.create_task(events.ping_in_silences())
+                pinging = tasks.create_task(events.ping_in_silences(events.stream.ping))
                 answering.add_done_callback(lambda _: pinging.cancel())
 
     async def _answer(self, events: _Events | None, scope: Scope, receive: Receive, send: Send) -> None:

@@ -35,7 +35,7 @@ def _frame(event: Json) -> bytes:
     return sse_frame(event, event["type"].encode())
 
 
-EVENT_STREAM = EventStream(frame=_frame, frame_error=lambda error: _frame(error_body(error)), ping=PING_EVENT)
+EVENT_STREAM = EventStream(frame=_frame, frame_error=lambda error: _frame(error_body(error)), ping=lambda: PING_EVENT)
 
 
 class MessageWriter:
