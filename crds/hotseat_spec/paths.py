@@ -13,6 +13,8 @@ CLIENT_HEADER = "x-hotseat-client"
 """The address of the client whose request a router passes on."""
 ERROR_HEADER = "x-hotseat-error"
 """The code of the error that a server answers with. Not every API's body has a place for it."""
+DIED_TWICE = "engine_died_twice"
+"""The error code after a second death. The status is 500 for the request that is blamed, and otherwise 503."""
 PINGS_HEADER = "x-hotseat-pings"
 """A router pings this request's client. So the server sends no ping before its first event, and a refusal still has
 its status and can be tried on another server."""
@@ -30,7 +32,7 @@ KEYLESS_PATHS = (
 
 
 def replica_tag(hostname: str) -> str:
-    """The id of a stored response or item has this after its last underscore, so that any router can find its pod."""
+    """The id of a stored response or item has this right after its last underscore, so that any router can find its pod."""
     return hashlib.sha256(hostname.encode()).hexdigest()[:8]
 
 
