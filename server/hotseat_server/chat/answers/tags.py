@@ -1,0 +1,152 @@
+"""Reads arguments that stand between tags, and types their bare text by the tool's schema."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from hotseat_server.chat.answers.layout import CallFormat, ParameterTags
+from hotseat_server.chat.answers.stream import SHORT_SPACE, Reading, Sink, Stream, discard
+from hotseat_server.chat.answers.values import copy_value, quoted, scalar
+
+_KEY = re.compile(r'[^<>"\n]{0,256}')
+_ANY_TYPE = frozenset({"string", "number", "boolean", "null", "object", "array"})
+_TYPE_BY_INITIAL = {'"': "string", "t": "boolean", "f": "boolean", "n": "null", "{": "object", "[": "array"}
+# Longer text than this is not taken for a number or a constant, and so need not be held back.
+_MAX_SCALAR_LENGTH = 64
+
+
+class TagReader:
+    """Reads the arguments of one call."""
+
+    def __init__(self, stream: Stream, call_format: CallFormat, tags: ParameterTags, schema: Mapping[str, Any]) -> None:
+        self._stream, self._format, self._tags, self._schema = stream, call_format, tags, schema
+        properties = _follow(schema, schema).get("properties")
+        self._unread: dict[str, Any] = dict(properties) if isinstance(properties, Mapping) else {}
+
+    def copy(self, write: Sink) -> Reading[None]:
+        stream, tags, comma = self._stream, self._tags, ""
+        write("{")
+        while (yield from stream.accept(tags.before_key)):
+            key, _ = yield from stream.look(_KEY)
+            stream.skip(key)
+            for piece in tags.before_value.replace("><", "> <").split():
+                yield from stream.span()
+                yield from stream.accept(piece)
+            if tags.before_value.endswith("\n"):
+                yield from stream.accept("\n")
+            key = key.strip()
+            write(f"{comma}{quoted(key)}: ")
+            yield from self._copy_value(json_types(self._unread.pop(key, None), self._schema), write)
+            yield from stream.span()
+            comma = ", "
+        write("}")
+
+    def _copy_value(self, types: frozenset[str], write: Sink) -> Reading[None]:
+        if "string" not in types and (yield from self._stream.look(SHORT_SPACE))[1] in ("{", "["):
+            yield from self._stream.span()
+            yield from copy_value(self._stream, write)
+            yield from self._read_text(discard)
+        else:
+            value = _BareValue(types, write)
+            yield from self._read_text(value.add)
+            value.end()
+
+    def _read_text(self, sink: Sink) -> Reading[None]:
+        """A value may hold the text of any tag, so a tag ends it only if what follows fits."""
+        stream, tags = self._stream, self._tags
+        closer, endings = tags.after_value.strip(), self._format.after_arguments.split()
+        markers = (closer, tags.before_key, endings[0])
+        if tags.after_value.startswith("\n"):
+            markers += tuple(f"\n{marker}" for marker in markers)
+        while marker := (yield from stream.until(markers, sink)):
+            if marker.endswith(closer):
+                if (yield from self._is_next((tags.before_key, *endings), len(marker))):
+                    stream.skip(marker)
+                    return
+            # In the two other cases, the model has left the closer out.
+            elif marker.endswith(tags.before_key):
+                if (yield from stream.look(_KEY, len(marker)))[0] in self._unread:
+                    return
+            elif (yield from self._is_next((*endings[1:], *self._format.end.split()), len(marker))):
+                return
+            stream.skip(marker)
+            sink(marker)
+
+    def _is_next(self, literals: tuple[str, ...], ahead: int) -> Reading[bool]:
+        """Whether one of the literals or the answer's end comes after any white space."""
+        space, following = yield from self._stream.look(SHORT_SPACE, ahead)
+        return not following or bool((yield from self._stream.sees(literals, ahead + len(space))))
+
+
+class _BareValue:
+    """Holds a value's text back only while it may be other than a string."""
+
+    def __init__(self, types: frozenset[str], write: Sink) -> None:
+        self._types, self._write = types, write
+        self._held: list[str] | None = []
+        self._length = 0
+
+    def add(self, text: str) -> None:
+        if self._held is not None:
+            self._held.append(text)
+            self._length += len(text)
+            may_be_nested = self._held[0][0] in "{[" and _TYPE_BY_INITIAL[self._held[0][0]] in self._types
+            if may_be_nested or (self._types != {"string"} and self._length <= _MAX_SCALAR_LENGTH):
+                return
+            text, self._held = "".join(self._held), None
+            self._write('"')
+        self._write(quoted(text)[1:-1])
+
+    def end(self) -> None:
+        if self._held is None:
+            self._write('"')
+            return
+        text = "".join(self._held)
+        value = text if text.startswith(("{", "[")) and _is_json(text) else scalar(text.strip())
+        fits = value and ("string" not in self._types or _TYPE_BY_INITIAL.get(value[0], "number") in self._types)
+        self._write(value if value and fits else quoted(text))
+
+
+def json_types(schema: object, root: Mapping[str, Any]) -> frozenset[str]:
+    """The types that a schema allows, with integer as number. The schema is a client's, and may have any shape."""
+    found: set[str] = set()
+    pending, seen = [schema], set()
+    while pending:
+        if id(each := _follow(pending.pop(), root)) in seen:
+            continue
+        seen.add(id(each))
+        branches = [each[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(each.get(key), list)]
+        values = [each["const"]] if "const" in each else each.get("enum")
+        if declared := each.get("type"):
+            names = declared if isinstance(declared, list) else [declared]
+            found.update("number" if name == "integer" else str(name) for name in names)
+        elif isinstance(values, list):
+            found.update(_TYPE_BY_INITIAL.get(msgspec.json.encode(value).decode()[0], "number") for value in values)
+        elif branches:
+            pending += [branch for listed in branches for branch in listed]
+        else:
+            return _ANY_TYPE
+        if each.get("nullable") is True:
+            found.add("null")
+    return _ANY_TYPE & found or _ANY_TYPE
+
+
+def _follow(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a schema refers to within its document. One that leads nowhere allows anything."""
+    seen = set()
+    while isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str) and reference not in seen:
+        seen.add(reference)
+        schema = root
+        for key in reference.split("/")[1:]:
+            schema = schema.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
+    return schema if isinstance(schema, Mapping) else {}
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
