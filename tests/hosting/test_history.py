@@ -17,19 +17,19 @@ def test_the_vector_space_is_remembered_after_a_restart(tmp_path):
         SlotHistory(folder).check_vector_space(SimpleNamespace(vector_space="second"), "a/c", assignment)
 
 
-def test_a_crash_marker_is_taken_once_after_a_restart_unless_it_was_cleared(tmp_path):
+def test_a_crash_marker_is_found_after_a_restart_unless_it_was_cleared(tmp_path):
     folder, attempt = StateFolder(tmp_path / "state"), LoadAttempt(revision="r", fallback=assignment_for("a/b").wanted)
     SlotHistory(folder).write_crash_marker(attempt)
     history = SlotHistory(folder)
-    assert [history.take_interrupted_load(), history.take_interrupted_load()] == [attempt, None]
+    assert history.interrupted_load == attempt
     history.clear_crash_marker()
-    assert SlotHistory(folder).take_interrupted_load() is None
+    assert SlotHistory(folder).interrupted_load is None
 
 
 @pytest.mark.parametrize("content", [b"", b'{"revis', b"\xff\xfe"])
 def test_a_damaged_crash_marker_counts_as_none(tmp_path, content):
     (tmp_path / "loading.json").write_bytes(content)
-    assert SlotHistory(StateFolder(tmp_path)).take_interrupted_load() is None
+    assert SlotHistory(StateFolder(tmp_path)).interrupted_load is None
 
 
 def test_a_folder_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):

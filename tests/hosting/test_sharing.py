@@ -376,6 +376,61 @@ def test_an_entry_whose_load_keeps_killing_the_server_is_given_up_alone(loop):
     assert (error.reason, error.transient) == ("Killed", False)
 
 
+@pytest.mark.parametrize("has_fallback", [False, True])
+@pytest.mark.parametrize("culprit", "ab")
+def test_a_kill_during_several_loads_fails_only_the_model_that_causes_it(loop, culprit, has_fallback):
+    assignment, state, reasons = list_for("a", "b", "c"), {}, set()
+    fallback = {"fallback": assignment_for("org/old").wanted} if has_fallback else {}
+    entries = tuple(entry.model_copy(update=fallback) for entry in assignment.models)
+    for _ in range(4):
+        server = FakeServer(loop, state=state)
+        server.loader.seconds["load"] = 5
+        server.host.assign(assignment.model_copy(update={"models": entries}))
+        for _ in range(30):
+            loop.advance(1)
+            # The operator gives up on any model that reports a kill.
+            reasons |= {(model.name, model.error.reason) for model in server.status().models if model.error}
+            if has_killed := culprit in calls(server, "load"):
+                break
+        sources, state = [model.serving and model.serving.source for model in server.status().models], server.kill()
+    assert (reasons, has_killed) == ({(culprit, "Killed")}, False)
+    assert sources == [f"org/{name}" if name != culprit else "org/old" if has_fallback else None for name in "abc"]
+
+
+def test_a_model_is_parked_only_once_its_memory_is_free(loop, server):
+    server.loader.seconds["park"] = 20
+    start(loop, server, {"a": 60}, seconds=20, sharing={"idleTimeout": 10})
+    assert (states(server), calls(server, "park")) == ("L", {"a": 1})
+    loop.advance(20)
+    assert (states(server), server.host.engines.ledger.held_bytes < GIB) == ("P", True)
+
+
+def kept(server):
+    return {revision.model.source.removeprefix("org/") for revision in server.loader.kept}
+
+
+def test_the_weight_cache_may_evict_a_parked_model_which_still_wakes_and_takes_adapters(loop, server):
+    server.loader.commit = "first"
+    start(loop, server, {"a": 60, "b": 60})
+    for name in "ab":
+        ask(loop, server, name)
+        assert kept(server) == {name}
+    server.loader.files_version["org/a"] += 1
+    ask(loop, server, "a", "b")
+    assert calls(server, "prepare") == {"a": 1, "b": 1}
+    start(loop, server, {}, {"name": "a", "adapters": [{"name": "sql", "source": "org/sql"}]}, "b")
+    assert (loop.run(server.ask("sql")), calls(server, "prepare")) == ("org/a", {"a": 2, "b": 1})
+
+
+def test_fetching_the_old_revision_again_for_a_rollback_does_not_evict_the_new_one(loop, server):
+    start(loop, server, {"a": 60, "new": 60}, "a")
+    server.loader.files_version["org/a"] += 1
+    start(loop, server, {}, {"name": "a", "source": "org/new"}, seconds=1.5)
+    assert (calls(server, "prepare"), kept(server)) == ({"a": 2, "new": 1}, {"a", "new"})
+    loop.advance(10)
+    assert kept(server) == {"new"}
+
+
 def test_stopping_lets_running_requests_finish_and_refuses_the_held_ones(loop, server):
     start(loop, server, {"a": 60, "b": 60})
     ask(loop, server, "a")

@@ -17,7 +17,7 @@ from hotseat_server.hosting import eviction
 from hotseat_server.hosting.claims import Claim, NoRoom, in_order
 from hotseat_server.hosting.engines import EnginePool
 from hotseat_server.hosting.eviction import Eviction, Plans
-from hotseat_server.hosting.job_limit import JobLimit
+from hotseat_server.hosting.job_limit import MAX_JOB_WAIT_SECONDS, JobLimit
 from hotseat_server.hosting.ledger import device_bytes, may_fit
 from hotseat_server.hosting.parking import park_or_unload, trim_parked
 from hotseat_server.hosting.states import Position
@@ -31,8 +31,6 @@ _MAX_PREPARED_AHEAD = 2
 # Free memory is filled only after a calm, since a model that must be parked again at once only delays a request.
 _CALM_SECONDS = 1.0
 _CALM_AFTER_EVICTION_SECONDS = 10.0
-# A download or a load that takes longer than this does not keep the other models out.
-_MAX_JOB_WAIT_SECONDS = 60.0
 # Timers may fire this much early.
 _CLOCK_SLACK = 1e-6
 
@@ -61,6 +59,9 @@ class Arbiter:
         if settings != self.settings:
             self.settings = settings
             self.stir()
+
+    def load_one_at_a_time(self) -> None:
+        self._load_limit.is_serial = True
 
     def poke(self) -> None:
         """Has the arbiter look at everything again, once the caller has finished its change."""
@@ -298,7 +299,7 @@ class Arbiter:
         if self.refill is None or self._refill_at is None or self._claims or self._to_prepare:
             return
         last_start = max(self._prepare_limit.last_start, self._load_limit.last_start)
-        if self._has_come(max(self._refill_at, last_start + _MAX_JOB_WAIT_SECONDS)):
+        if self._has_come(max(self._refill_at, last_start + MAX_JOB_WAIT_SECONDS)):
             self._refill_at = None
             self.refill()
 

@@ -85,8 +85,13 @@ class Failures:
 
     def fail_if_killed_before(self, assignment: Assignment) -> None:
         """Fails the wanted revision if an earlier process was killed while loading it in the same way."""
-        attempt = self._history.take_interrupted_load()
+        attempt, self._history.interrupted_load = self._history.interrupted_load, None
         if attempt is None or not attempt.is_repeated_by(assignment):
+            return
+        self._has_killed = True
+        if self._history.shares_blame:
+            self._history.log.warning("The server was killed while it loaded this model and others. Trying it alone.")
+            self._history.clear_crash_marker()
             return
         fallback = attempt.fallback or assignment.fallback
         problem = "The server was killed while it loaded this model, most likely because memory ran out."
@@ -95,7 +100,10 @@ class Failures:
             assignment.is_entry and attempt.is_repeat
         )
         self.record(assignment, ModelError("Killed", problem), took_memory=False, transient=not is_fatal)
-        self.fatal_load, self._has_killed = attempt if is_fatal else None, True
+        self.fatal_load = attempt if is_fatal else None
+        if is_fatal and assignment.is_entry:
+            # The marker stays, and must not be taken for one of several suspects after another kill.
+            self._history.write_crash_marker(attempt.model_copy(update={"is_repeat": True}))
 
 
 def describe(revision: Revision) -> str:

@@ -61,6 +61,13 @@ class LoadAttempt(Record):
         return self.revision == assignment.wanted.id and self.strategy in (None, assignment.rollout.strategy)
 
 
+def _parse_marker(text: str | None) -> LoadAttempt | None:
+    try:
+        return LoadAttempt.model_validate_json(text) if text else None
+    except ValueError:
+        return None
+
+
 class _SlotLog(logging.LoggerAdapter[logging.Logger]):
     """Begins each line with the model's name, where a server has several."""
 
@@ -82,7 +89,11 @@ class SlotHistory:
         # A name may hold any character, and two may differ only in case.
         prefix = f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}-" if name else ""
         self._marker_file, self._vector_space_file = prefix + _MARKER_FILE, prefix + _VECTOR_SPACE_FILE
-        self._old_marker, self.vector_space = folder.read(self._marker_file), folder.read(self._vector_space_file)
+        self.vector_space = folder.read(self._vector_space_file)
+        self.interrupted_load = _parse_marker(folder.read(self._marker_file))
+        """The load during which an earlier process was killed, until the supervisor has dealt with that."""
+        self.shares_blame = False
+        """Other models were loading then too."""
 
     def record_event(self, reason: str, message: str) -> None:
         """Keeps an event for /status, where the operator finds it."""
@@ -105,14 +116,6 @@ class SlotHistory:
 
     def clear_crash_marker(self) -> None:
         self._folder.remove(self._marker_file)
-
-    def take_interrupted_load(self) -> LoadAttempt | None:
-        """The load during which an earlier process was killed. Only the first call returns it."""
-        text, self._old_marker = self._old_marker, None
-        try:
-            return LoadAttempt.model_validate_json(text) if text else None
-        except ValueError:
-            return None
 
     def check_vector_space(self, prepared: Prepared | LastGood, source: str, assignment: Assignment) -> None:
         """A new embedding model's vectors would be compared with the old model's in users' indexes, with no error."""

@@ -8,6 +8,8 @@ _MAX_RECENT = 2
 _RECENT_SECONDS = 10.0
 _MAX_BACKGROUND = 4
 _MAX_JOBS = 12
+MAX_JOB_WAIT_SECONDS = 60.0
+"""A download or a load that takes longer than this does not keep the other models out."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class JobLimit:
     """A job is urgent if a request waits for it. Urgent jobs never wait for those in the background."""
 
     def __init__(self) -> None:
+        self.is_serial = False
+        """Each job waits for the one before it, even an urgent one."""
         self._jobs: dict[object, _Job] = {}
 
     @property
@@ -38,4 +42,6 @@ class JobLimit:
         starts = sorted(job.started for job in self._jobs.values() if job.is_urgent or not is_urgent)
         if len(self._jobs) >= (_MAX_JOBS if is_urgent else _MAX_BACKGROUND):
             return math.inf
+        if self.is_serial:
+            return self.last_start + MAX_JOB_WAIT_SECONDS
         return starts[-_MAX_RECENT] + _RECENT_SECONDS if len(starts) >= _MAX_RECENT else -math.inf

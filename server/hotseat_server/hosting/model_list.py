@@ -48,6 +48,7 @@ class ModelList(HostPolicy):
                 self._assign_entry(entry)
         self._host.default = next(iter(self._slots.values()))
         self._by_name = None
+        self._share_blame()
         self._host.arbiter.stir()
 
     def find(self, name: str) -> Slot | None:
@@ -127,6 +128,18 @@ class ModelList(HostPolicy):
         slot.supervisor.assign(self._assignment.for_entry(entry))
         slot.residency.update()
         self._rank_names(slot)
+
+    def _share_blame(self) -> None:
+        """A kill during several loads convicts none of them. Tried one at a time, the culprit shows itself."""
+        suspects = [
+            slot.history
+            for slot in self._slots.values()
+            if (load := slot.history.interrupted_load) and not load.is_repeat
+        ]
+        if len(suspects) > 1:
+            self._host.arbiter.load_one_at_a_time()
+            for history in suspects:
+                history.shares_blame = True
 
     def _as_asked(self, model: LoadedModel, name: str | None) -> LoadedModel:
         """The first model answers to the ModelServer's name too."""

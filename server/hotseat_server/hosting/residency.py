@@ -58,6 +58,8 @@ class Residency:
         """Called while the slot has no model and should have one."""
         self.on_revision: Callable[[], None] = lambda: None
         """Called when `last_good` has changed."""
+        self.on_move: Callable[[], None] = lambda: None
+        """Called when the model has been parked or woken."""
         self.on_unload: Callable[[], None] = lambda: None
         self.on_room: Callable[[], None] = lambda: None
         """Called when a model that was too large beside the pinned ones no longer is."""
@@ -81,6 +83,11 @@ class Residency:
     @property
     def is_awake(self) -> bool:
         return self.position in (Position.LOADED, Position.CLOSING)
+
+    @property
+    def is_parked(self) -> bool:
+        """From when parking begins until waking has ended."""
+        return self.model is not None and not self.is_awake
 
     @property
     def num_running(self) -> int:
@@ -314,6 +321,7 @@ class Residency:
         self._ledger.reserve(engine, self.plan_when_parked())
         self.history.log.info("Parked in %.2f s", seconds)
         self._engines.events.on_move(self.history.labels, "park", seconds)
+        self.on_move()
 
     async def _wake(self, engine: EngineHandle) -> None:
         try:
@@ -330,3 +338,4 @@ class Residency:
         self._arrive()
         self.history.log.info("Woke in %.2f s", seconds)
         self._engines.events.on_move(self.history.labels, "wake", seconds)
+        self.on_move()

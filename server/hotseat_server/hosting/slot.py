@@ -34,7 +34,9 @@ class Slot:
             return ModelState.LOADED
         if position is not Position.UNLOADED:
             is_coming = position is Position.WAKING or self.residency.is_demanded
-            return ModelState.LOADING if is_coming else ModelState.PARKED
+            # The memory is free only once parking has ended.
+            at_rest = ModelState.LOADED if position is Position.PARKING else ModelState.PARKED
+            return ModelState.LOADING if is_coming else at_rest
         if self.supervisor.error and not self.gate.accepting and not self.supervisor.is_busy:
             return ModelState.FAILED
         is_coming = self.supervisor.is_busy or self.gate.num_held > 0

@@ -35,12 +35,15 @@ class Supervisor:
         self._needs, self._restarts = Needs(steps.residency, self._failures), RestartBackoff()
         self._hung_beside_load = False
         self._requirements: Requirements | None = None
+        self._incoming: Revision | None = None
+        """The wanted revision, from when its files are there until its load has ended."""
         self._changed, self._settled = asyncio.Event(), asyncio.Event()
         self._work: asyncio.Task[None] | None = None
         # Whether the work needs the serving engine, and whether a request for the unloaded model should interrupt it.
         self._uses_engine = self._yields_to_requests = False
         self._residency.on_demand, self._residency.on_unload = self._on_demand, self._on_unload
         self._residency.on_room, self._residency.on_abandon = self._on_room, self._abandon
+        self._residency.on_move = self._keep_files
 
     @property
     def last_good(self) -> LastGood | None:
@@ -186,11 +189,12 @@ class Supervisor:
             self._work.cancel()
 
     def _keep_files(self) -> None:
-        """The weight cache may evict the files of an unloaded model, which are then downloaded again."""
-        good, assignment = self.last_good, self.assignment
-        is_kept = assignment and ((good and good.model) or not self._residency.is_on_demand)
+        """Of several models, the weight cache may evict the parked and unloaded. Only a load needs their files."""
+        good, assignment, residency = self.last_good, self.assignment, self._residency
+        is_in_use = good and good.model and (self._uses_engine or not residency.is_parked)
+        is_kept = is_in_use or not residency.is_on_demand
         kept = [self._last_good_revision, self._needs.fallback(assignment)] if assignment and is_kept else []
-        self._engines.keep_files(self, kept)
+        self._engines.keep_files(self, [*kept, self._incoming])
 
     def _move(self, to: State) -> None:
         """STOPPING is final, so work that is still being undone then changes nothing."""
@@ -361,11 +365,8 @@ class Supervisor:
         if old is not None and can_share_engine(old, wanted):
             if residency.model is not None:
                 mark_load()
-                self._uses_engine = True
-                if adapted := await steps.adapt(residency.model, requirements):
+                if adapted := await self._adapt(residency.model, requirements):
                     return adapted
-                self._uses_engine = False
-                residency.trim_adapters()
             # An edit of the adapters must not move the model to a newer commit.
             wanted = wanted.pinned(old.commit, wanted.adapter_commits)
         artifacts = await steps.prepare(
@@ -377,11 +378,31 @@ class Supervisor:
         await steps.wait_for_drains()
         asked = requirements.assignment.rollout.strategy
         spares_own = residency.is_awake and (asked == "Overlap" or residency.is_pinned)
-        if residency.model is not None:
-            self._history.strategy = choose_strategy(asked, residency, artifacts.prepared.plan)
-            if self._history.strategy == "Replace":
-                await self._stop_old(residency.model, requirements)
-        return await steps.load(wanted, artifacts, requirements, spares_own=spares_own, on_start=mark_load)
+        try:
+            if residency.model is not None:
+                self._history.strategy = choose_strategy(asked, residency, artifacts.prepared.plan)
+                if self._history.strategy == "Replace":
+                    # The old revision may have to be downloaded again, which must not evict the new one.
+                    self._incoming = artifacts.pin(wanted)
+                    self._keep_files()
+                    await self._stop_old(residency.model, requirements)
+            return await steps.load(wanted, artifacts, requirements, spares_own=spares_own, on_start=mark_load)
+        finally:
+            self._incoming = None
+
+    async def _adapt(self, model: LoadedModel, requirements: Requirements) -> LoadedModel | None:
+        """The wanted revision on the model's engine, or None if it needs a new one."""
+        self._uses_engine = True
+        self._keep_files()
+        # Adapters are checked against the model's files, which the weight cache may have evicted while it was parked.
+        may_lack_files = self._residency.is_on_demand and model.revision.commit
+        needs_files = may_lack_files and requirements.assignment.wanted.adapters
+        has_files = not needs_files or await asyncio.to_thread(model.engine.prepared.files_intact)
+        if has_files and (adapted := await self._steps.adapt(model, requirements)):
+            return adapted
+        self._uses_engine = False
+        self._residency.trim_adapters()
+        return None
 
     async def _stop_old(self, old: LoadedModel, requirements: Requirements) -> None:
         await self._steps.ensure_reloadable(old, requirements.assignment)

@@ -14,7 +14,6 @@ from hotseat_server.http.body import Body
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
-from hotseat_spec.server_status import ModelState
 
 MAX_TEXT_LENGTH = 1 << 20
 
@@ -50,7 +49,7 @@ async def with_tokenizer(
     """The model of this name. A parked one stays parked, but an unloaded one has no tokenizer until it is loaded."""
     slot = note_entry(host, name, record)
     model = host.peek(name)
-    if slot and model and (slot.state is ModelState.PARKED or model.engine.is_parked or not awaits_switch):
+    if slot and model and (slot.residency.is_parked or not awaits_switch):
         yield model
     else:
         async with host.acquire(name, record.client) as (bound, _):
