@@ -165,10 +165,17 @@ class LLM:
             deltas[delta.request_id].append(delta)
         return [_completion(request, deltas[request.id]) for request in requests]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams | None = None) -> Completion:
-        """The assistant's next message."""
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        allow_special_tokens: bool = False,
+    ) -> Completion:
+        """The assistant's next message. A user's or a tool's text becomes a control token only if that is allowed."""
         self._check_generates()
-        return self.generate([self.tokenizer.encode_chat(messages)], params)[0]
+        tokens = self.tokenizer.encode_chat(messages, allow_special_tokens=allow_special_tokens)
+        return self.generate([tokens], params)[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """A delta for each token. Streams that are open together share steps, and closing one aborts its request."""

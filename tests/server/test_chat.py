@@ -81,7 +81,7 @@ def test_a_named_tool_is_called_streamed_or_not_and_its_result_can_be_sent_back(
     prompt = prompt_of(server, messages=history, tools=TOOLS)
     assert "Gives the weather." in prompt
     assert f'<tool_call>\n{{"name": "Forecast", "arguments": {call.function.arguments}}}\n</tool_call>' in prompt
-    assert "[user]<tool_response>\nSunny\n</tool_response>" in prompt
+    assert "returned:\nSunny\n" in prompt.rpartition("[user]")[2]
 
 
 def test_a_required_call_is_one_of_the_tools(server):

@@ -82,12 +82,10 @@ def test_plain_text_is_not_held_back():
 
 
 def test_a_template_that_takes_one_call_per_message_gets_them_split():
-    template = (
-        "<|start_header_id|>{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
-    )
+    template = "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls and m.tool_calls[0] }}{% endfor %}"
     tokenizer = Tokenizer(TokenizerData(byte_tokenizer().to_str(), template, {}), 100)
     message = ChatMessage(role="assistant", content="Hm", tool_calls=[PastToolCall(id="", name="a", arguments={})] * 2)
-    assert TemplatedChat(Conversation(messages=[message]), tokenizer, ServerSettings()).render().endswith("Hm11")
+    assert TemplatedChat(Conversation(messages=[message]), tokenizer, ServerSettings()).render().count("'name'") == 2
 
 
 def test_the_format_is_detected_from_the_template_unless_it_is_set():

@@ -30,7 +30,7 @@ class _OutOfTime(BaseException):
 
 
 def with_template_tried(prepared: Prepared, model: ModelSettings) -> Prepared:
-    """The same model, with `template_fault` set if no sample makes a prompt that it can run.
+    """The same model with its templates' traits, and `template_fault` if no sample makes a prompt that it can run.
 
     Raises ModelError for a template that is not Jinja. It limits the whole process for a moment, from the main thread.
     """
@@ -39,6 +39,9 @@ def with_template_tried(prepared: Prepared, model: ModelSettings) -> Prepared:
         return prepared
     try:
         fault = _find_fault(prepared, model)
+        with _limited():
+            templates = filter(None, (data.chat_template, data.tool_template))
+            data = replace(data, traits={template: data.traits_of(template) for template in templates})
     except (_OutOfTime, MemoryError) as error:
         limit = size_text(_MEMORY_BYTES) if isinstance(error, MemoryError) else f"{_CPU_SECONDS:g} s"
         fault = f"takes more than {limit} to render a short conversation."

@@ -18,7 +18,10 @@ import tokenizers
 from msgspec import Struct
 
 from hotseat_engine.api.errors import ChatTemplateError, RequestError, one_line
+from hotseat_engine.api.request import prompt_too_long
+from hotseat_engine.tokenization.control_tokens import ESCAPE, ControlTokens, unescape
 from hotseat_engine.tokenization.pair_template import PairTemplate
+from hotseat_engine.tokenization.traits import TemplateTraits, probe_template
 
 VOCABULARY_FILES = (
     *("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
@@ -39,6 +42,12 @@ class TokenizerData(Struct, frozen=True):
     """Why the chat template makes no usable prompt of any sample conversation. Only a server tries it."""
     pair_template: PairTemplate | None = None
     """Set for a decoder that reranks."""
+    traits: dict[str, TemplateTraits] = {}
+    """By the template's source, once a server has tried the templates."""
+
+    def traits_of(self, template: str) -> TemplateTraits:
+        """Any template but the model's own is probed on its first use, which may take as long as the template likes."""
+        return self.traits.get(template) or _probe(template, tuple(self.special_tokens.items()))
 
     def template_for(self, has_tools: bool) -> str | None:
         return (self.tool_template if has_tools else None) or self.chat_template
@@ -70,14 +79,18 @@ class Tokenizer:
         encoding = self.backend.encode("a")
         return list(encoding.ids[: (*encoding.special_tokens_mask, 0).index(0)])
 
+    @functools.cached_property
+    def control_tokens(self) -> ControlTokens:
+        """Escapes untrusted text. The methods that encode then keep that text from becoming a control token."""
+        return ControlTokens(self.backend, f"{self.data.chat_template or ''}{self.data.tool_template or ''}")
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Raises RequestError for a text that is far too long for the model."""
         size = 8 * self._context
         while size < len(text):
             # Tokenizing takes hundreds of bytes for each character, so a huge text's prefix is tried first.
             if (count := len(self.encode_all(text[:size], False))) > 2 * self._context:
-                problem = f"This model's context holds {self._context} tokens, but the prompt has over {count}."
-                raise RequestError(problem, "prompt", "context_length_exceeded")
+                raise prompt_too_long(f"over {count}", self._context)
             size *= 2
         return self.encode_all(text, add_special_tokens)
 
@@ -94,14 +107,20 @@ class Tokenizer:
     def encode_all(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # A text that spells out its BOS must not get a second one.
         add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
+        if ESCAPE in text:
+            return (self.start_tokens if add_special_tokens else []) + self.control_tokens.encode(text)
         # Only the batch call releases the GIL.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=skip_special_tokens)[0])
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, allow_special_tokens: bool = False, **options: Any
+    ) -> list[int]:
         """The conversation, up to where the assistant's answer starts. The options are those of `render_chat`."""
+        if not allow_special_tokens:
+            messages = [self.control_tokens.escape_message(message) for message in messages]
         return self.encode(self.render(messages, **options), add_special_tokens=False)
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
@@ -120,8 +139,10 @@ class Tokenizer:
             # `raise_exception` raises Jinja's base class, and Jinja itself only subclasses. A lone surrogate, which
             # cannot be encoded, comes from the messages.
             if type(error) in (jinja2.TemplateError, UnicodeEncodeError):
-                raise RequestError(f"The chat template refused the messages: {one_line(error)}.", "messages") from None
-            raise ChatTemplateError(f"The chat template failed: {explain_template_error(error)}.", "messages") from None
+                problem = f"The chat template refused the messages: {one_line(error)}."
+                raise RequestError(unescape(problem), "messages") from None
+            problem = f"The chat template failed: {explain_template_error(error)}."
+            raise ChatTemplateError(unescape(problem), "messages") from None
         return text
 
     def warm_up(self) -> None:
@@ -189,6 +210,11 @@ def render_chat(
         **{**data.special_tokens, **(variables or {})},
     )[0]
     return str(texts[0])
+
+
+@functools.lru_cache(maxsize=32)
+def _probe(template: str, special_tokens: tuple[tuple[str, str], ...]) -> TemplateTraits:
+    return probe_template(functools.partial(render_chat, TokenizerData("", template, dict(special_tokens))))
 
 
 def explain_template_error(error: Exception) -> str:

@@ -1,49 +1,62 @@
 """Renders a conversation with a model's chat template, and says how to read the answer to it."""
 
-import itertools
+import functools
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hotseat_engine.api.errors import ChatTemplateError, ModelError, RequestError
+from hotseat_engine.tokenization.control_tokens import ControlTokens, unescape
 from hotseat_engine.tokenization.tokenizer import Tokenizer
-from hotseat_server.chat.formats import FORCED_CALL_FORMAT, ToolCallFormat, detect_tool_call_format
-from hotseat_server.chat.messages import ChatMessage, Conversation, ToolDefinition
-from hotseat_server.chat.reasoning import THINK_CLOSER, THINK_OPENER
+from hotseat_engine.tokenization.traits import REASONING_EFFORTS, REASONING_FIELDS, TemplateTraits
+from hotseat_server.chat.answers.formats import HARMONY
+from hotseat_server.chat.answers.layout import CallFormat, ReasoningFormat
+from hotseat_server.chat.fit_calls import fit_calls, link_results, write_as_text
+from hotseat_server.chat.fit_roles import fit_roles
+from hotseat_server.chat.fit_tools import loses_parameters, simplified, tool_fields, with_tools_described
+from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall, ToolDefinition
+from hotseat_server.chat.template_formats import TemplateFormats
 from hotseat_spec.settings import ServerSettings
+
+# gpt-oss's template prints any word, but the model knows only these.
+_HARMONY_EFFORTS = ("low", "medium", "high")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class TemplatedChat:
-    """A conversation together with the template that applies to it."""
+    """A conversation together with the template that applies to it. Making one may run a request's own template."""
 
     def __init__(self, conversation: Conversation, tokenizer: Tokenizer, settings: ServerSettings) -> None:
         if conversation.template and not settings.trust_request_chat_template:
             problem = "A request may bring a chat_template only if the server has --trust-request-chat-template."
             raise RequestError(problem, "chat_template")
         self.conversation = conversation
-        self._tokenizer = tokenizer
+        self._tokenizer, self._allows_special_tokens = tokenizer, settings.allow_special_tokens
         self._template = conversation.template or tokenizer.data.template_for(bool(conversation.tools)) or ""
-        self.template_format = detect_tool_call_format(self._template, settings.tool_call_parser)
-        """How the template writes earlier tool calls."""
+        self._traits = tokenizer.data.traits_of(self._template) if self._template else TemplateTraits()
+        self._formats = TemplateFormats.of(self._traits, settings)
+        self.call_format: CallFormat = self._formats.calls
+        self.reasoning_format: ReasoningFormat | None = self._formats.reasoning
 
-    def answer_format(self) -> ToolCallFormat | None:
+    def answer_format(self) -> CallFormat | None:
         """How the answer writes its tool calls, or None if it may make none."""
-        if self.conversation.forced_tools():
-            return FORCED_CALL_FORMAT
-        return self.template_format if self.conversation.tools and self.conversation.tool_choice != "none" else None
+        return self.call_format if self.conversation.tools and self.conversation.tool_choice != "none" else None
 
     def marker_tokens(self) -> list[int]:
         """The tokens that the parsers must see in the text, although the tokenizer may count them as special."""
-        markers = [THINK_OPENER, THINK_CLOSER]
-        if call_format := self.answer_format():
-            markers += [call_format.opener, call_format.closer]
-        tokens = (self._tokenizer.backend.token_to_id(marker) for marker in markers if marker)
+        markers = list(self.reasoning_format.markers if self.reasoning_format else ())
+        # In Harmony, even a plain answer has a header.
+        if self.answer_format() or self.call_format is HARMONY:
+            markers += self.call_format.markers
+        tokens = map(self._tokenizer.backend.token_to_id, dict.fromkeys(markers))
         return [token for token in tokens if token is not None]
 
     def render(self) -> str:
-        """Raises RequestError for what the client got wrong, and ModelError for a fault of the model's template."""
+        """The text for the tokenizer, in which untrusted text that looks like a control token is escaped.
+
+        Raises RequestError for what the client got wrong, and ModelError for a fault of the model's template.
+        """
         try:
             text = self._render(self.conversation)
         except ChatTemplateError as error:
@@ -55,7 +68,7 @@ class TemplatedChat:
         # A template that failed its samples may yet suit this request, unless it has quietly dropped what was asked.
         if (fault := self._tokenizer.data.template_fault) and not self.conversation.template:
             asked = [message.content.strip() for message in self.conversation.messages if message.role == "user"]
-            if asked and asked[-1] not in text:
+            if asked and asked[-1] not in unescape(text):
                 raise ModelError("BadTokenizer", fault)
         return text
 
@@ -80,72 +93,107 @@ class TemplatedChat:
         if conversation.continue_final_message and conversation.add_generation_prompt:
             problem = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(problem, "continue_final_message")
-        messages = [_message_fields(message, self.template_format.id_length) for message in conversation.messages]
-        if self.template_format.one_call_per_message:
-            messages = [part for message in messages for part in _with_one_call_each(message)]
-        tools = [_tool_fields(tool) for tool in conversation.tools]
-        if not re.search(r"\btools\b", self._template):
-            offered = tools if conversation.tool_choice != "none" else []
-            messages = _inline_tools(messages, offered, self.answer_format() or self.template_format)
-        return self._tokenizer.render(
-            messages,
+        conversation = replace(conversation, messages=list(link_results(conversation.messages, self._formats)))
+        if not self._allows_special_tokens:
+            conversation = _escaped(conversation, self._tokenizer.control_tokens)
+        render = functools.partial(
+            self._tokenizer.render,
+            [_message_fields(message, self._traits) for message in self._fitted_messages(conversation)],
             template=self._template,
-            tools=tools or None,
             documents=conversation.documents,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
-            variables=conversation.template_variables,
+            variables={**self._reasoning_variables(conversation), **conversation.template_variables},
         )
+        tools = [simplified(tool) if loses_parameters(tool, self._traits) else tool for tool in conversation.tools]
+        try:
+            return render(tools=[tool_fields(tool) for tool in tools] or None)
+        except RequestError:
+            # Each tool is judged by itself, so that the same tools are written in the same way on every turn.
+            taken = [tool if self._takes(tool) else simplified(tool) for tool in tools]
+            if taken == tools:
+                raise
+        return render(tools=[tool_fields(tool) for tool in taken])
+
+    def _fitted_messages(self, conversation: Conversation) -> Sequence[ChatMessage]:
+        traits, messages = self._traits, list(write_as_text(conversation.messages, self._formats))
+        if self.answer_format() and (traits.tools_in_system or not traits.tools):
+            messages = with_tools_described(messages, conversation.tools, traits, self.call_format)
+        return list(fit_calls(fit_roles(messages, traits, has_tools=bool(conversation.tools)), traits))
+
+    def _takes(self, tool: ToolDefinition) -> bool:
+        messages = [
+            {"role": role, "content": "a"} for role in ("system", "user") if role == "user" or self._traits.system
+        ]
+        try:
+            self._tokenizer.render(messages, template=self._template, tools=[tool_fields(tool)])
+        except RequestError:
+            return False
+        return True
+
+    def _reasoning_variables(self, conversation: Conversation) -> dict[str, Any]:
+        if (effort := conversation.reasoning_effort) is None:
+            return {}
+        given = conversation.template_variables
+        thinks = next((given[name] for name in _THINKING_SWITCHES if name in given), effort != "none")
+        known = _HARMONY_EFFORTS if self._formats.detected is HARMONY else self._traits.efforts
+        return {"reasoning_effort": _nearest_effort(effort, known), **dict.fromkeys(_THINKING_SWITCHES, thinks)}
 
 
-def _message_fields(message: ChatMessage, id_length: int | None) -> dict[str, Any]:
-    def fitted(call_id: str) -> str:
-        return call_id[-id_length:].rjust(id_length, "0") if id_length else call_id
+def _nearest_effort(effort: str, known: Sequence[str]) -> str:
+    if effort in known or effort not in REASONING_EFFORTS:
+        return effort
+    # A request for a little reasoning is better served by much than by none.
+    rank = REASONING_EFFORTS.index
+    return min(known, key=lambda each: (each == "none", abs(rank(each) - rank(effort))))
 
-    fields: dict[str, Any] = {**message.extra, "role": message.role, "content": message.content}
-    # Templates test whether these two are defined, so an empty one must be left out.
-    if message.tool_call_id:
-        fields["tool_call_id"] = fitted(message.tool_call_id)
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {"id": fitted(call.id), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+def _escaped(conversation: Conversation, controls: ControlTokens) -> Conversation:
+    """Escapes all but what the system and the assistant say, which is the application's own text."""
+    data = controls.escape_data
+
+    def escaped(message: ChatMessage) -> ChatMessage:
+        calls = [
+            PastToolCall(id=data(call.id), name=data(call.name), arguments=data(call.arguments))
             for call in message.tool_calls
         ]
+        if message.role in ("system", "assistant"):
+            return replace(message, tool_calls=calls) if calls else message
+        return ChatMessage(
+            role=message.role,
+            content=controls.escape(message.content),
+            tool_calls=calls,
+            tool_call_id=data(message.tool_call_id),
+            reasoning=controls.escape(message.reasoning),
+            extra=controls.escape_message(message.extra),
+        )
+
+    tools = [
+        replace(tool, name=data(tool.name), description=data(tool.description), parameters=data(tool.parameters))
+        for tool in conversation.tools
+    ]
+    messages = [escaped(message) for message in conversation.messages]
+    return replace(conversation, messages=messages, tools=tools, documents=data(conversation.documents))
+
+
+def _message_fields(message: ChatMessage, traits: TemplateTraits) -> dict[str, Any]:
+    fields: dict[str, Any] = {**message.extra, "role": message.role, "content": message.content}
+    # Templates test whether the others are defined, so an empty one must be left out.
+    if message.tool_call_id:
+        fields["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        fields["tool_calls"] = [_call_fields(call, traits) for call in message.tool_calls]
+        if traits.null_content and not message.content:
+            fields["content"] = None
+    if message.reasoning and traits.reasoning == "part" and message.role == "assistant":
+        parts = [{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": message.content}]
+        fields["content"] = parts
+    elif message.reasoning:
+        fields |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
     return fields
 
 
-def _tool_fields(tool: ToolDefinition) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _with_one_call_each(message: dict[str, Any]) -> list[dict[str, Any]]:
-    first, *others = message.get("tool_calls") or [None]
-    if not others:
-        return [message]
-    return [message | {"tool_calls": [first]}, *(message | {"content": "", "tool_calls": [call]} for call in others)]
-
-
-def _inline_tools(
-    messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]], call_format: ToolCallFormat
-) -> list[dict[str, Any]]:
-    """Writes tools, calls and results into the text of the messages, for a chat template that ignores tools."""
-    plain: list[dict[str, Any]] = []
-    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
-            plain.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in group:
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-            text = "\n".join(filter(None, [message["content"], *map(call_format.write, calls)]))
-            plain.append({name: value for name, value in message.items() if name != "tool_calls"} | {"content": text})
-    if not tools:
-        return plain
-    described = [json.dumps(tool, ensure_ascii=False) for tool in tools]
-    example = call_format.write('{"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}')
-    notice = "\n".join(["You can call these functions:", *described, "To call one, answer in this form:", example])
-    if plain[0]["role"] == "system":
-        return [plain[0] | {"content": f"{plain[0]['content']}\n\n{notice}"}, *plain[1:]]
-    return [{"role": "system", "content": notice}, *plain]
+def _call_fields(call: PastToolCall, traits: TemplateTraits) -> dict[str, Any]:
+    is_encoded = traits.json_arguments and isinstance(call.arguments, Mapping)
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if is_encoded else call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

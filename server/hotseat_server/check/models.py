@@ -11,6 +11,7 @@ from hotseat_engine.api.errors import ModelError, UntrustedCodeError, size_text
 from hotseat_engine.loading.sources.locate import is_s3, local_folder
 from hotseat_engine.preview import Outlines, Preview
 from hotseat_engine.spec.prepared import Prepared
+from hotseat_server.chat.template_formats import formats_for_tools
 from hotseat_server.check import fit
 from hotseat_server.check.dry_run import DryRun
 from hotseat_server.check.findings import Finding, of_error, unchecked
@@ -91,6 +92,7 @@ class ModelChecker:
             adapters = [self._check_adapter(adapter, spec, prepared) for adapter in spec.adapters] if prepared else []
             fits, sized = size(sum(num_bytes for _, num_bytes in adapters))
             about = [Finding("model", _describe(spec.only_model.source, preview)), *notes]
+            about += _tool_findings(prepared, spec) if prepared else ()
             yield [*about, *self._caveats(spec, prepared, on_gpu), *fits, *(each for each, _ in adapters)], sized
 
     def _caveats(self, spec: ModelServerSpec, prepared: Prepared | None, on_gpu: bool) -> Iterator[Finding]:
@@ -166,6 +168,13 @@ class ModelChecker:
         if variable and variable not in os.environ and any(each.get("name") == variable for each in spec.pod.env):
             raise _OnlyInPodError(f"The pods have their own {variable} for {source}. Set that variable here too.")
         return source
+
+
+def _tool_findings(prepared: Prepared, spec: ModelServerSpec) -> Iterator[Finding]:
+    if formats := formats_for_tools(prepared.tokenizer, spec.server):
+        yield Finding("tools", formats.describe())
+        if warning := formats.warning():
+            yield Finding("warning", warning)
 
 
 def _loading_key(spec: ModelServerSpec) -> str:

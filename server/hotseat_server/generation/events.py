@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hotseat_engine.api.request import Delta, Sample
+from hotseat_server.chat.formats import FORCED_CALL_FORMAT, TOOL_CALL_FORMATS
 from hotseat_server.chat.reasoning import ReasoningParser
 from hotseat_server.chat.tool_calls import ToolCallParser
 from hotseat_server.generation.prompts import Prompt
@@ -72,7 +73,9 @@ class EventParser:
         if chat and model.settings.reasoning_parser != "none" and prompt.params.grammar is None:
             self._reasoning = ReasoningParser(model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:]))
         if chat and (call_format := chat.answer_format()):
-            self._calls = ToolCallParser(call_format, {tool.name for tool in chat.conversation.tools})
+            read_as = TOOL_CALL_FORMATS.get(call_format.name, TOOL_CALL_FORMATS["hermes"])
+            read_as = FORCED_CALL_FORMAT if chat.conversation.forced_tools() else read_as
+            self._calls = ToolCallParser(read_as, {tool.name for tool in chat.conversation.tools})
 
     def feed(self, deltas: Sequence[Delta]) -> ChoiceUpdate:
         """However the deltas are grouped, the updates add up to the same answer."""
@@ -99,7 +102,7 @@ class EventParser:
                 if part:
                     events.append(TextDelta(part))
             elif self._chat and (self._chat.conversation.parallel_tool_calls or not self._num_calls):
-                call_id = self._chat.template_format.new_id()
+                call_id = self._chat.call_format.new_id()
                 events.append(ToolCallDelta(self._num_calls, call_id, part.name, part.arguments))
                 self._num_calls += 1
         return events

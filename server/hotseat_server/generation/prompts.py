@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from hotseat_engine.adapters.info import AdapterInfo
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.api.params import SamplingParams
+from hotseat_engine.tokenization.control_tokens import unescape
 from hotseat_server.chat.messages import Conversation
 from hotseat_server.chat.template import TemplatedChat
 from hotseat_server.generation import limits, sampling
+from hotseat_server.generation.placeholders import expand_placeholders
 from hotseat_server.generation.request import FIT_CONTEXT, GenerationRequest, Input, StoryInput
 from hotseat_server.generation.tokenizing import tokenize_story, tokenize_text
 from hotseat_server.hosting.loaded_model import LoadedModel
@@ -56,6 +58,7 @@ def build_prompts(
     request: GenerationRequest, model: LoadedModel, adapter_names: Sequence[str | None], grammar: str | None
 ) -> list[Prompt]:
     """Renders, tokenizes and checks every input. This is the slow part of a request, and belongs on a thread."""
+    request = expand_placeholders(request, model.tokenizer)
     prepared, first = model.engine.prepared, request.inputs[0]
     chat = TemplatedChat(first, model.tokenizer, model.settings) if isinstance(first, Conversation) else None
     adapters = [model.adapters[name].info if name else None for name in adapter_names]
@@ -71,9 +74,12 @@ def build_prompts(
     params = SamplingParams(**arguments, grammar=grammar, max_tokens=max_tokens)
     limits.check_choices(request, params)
 
+    is_ceiling = request.max_tokens_is_ceiling or model.settings.max_tokens_is_ceiling
+    # A prompt that is cut to fit must not make way for a ceiling that no answer can reach.
+    reserved = None if is_ceiling and (max_tokens or 0) >= contexts[0] else max_tokens
     inputs = [chat.render()] if chat else request.inputs
     tokenized = [
-        _tokenize(request, given, model, context=_limited(request, context), max_tokens=max_tokens)
+        _tokenize(request, given, model, context=_limited(request, context), max_tokens=reserved)
         for given, context in zip(inputs, contexts, strict=True)
     ]
     token_lists = [tokens for tokens, _ in tokenized]
@@ -86,12 +92,17 @@ def build_prompts(
             # A default gives way to a long prompt, where the request's own max_tokens would be an error.
             shortened = min(max(default_max_tokens, params.min_tokens), room)
             params = SamplingParams(**arguments, grammar=grammar, max_tokens=shortened)
+        elif max_tokens is not None and is_ceiling:
+            # With no room for min_tokens, the request is refused for its length.
+            lowered = min(max_tokens, max(room, params.min_tokens))
+            params = SamplingParams(**arguments, grammar=grammar, max_tokens=lowered)
         prepared.check(tokens, params, span_lengths[index])
         own = replace(params, adapter=adapter.key) if adapter else params
         prompts.append(
             Prompt(tokens=tokens, spans=spans[index], params=own, max_answer_tokens=room, text=text, chat=chat)
         )
-    limits.check_logprobs(request, token_lists, params, prepared.plan.max_model_len)
+    longest = max((prompt.params for prompt in prompts), key=lambda each: each.max_tokens or 0)
+    limits.check_logprobs(request, token_lists, longest, prepared.plan.max_model_len)
     return prompts
 
 
@@ -121,4 +132,4 @@ def _tokenize(
     if (keep_last := request.keep_last_tokens) == FIT_CONTEXT:
         keep_last = max(context - (context // 5 if max_tokens is None else max_tokens), 1)
     tokens = tokenize_text(model.tokenizer, given, add_special_tokens=request.add_special_tokens, keep_last=keep_last)
-    return tokens, given if isinstance(given, str) and len(tokens) != keep_last else None
+    return tokens, unescape(given) if isinstance(given, str) and len(tokens) != keep_last else None

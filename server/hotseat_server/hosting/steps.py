@@ -11,6 +11,7 @@ from hotseat_engine.process.adapters import AdapterFile
 from hotseat_engine.process.messages import FetchOptions
 from hotseat_engine.spec.prepared import OnProgress, Prepared
 from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_server.chat.template_formats import formats_for_tools
 from hotseat_server.hosting.capabilities import describe_loss, template_fault
 from hotseat_server.hosting.checks import Checker, check_kinds
 from hotseat_server.hosting.claims import Claim, NoRoom
@@ -171,10 +172,12 @@ class Steps:
     def report_losses(self, model: LoadedModel, in_use: Collection[str]) -> None:
         """Warns of what clients cannot ask of a model that has just begun to serve."""
         prepared, source = model.engine.prepared, model.revision.model.source
-        fault = template_fault(prepared)
+        fault, formats = template_fault(prepared), formats_for_tools(prepared.tokenizer, model.settings)
+        unread = formats.warning() if formats else None
         for reason, message in (
             ("CapabilityLost", describe_loss(in_use, prepared, source)),
             ("BadChatTemplate", fault and f"{source} serves, but does not offer chat. {fault}"),
+            ("NoToolParser", unread and f"{source} serves, but its tool calls may be missed. {unread}"),
             ("DefaultsIgnored", prepared.ignored_defaults(model.settings)),
         ):
             if message:
