@@ -228,6 +228,45 @@ class SamplingDefaults(Settings):
 _LABEL = "^[a-zA-Z][a-zA-Z0-9_]*$"
 
 
+_HTTP_URL = "^https?://[^/ ]"
+ToolCallParser = Literal[
+    "auto",
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "granite4",
+    "hermes",
+    "kimi_k2",
+    "llama3_json",
+    "llama4_json",
+    "llama4_pythonic",
+    "minimax_m2",
+    "mistral",
+    "openai",
+    "phi4_mini_json",
+    "pythonic",
+    "qwen3_coder",
+    "qwen3_xml",
+]
+ReasoningParser = Literal[
+    "auto",
+    "none",
+    "deepseek_r1",
+    "deepseek_v3",
+    "gemma4",
+    "glm45",
+    "kimi_k2",
+    "minimax_m2",
+    "mistral",
+    "nemotron_v3",
+    "openai_gptoss",
+    "qwen3",
+]
+
+
 class ServerSettings(Settings):
     """The HTTP server. Edits apply with no reload."""
 
@@ -239,10 +278,11 @@ class ServerSettings(Settings):
     """The default output length of a KoboldAI request, in tokens. KoboldAI clients are also told to ask for it."""
     response_role: str = Field("assistant", min_length=1)
     """The role of a chat's answer."""
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
-    """How the model writes tool calls. auto detects that from the chat template. Qwen uses hermes."""
-    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = "auto"
-    """All but none return a chat answer's leading <think> block as reasoning_content."""
+    tool_call_parser: ToolCallParser = "auto"
+    """How the model writes tool calls, by vLLM's name for the format. auto finds that out from the chat template."""
+    reasoning_parser: ReasoningParser = "auto"
+    """How the model marks its reasoning, by vLLM's name for the format. auto finds that out from the chat template,
+    and none leaves the reasoning in the content."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template. A template is a program, which can take any time and memory."""
     allow_special_tokens: bool = False
@@ -292,12 +332,19 @@ class ServerSettings(Settings):
     """The most characters of a prompt that are logged."""
     disable_log_stats: bool = False
     """Do not log a throughput line every 10 seconds under load."""
-    otlp_traces_endpoint: str | None = Field(None, pattern="^https?://[^/ ]")
+    otlp_traces_endpoint: str | None = Field(None, json_schema_extra={"pattern": _HTTP_URL})
     """Send a span for each request to this OTLP/HTTP URL, such as http://collector:4318/v1/traces."""
     timeout_keep_alive: Seconds = 75
     """How long an idle connection is kept. Make it longer than a proxy's idle timeout, which is often 60 s."""
     max_connection_age: Seconds = 120
     """A connection older than this is closed after its next response, so that new replicas get their share."""
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _is_otlp_over_http(cls, url: str | None) -> str | None:
+        if url is not None and not re.match(_HTTP_URL, url):
+            raise ValueError("must be an OTLP/HTTP URL, such as http://collector:4318/v1/traces, and not gRPC")
+        return url
 
     @field_validator("metric_labels")
     @classmethod

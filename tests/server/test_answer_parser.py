@@ -172,6 +172,13 @@ def test_without_tools_a_call_is_text():
     assert read_every_way(f"<tool_call>{A} ", HERMES, tools=()) == ("", f"<tool_call>{A} ", [])
 
 
+def test_structured_output_is_left_whole_although_it_looks_like_a_call():
+    call = QWEN3_CODER.write([CALL_B])
+    assert read_every_way(call, QWEN3_CODER, is_guided=True) == ("", "", [CALL_B])
+    for text in (A, '{"example": "<function=b></function>"}'):
+        assert read_every_way(text, QWEN3_CODER, is_guided=True) == ("", text, [])
+
+
 def test_plain_text_is_not_held_back():
     for text, shown in [("a < b <tool", "a < b"), ('<tool_call>{"name" "no colon', '<tool_call>{"name" "no colon')]:
         assert "".join(text for _, text in AnswerParser(HERMES, THINK, TOOLS).feed(text)) == shown

@@ -12,13 +12,16 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from msgspec.structs import replace
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
 
 from hotseat_engine.api.request import Delta, Sample
 from hotseat_engine.process.client import EngineGone
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.apis.app import make_app
 from hotseat_server.apis.dialects import DIALECTS
-from hotseat_server.chat.formats import TOOL_CALL_FORMATS
+from hotseat_server.chat.answers.formats import call_format_for
 from hotseat_server.generation.admission import AdmissionQueue
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.pipeline import Pipeline
@@ -31,7 +34,6 @@ CALL = '{"name": "a", "arguments": {"x": "</tool_call> }", "y": [1, -2.5e3, null
 FRAGMENTS = (
     *("Hello", " ", "\n", "é\u2028", ";", "{", '"', "<", "<think>", "</think>", "</thi", "<tool_call>", "</tool_call>"),
     *("[TOOL_CALLS]", "<|python_tag|>", 'a[ARGS]{"x": 1}', CALL, CALL[:30], f"[{CALL}, {CALL}]"),
-    *(row.write(CALL) for row in TOOL_CALL_FORMATS.values()),
 )
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "a"}}]}
 
@@ -43,6 +45,7 @@ class ScriptedPipeline(Pipeline):
         settings, ready = ServerSettings(**settings), prepared(tiny, chat_template="{{ tools | length }}")
         super().__init__(None, None, lambda: settings)
         self.text, self.ending, self._rng = "", "stop", rng
+        self.stop_reason = None
         self._model = SimpleNamespace(
             engine=SimpleNamespace(prepared=ready, generate=self._deltas),
             tokenizer=Tokenizer(ready.tokenizer, ready.plan.max_model_len),
@@ -62,7 +65,8 @@ class ScriptedPipeline(Pipeline):
         for token, (start, end) in enumerate(zip([0, *places], [*places, None], strict=True), ord("a")):
             if end is None and isinstance(self.ending, Exception):
                 raise self.ending
-            yield 0, Delta(0, Sample(token, -1.0), self.text[start:end], self.ending if end is None else None, 0)
+            ending = {"finish_reason": self.ending, "stop_reason": self.stop_reason} if end is None else {}
+            yield 0, replace(Delta(0, Sample(token, -1.0), self.text[start:end], None, 0), **ending)
 
 
 def client_of(pipeline):
@@ -75,37 +79,86 @@ def events(response):
     return [json.loads(payload) for payload in payloads if payload != "[DONE]"]
 
 
-def chat_summary(choices):
-    messages = [choice.get("delta") or choice["message"] for choice in choices]
+def chat_summary(choice):
+    message = choice["message"]
+    calls = [call["function"] for call in message.get("tool_calls") or []]
     return {
-        "content": "".join(message["content"] or "" for message in messages),
-        "reasoning": "".join(message.get("reasoning", "") for message in messages),
-        "calls": [call["function"] for message in messages for call in message.get("tool_calls", [])],
-        "logprobs": [entry for choice in choices for entry in choice["logprobs"]["content"]],
-        "finish_reasons": [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
+        "content": message["content"] or "",
+        "reasoning": message.get("reasoning", ""),
+        "calls": [(call["name"], call["arguments"]) for call in calls],
+        "tokens": [entry["token"] for entry in choice["logprobs"]["content"]],
+        "finish_reason": choice["finish_reason"],
     }
 
 
-@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS)
-def test_a_chat_stream_adds_up_to_the_whole_answer(tiny, call_format):
-    rng, seen = random.Random(call_format), []
-    pipeline = ScriptedPipeline(tiny, rng, tool_call_parser=call_format)
+async def chat_both_ways(client, rng, **fields):
+    """Checks that OpenAI's SDK adds a stream up to the whole answer. Returns that answer's summary and its usage."""
+    body, cuts = CHAT | {"logprobs": True} | fields, rng.getstate()
+    whole = (await client.post("/v1/chat/completions", json=body)).json()
+    # Reasoning is counted in tokens, so the usage is equal only if the text is cut alike.
+    rng.setstate(cuts)
+    streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+    chunks, state = events(await client.post("/v1/chat/completions", json=streamed)), ChatCompletionStreamState()
+    for chunk in chunks:
+        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    (choice,) = state.current_completion_snapshot.model_dump()["choices"]
+    assert (chat_summary(choice), chunks[-1]["usage"]) == (chat_summary(whole["choices"][0]), whole["usage"])
+    assert all(call["id"].count("call_") <= 1 for call in choice["message"]["tool_calls"] or [])
+    return chat_summary(choice), whole["usage"]
+
+
+@pytest.mark.parametrize("parser", ["hermes", "mistral", "llama3_json", "qwen3_coder"])
+def test_a_chat_stream_adds_up_to_the_whole_answer(tiny, parser):
+    rng, seen = random.Random(parser), []
+    pipeline = ScriptedPipeline(tiny, rng, tool_call_parser=parser)
+    fragments = [*FRAGMENTS, *[call_format_for(parser, None).write([("a", {"x": "a b", "y": [1]})])] * 8]
 
     async def run():
         async with client_of(pipeline) as client:
-            for _ in range(60):
-                pipeline.text = rng.choice(["", "<think>Hm</think>"]) + "".join(rng.choices(FRAGMENTS, k=5))
-                pipeline.ending = rng.choice(["stop", "length"])
-                body = CHAT | {"logprobs": True, "parallel_tool_calls": rng.random() < 0.7}
-                whole = (await client.post("/v1/chat/completions", json=body)).json()
-                streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-                *chunks, last = events(await client.post("/v1/chat/completions", json=streamed))
-                seen.append(chat_summary(whole["choices"]))
-                assert chat_summary([chunk["choices"][0] for chunk in chunks]) == seen[-1], pipeline.text
-                assert last["usage"] == whole["usage"]
+            for _ in range(15):
+                pipeline.text = rng.choice(["", "<think>Hm</think>"]) + "".join(rng.choices(fragments, k=5))
+                pipeline.ending, is_parallel = rng.choice(["stop", "length"]), rng.random() < 0.7
+                summary, _ = await chat_both_ways(client, rng, parallel_tool_calls=is_parallel)
+                assert is_parallel or len(summary["calls"]) <= 1
+                seen.append(summary)
 
     asyncio.run(run())
     assert all(any(summary[part] for summary in seen) for part in ("content", "reasoning", "calls"))
+
+
+@pytest.mark.parametrize(
+    ("ending", "stop_reason", "arguments", "finish_reason"),
+    [
+        ("stop", 7, '{"x": "rm /"}', "tool_calls"),
+        ("stop", "tmp", '{"x": "rm /', "stop"),
+        ("length", None, '{"x": "rm /', "length"),
+    ],
+)
+def test_only_a_call_that_the_model_has_ended_is_mended(tiny, ending, stop_reason, arguments, finish_reason):
+    pipeline = ScriptedPipeline(tiny, rng := random.Random(0))
+    pipeline.text = '<tool_call>{"name": "a", "arguments": {"x": "rm /'
+    pipeline.ending, pipeline.stop_reason = ending, stop_reason
+
+    async def run():
+        async with client_of(pipeline) as client:
+            return await chat_both_ways(client, rng)
+
+    summary, _ = asyncio.run(run())
+    assert (summary["calls"], summary["finish_reason"]) == ([("a", arguments)], finish_reason)
+
+
+def test_the_tokens_of_a_thought_are_counted_with_its_markers(tiny):
+    # These cuts give <think>, a, b, </think>, H and i.
+    rng = SimpleNamespace(choices=lambda *_, k: [7, 8, 9, 17, 18], getstate=int, setstate=int)
+    pipeline = ScriptedPipeline(tiny, rng)
+    pipeline.text = "<think>ab</think>Hi"
+
+    async def run():
+        async with client_of(pipeline) as client:
+            return await chat_both_ways(client, rng)
+
+    _, usage = asyncio.run(run())
+    assert (usage["completion_tokens"], usage["completion_tokens_details"]) == (6, {"reasoning_tokens": 4})
 
 
 def test_a_plain_text_comes_out_unchanged_in_both_dialects_streamed_or_not(tiny):

@@ -34,9 +34,9 @@ HARD = {
 }
 
 
-def read(pieces, call_format, *, thought=THINK, tools=TOOLS, prompt_end="", is_cut=False):
+def read(pieces, call_format, *, thought=THINK, tools=TOOLS, is_cut=False, **options):
     """The reasoning, the text, and each call's name with the text of its arguments."""
-    parser, found, calls = AnswerParser(call_format, thought, tools, prompt_end), {"reasoning": "", "text": ""}, []
+    parser, found, calls = AnswerParser(call_format, thought, tools, **options), {"reasoning": "", "text": ""}, []
     for kind, text in [part for piece in pieces for part in parser.feed(piece)] + parser.finish(is_cut=is_cut):
         if kind == "name":
             calls.append((text, ""))

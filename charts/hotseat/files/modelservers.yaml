@@ -825,21 +825,45 @@ spec:
                     minLength: 1
                     type: string
                   toolCallParser:
-                    description: 'How the model writes tool calls. auto detects that from the chat template. Qwen uses
-                      hermes. Default: auto.'
+                    description: 'How the model writes tool calls, by vLLM''s name for the format. auto finds that out
+                      from the chat template. Default: auto.'
                     enum:
                     - auto
+                    - deepseek_v3
+                    - deepseek_v31
+                    - gemma4
+                    - glm45
+                    - glm47
+                    - granite
+                    - granite4
                     - hermes
+                    - kimi_k2
                     - llama3_json
+                    - llama4_json
+                    - llama4_pythonic
+                    - minimax_m2
                     - mistral
+                    - openai
+                    - phi4_mini_json
+                    - pythonic
+                    - qwen3_coder
+                    - qwen3_xml
                     type: string
                   reasoningParser:
-                    description: 'All but none return a chat answer''s leading <think> block as reasoning_content. Default:
-                      auto.'
+                    description: 'How the model marks its reasoning, by vLLM''s name for the format. auto finds that out
+                      from the chat template, and none leaves the reasoning in the content. Default: auto.'
                     enum:
                     - auto
                     - none
                     - deepseek_r1
+                    - deepseek_v3
+                    - gemma4
+                    - glm45
+                    - kimi_k2
+                    - minimax_m2
+                    - mistral
+                    - nemotron_v3
+                    - openai_gptoss
                     - qwen3
                     type: string
                   trustRequestChatTemplate:
@@ -953,8 +977,8 @@ spec:
                     type: boolean
                   otlpTracesEndpoint:
                     description: Send a span for each request to this OTLP/HTTP URL, such as http://collector:4318/v1/traces.
-                    pattern: ^https?://[^/ ]
                     type: string
+                    pattern: ^https?://[^/ ]
                   timeoutKeepAlive:
                     description: 'How long an idle connection is kept. Make it longer than a proxy''s idle timeout, which
                       is often 60 s. Default: 75.'

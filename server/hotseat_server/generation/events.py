@@ -3,15 +3,17 @@
 They are msgspec structs, which are cheap enough to make for every token.
 """
 
+import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hotseat_engine.api.request import Delta, Sample
-from hotseat_server.chat.formats import FORCED_CALL_FORMAT, TOOL_CALL_FORMATS
-from hotseat_server.chat.reasoning import ReasoningParser
-from hotseat_server.chat.tool_calls import ToolCallParser
+from hotseat_server.chat.answers.output import Part
+from hotseat_server.chat.answers.parser import AnswerParser
 from hotseat_server.generation.prompts import Prompt
 from hotseat_server.hosting.loaded_model import LoadedModel
 
@@ -47,7 +49,10 @@ Event = TextDelta | ReasoningDelta | ToolCallDelta
 
 
 class ChoiceUpdate(Struct):
-    """What one token adds to a choice in a stream. A whole answer is one update for each choice."""
+    """What one token adds to a choice in a stream. A whole answer is one update for each choice.
+
+    Within an update, a run of text, of reasoning or of one call's pieces is one event.
+    """
 
     prompt_samples: list[Sample]
     """The prompt's tokens with their logprobs. If they were asked for, a choice's first update has them."""
@@ -55,6 +60,8 @@ class ChoiceUpdate(Struct):
     """Generated tokens, with their logprobs if those were asked for. Their text may be held back until later."""
     events: list[Event]
     finish: Finish | None
+    reasoning_tokens: int = 0
+    """How many of the samples are of a thought, with the tokens that complete its opener and its closer."""
 
     @property
     def text(self) -> str:
@@ -64,45 +71,58 @@ class ChoiceUpdate(Struct):
 class EventParser:
     """Reads one choice. A plain completion is all text, and a chat's answer may also hold reasoning and tool calls."""
 
-    def __init__(self, prompt: Prompt, model: LoadedModel) -> None:
+    def __init__(self, prompt: Prompt, model: LoadedModel, is_guided: bool) -> None:
         self._chat = chat = prompt.chat
-        self._reasoning: ReasoningParser | None = None
-        self._calls: ToolCallParser | None = None
+        self._parser: AnswerParser | None = None
+        self._call: ToolCallDelta | None = None
         self._num_calls = 0
-        # A grammar applies from the first token, and so leaves no room for reasoning.
-        if chat and model.settings.reasoning_parser != "none" and prompt.params.grammar is None:
-            self._reasoning = ReasoningParser(model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:]))
-        if chat and (call_format := chat.answer_format()):
-            read_as = TOOL_CALL_FORMATS.get(call_format.name, TOOL_CALL_FORMATS["hermes"])
-            read_as = FORCED_CALL_FORMAT if chat.conversation.forced_tools() else read_as
-            self._calls = ToolCallParser(read_as, {tool.name for tool in chat.conversation.tools})
+        if chat:
+            tools = chat.conversation.tools if chat.conversation.tool_choice != "none" else ()
+            prompt_end = model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:])
+            self._parser = AnswerParser(chat.call_format, chat.reasoning_format, tools, prompt_end, is_guided)
 
     def feed(self, deltas: Sequence[Delta]) -> ChoiceUpdate:
         """However the deltas are grouped, the updates add up to the same answer."""
-        last, finish = deltas[-1], None
-        events = self._parse_text("".join([delta.text for delta in deltas]), last.finish_reason is not None)
-        if last.finish_reason == "stop":
-            finish = Finish("tool_calls" if self._num_calls else "stop", last.stop_reason)
-        elif last.finish_reason == "length":
-            finish = Finish("length", last.stop_reason)
+        last, parser, reasoning_tokens = deltas[-1], self._parser, 0
+        parts: list[Part] = []
+        if parser is None:
+            parts += [("text", delta.text) for delta in deltas if delta.text]
+        else:
+            for delta in deltas:
+                was_reasoning = parser.is_reasoning
+                parts += parser.feed(delta.text)
+                reasoning_tokens += delta.sample is not None and (was_reasoning or parser.is_reasoning)
+            if last.finish_reason is not None:
+                # A stop string, unlike a stop token, ends the answer where the model did not mean to.
+                parts += parser.finish(is_cut=last.finish_reason != "stop" or isinstance(last.stop_reason, str))
+        events = self._events(parts)
         samples = [delta.sample for delta in deltas if delta.sample is not None]
-        return ChoiceUpdate(deltas[0].prompt_samples or [], samples, events, finish)
+        return ChoiceUpdate(deltas[0].prompt_samples or [], samples, events, self._finish(last), reasoning_tokens)
 
-    def _parse_text(self, text: str, is_last: bool) -> list[Event]:
-        reasoning = ""
-        if self._reasoning is not None:
-            reasoning, text = self._reasoning.feed(text)
-            if is_last:
-                held_reasoning, held_text = self._reasoning.finish()
-                reasoning, text = reasoning + held_reasoning, text + held_text
-        events: list[Event] = [ReasoningDelta(reasoning)] if reasoning else []
-        parts = [text] if self._calls is None else [*self._calls.feed(text), self._calls.finish() if is_last else ""]
-        for part in parts:
-            if isinstance(part, str):
-                if part:
-                    events.append(TextDelta(part))
-            elif self._chat and (self._chat.conversation.parallel_tool_calls or not self._num_calls):
-                call_id = self._chat.call_format.new_id()
-                events.append(ToolCallDelta(self._num_calls, call_id, part.name, part.arguments))
-                self._num_calls += 1
+    def _events(self, parts: list[Part]) -> list[Event]:
+        events: list[Event] = []
+        for kind, run in itertools.groupby(parts, itemgetter(0)):
+            text = "".join([piece for _, piece in run])
+            if kind == "text":
+                events.append(TextDelta(text))
+            elif kind == "reasoning":
+                events.append(ReasoningDelta(text))
+            elif kind == "name":
+                self._call = self._begin_call(text)
+            # A call's first piece comes together with its name.
+            elif self._call:
+                events.append(replace(self._call, arguments=text))
         return events
+
+    def _begin_call(self, name: str) -> ToolCallDelta | None:
+        assert self._chat
+        if self._num_calls and not self._chat.conversation.parallel_tool_calls:
+            return None
+        self._num_calls += 1
+        return ToolCallDelta(self._num_calls - 1, self._chat.call_format.new_id(), name, "")
+
+    def _finish(self, last: Delta) -> Finish | None:
+        if last.finish_reason != "stop":
+            return Finish("length", last.stop_reason) if last.finish_reason == "length" else None
+        is_unfinished = self._call and self._parser and self._parser.has_unfinished_call
+        return Finish("tool_calls" if self._num_calls and not is_unfinished else "stop", last.stop_reason)

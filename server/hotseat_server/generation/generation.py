@@ -1,7 +1,7 @@
 """A request that is running: it sends the sequences to the engine, and gives their output as events."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
 from msgspec.structs import replace
@@ -58,19 +58,28 @@ class RunningGeneration:
         async with aclosing(self._deltas()) as deltas:
             async for choice, delta in deltas:
                 if choice not in parsers:
-                    parsers[choice] = EventParser(self.prompt_of(choice), self.model)
-                yield choice, parsers[choice].feed((delta,))
+                    parsers[choice] = self._parser(choice)
+                yield choice, self._parse(parsers[choice], (delta,))
 
     async def collect(self) -> Iterator[ChoiceUpdate]:
         """Waits for the end, and gives one update for each choice, in order.
 
-        The text is parsed as the iterator is read, so that the caller can do that on a thread.
+        The text is parsed as the iterator is read, so that the caller can do that on a thread. Only then is
+        `reasoning_tokens` counted.
         """
         outputs: defaultdict[int, list[Delta]] = defaultdict(list)
         async with aclosing(self._deltas()) as deltas:
             async for choice, delta in deltas:
                 outputs[choice].append(delta)
-        return (EventParser(self.prompt_of(choice), self.model).feed(outputs[choice]) for choice in sorted(outputs))
+        return (self._parse(self._parser(choice), outputs[choice]) for choice in sorted(outputs))
+
+    def _parser(self, choice: int) -> EventParser:
+        return EventParser(self.prompt_of(choice), self.model, is_guided=self._request.guide is not None)
+
+    def _parse(self, parser: EventParser, deltas: Sequence[Delta]) -> ChoiceUpdate:
+        update = parser.feed(deltas)
+        self.reasoning_tokens += update.reasoning_tokens
+        return update
 
     def _deltas(self) -> _IndexedDeltas:
         request = self._request

@@ -93,7 +93,7 @@ class ChatWriter(ChoiceWriter):
         self._is_stream, self._wants_logprobs = body.stream, body.logprobs
         self._role = generation.model.settings.response_role if body.starts_a_message else last.role
         self._echo = last.content if body.echo and last.role == self._role else ""
-        self._has_called = False
+        self._num_calls = 0
 
     def _fill(self, choice: Json, update: ChoiceUpdate) -> bool:
         content = reasoning = ""
@@ -112,8 +112,8 @@ class ChatWriter(ChoiceWriter):
         if reasoning:
             message.update(reasoning_content=reasoning, reasoning=reasoning)
         if calls:
-            message["tool_calls"], self._has_called = calls, True
-        if self._has_called:
+            message["tool_calls"] = calls
+        if self._num_calls:
             message["content"] = message["content"] or None
         choice["delta" if self._is_stream else "message"] = message
         choice["logprobs"] = self._logprobs.for_chat(update.samples) if self._wants_logprobs else None
@@ -121,6 +121,10 @@ class ChatWriter(ChoiceWriter):
 
     def _write_call(self, call: ToolCallDelta) -> Json:
         position = {"index": call.index} if self._is_stream else {}
+        # Clients would join the ids and the names too, so only a call's first piece has them.
+        if call.index < self._num_calls:
+            return position | {"function": {"arguments": call.arguments}}
+        self._num_calls += 1
         function = {"name": call.name, "arguments": call.arguments}
         return position | {"id": call.id, "type": "function", "function": function}
 
@@ -131,4 +135,5 @@ def write_usage(generation: RunningGeneration) -> Json:
         "completion_tokens": generation.completion_tokens,
         "total_tokens": generation.prompt_tokens + generation.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
     }

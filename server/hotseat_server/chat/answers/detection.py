@@ -1,5 +1,6 @@
 """Finds a model's formats from what its chat template writes."""
 
+import functools
 import json
 from os.path import commonprefix
 
@@ -23,6 +24,7 @@ SAMPLE_TOOL = ToolDefinition(
 SAMPLE_CALL = PastToolCall(id="000000000", name=SAMPLE_TOOL.name, arguments={"city": "Tromso", "days": 3})
 
 
+@functools.lru_cache(maxsize=32)
 def detect_call_format(prompt: str, answered: str) -> CallFormat | None:
     """The format that reads SAMPLE_CALL back, if any does.
 

@@ -23,8 +23,13 @@ class AnswerParser:
         reasoning_format: ReasoningFormat | None,
         tools: Sequence[ToolDefinition],
         prompt_end: str = "",
+        is_guided: bool = False,
     ) -> None:
-        """With no tools, no calls are looked for. `prompt_end` tells whether the template has opened a thought."""
+        """With no tools, no calls are looked for. `prompt_end` tells whether the template has opened a thought.
+
+        An answer that `is_guided` is either calls or structured output, which is left whole whatever it looks like.
+        """
+        self._is_guided = is_guided
         self._format = _UNMARKED if call_format is HARMONY else call_format
         self._thought, self._tools = reasoning_format, {tool.name: tool for tool in tools}
         self._openers = self._format.openers if tools else ()
@@ -92,9 +97,10 @@ class AnswerParser:
 
     def _read_text(self, stream: Stream, ends: tuple[str, ...]) -> Reading[None]:
         calls = CallReader(stream, self._output, self._format, self._tools)
-        if self._tools:
+        if self._tools and (not self._is_guided or self._format.is_bare or (yield from stream.sees(self._openers))):
             yield from calls.read()
-        while (yield from stream.until((*ends, *self._openers), self._output.text)) in self._openers:
+        openers = () if self._is_guided else self._openers
+        while (yield from stream.until((*ends, *openers), self._output.text)) in openers:
             yield from calls.read()
 
     def _read_thought(self, stream: Stream, closers: tuple[str, ...]) -> Reading[str]:
