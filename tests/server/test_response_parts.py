@@ -1,0 +1,115 @@
+"""The parts of the Responses API that need no model: the store, the tools, and reading a custom tool's input."""
+
+import json
+import random
+import tracemalloc
+
+import pytest
+
+from hotseat_server.apis.responses.history import Item
+from hotseat_server.apis.responses.outputs import CustomCall
+from hotseat_server.apis.responses.requests import ResponseRequest
+from hotseat_server.apis.responses.store import ResponseStore, item_id, new_response_id
+from hotseat_server.apis.responses.tools import OfferedTool
+from hotseat_server.generation.events import ToolCallDelta
+from hotseat_server.http.errors import ApiError
+
+
+def put(store, *inputs, previous=None, owner=None, output="a", echo=()):
+    name = new_response_id("0123abcd")
+    items, fields = [Item("user", text) for text in inputs], {"id": name, "previous_response_id": previous}
+    return name if store.put(owner, dict(echo), fields, items, [Item("assistant", output)]) else None
+
+
+def test_a_history_is_whole_or_an_error_and_the_store_keeps_its_bound():
+    rng, store, expected, outcomes = random.Random(0), ResponseStore(lambda: 30_000), {}, set()
+    for step in range(1500):
+        owner, name = rng.choice([None, b"a"]), rng.choice([None, *list(expected)[-20:]])
+        try:
+            history = [item.text for item in store.history(owner, name)] if name else []
+        except ApiError as error:
+            outcomes.add(error.code)
+            continue
+        if name:
+            assert (owner, history) == expected[name]
+            outcomes.add(len(history))
+        if name and rng.random() < 0.1:
+            store.delete(owner, name)
+        elif new := put(store, text := "b" * rng.randrange(20) * 50, previous=name, owner=owner, output=str(step)):
+            expected[new] = (owner, [*history, text, str(step)])
+            assert store.item(owner, item_id("msg", new, 0)).text == str(step)
+        assert store.size <= 30_000
+    assert outcomes >= {"previous_response_not_found", 2, 6}
+
+
+def test_a_chain_in_use_outlives_newer_responses_and_one_that_is_too_large_pushes_nothing_out():
+    store = ResponseStore(lambda: 20_000)
+    last = put(store, "start")
+    for turn in range(5):
+        others = [put(store, f"{turn} {other} " * 250) for other in range(3)]
+        last = put(store, str(turn), previous=last)
+    assert put(store, "a" * 20_000) is None
+    assert store.history(None, last)[0].text == "start"
+    assert store.history(None, others[-1])
+
+
+@pytest.mark.parametrize("is_chained", [True, False])
+def test_a_conversation_takes_memory_for_each_turn_once_and_no_more_than_is_counted(is_chained):
+    store, names, turns, size = ResponseStore(lambda: 1 << 30), [None], 40, 5000
+    tracemalloc.start()
+    for count in range(1, turns + 1):
+        texts = [str(turn).ljust(size) for turn in range(count - 1 if is_chained else 0, count)]
+        names.append(put(store, *texts, previous=names[-1] if is_chained else None, echo={"tools": "t" * size}))
+    del texts
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert turns * size < used <= store.size < 1.5 * turns * size
+    for name in names[1:]:
+        store.delete(None, name)
+    assert store.size == 0
+
+
+def parsed(**fields):
+    body = ResponseRequest.parse(json.dumps({"input": "Hi"} | fields).encode())
+    body.set_items([item.plain() for item in body.input])
+    return body
+
+
+def test_references_cannot_make_a_conversation_larger_than_a_body_may_be():
+    with pytest.raises(ApiError, match="with what is stored"):
+        parsed().set_items([Item("user", "a" * 2**20)] * 9)
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ("required", ("required", None, None)),
+        ({"type": "function", "name": "a"}, ("required", "a", None)),
+        ({"type": "function", "name": "a", "namespace": "n"}, ("required", "n__a", None)),
+        ({"type": "custom", "name": "b"}, ("required", "n__b", None)),
+        ({"type": "namespace", "name": "n"}, ("required", None, ["n__a", "n__b"])),
+        (
+            {"type": "allowed_tools", "tools": [{"type": "function", "name": "a"}, {"type": "mcp"}]},
+            ("auto", None, ["a"]),
+        ),
+    ],
+)
+def test_tool_choice_finds_the_flat_names(choice, expected):
+    members = [{"type": "function", "name": "a"}, {"type": "custom", "name": "b"}]
+    tools = [members[0], {"type": "namespace", "name": "n", "tools": members}, {"type": "web_search"}]
+    (conversation,) = parsed(tools=tools, tool_choice=choice, reasoning={"effort": "low"}).to_request().inputs
+    assert ([tool.name for tool in conversation.tools], conversation.reasoning_effort) == (["a", "n__a", "n__b"], "low")
+    assert (conversation.tool_choice, conversation.required_tool, conversation.allowed_tools) == expected
+
+
+def test_a_custom_tools_input_comes_as_it_is_written_however_its_json_is_cut():
+    rng = random.Random(0)
+    for _ in range(300):
+        text, key = "".join(rng.choices('ab"\\\n\té😀u}', k=rng.randrange(12))), rng.choice(["input", "input", "patch"])
+        arguments = json.dumps({key: text}, ensure_ascii=rng.random() < 0.5)
+        places = sorted(rng.choices(range(len(arguments)), k=6))
+        item = CustomCall("resp_a", 0, ToolCallDelta(0, "id", "a", ""), OfferedTool("", "a", True))
+        cuts = zip([0, *places], [*places, None], strict=True)
+        early = "".join(event["delta"] for start, end in cuts for event in item.add(arguments[start:end]))
+        late = "".join(event.get("delta", "") for event in item.close("completed"))
+        assert (early, late, item.body()["input"]) == ((text, "", text) if key == "input" else ("", text, text))
