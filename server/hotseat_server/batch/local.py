@@ -13,6 +13,7 @@ from hotseat_server.apis.app import make_app
 from hotseat_server.apis.openai.embeddings import embedding_routes
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.apis.rerank.routes import rerank_routes
+from hotseat_server.apis.responses.routes import response_routes
 from hotseat_server.apis.trials import TrialRoutes
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.requests import URLS
@@ -34,12 +35,15 @@ class LocalServer:
         self.assignment, self._host = assignment, Host(launcher, routes=TrialRoutes())
         self._host.events.on_progress, self._host.events.on_release = ProgressDisplay(), HeapTrimmer().trim_soon
         self.metrics = Metrics(self._host)
-        settings = assignment.server
+        # No request of a file can know the id of another's response, so none is kept.
+        settings = assignment.server.model_copy(update={"response_store_size": 0})
         self.logs_stats = not settings.disable_log_stats
         if not (logs_requests or settings.log_prompts):
             settings = settings.model_copy(update={"disable_log_requests": True})
         pipeline = Pipeline(self._host, self.metrics, lambda: settings)
-        routes = make_app([openai_routes(pipeline), embedding_routes(pipeline), rerank_routes(pipeline)])
+        routes = make_app(
+            [make(pipeline) for make in (openai_routes, response_routes, embedding_routes, rerank_routes)]
+        )
         app = CountResponses(LogRequests(routes, lambda: settings), routes, self.metrics.responses, URLS)
         # Starlette answers an unexpected error and then raises it again. The answer has already logged it.
         self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)

@@ -9,7 +9,7 @@ import uuid
 
 import httpx
 
-from hotseat_server.apis.openai.responses import error_body
+from hotseat_server.apis.common.openai_shapes import error_body
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.requests import BatchRequest, encode_body
 from hotseat_server.http.errors import unknown_model

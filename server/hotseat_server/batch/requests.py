@@ -6,11 +6,12 @@ import re
 from typing import Any, NamedTuple
 
 from hotseat_server.apis.rerank.routes import RERANK_PATHS, SCORE_PATHS
+from hotseat_server.apis.responses.routes import RESPONSES_PATH
 from hotseat_server.batch.pieces import MAX_CHARACTERS, Piece
 from hotseat_server.http.body import MAX_BODY_BYTES
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-URLS = (CHAT, COMPLETIONS, EMBEDDINGS, *RERANK_PATHS, *SCORE_PATHS)
+URLS = (CHAT, RESPONSES_PATH, COMPLETIONS, EMBEDDINGS, *RERANK_PATHS, *SCORE_PATHS)
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -88,9 +89,8 @@ def _url(fields: dict[str, Any]) -> str:
     if method is not None and str(method).upper() != "POST":
         raise _wrong(fields, "method", "POST")
     if url not in URLS:
-        raise _wrong(
-            fields, "url", f"{RERANK_PATHS[0]}, {SCORE_PATHS[0]}, {CHAT}, {COMPLETIONS} or {EMBEDDINGS}", "invalid_url"
-        )
+        others = ", ".join((RERANK_PATHS[0], SCORE_PATHS[0], RESPONSES_PATH, CHAT))
+        raise _wrong(fields, "url", f"{others}, {COMPLETIONS} or {EMBEDDINGS}", "invalid_url")
     return str(url)
 
 

@@ -10,6 +10,7 @@ import random
 import time
 
 from hotseat_server.apis.rerank.routes import RERANK_PATHS, SCORE_PATHS
+from hotseat_server.apis.responses.routes import RESPONSES_PATH
 from hotseat_server.batch.answers import Answer, Send, Unreachable
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.progress import Tally
@@ -129,6 +130,7 @@ async def _answers_others(request: BatchRequest, send: Send) -> bool:
     """Whether the same route and model can answer a minimal request."""
     by_route: dict[str, dict[str, object]] = {
         CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+        RESPONSES_PATH: {"input": "Hi", "max_output_tokens": 1, "store": False},
         COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
         **{path: {"query": "Hi", "documents": ["Hi"]} for path in RERANK_PATHS},
         **{path: {"queries": "Hi", "documents": "Hi"} for path in SCORE_PATHS},

@@ -16,7 +16,7 @@ SERVER_CONCURRENCY = 256
 def add_arguments(batch: argparse.ArgumentParser) -> None:
     batch.usage = "hotseat batch -i IN -o OUT (--model MODEL | -f FILE | --server URL) [flags]"
     batch.description = (
-        "Run an OpenAI batch file of chats, completions, embeddings or reranking. The exit code is 0 if all "
+        "Run an OpenAI batch file of chats, responses, completions, embeddings or reranking. The exit code is 0 if all "
         "succeeded, 3 if all have a result and some failed, and anything else if the batch is not complete."
     )
     batch.add_argument(
