@@ -8,6 +8,9 @@ import schemathesis
 BASES = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 4},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 4},
     "/api/v1/generate": {"prompt": "Hello", "max_length": 4},
     "/api/extra/generate/stream": {"prompt": "Hello", "max_length": 4},
     # These name the models of examples/rag.yaml.

@@ -1,4 +1,7 @@
-"""No request that schemathesis makes from /openapi.json, valid or not, gets a 5xx."""
+"""No request that schemathesis makes from /openapi.json, valid or not, gets a 5xx.
+
+test_rag.py does the same for the routes that need an embedding model or a reranker.
+"""
 
 import json
 import re
@@ -12,7 +15,10 @@ from tests.support.server import Server
 pytestmark = pytest.mark.xdist_group("fuzzing")
 
 EXAMPLES = 50
-GENERATING = ("/v1/completions", "/v1/chat/completions", "/api/v1/generate", "/api/extra/generate/stream")
+GENERATING = (
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/api/v1/generate", "/api/extra/generate/stream"),
+)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from tests.server.sayer import Sayer, prepare_model
+from tests.support.fake_engine import SimulatedLoop
 from tests.support.models import change_config
 from tests.support.server import Server
 
@@ -27,3 +29,14 @@ def server(empty, tiny, tmp_path_factory):
     settings = {"model": str(change_config(folder, max_position_embeddings=32_768)), "served_model_name": "chat"}
     assert empty.http.post("/v1/model/load", json=settings).is_success
     return empty
+
+
+@pytest.fixture(scope="package")
+def _sayers_model(tmp_path_factory):
+    return prepare_model(tmp_path_factory.mktemp("sayer"))
+
+
+@pytest.fixture(scope="module")
+def sayer(_sayers_model):
+    with SimulatedLoop() as loop:
+        yield Sayer(loop, _sayers_model)

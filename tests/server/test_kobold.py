@@ -5,7 +5,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from starlette.requests import Request
 
+from hotseat_server.apis.kobold.jobs import KoboldJob, KoboldJobs
 from tests.support.models import saying
 from tests.support.server import wait_for
 
@@ -127,3 +129,26 @@ def test_errors_have_kobolds_shape(server, route, fields, status, words):
     response = server.http.post(f"/api/{route}", json=fields)
     assert (response.status_code, response.json()["detail"].keys()) == (status, {"msg", "type"})
     assert words in response.json()["detail"]["msg"]
+
+
+def test_lite_fetches_a_streams_logprobs_when_it_has_ended(server):
+    def last(genkey, headers=None):
+        return server.http.post("/api/extra/last_logprobs", json={"genkey": genkey}, headers=headers).json()["logprobs"]
+
+    fields = COUNTING | {"max_length": 3, "logprobs": True}
+    server.http.post("/api/extra/generate/stream", json=fields | {"genkey": "KCPP7"})
+    assert last("KCPP7") == generate(server, **fields)["logprobs"]
+    assert last("KCPP7")["tokens"] == list(" 4,")
+    assert last("KCPP8") is last("") is last("KCPP7", {"user-agent": "another"}) is None
+    generate(server, **COUNTING, max_length=1, genkey="KCPP7")
+    assert last("KCPP7") is None
+
+
+def test_only_the_latest_logprobs_are_kept():
+    jobs, job, request = KoboldJobs(), KoboldJob(None, None), Request({"type": "http", "path": "/", "headers": []})
+    large = bytes(12 << 20)
+    for genkey in "abca":
+        jobs.keep_logprobs(request, genkey, job, large)
+    assert [genkey for genkey in "abc" if jobs.last_logprobs(request, genkey)] == ["a", "c"]
+    jobs.keep_logprobs(request, "d", KoboldJob(None, None, is_ambiguous=True), b"{}")
+    assert jobs.last_logprobs(request, "d") is None

@@ -62,6 +62,7 @@ def test_questions_about_parked_models_are_answered_by_the_right_one_and_wake_no
     chat = {"prompt": None, "messages": [{"role": "user", "content": "x"}]}
     counts = [rig.post("/tokenize", model=name, **chat).json()["count"] for name in (None, "server", "a", "bee")]
     assert counts == [2, 2, 2, 3]
+    assert rig.post("/v1/messages/count_tokens", model="bee", **chat).json() == {"input_tokens": 3}
     assert rig.post("/detokenize", model="b", tokens=[104]).json() == {"prompt": "h"}
     assert rig.post("/api/extra/tokencount").json()["value"] == 2
     assert rig.get("/tokenizer_info?model=b")["chat_template"] == TEMPLATE_B

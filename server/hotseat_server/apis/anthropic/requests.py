@@ -106,6 +106,8 @@ class CountTokensRequest(TokenizerBody):
             messages, is_prefill = messages[:-1], False
         if not messages:
             raise ApiError(400, "messages must have some content.", "messages")
+        if len(messages) > MAX_MESSAGES:
+            raise ApiError(400, f"messages may have {MAX_MESSAGES} turns and tool results in all.", "messages")
         return Conversation(
             messages=messages,
             tools=[tool.neutral() for tool in self.tools if tool.type == "custom"],
