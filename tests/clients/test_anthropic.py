@@ -44,7 +44,7 @@ def test_the_sdk_and_its_tool_runner_finish_a_tool_loop(scripted, tmp_path):
 
 
 def test_litellm_and_langchain_raise_their_overflow_errors(scripted, tmp_path):
-    # Otherwise LiteLLM fetches its list of Anthropic's headers from GitHub.
-    env = {"LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "true"}
+    # Otherwise LiteLLM fetches lists, such as that of Anthropic's headers, from GitHub.
+    env = {"LITELLM_OFFLINE_MODE": "true"}
     printed = run_agent("python", HERE / "overflow_client.py", scripted.url, KEY, CONTEXT, home=tmp_path, env=env)
     assert printed.split() == ["raised"] * 16

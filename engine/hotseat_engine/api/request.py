@@ -90,18 +90,18 @@ def check_length(prompt: Sequence[int], max_tokens: int | None, max_model_len: i
     if len(prompt) + (1 if max_tokens is None else min(max_tokens, 1)) > max_model_len:
         raise prompt_too_long(len(prompt), max_model_len)
     if max_tokens is not None and len(prompt) + max_tokens > max_model_len:
-        problem = f"but the prompt has {len(prompt)} and max_tokens is {max_tokens}."
+        problem = f"but the prompt has {len(prompt)} and max_tokens is {max_tokens}. The prompt is too long for that."
         raise RequestError(f"{_context_is(max_model_len)}, {problem}", "max_tokens", "context_length_exceeded")
 
 
 def prompt_too_long(count: int | str, max_model_len: int) -> RequestError:
-    """Agents shorten their history on the words "prompt is too long", which are Anthropic's."""
+    """LangChain, LiteLLM and Claude Code know an overflow by the words "prompt is too long"."""
     problem = f"The prompt is too long: {count} tokens > {max_model_len - 1} maximum."
     return RequestError(f"{problem} {_context_is(max_model_len)}.", "prompt", "context_length_exceeded")
 
 
 def _context_is(max_model_len: int) -> str:
-    """LiteLLM knows an overflow by these words, which are OpenAI's."""
+    """Other clients look for these words, which are OpenAI's."""
     return f"This model's maximum context length is {max_model_len} tokens"
 
 
