@@ -9,8 +9,9 @@ from typing import get_args
 
 import pytest
 
+from hotseat_engine.tokenization.traits import SAMPLE_ARGUMENTS, SAMPLE_CALL_NAME
 from hotseat_server.chat.answers import formats
-from hotseat_server.chat.answers.detection import SAMPLE_CALL, detect_call_format
+from hotseat_server.chat.answers.detection import detect_call_format
 from hotseat_server.chat.answers.formats import (
     CALL_FORMATS,
     DEEPSEEK_V31,
@@ -51,12 +52,12 @@ def test_every_format_reads_the_bare_calls_of_declared_tools(row):
 @every_format
 def test_a_format_is_found_by_what_its_template_writes(row):
     prompt = "<user>Hi<assistant>"
-    call = row.write([(SAMPLE_CALL.name, SAMPLE_CALL.arguments)]) + "".join(row.stop_markers)
+    call = row.write([(SAMPLE_CALL_NAME, SAMPLE_ARGUMENTS)]) + "".join(row.stop_markers)
     assert detect_call_format(prompt + "<think>", prompt + call) is row
 
 
 def test_no_format_is_found_for_an_unknown_one():
-    call = json.dumps({"name": SAMPLE_CALL.name, "arguments": SAMPLE_CALL.arguments})
+    call = json.dumps({"name": SAMPLE_CALL_NAME, "arguments": SAMPLE_ARGUMENTS})
     assert detect_call_format("Hi<assistant>", f"Hi<assistant><ACTION>[{call}]</ACTION>") is None
 
 

@@ -54,7 +54,7 @@ class CallFormat:
     id_layout: str = ""
     """The template knows a call by this, with $name and $index, and not by its id."""
     hint: str = ""
-    """Text that gives the format away, in a chat template that does not write calls."""
+    """Text that gives the format away, in the prompt of a template that does not write calls."""
 
     def head(self, name: str, index: int = 0, call_id: str = "") -> str:
         """A call up to its arguments."""

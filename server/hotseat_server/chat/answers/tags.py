@@ -57,7 +57,7 @@ class TagReader:
         """A value may hold the text of any tag, so a tag ends it only if what follows fits."""
         stream, tags = self._stream, self._tags
         closer, endings = tags.after_value.strip(), self._format.after_arguments.split()
-        markers = (closer, tags.before_key, endings[0])
+        markers: tuple[str, ...] = (closer, tags.before_key, endings[0])
         if tags.after_value.startswith("\n"):
             markers += tuple(f"\n{marker}" for marker in markers)
         while marker := (yield from stream.until(markers, sink)):
