@@ -27,8 +27,9 @@ COPY pyproject.toml LICENSE ./
 COPY crds crds
 COPY operator operator
 COPY server/hotseat_router server/hotseat_router
+COPY server/hotseat_tracing server/hotseat_tracing
 RUN pip wheel . --no-deps --no-build-isolation --wheel-dir /wheel --config-settings wheel.cmake=false \
-    --config-settings 'wheel.packages=crds/hotseat_spec;operator/hotseat_operator;server/hotseat_router'
+    --config-settings 'wheel.packages=crds/hotseat_spec;operator/hotseat_operator;server/hotseat_router;server/hotseat_tracing'
 
 # This image also has the router.
 FROM base AS operator
@@ -69,8 +70,9 @@ COPY crds crds
 COPY kernels kernels
 COPY engine engine
 COPY server/hotseat_server server/hotseat_server
+COPY server/hotseat_tracing server/hotseat_tracing
 RUN touch README.md && pip wheel . --no-deps --no-build-isolation --wheel-dir /wheel \
-    --config-settings 'wheel.packages=crds/hotseat_spec;kernels/hotseat_kernels;engine/hotseat_engine;server/hotseat_server'
+    --config-settings 'wheel.packages=crds/hotseat_spec;kernels/hotseat_kernels;engine/hotseat_engine;server/hotseat_server;server/hotseat_tracing'
 
 FROM server-dependencies AS server
 COPY --from=server-wheel /wheel /wheel

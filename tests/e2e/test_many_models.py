@@ -86,6 +86,19 @@ def test_every_model_was_checked_and_is_kept_ready_somewhere(dozen):
             ask(url, "another")
 
 
+def test_a_follow_up_finds_the_replica_that_has_its_response(dozen):
+    with service_url(dozen.name) as url, connect(url) as kept:
+        # Each new connection may go to either router, and each model has its own replica.
+        client, earlier, lengths = kept.with_options(default_headers={"Connection": "close"}), openai.omit, []
+        for name in NAMES[:3]:
+            response = client.responses.create(
+                model=name, input="Hi", max_output_tokens=1, previous_response_id=earlier
+            )
+            earlier = response.id
+            lengths.append(response.usage.input_tokens)
+    assert lengths[0] < lengths[1] < lengths[2]
+
+
 def test_no_request_fails_while_models_are_edited_and_every_kind_of_pod_is_replaced(dozen):
     before, restarts, most_loaded = revisions(dozen), dozen.restarts(), 0
     with service_url(dozen.name) as url, skewed_traffic(url) as (answers, errors):

@@ -48,8 +48,11 @@ def test_the_new_operator_switches_and_rolls_back_the_old_pods_under_load(toolbo
         traffic.wait_for(first)
         kube.install_chart()
         eventually(lambda: images(kube.operator_pods()) == [kube.image("operator")], "the old operator to go")
-        # Only the new operator can answer this edit, which changes nothing that a pod sees.
-        server.apply(rollout={"paused": False}).wait()
+        # Only the new operator can answer this edit, which changes nothing that a pod sees. Half the clients open a
+        # new connection for each request, and so reach the old pods through the router from here on.
+        server.spec["router"] = {"replicas": 1}
+        server.apply().wait()
+        assert server.status()["routing"]["readyReplicas"] == 1
         assert server.status()["lastGood"] == last_good
         traffic.wait_for(first)
 

@@ -67,16 +67,18 @@ def test_fifty_first_requests_and_one_that_arrives_as_the_last_pod_goes(sleeper)
         print(f"50 answers {time.monotonic() - started:.1f} s after zero")
         assert {answer.fingerprints for answer in answers} == {frozenset([sleeper.revision()])}
 
-        (last,) = sleeper.pods()
-        eventually(lambda: deployment(sleeper)["spec"]["replicas"] == 0, "the count to be lowered")
-        started = time.monotonic()
-        assert ask(url, sleeper.name, KEY) == answers[0]
-        print(f"An answer {time.monotonic() - started:.1f} s after the count was lowered")
-        assert last["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in sleeper.pods()]
+        # The first request may still reach the pod that is going. The second comes as that pod gets its SIGTERM.
+        for delay in (0, 5):
+            eventually(lambda: deployment(sleeper)["spec"]["replicas"] == 0, "the count to be lowered")
+            time.sleep(delay)
+            started = time.monotonic()
+            assert ask(url, sleeper.name, KEY) == answers[0]
+            print(f"Sent {delay} s after the count was lowered, and answered in {time.monotonic() - started:.1f} s")
 
 
 def test_edits_at_zero_are_proven_or_rolled_back_by_a_pod(sleeper):
     wait_for_zero(sleeper)
+    assert sleeper.status()["routing"]["atZero"]
     sleeper.apply("pvc://models/tiny-b").wait()
     good = sleeper.status()["lastGood"]["revision"]
     assert good["model"]["source"] == "pvc://models/tiny-b"
