@@ -99,6 +99,26 @@ def test_a_bad_adapter_fails_only_its_own_manifest(loop, serving):
     assert (loop.run(serving.ask(A)), serving.loader.calls["prepare_adapter", A]) == (A, 1)
 
 
+@pytest.mark.parametrize("after", [0, 0.5, 2])
+@pytest.mark.parametrize("is_admins", [False, True])
+def test_a_bad_adapter_fails_no_request_that_waits_for_the_first_load_of_its_base(loop, inline, is_admins, after):
+    inline.loader.faults["prepare_adapter", A] = ModelError("BadAdapter", "It is bad.")
+    waiting = loop.create_task(inline.ask(A))
+    loop.advance(after)
+    tuned = assignment_for(A, adapters=[{"name": "sql", "source": "org/sql"}])
+    bad = loop.create_task(inline.manager.choose(tuned) if is_admins else inline.ask("tuned"))
+    loop.advance(20)
+    assert waiting.result() == A
+    assert "It is bad" in str(bad.exception() or bad.result())
+
+
+def test_after_an_admin_has_unloaded_a_model_its_source_is_resolved_anew(loop, inline):
+    for commit in ("first", "second"):
+        inline.loader.commit = commit
+        assert (loop.run(inline.ask(A)), inline.status().serving.commit) == (A, commit)
+        loop.run(inline.manager.choose(None))
+
+
 def test_manifests_that_differ_only_in_adapters_share_a_slot_and_its_engine(loop, serving):
     assert (loop.run(serving.ask("sql")), serving.status().adapters, serving.loader.calls["load", A]) == (
         A,

@@ -9,6 +9,7 @@ from hotseat_engine.api.errors import ModelError
 from hotseat_server.hosting.capabilities import describe_loss
 from hotseat_server.hosting.host import Host
 from hotseat_server.hosting.slot import Slot
+from hotseat_server.hosting.states import State
 from hotseat_server.hosting.strategy import can_share_engine
 from hotseat_spec.assignment import Assignment
 from hotseat_spec.server_status import CAPABILITY_LOST, Failure
@@ -54,6 +55,9 @@ class ModelManager:
     async def switch(self, slot: Slot, assignment: Assignment) -> Failure | None:
         """Call it with the slot's lock. After a failure all is as it was, so no retry switches the model later."""
         before = slot.supervisor.assignment
+        if slot.residency.is_on_demand and slot.gate.num_held and slot.supervisor.last_good is None:
+            # These requests wait for the slot's first revision, and would be refused if this one failed in its place.
+            await slot.supervisor.settle(before)
         if failure := await slot.supervisor.settle(self._numbered(assignment)):
             await slot.supervisor.settle(self._numbered(before), loads=False)
         return failure
@@ -93,6 +97,8 @@ class ModelManager:
         for slot in self._host.slots:
             if slot is not self._own_slot:
                 slot.residency.unload("an admin asked for that")
+                if slot.supervisor.state is State.RESTING:
+                    slot.residency.empty()  # Its next load resolves the source anew.
         failure = await self._own_slot.supervisor.settle(None)
         await asyncio.gather(*(slot.residency.wait_for_drains() for slot in self._host.slots))
         return failure
