@@ -55,6 +55,10 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(state, "gc", SimpleNamespace(collect=lambda: None))
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def park_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(state, "parks_to_file", lambda device: False)
 
@@ -87,7 +91,7 @@ def check_round_trips(llm, adapters=(None, None), rounds=2):
     return expected
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["shared windows", *slow("hybrid", "latent experts", "gptq", "transformers")])
 def test_a_woken_model_gives_the_same_bits_from_its_prefix_cache(tmp_path, monkeypatch, kind):
     folder = MODELS[kind](tmp_path)
     llm = LLM(folder, device="cpu", **SMALL)
@@ -160,7 +164,7 @@ def test_a_later_park_writes_only_the_cached_blocks_that_were_used_since_waking(
         assert (sum(written), parked) == (blocks * block_bytes, without_cache + 4 * block_bytes)
 
 
-@pytest.mark.parametrize("kind", ["llama", "hybrid"])
+@pytest.mark.parametrize("kind", ["llama", *slow("hybrid")])
 def test_a_cache_that_comes_back_bit_by_bit_changes_no_answer_whatever_is_evicted(tiny, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(state, "_FILE_CHUNK_BYTES", 30_000)
     folder, rng = tiny if kind == "llama" else MODELS[kind](tmp_path), random.Random(0)
@@ -206,6 +210,7 @@ def test_graphs_are_recorded_again_but_not_before_the_first_token(tiny, monkeypa
 
 
 @needs_linux
+@pytest.mark.slow
 def test_parked_weights_leave_anonymous_memory_and_a_busy_engine_brings_them_back(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_PIECE_BYTES", 8 << 20)
     llm = LLM(write_tiny(tmp_path, intermediate_size=16384), device="cpu", **SMALL)
@@ -268,7 +273,7 @@ async def deltas(engine, adapter=None):
     return [delta async for _, delta in engine.generate([(PROMPTS[0], replace(greedy(3), adapter=adapter))])]
 
 
-@pytest.mark.parametrize("ranks", [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
+@pytest.mark.parametrize("ranks", [{}, *slow({"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2})], ids=str)
 def test_an_engines_process_parks_on_all_its_ranks(launcher, tiny, ranks):
     async def scenario():
         async with running(launcher, prepared(tiny, **ranks)) as engine:
@@ -322,7 +327,7 @@ def test_whatever_arrives_around_a_park_is_answered(launcher, tiny, tmp_path):
     run(scenario())
 
 
-@pytest.mark.parametrize("fault", ["frozen", "killed", "cancelled"])
+@pytest.mark.parametrize("fault", ["killed", "cancelled", *slow("frozen")])
 def test_a_wake_that_does_not_finish_ends_the_engine_and_tells_only_its_caller(launcher, tiny, fault):
     async def scenario():
         async with running(launcher, prepared(tiny, kv_cache_memory_bytes="1Mi")) as engine:
