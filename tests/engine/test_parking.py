@@ -297,6 +297,20 @@ def maps_a_parked_file(process):
     return sys.platform == "linux" and any("/#" in each.path for each in process.memory_maps())
 
 
+def test_a_park_can_leave_the_prefix_cache_out(launcher, tiny):
+    async def scenario():
+        async with running(launcher, prepared(tiny)) as engine:
+            expected = [delta.sample for delta in await deltas(engine)]
+            await engine.park(keeps_cache=False)
+            assert engine.parked_bytes <= engine.prepared.plan.min_parked_bytes
+            await engine.wake()
+            for cached in (0, 32):
+                found = await deltas(engine)
+                assert ([delta.sample for delta in found], found[-1].cached_tokens) == (expected, cached)
+
+    run(scenario())
+
+
 def test_whatever_arrives_around_a_park_is_answered(launcher, tiny, tmp_path):
     names = ("old", "new")
     listed = [{"name": name, "source": str(write_lora(tmp_path / name, tiny, at))} for at, name in enumerate(names)]

@@ -83,6 +83,7 @@ class WatchfulLoader(FakeLoader):
         self.rng, self.host, self.complaints, self.loading = rng, None, [], []
         if rng.random() < 0.5:
             self.gpu_memory, self.memory = 105 * GIB, rng.choice([110, 400]) * GIB
+            self.cache_bytes = 4 * GIB
 
     async def load(self, prepared, on_progress):
         self.loading.append(plan := prepared.plan)
@@ -98,7 +99,9 @@ class WatchfulLoader(FakeLoader):
         for account in (plans, list(self.host.engines.ledger.plans.values())):
             if account and not account[0].fits_beside(*account[1:]):
                 self.complaints.append(f"overrun at {step}")
-        if sum(engine.parked_bytes for engine in self.engines) > (self.host.arbiter.settings.host_memory or 1 << 60):
+        # How much of a prefix cache is copied is known only afterwards.
+        copies = sum(min(engine.parked_bytes, engine.prepared.plan.weight_bytes) for engine in self.engines)
+        if copies > (self.host.arbiter.settings.host_memory or 1 << 60):
             self.complaints.append(f"too many copies at {step}")
         pinned = [slot.residency.engine for slot in self.host.slots if slot.labels.model_name == "pin"]
         if step == "park" and any(engine and engine.is_parked for engine in pinned):

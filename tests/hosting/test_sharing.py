@@ -158,6 +158,27 @@ def test_on_a_gpu_copies_stay_within_the_containers_memory(loop, server):
     assert states(server) == "UPPL"
 
 
+@pytest.mark.parametrize(("memory", "state", "copy"), [(100, "P", 70), (32, "P", 16), (12, "U", 0)])
+def test_a_gpu_model_is_parked_without_its_cache_if_only_its_weights_fit_the_host(loop, server, memory, state, copy):
+    loader = server.loader
+    loader.gpu_memory, loader.memory, loader.cache_bytes, loader.sizes["org/a"] = (
+        80 * GIB,
+        memory * GIB,
+        54 * GIB,
+        70 * GIB,
+    )
+    server.host.assign(assignment_for("org/a", sharing={"idleTimeout": 60}))
+    loop.advance(70)
+    assert (states(server), server.status().models[0].parked_bytes // GIB) == (state, copy)
+    assert loop.run(server.ask()) == "org/a"
+
+
+def test_a_model_gives_up_its_prefix_cache_before_another_loses_its_copy(loop, server):
+    server.loader.gpu_memory, server.loader.memory, server.loader.cache_bytes = 80 * GIB, 70 * GIB, 35 * GIB
+    start(loop, server, dict.fromkeys("abc", 50))
+    assert (states(server), set(calls(server, "load").values())) == ("PPL", {1})
+
+
 def test_a_parked_process_ends_if_its_own_memory_is_needed(loop, server):
     server.loader.gpu_memory, server.loader.memory = 100 * GIB, 1000 * GIB
     start(loop, server, {"a": 10, "b": 10, "c": 10, "big": 93})

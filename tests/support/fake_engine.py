@@ -152,6 +152,8 @@ class FakeLoader:
         self.memory = memory
         self.gpu_memory = None
         """If set, the sizes are of a GPU with this much memory, and each engine takes 1 GiB of the host's besides."""
+        self.cache_bytes = 0
+        """So much of each engine's size is its KV cache, which is full whenever it is parked."""
         self.commit = None
         """What a source resolves to, unless its revision is pinned."""
         self.sizes, self.vector_spaces = {}, {}
@@ -182,10 +184,10 @@ class FakeLoader:
         machine = Machine(memory_bytes=self.memory, threads=1, gpu_bytes=self.gpu_memory)
         fields = {"machine": machine, "device": "cpu", "max_model_len": 64, "host_bytes": size, "gpu_bytes": 0}
         fields |= {"tensor_size": 1, "stages": 1, "min_bytes": size, "tokenizer_bytes": 0, "adapter_bytes": 0}
-        fields |= {"weight_bytes": size, "rank_weight_bytes": size}
+        fields |= dict.fromkeys(["weight_bytes", "rank_weight_bytes"], size - self.cache_bytes)
         if self.gpu_memory:
             fields |= {"device": "cuda", "host_bytes": GIB, "gpu_bytes": size}
-        cache = SimpleNamespace(groups=[SimpleNamespace(num_blocks=4)], num_bytes=0)
+        cache = SimpleNamespace(groups=[SimpleNamespace(num_blocks=4)], num_bytes=self.cache_bytes)
         plan = Plan(**dict.fromkeys(Plan.__struct_fields__) | fields | {"cache": cache})
         commit, vector_space = revision.commit or self.commit, self.vector_spaces.get(source)
         return FakePrepared(self, revision, commit, plan, vector_space, self.files_version[source])
@@ -245,11 +247,11 @@ class FakeEngine:
     def perform(self, step):
         return self._loader.perform(step, self.prepared.revision)
 
-    async def park(self):
+    async def park(self, keeps_cache=True):
         assert not (self.is_parked or self.num_running), "an engine was parked twice, or with a request running"
         self.is_parked = True
         await self.perform("park")
-        self.parked_bytes = self.prepared.plan.weight_bytes
+        self.parked_bytes = self.prepared.plan.weight_bytes + keeps_cache * self.prepared.plan.cache_bytes
 
     async def wake(self):
         assert self.is_parked

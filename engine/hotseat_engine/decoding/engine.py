@@ -125,7 +125,7 @@ class Engine:
         self._adapters.retire(key)
         self._release_adapters()
 
-    def park(self) -> int:
+    def park(self, keeps_cache: bool = True) -> int:
         """Frees the device's memory of an idle engine, and keeps its weights, adapters and prefix cache on the host.
 
         Until `wake`, only `stats` and `close` may be called. Both return the size of the host's copy, or raise
@@ -134,6 +134,8 @@ class Engine:
         assert self.idle
         # With async scheduling, the last request may have left a step behind.
         self._take_in_flight()
+        if not keeps_cache:
+            self._cache.clear()
         return self._executor.park(self._cache.cached())
 
     def wake(self) -> int:

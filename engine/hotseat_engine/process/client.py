@@ -102,17 +102,17 @@ class EngineClient:
                 if self._inboxes.pop(request_id, None):
                     self._worker.send(messages.AbortRequest(request_id))
 
-    async def park(self) -> None:
+    async def park(self, keeps_cache: bool = True) -> None:
         """Gives back the device's memory, and keeps the weights, the adapters and the prefix cache in host memory.
 
         No request may be running, and until `wake` the engine takes none and loads no adapter. After a ModelError or a
         cancellation, stop the engine.
         """
-        await self._move_to(is_parked=True)
+        await self._move_by(messages.Park(keeps_cache))
 
     async def wake(self) -> None:
         """Undoes `park`. After a ModelError or a cancellation, stop the engine."""
-        await self._move_to(is_parked=False)
+        await self._move_by(messages.Wake())
 
     async def stop(self, why: str) -> None:
         """Kills the engine's ranks, and waits until their memory is free. Unfinished requests get EngineGone(why)."""
@@ -120,7 +120,8 @@ class EngineClient:
         self._fail_requests(ModelError("EngineFailed", why))
         await self._worker.end()
 
-    async def _move_to(self, *, is_parked: bool) -> None:
+    async def _move_by(self, message: messages.Park | messages.Wake) -> None:
+        is_parked = isinstance(message, messages.Park)
         async with self._moving:
             if self.gone is not None:
                 raise ModelError("EngineFailed", self.gone)
@@ -131,7 +132,7 @@ class EngineClient:
             watchdog, step_limits = self._worker.watchdog, self._worker.watchdog.limits
             watchdog.limits = lambda: move_limits(step_limits(), self.prepared)
             self._move = asyncio.get_running_loop().create_future()
-            self._worker.send(messages.Park() if is_parked else messages.Wake())
+            self._worker.send(message)
             try:
                 answer = await asyncio.shield(self._move)
             except asyncio.CancelledError:

@@ -68,6 +68,8 @@ class RemoveAdapter(WorkerMessage, frozen=True):
 class Park(WorkerMessage, frozen=True):
     """For an engine that has no request. The answer is Moved."""
 
+    keeps_cache: bool
+
 
 class Wake(WorkerMessage, frozen=True):
     """For a parked engine. The answer is Moved."""

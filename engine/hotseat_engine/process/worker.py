@@ -201,19 +201,19 @@ def _handle_message(channel: _Channel, engine: Engine | Embedder) -> list[Delta]
             channel.send(_load_adapter(engine, key, channel.receive_file()))
         case messages.RemoveAdapter(key) if isinstance(engine, Engine):
             engine.unload_adapter(key)
-        case messages.Park():
-            _stay_parked(channel, engine)
+        case messages.Park(keeps_cache):
+            _stay_parked(channel, engine, keeps_cache)
         case other:
             raise TypeError(f"This engine cannot take {type(other).__name__}")
     return []
 
 
-def _stay_parked(channel: _Channel, engine: Engine | Embedder) -> None:
+def _stay_parked(channel: _Channel, engine: Engine | Embedder, keeps_cache: bool) -> None:
     """Parks the engine until it is woken. Each message meanwhile gets an answer, which the watchdog waits for."""
     stats, removed = msgspec.structs.replace(engine.stats(), step_tokens=0), []
     # The latest step's figures may still count requests that have been aborted since.
     channel.send(messages.StepOutput([], stats))
-    channel.send(messages.Moved(engine.park()))
+    channel.send(messages.Moved(engine.park(keeps_cache) if isinstance(engine, Engine) else engine.park()))
     while not isinstance(message := channel.receive(), messages.Wake):
         refused = []
         if isinstance(message, messages.AddRequest):

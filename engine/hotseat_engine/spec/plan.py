@@ -123,7 +123,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def max_parked_bytes(self) -> int:
         """The most that a parked copy of this engine can take, on all ranks of this host."""
-        return self.local_ranks * (self.rank_weight_bytes + self.cache_bytes + self.adapter_bytes)
+        return self.min_parked_bytes + self.local_ranks * self.cache_bytes
+
+    @property
+    def min_parked_bytes(self) -> int:
+        """The same, for a copy with no prefix cache."""
+        return self.local_ranks * (self.rank_weight_bytes + self.adapter_bytes)
 
     def with_parked_copy(self, num_bytes: int, *, is_parked: bool) -> "Plan":
         """What the engine takes with such a copy. On a CPU the copy is a file, whose pages the kernel can reclaim."""

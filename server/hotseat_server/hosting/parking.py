@@ -18,9 +18,10 @@ def park_or_unload(
 ) -> None:
     """Unloads parked models to make room for the copy. Call it again when their processes have ended."""
     ledger = engines.ledger
-    parking, others = victim.plan_while_parking(), [each for each in residents if each is not victim]
+    others = [each for each in residents if each is not victim]
 
-    def has_room(plans: Plans, unloaded: Collection["Residency"]) -> bool:
+    def has_room(plans: Plans, unloaded: Collection["Residency"], keeps_cache: bool = False) -> bool:
+        parking = victim.plan_while_parking(keeps_cache)
         copies = sum(each.copy_bytes for each in others if each not in unloaded)
         # A copy is gone only when its process is.
         copies += sum(engine.parked_bytes for engine in engines.draining if engine in plans)
@@ -39,7 +40,8 @@ def park_or_unload(
         for each in parked[:count]:
             each.unload(_NO_HOST_MEMORY)
     elif has_room(ledger.plans, ()):
-        victim.park()
+        # Another model's copy is worth more than this one's prefix cache.
+        victim.park(keeps_cache=has_room(ledger.plans, (), keeps_cache=True))
 
 
 def trim_parked(residents: Collection["Residency"], limit: int | None) -> None:

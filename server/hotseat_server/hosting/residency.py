@@ -142,10 +142,11 @@ class Residency:
     def plan_when_awake(self) -> Plan:
         return self._plan(is_parked=False)
 
-    def plan_while_parking(self) -> Plan:
-        return self._plan(is_parked=False, is_estimate=True)
+    def plan_while_parking(self, keeps_cache: bool) -> Plan:
+        return self._plan(is_parked=False, is_estimate=True, keeps_cache=keeps_cache)
 
     def plan_when_parked(self) -> Plan:
+        """Until then, it is the least that parking can leave, since a prefix cache that has no room is dropped."""
         return self._plan(is_parked=True, is_estimate=self.position is not Position.PARKED)
 
     def serve(self, model: LoadedModel) -> None:
@@ -216,13 +217,13 @@ class Residency:
             self.position = Position.LOADED
             self.gate.open(self.model)
 
-    def park(self) -> None:
+    def park(self, keeps_cache: bool) -> None:
         assert self.model is not None and self.position is Position.CLOSING and not self.is_running
         self.position = Position.PARKING
         self._awake.clear()
-        self._ledger.reserve(self.model.engine, self.plan_while_parking())
-        self._ledger.expect(self.model.engine, self.plan_when_parked())
-        self._start(self._park(self.model.engine), "parked")
+        self._ledger.reserve(self.model.engine, self.plan_while_parking(keeps_cache))
+        self._ledger.expect(self.model.engine, self._plan(is_parked=True, is_estimate=True, keeps_cache=keeps_cache))
+        self._start(self._park(self.model.engine, keeps_cache), "parked")
 
     def refill(self) -> None:
         self.is_refilling = True
@@ -270,10 +271,11 @@ class Residency:
         self.num_changes += 1
         self.on_revision()
 
-    def _plan(self, is_parked: bool, is_estimate: bool = False) -> Plan:
+    def _plan(self, is_parked: bool, is_estimate: bool = False, keeps_cache: bool = False) -> Plan:
         assert self.model is not None
         plan = self.model.engine.prepared.plan.with_adapters(adapter_bytes(self.model.adapters))
-        num_bytes = plan.max_parked_bytes if is_estimate else self.model.engine.parked_bytes
+        estimate = plan.max_parked_bytes if keeps_cache else plan.min_parked_bytes
+        num_bytes = estimate if is_estimate else self.model.engine.parked_bytes
         return plan.with_parked_copy(num_bytes, is_parked=is_parked)
 
     def _arrive(self) -> None:
@@ -315,11 +317,12 @@ class Residency:
             await call()
         return now() - started
 
-    async def _park(self, engine: EngineHandle) -> None:
-        seconds = await self._timed(engine.park)
+    async def _park(self, engine: EngineHandle, keeps_cache: bool) -> None:
+        seconds = await self._timed(lambda: engine.park(keeps_cache))
         self.position = Position.PARKED
         self._ledger.reserve(engine, self.plan_when_parked())
-        self.history.log.info("Parked in %.2f s", seconds)
+        loss = "" if keeps_cache else ", without its prefix cache, for which host memory has no room"
+        self.history.log.info("Parked in %.2f s%s", seconds, loss)
         self._engines.events.on_move(self.history.labels, "park", seconds)
         self.on_move()
 
