@@ -12,13 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hotseat_engine.api.request import Delta, Sample
+from hotseat_server.chat.answers.layout import PROMPT_END_TOKENS
 from hotseat_server.chat.answers.output import Part
 from hotseat_server.chat.answers.parser import AnswerParser
 from hotseat_server.generation.prompts import Prompt
 from hotseat_server.hosting.loaded_model import LoadedModel
-
-# This many of the prompt's last tokens show whether the template has opened the reasoning.
-_PROMPT_END_TOKENS = 16
 
 
 class TextDelta(Struct):
@@ -77,8 +75,10 @@ class EventParser:
         self._call: ToolCallDelta | None = None
         self._num_calls = 0
         if chat:
-            tools = chat.conversation.tools if chat.conversation.tool_choice != "none" else ()
-            prompt_end = model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:])
+            allowed = () if chat.conversation.tool_choice == "none" else chat.conversation.allowed_tools
+            names = None if allowed is None else set(allowed)
+            tools = [tool for tool in chat.conversation.tools if names is None or tool.name in names]
+            prompt_end = model.tokenizer.decode(prompt.tokens[-PROMPT_END_TOKENS:])
             self._parser = AnswerParser(chat.call_format, chat.reasoning_format, tools, prompt_end, is_guided)
 
     def feed(self, deltas: Sequence[Delta]) -> ChoiceUpdate:

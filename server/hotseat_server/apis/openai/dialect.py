@@ -4,8 +4,8 @@ from fastapi import APIRouter
 
 from hotseat_engine.tokenization.samples import sample_chats
 from hotseat_server.apis.common.dialect import Dialect, ErrorShape, Trial
+from hotseat_server.apis.common.openai_shapes import error_body, read_error
 from hotseat_server.apis.openai.embeddings import embedding_routes
-from hotseat_server.apis.openai.responses import error_body
 from hotseat_server.apis.openai.routes import openai_routes
 from hotseat_server.apis.openai.tokens import tokenizer_routes
 from hotseat_server.generation.pipeline import Pipeline
@@ -30,7 +30,7 @@ OPENAI = Dialect(
     make_routers=_routers,
     # The empty prefix makes this the shape of every path that no other API claims.
     errors=ErrorShape(error_body, ("",)),
-    read_error=lambda body: str(body["error"]["message"]),
+    read_error=read_error,
     trials=(
         Trial(Capability.CHAT, CHAT_PATH, lambda text: [chat | _ONE_TOKEN for chat in sample_chats()]),
         Trial(Capability.COMPLETIONS, "/v1/completions", lambda text: [{"prompt": text} | _ONE_TOKEN | _CUT_TO_FIT]),

@@ -1,4 +1,4 @@
-"""Formats events and errors as OpenAI does. A whole answer is written like one chunk with all a choice's events."""
+"""Formats events as OpenAI does. A whole answer is written like one chunk with all a choice's events."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -6,16 +6,11 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from hotseat_server.apis.common.logprobs import LogprobWriter
+from hotseat_server.apis.common.openai_shapes import error_body
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.generation.events import ChoiceUpdate, ReasoningDelta, TextDelta, ToolCallDelta
 from hotseat_server.generation.generation import RunningGeneration
-from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
-
-
-def error_body(error: ApiError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 EVENT_STREAM = EventStream(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 GEMMA_QUOTE = '<|"|>'
+# This many of a prompt's last tokens hold any thought's marker, even if each is one byte.
+PROMPT_END_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
