@@ -130,6 +130,7 @@ def test_arguments_that_are_nested_too_deeply_still_decode():
     [
         ({"type": "string"}, '{"x": 1}', '{"x": 1}'),
         ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "9" * 70, 10**70 - 1),
         ({"type": "integer"}, "many", "many"),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
@@ -148,6 +149,11 @@ def test_arguments_that_are_nested_too_deeply_still_decode():
 def test_bare_text_is_typed_by_the_schema(schema, text, value):
     tools = [ToolDefinition(name="a", parameters={"properties": {"x": schema}})]
     assert read_every_way(GLM47.write([("a", {"x": text})]), GLM47, tools=tools)[2] == [("a", {"x": value})]
+
+
+def test_an_undeclared_parameter_is_typed_by_additional_properties():
+    tools = [ToolDefinition(name="a", parameters={"additionalProperties": {"type": "string"}})]
+    assert read_every_way(GLM47.write([("a", {"x": "1"})]), GLM47, tools=tools)[2] == [("a", {"x": "1"})]
 
 
 def test_a_parameter_without_its_closer_ends_at_the_next_tag():

@@ -12,7 +12,6 @@ from hotseat_server.generation.events import ChoiceUpdate, ReasoningDelta, TextD
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.reply import EventStream, Json, sse_frame
 
-
 EVENT_STREAM = EventStream(
     frame=sse_frame, frame_error=lambda error: sse_frame(error_body(error)), terminator=b"data: [DONE]\n\n"
 )

@@ -12,8 +12,9 @@ from hotseat_server.chat.answers.values import copy_value, quoted, scalar
 
 _KEY = re.compile(r'[^<>"\n]{0,256}')
 _ANY_TYPE = frozenset({"string", "number", "boolean", "null", "object", "array"})
-_TYPE_BY_INITIAL = {'"': "string", "t": "boolean", "f": "boolean", "n": "null", "{": "object", "[": "array"}
-# Longer text than this is not taken for a number or a constant, and so need not be held back.
+_TYPE_BY_CLASS = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
+_TYPE_BY_INITIAL = {"t": "boolean", "f": "boolean", "n": "null", "{": "object", "[": "array"}
+# Where a string is allowed, longer text than this is taken for one, and so need not be held back.
 _MAX_SCALAR_LENGTH = 64
 
 
@@ -22,7 +23,8 @@ class TagReader:
 
     def __init__(self, stream: Stream, call_format: CallFormat, tags: ParameterTags, schema: Mapping[str, Any]) -> None:
         self._stream, self._format, self._tags, self._schema = stream, call_format, tags, schema
-        properties = _follow(schema, schema).get("properties")
+        declared = _follow(schema, schema)
+        properties, self._undeclared = declared.get("properties"), declared.get("additionalProperties")
         self._unread: dict[str, Any] = dict(properties) if isinstance(properties, Mapping) else {}
 
     def copy(self, write: Sink) -> Reading[None]:
@@ -38,7 +40,7 @@ class TagReader:
                 yield from stream.accept("\n")
             key = key.strip()
             write(f"{comma}{quoted(key)}: ")
-            yield from self._copy_value(json_types(self._unread.pop(key, None), self._schema), write)
+            yield from self._copy_value(json_types(self._unread.pop(key, self._undeclared), self._schema), write)
             yield from stream.span()
             comma = ", "
         write("}")
@@ -92,8 +94,9 @@ class _BareValue:
         if self._held is not None:
             self._held.append(text)
             self._length += len(text)
-            may_be_nested = self._held[0][0] in "{[" and _TYPE_BY_INITIAL[self._held[0][0]] in self._types
-            if may_be_nested or (self._types != {"string"} and self._length <= _MAX_SCALAR_LENGTH):
+            initial, others = self._held[0][0], self._types - {"string"}
+            may_be_nested = initial in "{[" and _TYPE_BY_INITIAL[initial] in others
+            if may_be_nested or "string" not in self._types or (others and self._length <= _MAX_SCALAR_LENGTH):
                 return
             text, self._held = "".join(self._held), None
             self._write('"')
@@ -123,7 +126,7 @@ def json_types(schema: object, root: Mapping[str, Any]) -> frozenset[str]:
             names = declared if isinstance(declared, list) else [declared]
             found.update("number" if name == "integer" else str(name) for name in names)
         elif isinstance(values, list):
-            found.update(_TYPE_BY_INITIAL.get(msgspec.json.encode(value).decode()[0], "number") for value in values)
+            found.update(_TYPE_BY_CLASS.get(type(value), "number") for value in values)
         elif branches:
             pending += [branch for listed in branches for branch in listed]
         else:
