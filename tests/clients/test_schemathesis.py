@@ -51,6 +51,6 @@ def test_no_server_error(small, tmp_path, mode, min_share):
     # Over all routes, since one route's share swings with any change to the schema.
     answered = sum(counts[200] for counts in statuses.values())
     assert answered >= min_share * EXAMPLES * len(GENERATING), "too few requests reached the engine"
-    assert all(counts[200] and counts[400] for counts in statuses.values()), statuses
+    assert all(counts[200] and (counts[400] or mode == "positive") for counts in statuses.values()), statuses
     assert "Traceback" not in log
     assert small.workers() == engines
