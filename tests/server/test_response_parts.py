@@ -1,16 +1,21 @@
-"""The parts of the Responses API that need no model: the store, the tools, and reading a custom tool's input."""
+"""The parts of the Responses API that need no model: the store, the tools, pings, and reading a custom tool's input."""
 
 import json
 import random
 import tracemalloc
 
+import openai
 import pytest
+from openai.lib.streaming.responses import ResponseStreamState
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from hotseat_server.apis.responses.history import Item
 from hotseat_server.apis.responses.outputs import CustomCall
 from hotseat_server.apis.responses.requests import ResponseRequest
 from hotseat_server.apis.responses.store import ResponseStore, item_id, new_response_id
 from hotseat_server.apis.responses.tools import OfferedTool
+from hotseat_server.apis.responses.writer import ResponseWriter, event_stream
 from hotseat_server.generation.events import ToolCallDelta
 from hotseat_server.http.errors import ApiError
 
@@ -73,6 +78,20 @@ def parsed(**fields):
     body = ResponseRequest.parse(json.dumps({"input": "Hi"} | fields).encode())
     body.set_items([item.plain() for item in body.input])
     return body
+
+
+def test_pings_before_the_first_token_open_the_stream_as_openais_sdk_needs():
+    stream = event_stream(ResponseWriter(parsed(), "resp_a"))
+    sent = stream.ping() + stream.ping() + stream.frame_error(ApiError(503, "No model came."))
+    events = [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: ")]
+    kinds = ["created", "in_progress", "in_progress", "error", "failed"]
+    assert [(event["sequence_number"], event["type"].removeprefix("response.")) for event in events] == [
+        *enumerate(kinds)
+    ]
+    state = ResponseStreamState(input_tools=openai.omit, text_format=openai.omit)
+    for event in TypeAdapter(list[ResponseStreamEvent]).validate_python(events):
+        state.handle_event(event)
+    assert events[-1]["response"]["error"]["message"] == "No model came."
 
 
 def test_references_cannot_make_a_conversation_larger_than_a_body_may_be():

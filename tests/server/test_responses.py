@@ -123,6 +123,11 @@ def test_tool_choice_and_parallel_tool_calls_bound_the_calls(server):
     assert forced["output"][0]["name"] == "get_weather"
 
 
+def test_a_call_that_a_stop_string_cuts_is_incomplete(server):
+    called = create(server, input=QUESTION, tools=TOOLS, stop=["ris"])["output"][-1]
+    assert (called["status"], called["arguments"]) == ("incomplete", '{"city": "Pa')
+
+
 def test_a_schema_shapes_the_answer_and_leaves_room_for_a_call(server):
     schema = {"type": "object", "properties": {"sky": {"enum": ["grey"]}}, "required": ["sky"]}
     body = {"tools": TOOLS, "text": {"format": {"type": "json_schema", "name": "a", "schema": schema, "strict": True}}}

@@ -128,7 +128,9 @@ class ResponseWriter:
         if not self.items or (not is_cut_short and all(isinstance(item, Reasoning) for item in self.items)):
             events = self._open(Message(self._id, len(self.items)))
         self.status = "incomplete" if is_cut_short else "completed"
-        events += self.items[-1].close(self.status)
+        # A stop string may have ended the answer inside a call.
+        is_broken = isinstance(self.items[-1], Call) and finish.reason != "tool_calls"
+        events += self.items[-1].close("incomplete" if is_broken else self.status)
         self._usage = {
             "input_tokens": generation.prompt_tokens,
             "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
