@@ -10,6 +10,7 @@ from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from hotseat_server.apis.dialects import DIALECTS
 from hotseat_server.apis.responses.history import Item
 from hotseat_server.apis.responses.outputs import CustomCall
 from hotseat_server.apis.responses.requests import ResponseRequest
@@ -17,13 +18,16 @@ from hotseat_server.apis.responses.store import ResponseStore, item_id, new_resp
 from hotseat_server.apis.responses.tools import OfferedTool
 from hotseat_server.apis.responses.writer import ResponseWriter, event_stream
 from hotseat_server.generation.events import ToolCallDelta
+from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.hosting.host import Host
 from hotseat_server.http.errors import ApiError
+from hotseat_spec.settings import ServerSettings
 
 
-def put(store, *inputs, previous=None, owner=None, output="a", echo=()):
+def put(store, *inputs, previous=None, owner=None, output="a", echo=None):
     name = new_response_id("0123abcd")
     items, fields = [Item("user", text) for text in inputs], {"id": name, "previous_response_id": previous}
-    return name if store.put(owner, dict(echo), fields, items, [Item("assistant", output)]) else None
+    return name if store.put(owner, json.dumps(echo).encode(), fields, items, [Item("assistant", output)]) else None
 
 
 def test_a_history_is_whole_or_an_error_and_the_store_keeps_its_bound():
@@ -81,7 +85,7 @@ def parsed(**fields):
 
 
 def test_pings_before_the_first_token_open_the_stream_as_openais_sdk_needs():
-    stream = event_stream(ResponseWriter(parsed(), "resp_a"))
+    stream = event_stream(ResponseWriter(body := parsed(), "resp_a"), body.echo)
     sent = stream.ping() + stream.ping() + stream.frame_error(ApiError(503, "No model came."))
     events = [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: ")]
     kinds = ["created", "in_progress", "in_progress", "error", "failed"]
@@ -132,3 +136,13 @@ def test_a_custom_tools_input_comes_as_it_is_written_however_its_json_is_cut():
         early = "".join(event["delta"] for start, end in cuts for event in item.add(arguments[start:end]))
         late = "".join(event.get("delta", "") for event in item.close("completed"))
         assert (early, late, item.body()["input"]) == ((text, "", text) if key == "input" else ("", text, text))
+
+
+def test_no_two_dialects_give_different_schemas_one_name():
+    """The OpenAPI document keeps only one of them."""
+    pipeline, seen = Pipeline(Host(loader=None), None, ServerSettings), {}
+    routes = [route for each in DIALECTS for router in each.make_routers(pipeline, False) for route in router.routes]
+    for extra in filter(None, (getattr(route, "openapi_extra", None) for route in routes)):
+        for name, schema in extra["requestBody"]["content"]["application/json"]["schema"].get("$defs", {}).items():
+            assert seen.setdefault(name, schema) == schema, name
+    assert {"MessageItem", "Message"} <= seen.keys()

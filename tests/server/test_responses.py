@@ -123,6 +123,13 @@ def test_tool_choice_and_parallel_tool_calls_bound_the_calls(server):
     assert forced["output"][0]["name"] == "get_weather"
 
 
+def test_a_response_repeats_its_request_as_valid_json(server):
+    body = '{"input": "Hi", "instructions": "é\u2028", "metadata": {"a": [1e999]}, "stream": %s}'
+    whole, streamed = (server.http.post("/v1/responses", content=body % each) for each in ("false", "true"))
+    for response in (whole.json(), json.loads(streamed.text.strip().splitlines()[-1][6:])["response"]):
+        assert (response["instructions"], response["metadata"]) == ("é\u2028", {"a": [None]})
+
+
 def test_a_call_that_a_stop_string_cuts_is_incomplete(server):
     called = create(server, input=QUESTION, tools=TOOLS, stop=["ris"])["output"][-1]
     assert (called["status"], called["arguments"]) == ("incomplete", '{"city": "Pa')

@@ -1,8 +1,9 @@
 """The body of a request for a response, and the plain request that it parses to."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
@@ -17,11 +18,9 @@ from hotseat_server.generation.guides import Guide, Schema, schema_guide
 from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.http.body import MAX_BODY_BYTES, Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
-from hotseat_server.http.reply import Json
 
 MAX_ITEMS = 16_384
 CONTEXT_FULL = "context_length_exceeded"
-# A response repeats these fields of its request.
 _ECHOED = {"instructions", "tools", "parallel_tool_calls", "reasoning", "text", "metadata", "temperature", "top_p"}
 
 
@@ -70,6 +69,14 @@ class ResponseRequest(GenerationBody):
     prompt: Unsupported = None
 
     _items: Sequence[Item] = PrivateAttr(())
+    _echo: bytes = PrivateAttr(b"")
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        """A stream has the echo several times, so it is encoded once, here, where a large body is on a thread."""
+        body = super().parse(content)
+        body._echo = json.dumps(body._echoed_fields(), separators=(",", ":")).encode()
+        return body
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
@@ -93,11 +100,15 @@ class ResponseRequest(GenerationBody):
         added = (AdditionalToolsItem.model_validate_json(item.text) for item in self._items if item.kind == "tools")
         return Toolbox([*self.tools, *(tool for item in added for tool in item.tools)])
 
-    @cached_property
-    def echo(self) -> Json:
+    @property
+    def echo(self) -> bytes:
+        """The fields that a response repeats from its request, as a JSON object in ASCII."""
+        return self._echo
+
+    def _echoed_fields(self) -> dict[str, Any]:
         choice = self.tool_choice
         return dict.fromkeys(sorted(_ECHOED)) | {
-            **self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True),
+            **self.model_dump(mode="json", include=_ECHOED, by_alias=True, exclude_none=True),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
             "max_output_tokens": self.max_tokens,
             "top_logprobs": self.top_logprobs,
@@ -109,12 +120,13 @@ class ResponseRequest(GenerationBody):
         instructions = [Item("system", self.instructions)] if self.instructions else []
         if not (messages := to_messages([*instructions, *self._items])):
             raise ApiError(400, "input is required, and must have a message.", "input")
+        choice: dict[str, Any] = {"parallel_tool_calls": self.parallel_tool_calls}
         conversation = Conversation(
             messages=messages,
             tools=list(self.toolbox.definitions.values()),
             reasoning_effort=self.reasoning.effort or None,
             template_variables=self.chat_template_kwargs,
-            **{"parallel_tool_calls": self.parallel_tool_calls} | self.toolbox.choose(self.tool_choice),
+            **choice | self.toolbox.choose(self.tool_choice),
         )
         return self._request(
             inputs=[conversation],

@@ -59,7 +59,9 @@ def response_routes(pipeline: Pipeline) -> APIRouter:
         body = await ResponseRequest.read(request)
         writer = ResponseWriter(body, new_response_id(tag))
         bodies = answer(RequestRecord.of(request.scope), body, writer)
-        return Reply(bodies, event_stream(writer), pipeline.settings().send_timeout) if body.stream else Reply(bodies)
+        if not body.stream:
+            return Reply(bodies)
+        return Reply(bodies, event_stream(writer, body.echo), pipeline.settings().send_timeout)
 
     @router.get("/{response_id}")
     async def get_response(response_id: str, request: Request) -> Response:

@@ -36,6 +36,11 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix(_PREFIX)}{index}"
 
 
+def raw_fields(encoded: bytes) -> Json:
+    """The fields of a JSON object, with values that stay encoded, which is quick for any size."""
+    return msgspec.json.decode(encoded, type=dict[str, msgspec.Raw])
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Entry:
     previous_id: str | None
@@ -70,14 +75,14 @@ class ResponseStore:
         self._entries: OrderedDict[tuple[Owner, str], _Entry] = OrderedDict()
         self._shared: dict[Item | bytes, _Shared] = {}
 
-    def put(self, owner: Owner, echo: Json, rest: Json, inputs: Sequence[Item], outputs: Sequence[Item]) -> bool:
-        """Says whether the response, which is `echo | rest`, is now stored."""
+    def put(self, owner: Owner, echo: bytes, rest: Json, inputs: Sequence[Item], outputs: Sequence[Item]) -> bool:
+        """Says whether the response, which has the fields of `echo` and `rest`, is now stored."""
         key = (owner, rest["id"])
         self._entries[key] = entry = _Entry(
             previous_id=rest["previous_response_id"],
             inputs=tuple(map(self._share, inputs)),
             outputs=tuple(map(self._share, outputs)),
-            echo=self._share(msgspec.json.encode(echo)),
+            echo=self._share(echo),
             rest=msgspec.json.encode(rest),
         )
         self.size += entry.own_size
@@ -93,7 +98,7 @@ class ResponseStore:
     def get(self, owner: Owner, response_id: str) -> Json:
         if (entry := self._entries.get((owner, response_id))) is None:
             raise not_stored(response_id, None)
-        return {**msgspec.json.decode(entry.echo), **msgspec.json.decode(entry.rest)}
+        return raw_fields(entry.echo) | raw_fields(entry.rest)
 
     def delete(self, owner: Owner, response_id: str) -> None:
         if (owner, response_id) not in self._entries:

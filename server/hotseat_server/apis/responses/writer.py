@@ -10,6 +10,7 @@ from hotseat_server.apis.common.logprobs import LogprobWriter
 from hotseat_server.apis.common.openai_shapes import error_body
 from hotseat_server.apis.responses.outputs import Call, CustomCall, FunctionCall, Message, OutputItem, Reasoning
 from hotseat_server.apis.responses.requests import CONTEXT_FULL, ResponseRequest
+from hotseat_server.apis.responses.store import raw_fields
 from hotseat_server.generation.events import Event, Finish, ReasoningDelta, TextDelta
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.errors import ApiError
@@ -65,17 +66,17 @@ class ResponseWriter:
         }
 
     def response(self) -> Json:
-        return self._body.echo | self.own_fields()
+        return raw_fields(self._body.echo) | self.own_fields()
 
     def progress(self, kind: str = "in_progress") -> Json:
         """An event that says that the response is under way. The output is left to the other events."""
         empty: Json = {"status": "in_progress", "output": [], "usage": None, "error": None, "incomplete_details": None}
-        return {"type": f"response.{kind}", "response": self._body.echo | self._head() | empty}
+        return {"type": f"response.{kind}", "response": self._head() | empty}
 
     def last_events(self) -> list[Json]:
         # OpenAI's SDKs raise at an event with an `error`, and Codex reads only response.failed.
         errors = [self._error | {"type": "error", "error": self._error}] if self._error else []
-        return [*errors, {"type": f"response.{self.status}", "response": self.response()}]
+        return [*errors, {"type": f"response.{self.status}", "response": self.own_fields()}]
 
     def _head(self) -> Json:
         return {
@@ -146,17 +147,21 @@ class ResponseWriter:
         return events
 
 
-def event_stream(writer: ResponseWriter) -> EventStream:
+def event_stream(writer: ResponseWriter, echo: bytes) -> EventStream:
     """Numbers the events. OpenAI's SDK needs response.created first, so that precedes even a ping or an error."""
     count = 0
+
+    def encode(event: Json) -> bytes:
+        data, opening = sse_frame(event, event["type"].encode()), b'"response":'
+        # The echo's fields go at the start of the response's object.
+        return data.replace(opening + b"{", opening + echo[:-1] + b",", 1) if "response" in event else data
 
     def frame(*events: Json) -> bytes:
         nonlocal count
         if not count:
             events = (writer.progress("created"), *events)
         first, count = count, count + len(events)
-        numbered = (event | {"sequence_number": number} for number, event in enumerate(events, first))
-        return b"".join(sse_frame(event, event["type"].encode()) for event in numbered)
+        return b"".join(encode(event | {"sequence_number": number}) for number, event in enumerate(events, first))
 
     def frame_error(error: ApiError) -> bytes:
         writer.stop(error)
