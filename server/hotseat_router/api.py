@@ -1,12 +1,13 @@
 """The API port: who may call, and what becomes of each kind of request."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from hotseat_router import overview, paths, peek
+from hotseat_router import overview, paths, peek, spans
 from hotseat_router.bodies import SMALL_BYTES
 from hotseat_router.call import Call
 from hotseat_router.dispatch import Dispatcher
@@ -14,38 +15,56 @@ from hotseat_router.fleet import Pod
 from hotseat_router.holding import Holding, unavailable
 from hotseat_router.kobold import Kobold
 from hotseat_router.metrics import Metrics
-from hotseat_router.replies import error_body, is_preflight, own_json, preflight
+from hotseat_router.pings import Pings
+from hotseat_router.replies import error_body, is_preflight, last_events, own_headers, own_json, preflight
 from hotseat_spec.access import key_digest, offered_keys, origin_problem
 from hotseat_spec.errors import ApiError, unauthorized, unknown_model
-from hotseat_spec.paths import MAX_BODY_BYTES, PAGE_PREFIX
+from hotseat_spec.paths import ERROR_HEADER, KOBOLD_GENERATE_PATHS, MAX_BODY_BYTES, PAGE_PREFIX
+from hotseat_tracing.switch import Tracing
 
 _MODELS = "/v1/models"
 
 
 class Api:
-    def __init__(self, dispatcher: Dispatcher, holding: Holding, metrics: Metrics, max_requests: int) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, holding: Holding, metrics: Metrics, tracing: Tracing, max_requests: int
+    ) -> None:
         self.keys: frozenset[bytes] | None = None
         """The digests of the valid keys. None means that no key is needed."""
         self._dispatcher, self._holding, self._metrics = dispatcher, holding, metrics
         self._fleet, self._upstream = dispatcher.fleet, dispatcher.upstream
         self._kobold = Kobold(dispatcher)
-        self._max_requests = max_requests
-        self._num_requests = 0
+        self._tracing, self._max_requests = tracing, max_requests
+        self._num_requests = self._num_keyless = 0
 
     async def handle(self, request: web.BaseRequest, should_close: Callable[[], bool]) -> web.StreamResponse:
-        settings = self._fleet.routes.server
-        call = Call(request, paths.without_root(request.path, settings.root_path), should_close)
-        self._num_requests += 1
+        call = Call(request, paths.without_root(request.path, self._fleet.routes.server.root_path), should_close)
+        spans.start_request(call, self._tracing)
+        sent = None
+        try:
+            answer = await self._answer_or_refuse(call)
+            if answer.status >= 400:
+                call.error = answer.headers.get(ERROR_HEADER, str(answer.status))
+            pinged = call.stop_pings()
+            if pinged is not None and isinstance(answer, web.Response):
+                await pinged.write(last_events(call.path, answer))
+            sent = answer if pinged is None else pinged
+            return sent
+        finally:
+            call.stop_pings()
+            self._upstream.bodies.release(call.body)
+            spans.end_request(call, None if sent is None else sent.status)
+
+    async def _answer_or_refuse(self, call: Call) -> web.StreamResponse:
         try:
             self._admit(call)
-            await self._read(call)
-            return await self._answer(call)
+            with self._counted(call):
+                await self._read(call)
+                return await self._answer(call)
         except ApiError as error:
             self._metrics.refusals.labels(error.status).inc()
-            return own_json(call, error_body(call.path, error), settings, error.status, error.headers)
-        finally:
-            self._num_requests -= 1
-            self._upstream.bodies.release(call.body)
+            headers = error.headers | ({ERROR_HEADER: error.code} if error.code else {})
+            return own_json(call, error_body(call.path, error), self._fleet.routes.server, error.status, headers)
 
     def _admit(self, call: Call) -> None:
         request = call.request
@@ -58,12 +77,25 @@ class Api:
         call.is_admitted = self.keys is None or call.key is not None
         if not (call.is_admitted or paths.is_keyless(call.path) or is_preflight(request)):
             raise unauthorized(offers_key=bool(digests))
-        if self._num_requests > self._max_requests:
-            problem = f"The router is full: it takes {self._max_requests} requests at once."
+
+    @contextlib.contextmanager
+    def _counted(self, call: Call) -> Iterator[None]:
+        """Some paths need no key. A stranger who stalls on those must leave room for the clients that have one."""
+        is_keyless, most, most_keyless = not call.is_admitted, self._max_requests, self._max_requests // 4
+        if self._num_requests >= most or (is_keyless and self._num_keyless >= most_keyless):
+            problem = f"The router is full: it takes {most} requests at once, and {most_keyless} with no API key."
             raise ApiError(503, problem, code="too_many_connections")
+        self._num_requests += 1
+        self._num_keyless += is_keyless
+        try:
+            yield
+        finally:
+            self._num_requests -= 1
+            self._num_keyless -= is_keyless
 
     async def _read(self, call: Call) -> None:
         request, limit = call.request, MAX_BODY_BYTES if call.is_admitted else SMALL_BYTES
+        call.model = request.query.get("model") or None
         if not request.body_exists:
             return
         try:
@@ -72,14 +104,21 @@ class Api:
             raise ApiError(400, "The request's body is not framed as its headers say.") from None
         fields = await peek.read_fields(call.body.content, request.headers)
         call.marks = peek.conversation_marks(fields, request.headers)
-        call.fields = {name: peek.text_field(fields, name) for name in ("model", "genkey")}
+        call.model, call.genkey = peek.text_field(fields, "model") or call.model, peek.text_field(fields, "genkey")
+        if request.method == "POST" and call.path == paths.RESPONSES:
+            call.stored = peek.find_stored(fields, call.body.content)
+        if request.method == "POST" and call.path in (paths.MESSAGES, paths.RESPONSES) and fields.get("stream") is True:
+            call.pings = Pings(request, call.path, own_headers(call, self._fleet.routes.server), call.should_close)
 
     async def _answer(self, call: Call) -> web.StreamResponse:
         method, path = call.request.method, call.path
-        if path in (paths.KOBOLD_CHECK, paths.KOBOLD_ABORT) and method in ("GET", "POST"):
+        if stored := _stored_in(path):
+            call.stored = stored
+            return await self._dispatcher.ask_keeper(call, stored, self._upstream.relay)
+        if path in paths.KOBOLD_JOB and method in ("GET", "POST"):
             return await self._kobold.find_job(call)
         if method == "POST" and _needs_model(call):
-            if path in paths.KOBOLD_GENERATE:
+            if path in KOBOLD_GENERATE_PATHS:
                 call.on_sending = functools.partial(self._kobold.note_generation, call)
             return await self._dispatcher.run_model(call)
         if method == "GET" and (response := await self._describe(call)) is not None:
@@ -120,7 +159,7 @@ class Api:
             if (read := overview.entries_of(answer)) is None:
                 return answer
             of_pod = read
-        entries = overview.model_list(self._fleet, of_pod)
+        entries = overview.model_list(self._fleet, of_pod, is_anthropic="anthropic-version" in call.request.headers)
         if name and name not in entries:
             raise unknown_model(name, entries)
         body = entries[name] if name else {"object": "list", "data": list(entries.values())}
@@ -137,7 +176,12 @@ class Api:
         raise unavailable(routes.no_pods or why)
 
 
+def _stored_in(path: str) -> peek.Stored | None:
+    name = path.removeprefix(f"{paths.RESPONSES}/").partition("/")[0]
+    return peek.Stored(name, None) if "_" in name else None
+
+
 def _needs_model(call: Call) -> bool:
     if call.path in paths.MODEL_PATHS:
         return True
-    return bool(call.fields.get("model")) and not paths.is_keyless(call.path) and not paths.is_admin(call.path)
+    return bool(call.model) and not paths.is_keyless(call.path) and not paths.is_admin(call.path)

@@ -115,6 +115,18 @@ class Balancer:
         replica.begin(model.name)
         return Choice(replica, model, affinity)
 
+    def take(self, pod: str, name: str | None) -> Choice | None:
+        """As `choose`, for a request that only this pod can answer, whatever its load and the model's state."""
+        if (replica := self.replicas.get(pod)) is None or (model := replica.find(name)) is None:
+            return None
+        replica.begin(model.name)
+        return Choice(replica, model, Affinity.NONE)
+
+    def pods_with(self, name: str | None, *states: ModelState) -> list[str]:
+        """The ready pods that have the model in one of these states, with the best first."""
+        ready = (each for each in self.ranked(name) if each.status.ready)
+        return [each.name for each in ready if (model := each.find(name)) and model.state in states]
+
     def finish(self, choice: Choice, now: float) -> None:
         choice.replica.end(choice.model.name, now)
 

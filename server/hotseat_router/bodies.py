@@ -113,15 +113,18 @@ class Bodies:
 
 async def _fill(request: web.BaseRequest, body: Body, limit: int) -> None:
     """Reads to the body's end, or until it is over the limit."""
-    seconds = BODY_SECONDS + limit // _MIN_BYTES_PER_SECOND
+    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout_at(deadline) as timeout:
             while body.size <= limit and (piece := await request.content.readany()):
                 start, body.size = body.size, body.size + len(piece)
                 if body.size <= MAX_BODY_BYTES:
                     body.buffer[start : body.size] = piece
+                # Time is earned by sending, so a client that declares much and sends nothing soon loses its share.
+                if not timeout.expired():
+                    timeout.reschedule(deadline + body.size // _MIN_BYTES_PER_SECOND)
             return
-    raise ApiError(408, f"The request's body did not arrive within {seconds} s.")
+    raise ApiError(408, f"The request's body came too slowly. It has {BODY_SECONDS} s, and 1 s more for each 32 KiB.")
 
 
 def _too_large(limit: int) -> ApiError:

@@ -8,15 +8,19 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from hotseat_router import paths
 from hotseat_router.balancer import Affinity, Choice
 from hotseat_router.call import Call
 from hotseat_router.fleet import Fleet, Pod
 from hotseat_router.holding import Holding
 from hotseat_router.metrics import Metrics
+from hotseat_router.peek import Stored
 from hotseat_router.replica import spellings
 from hotseat_router.upstream import Fault, Miss, Upstream
 from hotseat_spec.errors import ApiError, unknown_model
 from hotseat_spec.routing import Routes
+from hotseat_spec.server_status import ModelState
+from hotseat_spec.stored import not_stored
 
 MAX_TRIES = 6
 # A request may be what ended a pod, so it is not sent to them all.
@@ -61,11 +65,30 @@ class Dispatcher:
                 break
         return _last_answer(misses)
 
+    async def ask_keeper(
+        self, call: Call, stored: Stored, send: Callable[[Call, Pod], Awaitable[web.StreamResponse | Miss]]
+    ) -> web.StreamResponse:
+        """No other pod, and none that could be started, has what one has stored. So the request is never held."""
+        misses: list[Miss] = []
+        for pod in self.fleet.keepers(stored.id):
+            if not isinstance(result := await send(call, pod), Miss):
+                return result
+            misses.append(result)
+            if call.body.is_dropped:
+                break
+        if failures := [miss for miss in misses if miss.fault not in (Fault.NOT_STORED, Fault.UNREACHABLE)]:
+            return _give_up(failures)
+        if (answer := _last_answer(misses)) is None:
+            raise not_stored(*stored)
+        return answer
+
     async def run_model(self, call: Call) -> web.StreamResponse:
         label, outcome = self._label(call.model), "cancelled"
         try:
-            with contextlib.ExitStack() as counted:
-                response = await self._run_model(call, label, counted)
+            if call.stored:
+                response = await self.ask_keeper(call, call.stored, self._run_on)
+            else:
+                response = await self._run_anywhere(call, label)
             outcome = "broken" if call.is_broken else _outcome(response.status)
             return response
         except ApiError:
@@ -74,22 +97,47 @@ class Dispatcher:
         finally:
             self._metrics.requests.labels(label, outcome).inc()
 
-    async def _run_model(self, call: Call, label: str, counted: contextlib.ExitStack) -> web.StreamResponse:
-        balancer, arrived, name = self.fleet.balancer, time.monotonic(), self._name(call.model)
-        if is_known := self._is_known(name):
-            if not balancer.replicas:
-                self._holding.check_open()
-            counted.enter_context(self._holding.active())
+    async def _run_on(self, call: Call, pod: Pod) -> web.StreamResponse | Miss:
+        if (choice := self.fleet.balancer.take(pod.name, self._in_statuses(self._name(call.model)))) is None:
+            return await self.upstream.relay(call, pod)
+        with self._holding.active():
+            return await self._try(call, choice, is_known=True)
+
+    async def _run_anywhere(self, call: Call, label: str) -> web.StreamResponse:
+        name = self._name(call.model)
+        if not self._is_known(name):
+            return await self._balance(call, name, label, is_known=False)
+        if not self.fleet.balancer.replicas:
+            self._holding.check_open()
+        with self._holding.active():
+            if call.path in paths.TOKENIZER_PATHS and (answer := await self._tokenize(call, name)) is not None:
+                return answer
+            return await self._balance(call, name, label, is_known=True)
+
+    async def _tokenize(self, call: Call, name: str | None) -> web.StreamResponse | None:
+        """The balancer would take the request for load, and might answer that by loading the model on another pod."""
+        if not (pods := self.fleet.balancer.pods_with(self._in_statuses(name), ModelState.LOADED, ModelState.PARKED)):
+            return None
+        with self._holding.passing():
+            result = await self.upstream.relay(call, self.fleet.pods[pods[0]])
+        if not isinstance(result, Miss):
+            return result
+        return _give_up([result]) if call.body.is_dropped else None
+
+    async def _balance(self, call: Call, name: str | None, label: str, *, is_known: bool) -> web.StreamResponse:
+        balancer, arrived = self.fleet.balancer, time.monotonic()
         misses: list[Miss] = []
         missed_by: Counter[str] = Counter()
         tried: set[str] = set()
-        was_held = False
         while True:
-            now = time.monotonic()
-            # A server's only model answers to more names than its status gives, such as its source.
-            is_only = is_known and len(self.fleet.routes.models) == 1 and not balancer.has(name)
-            if choice := balancer.choose(None if is_only else name, now, call.marks, tried):
-                if was_held and not misses:
+            now, wanted = time.monotonic(), self._in_statuses(name)
+            is_overdue = now - arrived >= self.fleet.routes.rollout.hold_timeout
+            if is_overdue and misses and misses[-1].fault is Fault.UNAVAILABLE:
+                # Each other pod that has yet to load the model would hold the request for as long again.
+                tried |= balancer.replicas.keys() - balancer.pods_with(wanted, ModelState.LOADED)
+            if choice := balancer.choose(wanted, now, call.marks, tried):
+                call.end_hold()
+                if call.holds and not misses:
                     self._metrics.hold_seconds.observe(now - arrived)
                 if choice.affinity is not Affinity.NONE and not misses:
                     self._metrics.affinity.labels(label, choice.affinity).inc()
@@ -108,9 +156,9 @@ class Dispatcher:
                 return await self._refuse_name(call, name)
             else:
                 pause = RETRY_SECONDS * 2 ** (len(misses) - 1) if tried else NEW_NAME_SECONDS
+                call.hold()
                 await self._holding.wait(arrived, pause)
                 tried.clear()
-                was_held = True
 
     async def _try(self, call: Call, choice: Choice, is_known: bool) -> web.StreamResponse | Miss:
         pod, stack = self.fleet.pods[choice.pod], contextlib.ExitStack()
@@ -128,7 +176,7 @@ class Dispatcher:
             if call.on_sending:
                 call.on_sending(pod)
             result = await self.upstream.relay(call, pod, count_late)
-        if isinstance(result, Miss) and result.fault not in _LASTING:
+        if isinstance(result, Miss) and result.fault not in (*_LASTING, Fault.NOT_STORED):
             pod.poll_now.set()
         return result
 
@@ -142,6 +190,11 @@ class Dispatcher:
     def _name(self, name: str | None) -> str | None:
         """The ModelServer's name stands for the first model."""
         return None if name == self.fleet.routes.name and name not in self._listed else name
+
+    def _in_statuses(self, name: str | None) -> str | None:
+        """A server's only model answers to more names than its status gives, such as its source."""
+        is_only = len(self.fleet.routes.models) == 1 and self._is_known(name) and not self.fleet.balancer.has(name)
+        return None if is_only else name
 
     def _label(self, name: str | None) -> str:
         if (name := self._name(name)) is None:

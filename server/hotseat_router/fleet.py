@@ -10,7 +10,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from hotseat_router.balancer import Balancer
-from hotseat_spec.paths import ROUTER_HEADER
+from hotseat_spec.paths import ROUTER_HEADER, replica_tag
 from hotseat_spec.routing import Endpoint, Routes
 from hotseat_spec.server_status import ServerStatus
 
@@ -37,6 +37,8 @@ class Pod:
         self.name, self.endpoint = name, endpoint
         host = f"[{endpoint.address}]" if ":" in endpoint.address else endpoint.address
         self.url, self.status_url = f"http://{host}:{endpoint.port}", f"http://{host}:{endpoint.status_port}/status"
+        self.hostname = name[:_MAX_HOSTNAME_LENGTH].rstrip("-.")
+        self.tag = replica_tag(self.hostname)
         self.is_listed = True
         self.poll_now = asyncio.Event()
         self.answers: bool | None = None
@@ -92,6 +94,14 @@ class Fleet:
             self._tasks.create_task(self._follow(self.pods[name]))
         self.on_change()
 
+    def keepers(self, stored_id: str) -> list[Pod]:
+        """The pod that the id names, or else those whose tag is not known: the Service, and servers outside pods."""
+        suffix = stored_id.rpartition("_")[2]
+        if named := [pod for pod in self.pods.values() if suffix.startswith(pod.tag)]:
+            return named
+        replicas = self.balancer.replicas.values()
+        return [self.pods[each.name] for each in replicas if each.name == _SERVICE or each.status.hostname is None]
+
     def hurry(self, is_hurried: bool) -> None:
         """Pods are polled fast while requests are held."""
         if is_hurried and not self._is_hurried:
@@ -133,7 +143,7 @@ class Fleet:
         except ValidationError:
             self._note_silence(pod, "what answers there is not a Hotseat server")
         else:
-            if pod.name != _SERVICE and status.hostname not in (None, pod.name[:_MAX_HOSTNAME_LENGTH].rstrip("-.")):
+            if pod.name != _SERVICE and status.hostname not in (None, pod.hostname):
                 self._note_silence(pod, f"its address has passed to {status.hostname}")
                 return
             if not pod.answers:

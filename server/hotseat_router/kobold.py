@@ -10,13 +10,13 @@ from hotseat_router import paths
 from hotseat_router.call import Call
 from hotseat_router.dispatch import Dispatcher
 from hotseat_router.fleet import Pod
-from hotseat_router.peek import text_field
 from hotseat_router.replies import own_json
 
 _MAX_REMEMBERED = 10_000
 _NOT_FOUND: dict[str, object] = {
     paths.KOBOLD_CHECK: {"results": [{"text": ""}]},
     paths.KOBOLD_ABORT: {"success": "false", "done": "false"},
+    paths.KOBOLD_LOGPROBS: {"logprobs": None},
 }
 
 
@@ -39,7 +39,7 @@ class Kobold:
         return sorted(self._dispatcher.best_pods(), key=lambda pod: pod is not latest)
 
     async def find_job(self, call: Call) -> web.Response:
-        """Checks or aborts a generation. One that came through another router is looked for in every pod."""
+        """Asks about a generation, or aborts it. One that came through another router is looked for in every pod."""
         known = self._pods.get(_key(call, _genkey(call)))
         others = [pod for pod in self._dispatcher.fleet.pods.values() if pod.answers and pod is not known]
         answers: dict[Pod, web.Response] = {}
@@ -66,7 +66,7 @@ class Kobold:
 
 
 def _genkey(call: Call) -> str:
-    return text_field(call.fields, "genkey") or call.request.query.get("genkey", "")
+    return call.genkey or call.request.query.get("genkey", "")
 
 
 def _key(call: Call, genkey: str) -> int:

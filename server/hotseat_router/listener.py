@@ -8,9 +8,9 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, cast
 
-from aiohttp import web
+from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from hotseat_router.upstream import MAX_HEADER_BYTES
@@ -53,9 +53,22 @@ class _Connection:
     transport: asyncio.Transport
     opened: float = field(default_factory=time.monotonic)
     request: web.BaseRequest | None = None
-    progress: tuple[int, int] = (0, 0)
+    progress: tuple[int, int, bool] = (0, 0, False)
     waited: float = 0
     """For how long the client has sent no request, or has read nothing of an answer."""
+    head_bytes: int = 0
+    """What has come since the latest request's body ended. aiohttp bounds each header, but takes 128 of them."""
+    body: StreamReader = EMPTY_PAYLOAD
+    """That of the latest request."""
+
+
+class _Protocol(web.RequestHandler):
+    connection: _Connection | None = None
+
+    def data_received(self, data: bytes) -> None:
+        if self.connection and self.connection.body.is_eof():
+            self.connection.head_bytes += len(data)
+        super().data_received(data)
 
 
 class Listener(web.Server):
@@ -81,6 +94,9 @@ class Listener(web.Server):
         self._accepting: asyncio.Server | None = None
         self._is_draining = False
 
+    def __call__(self) -> web.RequestHandler:
+        return _Protocol(self, loop=asyncio.get_running_loop(), **self._kwargs)
+
     async def serve(self, listening: socket.socket) -> NoReturn:
         self._accepting = await asyncio.get_running_loop().create_server(self, sock=listening, backlog=_BACKLOG)
         try:
@@ -105,6 +121,7 @@ class Listener(web.Server):
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
         self._open[handler], self._idle[handler] = _Connection(transport), None
+        cast(_Protocol, handler).connection = self._open[handler]
         if len(self._open) > self._max_connections:
             del self._idle[longest_idle := next(iter(self._idle))]
             self._open[longest_idle].transport.abort()
@@ -122,6 +139,11 @@ class Listener(web.Server):
             # A Service balances connections, not requests, so a kept-alive client would stay on one router.
             return self.is_leaving or time.monotonic() - connection.opened >= self._settings().max_connection_age
 
+        connection.body, connection.head_bytes = request.content, 0
+        if sum(len(name) + len(value) for name, value in request.raw_headers) > MAX_HEADER_BYTES:
+            refusal = web.Response(status=431, text=f"The request's headers are over {MAX_HEADER_BYTES >> 10} KiB.")
+            refusal.force_close()
+            return refusal
         self._idle.pop(request.protocol, None)
         connection.request, connection.waited = request, 0
         try:
@@ -138,8 +160,12 @@ class Listener(web.Server):
     def _check(self, connection: _Connection, settings: ServerSettings) -> None:
         """Waits are counted in checks and not by the clock, so that a suspended machine cuts off no client."""
         unsent, request = connection.transport.get_write_buffer_size(), connection.request
-        progress = unsent, request.writer.output_size if request else 0
-        if unsent:
+        has_long_head = connection.head_bytes > 2 * MAX_HEADER_BYTES
+        progress = unsent, request.writer.output_size if request else 0, has_long_head
+        if has_long_head:
+            # A body that came with its head counts too, but its request begins before the next check.
+            patience = 0.0
+        elif unsent:
             patience = GRACE_SECONDS + (0 if self._is_draining else settings.send_timeout or math.inf)
         elif request is None:
             patience = LINGER_SECONDS if self._is_draining else max(settings.timeout_keep_alive, GRACE_SECONDS)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -65,7 +66,7 @@ def entries_of(answer: web.Response) -> Entries | None:
         return None
 
 
-def model_list(fleet: Fleet, of_pod: Entries) -> Entries:
+def model_list(fleet: Fleet, of_pod: Entries, *, is_anthropic: bool) -> Entries:
     """One pod's list, with the models that only others have and with the best states. With no pod, the routes' list."""
     models, entries = best_models(fleet), dict(of_pod)
     listed = {each.name: each for each in fleet.routes.models}
@@ -74,8 +75,21 @@ def model_list(fleet: Fleet, of_pod: Entries) -> Entries:
             others = listed.get(model.name)
             entries |= {name: _entry(name, model) for name in (model.name, *(others.aliases if others else ()))}
             entries |= {name: _entry(name, model, model.name) for name in (others.adapters if others else ())}
+    if is_anthropic:
+        entries = {name: _anthropic_fields(name) | entry for name, entry in entries.items()}
     states = {name: model.state for model in models for name in (*model.names, model.name)}
     return {name: entry | ({"state": states[name]} if name in states else {}) for name, entry in entries.items()}
+
+
+def _anthropic_fields(name: str) -> dict[str, Any]:
+    created = datetime.fromtimestamp(_STARTED, UTC).isoformat()
+    return {
+        "type": "model",
+        "display_name": name,
+        "lifecycle": "active",
+        "max_input_tokens": None,
+        "created_at": created,
+    }
 
 
 def _entry(name: str, model: ModelStatus, parent: str | None = None) -> dict[str, Any]:

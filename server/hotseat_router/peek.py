@@ -5,11 +5,11 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic_core
 
-_FIELDS = ("model", "prompt_cache_key", "genkey")
+_FIELDS = ("model", "prompt_cache_key", "genkey", "previous_response_id", "stream")
 _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-id", "session-id", "session_id", "x-session-affinity")
 # Parsing holds the event loop, and can take thirty times a body's memory. So only this much of a body is parsed.
 _HEAD_BYTES = 128 << 10
@@ -17,15 +17,28 @@ _SCAN_BYTES = 64 << 10
 _MAX_FIELD_BYTES = 4096
 # The largest body takes 128 steps, and one more for each nested field that has one of the names.
 _MAX_SCAN_STEPS = 20_000
-_FIELD = re.compile(rb'"(%b)"\s{0,64}:\s{0,64}("(?:[^"\\]|\\.){0,1024}")' % "|".join(_FIELDS).encode())
+_FIELD = re.compile(rb'"(%b)"\s{0,64}:\s{0,64}("(?:[^"\\]|\\.){0,1024}"|true)' % "|".join(_FIELDS).encode())
+_REFERENCE = re.compile(rb'"item_reference"')
+_REFERENCE_ITEM = re.compile(rb'\{[^{}]*"item_reference"[^{}]*\}')
+_MAX_ITEM_BYTES, _MAX_REFERENCES_TRIED = 512, 16
+# Claude Code starts its system prompt with this line, which differs in each request.
+_BILLING_HEADER = "x-anthropic-billing-header"
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n([^\r]{1,1024})\r\n')
 # A later turn's prompt is taken to have grown by at most _MAX_MARKS * _MARK_BYTES.
 _MARK_BYTES, _MAX_MARKS = 16, 512
 _MAX_PROMPT_LENGTH = 64 << 10
 
 
+class Stored(NamedTuple):
+    """A response or an item that a pod has stored."""
+
+    id: str
+    param: str | None
+    """The field of the request that names it, or None if the path does."""
+
+
 async def read_fields(content: memoryview, headers: Mapping[str, str]) -> dict[str, Any]:
-    """The fields in the body's head, and those that name a model or a conversation wherever they are."""
+    """The fields in the body's head, and those that decide its way wherever they are."""
     if headers.get("content-type", "").startswith("multipart/") and (match := _FORM_MODEL.search(content)):
         return {"model": match[1].decode(errors="replace")}
     if headers.get("content-encoding") in ("gzip", "deflate"):
@@ -68,7 +81,33 @@ def _scan(content: memoryview) -> Iterator[dict[str, Any]]:
 
 
 def text_field(fields: Mapping[str, Any], name: str) -> str | None:
-    return value if isinstance(value := fields.get(name), str) and value else None
+    """It is cut, since it may be kept for longer than the body."""
+    return value[:_MAX_FIELD_BYTES] if isinstance(value := fields.get(name), str) and value else None
+
+
+def find_stored(fields: Mapping[str, Any], content: memoryview) -> Stored | None:
+    """What a request to the Responses API continues."""
+    if previous := text_field(fields, "previous_response_id"):
+        return Stored(previous, "previous_response_id")
+    items = given if isinstance(given := fields.get("input"), list) else []
+    if len(content) > _HEAD_BYTES:
+        # The head may end inside its last item.
+        items = [*items[:-1], *_references(content)]
+    for item in items:
+        if isinstance(item, dict) and (name := text_field(item, "id")):
+            is_bare = not item.get("type") and item.keys().isdisjoint(("role", "content"))
+            if is_bare or item.get("type") == "item_reference":
+                return Stored(name, "input")
+    return None
+
+
+def _references(content: memoryview) -> Iterator[dict[str, Any]]:
+    """The first references in a body that is too large to parse. A string's quotes are escaped, and cannot match."""
+    for word in itertools.islice(_REFERENCE.finditer(content), _MAX_REFERENCES_TRIED):
+        if item := _REFERENCE_ITEM.search(
+            content, max(word.start() - _MAX_ITEM_BYTES, 0), word.end() + _MAX_ITEM_BYTES
+        ):
+            yield _parse(item[0])
 
 
 def conversation_marks(fields: Mapping[str, Any], headers: Mapping[str, str]) -> list[int]:
@@ -106,10 +145,11 @@ def _opening(fields: Mapping[str, Any], turns: list[Any]) -> str:
 def _text(content: object) -> str:
     """Clients give one message now as a string and now in parts, and move their marks for caching from part to part."""
     if isinstance(content, list):
-        return "".join(
-            str(part.get("text") or part.get("image_url") or "") for part in content if isinstance(part, dict)
-        )
-    return content if isinstance(content, str) else ""
+        parts = (str(part.get("text") or part.get("image_url") or "") for part in content if isinstance(part, dict))
+        return "".join(map(_text, parts))
+    if not isinstance(content, str):
+        return ""
+    return content.partition("\n")[2] if content.startswith(_BILLING_HEADER) else content
 
 
 def _prompt_marks(prompt: bytes) -> list[int]:

@@ -1,15 +1,18 @@
 """The form of what the router answers by itself, which is the form that a server would give it."""
 
-import re
+import contextlib
+import json
 import uuid
 from collections.abc import Mapping
+from typing import Any
 
 from aiohttp import web
 
 from hotseat_router.call import Call
-from hotseat_router.paths import ADMIN_PREFIXES, RERANK_PATHS
+from hotseat_router.paths import ADMIN_PREFIXES, MESSAGES
 from hotseat_spec.access import EXPOSED_HEADERS, may_reach_private_network
 from hotseat_spec.errors import ApiError
+from hotseat_spec.paths import RERANK_PATHS
 from hotseat_spec.settings import ServerSettings
 
 _ALL_METHODS = ("DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY")
@@ -18,9 +21,21 @@ _PREFLIGHT_VARY = (
     "Origin, Access-Control-Request-Method, Access-Control-Request-Headers, Access-Control-Request-Private-Network"
 )
 _KOBOLD_TYPES = {401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
-def error_body(path: str, error: ApiError) -> dict[str, object]:
+def error_body(path: str, error: ApiError) -> dict[str, Any]:
+    if path.startswith(MESSAGES):
+        kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
     if path.startswith(ADMIN_PREFIXES):
         return {"status": "error", "message": str(error)}
     if path.startswith(("/api/", "/props")):
@@ -31,14 +46,47 @@ def error_body(path: str, error: ApiError) -> dict[str, object]:
     return {"message": str(error)} | body if path.startswith(RERANK_PATHS) else body
 
 
+def last_events(path: str, answer: web.Response) -> bytes:
+    """A whole answer, from a pod or from the router, as the end of a stream that a ping has begun."""
+    content = answer.body if isinstance(answer.body, bytes) else b""
+    if answer.status < 400 and answer.content_type == "text/event-stream":
+        return content
+    # The owner's middleware may answer in any form.
+    body = error_body(path, ApiError(answer.status, f"The replica answered with the status {answer.status}."))
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        given = json.loads(content)
+        body["error"] = given["error"] | {"message": given["error"]["message"]}
+    events = [body] if path == MESSAGES else _failed_response(body["error"], answer.status)
+    return "".join(f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in events).encode()
+
+
+def _failed_response(error: dict[str, Any], status: int) -> list[dict[str, Any]]:
+    """OpenAI's SDKs raise at the first event, and Codex reads only the second."""
+    error = error | {"code": error.get("code") or ("invalid_request" if status < 500 else "server_error")}
+    response = {
+        "id": f"resp_{uuid.uuid4().hex}",
+        "object": "response",
+        "status": "failed",
+        "output": [],
+        "error": error,
+    }
+    return [
+        error | {"type": "error", "error": error, "sequence_number": 0},
+        {"type": "response.failed", "response": response, "sequence_number": 1},
+    ]
+
+
+def own_headers(call: Call, settings: ServerSettings) -> dict[str, str]:
+    headers = {"X-Request-Id": call.id, "Vary": "Origin"}
+    if origin := call.request.headers.get("origin"):
+        headers |= _allowing(origin, settings) | {"Access-Control-Expose-Headers": ", ".join(EXPOSED_HEADERS)}
+    return headers
+
+
 def own_json(
     call: Call, body: object, settings: ServerSettings, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> web.Response:
-    given = call.request.headers.get("x-request-id", "")
-    own = {"X-Request-Id": given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex, "Vary": "Origin"}
-    if origin := call.request.headers.get("origin"):
-        own |= _allowing(origin, settings) | {"Access-Control-Expose-Headers": ", ".join(EXPOSED_HEADERS)}
-    return web.json_response(body, status=status, headers=own | dict(headers or {}))
+    return web.json_response(body, status=status, headers=own_headers(call, settings) | dict(headers or {}))
 
 
 def is_preflight(request: web.BaseRequest) -> bool:

@@ -24,6 +24,7 @@ from hotseat_router.upstream import Upstream, make_session
 from hotseat_spec.access import read_key_digests
 from hotseat_spec.routing import DEMAND_PATH, DEMAND_SECONDS, RouterStatus, Routes
 from hotseat_spec.settings import ServerSettings
+from hotseat_tracing.switch import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +49,15 @@ class Setup:
 
 async def run(setup: Setup, signals: asyncio.Queue[None]) -> None:
     """Serves until the first signal, and then drains. A second signal ends it at once."""
+    tracing = Tracing("hotseat-router")
     async with make_session(keeps_alive=True) as pooled, make_session(keeps_alive=False) as fresh:
         try:
             async with asyncio.TaskGroup() as tasks:
-                await _Router(setup, Upstream(pooled, fresh, Bodies()), tasks).run(signals)
+                await _Router(setup, Upstream(pooled, fresh, Bodies()), tracing, tasks).run(signals)
                 # This cancels the group's tasks.
                 raise _Stopped
         except* _Stopped:
-            pass
+            await tracing.close()
 
 
 class _Stopped(Exception):
@@ -63,21 +65,22 @@ class _Stopped(Exception):
 
 
 class _Router:
-    def __init__(self, setup: Setup, upstream: Upstream, tasks: asyncio.TaskGroup) -> None:
-        self._setup, self._tasks = setup, tasks
+    def __init__(self, setup: Setup, upstream: Upstream, tracing: Tracing, tasks: asyncio.TaskGroup) -> None:
+        self._setup, self._tracing, self._tasks = setup, tracing, tasks
         self._fleet = Fleet(upstream.pooled, tasks)
         self._holding = Holding(self._fleet)
         self._metrics = Metrics(self._fleet, self._holding)
         self._dispatcher = Dispatcher(self._fleet, self._holding, upstream, self._metrics)
         # A request takes two descriptors. Half as many connections again may be idle, or be told that it is full.
         max_requests = min(_MAX_REQUESTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
-        self._api = Api(self._dispatcher, self._holding, self._metrics, max_requests)
+        self._api = Api(self._dispatcher, self._holding, self._metrics, tracing, max_requests)
         self._api.keys = frozenset() if setup.key_folders else None
         self._listener = Listener(self._api.handle, lambda: self._fleet.routes.server, max_requests * 3 // 2)
 
     async def run(self, signals: asyncio.Queue[None]) -> None:
         setup, defaults = self._setup, ServerSettings()
         self._tasks.create_task(self._follow_routes())
+        self._tasks.create_task(self._tracing.follow(lambda: self._fleet.routes.server.otlp_traces_endpoint))
         if setup.key_folders:
             self._tasks.create_task(self._follow_keys())
         self._tasks.create_task(self._listener.serve(setup.api_socket))

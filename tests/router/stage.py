@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hotseat_router import router
 from hotseat_router.listener import listen
+from hotseat_spec.paths import ERROR_HEADER
 from hotseat_spec.routing import Endpoint, ListedModel, Routes
 from hotseat_spec.server_status import ModelStatus, ServerStatus
 
@@ -33,9 +34,10 @@ def status_of(ready=True, phase="Serving", **states):
     return ServerStatus(phase=phase, ready=ready, models=models)
 
 
-def refusal(status, message):
+def refusal(status, message, code=None):
     async def answer(request):
-        return web.json_response({"error": {"message": message}}, status=status)
+        headers = {ERROR_HEADER: code} if code else {}
+        return web.json_response({"error": {"message": message}}, status=status, headers=headers)
 
     return answer
 
@@ -59,6 +61,9 @@ class FakePod:
             await (runner := web.ServerRunner(server, shutdown_timeout=0.01)).setup()
             await web.SockSite(runner, listening).start()
             self._runners.append(runner)
+
+    async def stop_accepting(self):
+        await next(iter(self._runners[0].sites)).stop()
 
     async def close_api(self):
         await self._runners.pop(0).cleanup()

@@ -1,6 +1,7 @@
 """A request that one pod does not take is tried on another."""
 
 import asyncio
+import functools
 
 import aiohttp
 import pytest
@@ -8,6 +9,7 @@ from aiohttp import web
 
 from hotseat_router import dispatch, fleet
 from hotseat_spec.errors import unknown_model
+from hotseat_spec.paths import DIED_TWICE
 from hotseat_spec.server_status import ServerStatus
 from tests.router.stage import CHAT, refusal, staged, status_of, until
 
@@ -36,8 +38,11 @@ async def head_only(request):
         (hang_up, "broken"),
         (head_only, "broken"),
         (refusal(503, "The server is shutting down."), "unavailable"),
+        (refusal(429, "Any words.", "queue_full"), "queue_full"),
+        (refusal(404, "Any words.", "model_not_found"), "not_found"),
+        # These are the words of the first release, which sends no code in a header.
         (refusal(429, "The server is full: 9 wait."), "queue_full"),
-        (refusal(404, str(unknown_model("a", []))), "not_found"),
+        (refusal(404, "The model 'a' is not served here. Valid names: none."), "not_found"),
         (refusal(401, "The API key is not valid."), "unauthorized"),
     ],
 )
@@ -52,18 +57,19 @@ async def test_another_pod_is_tried(stage, answer, reason):
 
 
 @pytest.mark.parametrize(
-    ("status", "message"),
+    ("status", "message", "code"),
     [
-        (500, "The engine died twice while it ran this request."),
-        (503, "The engine died twice while it ran this request."),
-        (429, "The owner's quota is spent."),
-        (404, "Not Found: POST /v1/chat/completions"),
+        (500, "Any words.", DIED_TWICE),
+        (503, "Any words.", DIED_TWICE),
+        (429, "The owner's quota is spent.", None),
+        (404, "Not Found: POST /v1/chat/completions", None),
+        (404, "'It is not served here' is not stored.", "response_not_found"),
     ],
 )
 @staged
-async def test_other_errors_are_the_clients_to_see(stage, status, message):
+async def test_other_errors_are_the_clients_to_see(stage, status, message, code):
     first, second = await two_pods(stage)
-    first.answer = refusal(status, message)
+    first.answer = refusal(status, message, code)
     assert await stage.post() == (status, {"error": {"message": message}})
     assert not second.seen
 
@@ -77,14 +83,36 @@ async def test_the_last_refusal_is_passed_on(stage, status, message, tries):
     assert sum(len(pod.seen) for pod in pods) == tries
 
 
+@pytest.mark.parametrize("dies", [False, True])
 @staged
-async def test_a_request_that_ends_two_pods_gets_no_third(stage):
+async def test_a_request_that_ends_two_pods_gets_no_third(stage, dies):
     await stage.start(*(pods := [await stage.pod(name) for name in "pqr"]))
+
+    async def end(pod, request):
+        if dies:
+            await pod.stop_accepting()
+        return await hang_up(request)
+
     for pod in pods:
-        pod.answer = hang_up
+        pod.answer = functools.partial(end, pod)
     status, body = await stage.post("/api/v1/generate")
     assert (status, body["detail"]["type"]) == (502, "server_error")
     assert sum(bool(pod.seen) for pod in pods) == 2
+
+
+@pytest.mark.parametrize(("state", "status"), [("Parked", 503), ("Loaded", 200)])
+@staged
+async def test_a_request_that_one_pod_has_held_in_vain_is_not_held_by_the_next(stage, state, status):
+    first, second = await two_pods(stage, rollout={"holdTimeout": 0.02})
+
+    async def hold_in_vain(request):
+        second.status = status_of(a=state)
+        await stage.polled(second)
+        await asyncio.sleep(0.02)
+        return await refusal(503, "It was not ready in time.", "model_unavailable")(request)
+
+    first.answer = hold_in_vain
+    assert (await stage.post())[0] == status
 
 
 @staged
@@ -183,6 +211,8 @@ async def test_kobolds_stateful_routes_find_their_pod(stage):
             has_job = jobs.get(request.query.get("genkey")) == pod.name
             if request.path.endswith("check"):
                 return web.json_response({"results": [{"text": pod.name if has_job else ""}]})
+            if request.path.endswith("logprobs"):
+                return web.json_response({"logprobs": pod.name if has_job else None})
             if request.path.endswith("abort"):
                 return web.json_response(dict.fromkeys(("success", "done"), str(has_job).lower()))
             return await pod.say_name(request)
@@ -196,6 +226,7 @@ async def test_kobolds_stateful_routes_find_their_pod(stage):
         assert (await stage.get("/api/extra/perf"))[1] == {"pod": jobs["mine"]}
     for genkey, pod in (*jobs.items(), ("nobodys", "")):
         assert (await stage.get(f"/api/extra/generate/check?genkey={genkey}"))[1] == {"results": [{"text": pod}]}
+        assert (await stage.post(f"/api/extra/last_logprobs?genkey={genkey}"))[1] == {"logprobs": pod or None}
         assert (await stage.post(f"/api/extra/abort?genkey={genkey}"))[1]["success"] == str(bool(pod)).lower()
     await stage.api.put("/api/v1/config/soft_prompt", json={"value": "x"})
     assert [pod.seen[-1][0].method for pod in pods] == ["PUT"] * 3

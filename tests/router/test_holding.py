@@ -1,9 +1,11 @@
 """Keys, requests that wait for a pod, and what the router answers by itself."""
 
 import asyncio
+import contextlib
 
 from aiohttp import web
 
+from hotseat_router import bodies, router
 from hotseat_spec.routing import DEMAND_PATH
 from tests.router.stage import CHAT, refusal, staged, status_of, until
 
@@ -135,3 +137,34 @@ async def test_routes_that_cannot_be_read_change_nothing(stage, caplog):
     (stage.folder / "routes").write_text('{"pods": 1}')
     await until(lambda: "The routes cannot be read" in caplog.text)
     assert await stage.post() == (200, {"pod": "p"})
+
+
+@staged
+async def test_strangers_who_stall_leave_room_for_those_with_a_key(stage, monkeypatch):
+    monkeypatch.setattr(router, "_MAX_REQUESTS", 8)
+    await stage.start(await stage.pod("p"), keys=["new"])
+    for _ in range(8):
+        await stage.connect(b"POST /version HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\n")
+    await until(lambda: stage.metric("refusals_total", status="503"))
+    assert await stage.post(headers=KEY) == (200, {"pod": "p"})
+
+
+@staged
+async def test_an_upload_that_stalls_gives_back_its_share_of_memory(stage, monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0.02)
+    await stage.start(await stage.pod("p"))
+    reader, _ = await stage.connect(b"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Length: 8000000\r\n\r\n{")
+    assert b" 408 " in await asyncio.wait_for(reader.readline(), 20)
+
+
+@staged
+async def test_a_long_head_is_not_kept(stage):
+    await stage.start(pod := await stage.pod("p"))
+    line = b"X-Long: %b\r\n" % (b"x" * 8000)
+    for lines, status in ((8, b" 200 "), (9, b" 431 ")):
+        reader, _ = await stage.connect(b"GET /version HTTP/1.1\r\nHost: h\r\n%b\r\n" % (line * lines))
+        assert status in await reader.readline()
+    reader, _ = await stage.connect(b"GET /version HTTP/1.1\r\nHost: h\r\n" + line * 20)
+    with contextlib.suppress(ConnectionResetError):
+        assert await asyncio.wait_for(reader.read(), 20) == b""
+    assert len(pod.seen) == 1

@@ -14,7 +14,7 @@ from hotseat_server.http.forwarded import Routers
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.stack import with_cors
 from hotseat_spec.errors import ApiError
-from hotseat_spec.paths import CLIENT_HEADER, ROUTER_HEADER
+from hotseat_spec.paths import CLIENT_HEADER, OPERATIONS, ROUTER_HEADER
 from hotseat_spec.settings import ServerSettings
 from tests.router.stage import staged
 
@@ -22,10 +22,12 @@ from tests.router.stage import staged
 def test_errors_and_paths_are_the_dialects():
     for shape in (ADMIN_ERRORS, *(dialect.errors for dialect in DIALECTS)):
         for prefix in shape.path_prefixes:
-            for error in (ApiError(status, "Why.", "param", "code") for status in (401, 404, 429, 502, 503)):
+            for error in (
+                ApiError(status, "Why.", "param", "code") for status in (400, 401, 403, 404, 408, 413, 429, 502, 503)
+            ):
                 assert error_body(prefix, error) == shape.write(error)
     for dialect in DIALECTS:
-        assert paths.MODEL_PATHS.issuperset(dialect.model_paths) and all(map(paths.is_keyless, dialect.keyless_paths))
+        assert OPERATIONS.keys() >= set(dialect.model_paths) and all(map(paths.is_keyless, dialect.keyless_paths))
 
 
 @pytest.mark.parametrize(

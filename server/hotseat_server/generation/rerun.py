@@ -20,11 +20,9 @@ from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import Phase, RequestRecord
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
+from hotseat_spec.paths import DIED_TWICE
 
 T = TypeVar("T")
-
-DIED_TWICE = "engine_died_twice"
-"""The error code after a second death. The status is 500 for the request that is blamed, and otherwise 503."""
 
 # After this long, the second runs that still wait all start, since hundreds of turns would outlast their clients.
 _TURNS_SECONDS = 10.0
