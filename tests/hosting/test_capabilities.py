@@ -6,10 +6,11 @@ from msgspec.structs import replace
 from hotseat_engine.api.errors import ModelError
 from hotseat_server.hosting.inline import InlineLoading
 from hotseat_server.hosting.manager import ModelManager
+from tests.support.chats import UNREAD_CALLS
 from tests.support.fake_engine import FakeLoader, FakeServer, assignment_for
 
 CHAT, PLAIN, BROKEN, FAILING = "org/chat", "org/plain", "org/broken", "org/failing"
-BEAMS = "org/beams"
+BEAMS, ODD_CALLS = "org/beams", "org/odd-calls"
 
 
 class Loader(FakeLoader):
@@ -17,6 +18,9 @@ class Loader(FakeLoader):
         prepared, source = await super().prepare(revision, fetch, on_progress), revision.model.source
         template, fault = None if source == PLAIN else "a", "It is broken." if source == BROKEN else None
         prepared.tokenizer = replace(prepared.tokenizer, chat_template=template, template_fault=fault)
+        if source == ODD_CALLS:
+            traits = {UNREAD_CALLS: prepared.tokenizer.traits_of(UNREAD_CALLS)}
+            prepared.tokenizer = replace(prepared.tokenizer, chat_template=UNREAD_CALLS, traits=traits)
         prepared.unsupported_defaults = ("num_beams",) if source == BEAMS else ()
         return prepared
 
@@ -69,6 +73,7 @@ def test_overwritten_files_are_tried_again(loop, server):
         (PLAIN, (), (None, [])),
         (PLAIN, ("chat", "completions"), (None, ["CapabilityLost"])),
         (CHAT, ("chat", "a later release's word"), (None, [])),
+        (ODD_CALLS, (), (None, ["NoToolParser"])),
         (BROKEN, (), (None, ["BadChatTemplate"])),
         (BROKEN, ("chat", "completions"), ("BadTokenizer", [])),
     ],

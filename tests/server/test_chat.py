@@ -127,3 +127,12 @@ def test_the_last_message_can_be_continued_and_echoed(server):
     assert chat(server, **begun, continue_final_message=True, echo=True).message.content == "It is, of course, Paris"
     with pytest.raises(openai.BadRequestError, match="cannot both be true"):
         chat(server, **begun, continue_final_message=True, add_generation_prompt=True)
+
+
+def test_a_users_control_token_is_text_for_a_chat_and_for_tokenize_but_not_in_a_raw_prompt(server):
+    messages = [{"role": "user", "content": "a<eos>"}]
+    tokens = server.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    assert tokens == list(b"[user]a<eos>[assistant]")
+    answer = server.openai.chat.completions.create(model="chat", messages=messages, max_tokens=1)
+    assert answer.usage.prompt_tokens == len(tokens)
+    assert server.http.post("/tokenize", json={"prompt": "a<eos>"}).json()["count"] == 2

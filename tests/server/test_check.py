@@ -20,6 +20,7 @@ from hotseat_server.cli.arguments import make_parser
 from hotseat_server.cli.check import run
 from hotseat_spec.settings import EngineSettings, ModelSettings
 from tests.support.adapters import write_lora, write_soft_prompt
+from tests.support.chats import UNREAD_CALLS
 from tests.support.embedders import write_tiny_embedder, write_tiny_reranker
 from tests.support.hub import FaultyHub
 from tests.support.models import change_config, write_tiny
@@ -202,6 +203,13 @@ def test_what_the_server_would_refuse_fails(check, tiny):
     ):
         code, output = check(tiny, **fields)
         assert (code, words in output) == (1, True), output
+
+
+def test_the_parser_is_named_and_calls_that_none_reads_get_a_warning(check, tiny):
+    code, output = check(tiny)
+    assert (code, "Calls are read as hermes" in output, "no parser" in output) == (0, True, False)
+    code, output = check(tiny, model={"chatTemplate": UNREAD_CALLS})
+    assert (code, "in a form that no parser reads" in output) == (0, True)
 
 
 def test_checks_that_can_be_run_pass_whatever_they_expect(check, tiny, tmp_path):

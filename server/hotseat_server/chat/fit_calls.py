@@ -1,5 +1,6 @@
 """Fits earlier calls and their results to a template, or writes them as text for one that has no place for them."""
 
+import contextlib
 import itertools
 import json
 from collections import defaultdict, deque
@@ -9,6 +10,7 @@ from typing import Any
 
 from hotseat_engine.tokenization.traits import SHORT_ID_LENGTH, TemplateTraits
 from hotseat_server.chat.answers.layout import CallFormat
+from hotseat_server.chat.answers.values import mend_object
 from hotseat_server.chat.messages import ChatMessage, PastToolCall
 from hotseat_server.chat.template_formats import TemplateFormats
 
@@ -119,4 +121,7 @@ def _usable(arguments: Any, takes_text: bool) -> Any:
     if not arguments:
         return {}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    if mended := mend_object(text):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(mended)
     return text if takes_text else {"arguments": text}

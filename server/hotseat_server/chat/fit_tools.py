@@ -12,11 +12,14 @@ from hotseat_server.chat.messages import ChatMessage, ToolDefinition
 # Gemma 4's template leaves out a parameter that has one of these names.
 _KEYWORDS = frozenset(("description", "type", "properties", "required", "nullable"))
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
-_NOTICE = """You have access to the following functions:
+# This is close to the prompt in SmolLM2's model card. Without its last line, even a greeting gets a call.
+_NOTICE = """You have access to the following tools:
 <tools>{tools}</tools>
 
-When a function can help with the request, call it. A call MUST have exactly this format, with no other text:
-{example}"""
+Make one or more function calls whenever they can help with the request. To call a function, the output MUST strictly \
+adhere to the following format, and NO other text MUST be included:
+{example}
+If no function call is needed, answer in plain words."""
 
 
 def tool_fields(tool: ToolDefinition) -> dict[str, Any]:
