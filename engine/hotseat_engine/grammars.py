@@ -2,28 +2,17 @@
 
     SamplingParams(grammar=translate("regex", "[0-9]{4}"))
 
-An untrusted grammar can take any time and memory to compile. So a server runs this file as a program, which
-reads [kind, text] as JSON and writes [grammar, error].
+An untrusted grammar can take any time and memory to compile. So a server does that in a process of its own.
 """
 
-import json
 import re
-import resource
-import sys
 from typing import Literal
 
 from llguidance import LLMatcher, gbnf_to_lark, grammar_from
 
 from hotseat_engine.api.errors import RequestError
-from hotseat_engine.lifetime import resume_when_orphaned
 
 Kind = Literal["json_schema", "regex", "choice", "grammar"]
-
-_MEMORY_BYTES = 1 << 30
-# This is at most half of an engine thread's stack on Linux, so a grammar that would overflow that one fails here.
-_STACK_BYTES = 1 << 20
-# The server ends this program much sooner, unless the server has been killed.
-_CPU_SECONDS = 60
 
 
 def translate(kind: Kind, text: str) -> str:
@@ -52,20 +41,3 @@ def _from_gbnf(text: str) -> list[str]:
     # terminal, and a grammar with no recursion can be written as one.
     as_one_terminal = re.sub(r"(?m)^start:", "start: START\nSTART:", lark, count=1)
     return [LLMatcher.grammar_from_lark(each) for each in (as_one_terminal, lark)]
-
-
-def main() -> None:
-    resume_when_orphaned()
-    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    try:
-        json.dump([translate(*json.load(sys.stdin)), None], sys.stdout)
-    except RequestError as error:
-        json.dump([None, str(error)], sys.stdout)
-
-
-if __name__ == "__main__":
-    main()

@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import decoders
 
 from hotseat_engine import RequestError
-from hotseat_engine.tokenization.detokenizer import TextStream
+from hotseat_engine.tokenization.detokenizer import TextStream, Thought
 from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
 from tests.support.models import byte_tokenizer
 
@@ -37,6 +37,26 @@ def test_text_ends_before_the_first_stop_string_to_be_completed():
         stops = ["".join(rng.choices("ab é😀", k=rng.randint(2, 4))) for _ in range(rng.randint(0, 3))]
         ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         assert "".join(streamed(tokenizer, b"prompt", text.encode(), stops)) == (text[: min(ends)[1]] if ends else text)
+
+
+@pytest.mark.parametrize(
+    ("opener", "text", "kept"),
+    [
+        ("<t>", "\n<t>a\nb</t>\n\nc\nd", "\n<t>a\nb</t>\n\nc"),
+        ("", "a<\n</t>\nc<d", "a<\n</t>\nc"),
+        ("<t>", "a<t>b", "a"),
+        ("<t>", " <x", " "),
+        ("<t>", " <t", " "),
+        ("<t>", "<t>a\n</", "<t>a\n</"),
+    ],
+)
+def test_a_stop_string_counts_only_after_the_thought(opener, text, kept):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["a\nb</", "t>\n\nc\nd"])
+    for tokens in (text.encode(), tokenizer.encode(text).ids):
+        stream = TextStream(tokenizer, b"prompt", ["\n", "<"], thought=Thought(opener, "</t>"))
+        pieces = [stream.add(token) for token in tokens if stream.stopped is None]
+        assert "".join(pieces) + stream.finish() == kept
 
 
 def test_only_what_may_start_a_stop_string_is_withheld():
@@ -75,7 +95,7 @@ def test_a_huge_text_is_refused_from_its_start_but_a_long_one_of_few_tokens_is_n
     tokenizer.add_tokens(["x" * 30])
     limited = Tokenizer(TokenizerData(tokenizer.to_str(), None, {}), 100)
     assert limited.encode("x" * 3000) == [257] * 100
-    with pytest.raises(RequestError, match="has over 800"):
+    with pytest.raises(RequestError, match="over 800 tokens"):
         limited.encode("y" * 10**7)
 
 

@@ -104,11 +104,26 @@ def test_a_required_call_is_one_of_the_tools(server):
 
 
 def test_reasoning_and_a_call_that_the_model_chose_to_make(server):
-    text = '<think>Hm.</think>Wait. <tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    text = '<think>Hm.</think>Wait. <tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     choice = chat(server, tools=TOOLS, max_tokens=100, **saying(text))
     (call,) = choice.message.tool_calls
     assert (choice.message.reasoning_content, choice.message.content) == ("Hm.", "Wait.")
     assert (call.function.name, call.function.arguments, choice.finish_reason) == ("now", "{}", "tool_calls")
+
+
+def test_a_call_that_the_model_begins_is_strict_and_allowed_and_a_schema_leaves_room_for_it(server):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
+    asked = {"tools": TOOLS, "tool_choice": allowed, "parallel_tool_calls": False, "max_tokens": 200}
+    schema = {"type": "json_schema", "json_schema": {"schema": Place.model_json_schema()}}
+    for fields in (saying('Wait. <tool_call>\n{"name": "now"'), saying("<") | {"response_format": schema}):
+        (call,) = chat(server, **asked, **fields).message.tool_calls
+        Forecast.model_validate_json(call.function.arguments)
+    Place.model_validate_json(chat(server, **asked, **saying("{"), response_format=schema).message.content)
+
+
+def test_a_stop_string_ends_the_answer_and_not_the_thought(server):
+    message = chat(server, stop=["\n", "."], **saying("<think>Hm.\nSo.</think>\n\nYes. No")).message
+    assert (message.reasoning_content, message.content) == ("Hm.\nSo.", "Yes")
 
 
 def test_tool_choice_none_gives_the_plain_answer(server):

@@ -2,13 +2,20 @@
 
 import asyncio
 import signal
+from types import SimpleNamespace
 
 import pytest
 import uvloop
 
+from hotseat_engine.tokenization.tokenizer import Tokenizer
+from hotseat_server.chat.messages import ChatMessage, Conversation, ToolDefinition
 from hotseat_server.generation import grammar_compiler
+from hotseat_server.generation.constraints import calls_guide, constrains_calls
 from hotseat_server.generation.guides import Guide
+from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.http.errors import ApiError
+from hotseat_spec.settings import ServerSettings
+from tests.support.models import prepared
 
 
 @pytest.mark.parametrize(("fault", "problem"), [(signal.SIGSTOP, "did not compile"), (signal.SIGKILL, "was killed")])
@@ -48,3 +55,19 @@ def test_a_compiler_that_is_killed_before_it_gets_its_input_is_a_503(monkeypatch
     monkeypatch.setattr(asyncio, "create_subprocess_exec", start_and_kill)
     with pytest.raises(ApiError, match="was killed"):
         uvloop.run(grammar_compiler.GrammarCompiler().compile(Guide("regex", "ab", "guided_regex"), ""))
+
+
+def test_an_agents_turns_share_one_grammar_and_plain_tools_need_none(tiny):
+    ready = prepared(tiny)
+    tokenizer = Tokenizer(ready.tokenizer, ready.plan.max_model_len)
+    model = SimpleNamespace(engine=SimpleNamespace(prepared=ready), tokenizer=tokenizer, settings=ServerSettings())
+
+    def turn(count, **tool):
+        messages = [ChatMessage(role="user", content="Hi")] * count
+        return GenerationRequest(inputs=[Conversation(messages=messages, tools=[ToolDefinition(name="f", **tool)])])
+
+    assert (constrains_calls(turn(1)), constrains_calls(turn(1, strict=True))) == (False, True)
+    first = calls_guide(turn(1, strict=True), model)
+    assert first == calls_guide(turn(3, strict=True), model)
+    model.settings = ServerSettings(tool_call_parser="mistral")
+    assert first != calls_guide(turn(1, strict=True), model)

@@ -13,6 +13,7 @@ from tests.support.server import wait_for
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 PARIS = saying("Paris, bien sûr.")
 LETTERS = {"logit_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 100)}
+ONLY_F = {"type": "allowed_tools", "allowed_tools": {"tools": [{"function": {"name": "f"}}]}}
 
 
 def chat(server, **fields):
@@ -137,6 +138,7 @@ def test_a_seed_gives_the_same_text_alone_and_in_a_crowd(server):
         ("completions", {"grammar": "root ::= other"}, "grammar", "'other' not found"),
         ("completions", {"guided_grammar": "start: <|no_such_token|>"}, "guided_grammar", "no_such_token"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        ("chat/completions", {"tool_choice": ONLY_F}, "tool_choice", "allows f, which is not among the tools"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice", "no tools"),
         ("chat/completions", {"tool_choice": {"function": {"name": "f"}}}, "tool_choice", "not among the tools"),
         ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),

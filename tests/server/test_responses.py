@@ -119,8 +119,8 @@ def test_tool_choice_and_parallel_tool_calls_bound_the_calls(server):
     assert kinds() == ["message", "function_call", "function_call"]
     assert kinds(parallel_tool_calls=False) == ["message", "function_call"]
     assert kinds(tool_choice="none") == ["message"]
-    forced = create(server, input="Hi", tools=TOOLS, tool_choice=TOOLS[0], max_output_tokens=60)
-    assert forced["output"][0]["name"] == "get_weather"
+    forced = create(server, input=RESULT, tools=TOOLS, tool_choice=TOOLS[0], max_output_tokens=80)
+    assert [item.get("name") for item in forced["output"]] == [None, "get_weather"]
 
 
 def test_a_response_repeats_its_request_as_valid_json(server):

@@ -88,6 +88,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: int | None = None
     stop: Sequence[str] = ()
     """The text ends before the first of these."""
+    thought_closer: str = ""
+    """If set, the text starts with a thought that this ends. `stop` counts only after it and its white space."""
+    thought_opener: str = ""
+    """If set, there is a thought only if the text starts with this."""
     stop_token_ids: Sequence[int] = ()
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False

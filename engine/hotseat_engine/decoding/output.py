@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hotseat_engine.api.params import SamplingParams
 from hotseat_engine.api.request import FinishReason
 from hotseat_engine.spec.prepared import Prepared
-from hotseat_engine.tokenization.detokenizer import TextStream
+from hotseat_engine.tokenization.detokenizer import TextStream, Thought
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 
 
@@ -32,7 +32,9 @@ class OutputProcessor:
         self.end_tokens = frozenset((*self._stop_tokens, *eos))
         self._params = params
         self._count = 0
-        self._text = TextStream(tokenizer.backend, prompt, params.stop, params.include_stop_str_in_output, hidden)
+        thought = Thought(params.thought_opener, params.thought_closer) if params.thought_closer else None
+        keep_stop = params.include_stop_str_in_output
+        self._text = TextStream(tokenizer.backend, prompt, params.stop, keep_stop, hidden, thought)
 
     def add(self, token: int) -> str:
         self._count += 1

@@ -10,6 +10,41 @@ from tokenizers.decoders import DecodeStream
 _CONTEXT_TOKENS = 4
 
 
+class Thought:
+    """Finds the end of the thought that a text starts with. With an `opener`, the text may also have none."""
+
+    def __init__(self, opener: str, closer: str) -> None:
+        # Each marker is emptied once it has been passed.
+        self._opener, self._closer = opener, closer
+        self._is_over = False
+        self._undecided = self._tail = ""
+
+    def split(self, text: str, is_last: bool) -> tuple[str, str]:
+        """What the next text adds to the thought, with the white space after that, and what it adds to the answer."""
+        searched = 0
+        if self._opener:
+            text, self._undecided = self._undecided + text, ""
+            start = text.lstrip()
+            if start.startswith(self._opener):
+                searched = len(text) - len(start) + len(self._opener)
+            elif self._opener.startswith(start) and not is_last:
+                self._undecided = text
+                return "", ""
+            else:
+                self._is_over = True
+            self._opener = ""
+        if self._is_over:
+            return "", text
+        answer = text
+        if self._closer:
+            window = self._tail + text[searched:]
+            _, found, answer = window.partition(self._closer)
+            self._tail, self._closer = window[-len(self._closer) :], "" if found else self._closer
+        answer = answer.lstrip()
+        self._is_over = bool(answer)
+        return text[: len(text) - len(answer)], answer
+
+
 class TextStream:
     """All that `add` and `finish` return, joined, is the output up to the first stop string."""
 
@@ -20,14 +55,16 @@ class TextStream:
         stops: Sequence[str],
         keep_stop: bool = False,
         hidden: Container[int] = (),
+        thought: Thought | None = None,
     ) -> None:
-        """`hidden` tokens add no text."""
+        """`hidden` tokens add no text, and no stop counts within the `thought`."""
         self.stopped: str | None = None
         """The stop string that was met."""
         self._tokenizer = tokenizer
         self._stops = sorted(stops)
         self._keep_stop = keep_stop
         self._hidden = hidden
+        self._thought = thought
         self._decoder = self._decoder_after([token for token in prompt[-64:] if token not in hidden])
         self._undecoded: list[int] = []
         self._withheld = ""
@@ -46,13 +83,13 @@ class TextStream:
         if text is None:
             return ""
         self._undecoded.clear()
-        return self._release_up_to_stop(text)
+        return self._release(text, is_last=False)
 
     def finish(self) -> str:
         """The text that was held back for a character or a stop string that was never completed."""
         if self.stopped is not None:
             return ""
-        return self._release_up_to_stop(self._decode(self._undecoded)) + self._withheld
+        return self._release(self._decode(self._undecoded), is_last=True) + self._withheld
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
@@ -63,6 +100,10 @@ class TextStream:
         contexts = (list(tokens[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
         intact = (context for context in contexts if not self._decode(context).endswith("\ufffd"))
         return DecodeStream(ids=next(intact, []), skip_special_tokens=False)
+
+    def _release(self, text: str, is_last: bool) -> str:
+        thought, answer = self._thought.split(text, is_last) if self._thought else ("", text)
+        return thought + self._release_up_to_stop(answer)
 
     def _release_up_to_stop(self, new_text: str) -> str:
         old, text, self._withheld = len(self._withheld), self._withheld + new_text, ""

@@ -44,7 +44,13 @@ async def search_beams(
         if beam.samples[-1].token in rules.end_tokens:
             return True
         tail = tokenizer.decode(beam.tokens[-longest_stop - 1 :], params.skip_special_tokens) if params.stop else ""
-        return len(beam.samples) > params.min_tokens and any(stop in tail for stop in params.stop)
+        if len(beam.samples) <= params.min_tokens or not any(stop in tail for stop in params.stop):
+            return False
+        # Only the whole text shows whether the stop is within a thought.
+        output = OutputProcessor(model.engine.prepared, tokenizer, prompt.tokens, params)
+        for token in beam.tokens if params.thought_closer else ():
+            output.add(token)
+        return not params.thought_closer or output.finish_reason == "stop"
 
     first: Delta | None = None
     running, ended = [_Beam()], []

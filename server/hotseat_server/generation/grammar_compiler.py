@@ -44,7 +44,7 @@ async def _compile(guide: Guide) -> tuple[str | None, str | None]:
         sys.executable,
         "-P",
         "-m",
-        "hotseat_engine.grammars",
+        "hotseat_server.generation.grammars",
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.DEVNULL,

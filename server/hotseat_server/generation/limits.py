@@ -28,7 +28,7 @@ def check_choices(request: GenerationRequest, params: SamplingParams) -> None:
         raise RequestError(f"With use_beam_search, n and best_of may be {MAX_LOGPROBS // 2} at most.", "n")
     bans = (params.banned_tokens, params.banned_strings, params.token_ban_ranges)
     if params.grammar or params.logit_bias or any(bans):
-        problem = "use_beam_search cannot be used with structured output, logit_bias or bans."
+        problem = "use_beam_search cannot be used with structured output, strict or forced tools, logit_bias or bans."
         raise RequestError(problem, "use_beam_search")
 
 

@@ -1,17 +1,19 @@
 """Takes a plain request through admission, binding to a model, tokenizing and accounting."""
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
 from typing import TypeVar
 
 from hotseat_server.chat.messages import Conversation
 from hotseat_server.generation.admission import AdmissionQueue, WorkerThreads
+from hotseat_server.generation.constraints import answer_guide, calls_guide, constrain, constrains_calls
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.generation.grammar_compiler import GrammarCompiler
-from hotseat_server.generation.guides import forced_call_guide
+from hotseat_server.generation.guides import Guide
 from hotseat_server.generation.limits import check_sequences
-from hotseat_server.generation.prompts import build_prompts, choose_adapters
+from hotseat_server.generation.prompts import Prompt, build_prompts, choose_adapters
 from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.generation.rerun import Binding, Rerunner, note_entry
 from hotseat_server.hosting.capabilities import Capability, check_route
@@ -20,6 +22,7 @@ from hotseat_server.hosting.loaded_model import LoadedModel
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics.requests import Timer
 from hotseat_server.metrics.server import Metrics
+from hotseat_server.metrics.traces import note_generation
 from hotseat_spec.settings import ServerSettings
 
 T = TypeVar("T")
@@ -45,12 +48,13 @@ class Pipeline:
         If the engine dies before `write` has yielded anything, `write` is called once more, for a second run.
         """
         place = self.counting(request.model, request.sequences_per_input, request.priority, record)
-        with place, self.metrics.preparing(self.host.find(request.model)):
-            # Models take turns as clients do, so one model's new grammars do not hold up another's.
-            turn = f"{record.client} {record.facts.get('entry', '')}"
-            first = request.inputs[0]
-            guide = (forced_call_guide(first) if isinstance(first, Conversation) else None) or request.guide
-            grammar = await self._grammars.compile(guide, turn) if guide else None
+        with place, self.metrics.preparing(slot := self.host.find(request.model)):
+            guide = answer_guide(request)
+            grammar = await self._compile(guide, record) if guide else None
+            # A switch waits for the requests that are bound. So the calls are compiled now, for the model that will
+            # most likely answer, and are found in the cache once the request is bound.
+            if constrains_calls(request) and slot.gate.model:
+                await self._compile_calls(request, slot.gate.model, record)
 
         async def run_once(binding: Binding) -> AsyncGenerator[T, None]:
             async with (
@@ -83,6 +87,15 @@ class Pipeline:
             texts = (model.tokenizer.decode(tokens[: settings.max_log_len]) for tokens in prompts)
             record.facts["prompt"] = await asyncio.to_thread(lambda: "\n".join(texts)[: settings.max_log_len])
 
+    async def _compile(self, guide: Guide, record: RequestRecord) -> str:
+        # Models take turns as clients do, so one model's new grammars do not hold up another's.
+        return await self._grammars.compile(guide, f"{record.client} {record.facts.get('entry', '')}")
+
+    async def _compile_calls(self, request: GenerationRequest, model: LoadedModel, record: RequestRecord) -> str:
+        work = functools.partial(calls_guide, request, model)
+        guide = await self.threads.run(request.size_bytes, work, record.client, has_template=True)
+        return await self._compile(guide, record)
+
     @asynccontextmanager
     async def _start(
         self, request: GenerationRequest, record: RequestRecord, binding: Binding, grammar: str | None
@@ -99,12 +112,14 @@ class Pipeline:
         binding.admit(self.queue.enter(model, request.num_sequences, request.priority, record.client))
         with model.engine.adapters.using(keys):
             with self.metrics.preparing(model):
-                prompts = await self.threads.run(
-                    request.size_bytes,
-                    lambda: build_prompts(request, model, adapter_names, grammar),
-                    record.client,
-                    has_template=isinstance(request.inputs[0], Conversation),
-                )
+                calls = await self._compile_calls(request, model, record) if constrains_calls(request) else None
+
+                def prepare() -> list[Prompt]:
+                    built = build_prompts(request, model, adapter_names, grammar)
+                    return [constrain(request, model, prompt, calls) for prompt in built]
+
+                is_chat = isinstance(request.inputs[0], Conversation)
+                prompts = await self.threads.run(request.size_bytes, prepare, record.client, has_template=is_chat)
                 await self.log_prompts(record, model, (prompt.tokens for prompt in prompts))
             timer = self.start_timer(binding, record)
             generation = RunningGeneration(request, model, name, prompts, timer, record.client)
@@ -112,6 +127,7 @@ class Pipeline:
                 with self.metrics.adapters.track(adapters, timer):
                     yield generation
             finally:
+                note_generation(record, prompts[0].params, request.n, generation.reasoning_tokens)
                 record.facts.update(
                     prompt_tokens=generation.prompt_tokens,
                     cached_tokens=generation.cached_tokens,

@@ -48,3 +48,11 @@ def chat_arguments(chat: TemplatedChat, model: LoadedModel) -> dict[str, Any]:
         # A stop would cut the forced call short.
         arguments |= {"stop": [], "stop_token_ids": []}
     return arguments
+
+
+def handover_tokens(chat: TemplatedChat, model: LoadedModel) -> list[int]:
+    """The tokens with which the model ends its calls, unless they end any answer already."""
+    prepared = model.engine.prepared
+    tokens = map(model.tokenizer.backend.token_to_id, chat.call_format.stop_markers if chat.conversation.tools else ())
+    known = (token for token in tokens if token is not None and token < prepared.config.vocab_size)
+    return [token for token in known if token not in prepared.eos_tokens]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from hotseat_engine.grammars import Kind
-from hotseat_server.generation.guides import Guide, Schema, check_guide_length, with_layout
+from hotseat_server.generation.guides import Guide, Schema, check_guide_length, schema_guide
 from hotseat_server.http.body import Body, Fields, Items, parse_object
 from hotseat_server.http.errors import ApiError
 
@@ -14,6 +14,8 @@ from hotseat_server.http.errors import ApiError
 class JsonSchema(Fields):
     name: str = ""
     definition: Schema = Field({}, alias="schema")
+    strict: bool = False
+    """Refuse a schema that a grammar cannot hold, and do not pass over those parts."""
 
 
 class ResponseFormat(Fields):
@@ -61,12 +63,12 @@ class GuideFields(Body):
             ("structured_outputs.grammar", "grammar", nested.grammar.strip()),
             ("grammar", "json_schema" if self.grammar.lstrip().startswith("{") else "grammar", self.grammar.strip()),
         ]
-        guides = [Guide(kind, self._text(name, kind, value), name) for name, kind, value in given if value]
+        guides = [self._guide(name, kind, value) for name, kind, value in given if value]
         if len(guides) > 1:
             raise ApiError(400, f"{guides[0].param} and {guides[1].param} cannot be used together.", guides[1].param)
         return guides[0] if guides else None
 
-    def _text(self, name: str, kind: Kind, value: Any) -> str:
+    def _guide(self, name: str, kind: Kind, value: Any) -> Guide:
         if isinstance(value, str):
             check_guide_length(value, name)
         if kind == "json_schema":
@@ -74,5 +76,8 @@ class GuideFields(Body):
                 schema = parse_object(value.encode()) if isinstance(value, str) else value
             except ApiError:
                 raise ApiError(400, f"{name} must be a JSON schema, which is an object.", name) from None
-            value = with_layout(schema, self.guided_whitespace_pattern)
-        return value if isinstance(value, str) else json.dumps(value)
+            # Only response_format can say that it is not strict.
+            wanted = self.response_format.json_schema
+            is_strict = name != "response_format" or bool(wanted and wanted.strict)
+            return schema_guide(schema, name, strict=is_strict, whitespace=self.guided_whitespace_pattern)
+        return Guide(kind, value if isinstance(value, str) else json.dumps(value), name)

@@ -10,7 +10,8 @@ from pydantic import Field
 
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.embedding import vectors
-from hotseat_server.apis.openai.requests import Texts, Unsupported, as_prompt_list, tokens_to_keep
+from hotseat_server.apis.common.openai_shapes import Unsupported
+from hotseat_server.apis.openai.requests import Texts, as_prompt_list, tokens_to_keep
 from hotseat_server.generation import embedding
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.http.body import Body

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from hotseat_server.apis.common.openai_shapes import parse_arguments
 from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall, ToolDefinition
-from hotseat_server.http.body import Body, Fields, Items, parse_object
-from hotseat_server.http.errors import ApiError
+from hotseat_server.http.body import Body, Fields, Items
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 512
@@ -48,11 +48,7 @@ class CalledFunction(Name):
     @field_validator("arguments")
     @classmethod
     def _as_object(cls, arguments: Any) -> Any:
-        """Templates want the object, and clients send its text. Invalid JSON stays as the model wrote it."""
-        try:
-            return parse_object(arguments.encode() or b"{}") if isinstance(arguments, str) else arguments
-        except ApiError:
-            return arguments
+        return parse_arguments(arguments) if isinstance(arguments, str) else arguments
 
 
 class ToolCall(Fields):

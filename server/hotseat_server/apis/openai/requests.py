@@ -3,24 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, WrapValidator
+from pydantic import BeforeValidator, Field, StrictInt, WrapValidator
 
 from hotseat_engine.api.params import MAX_LOGPROBS
 from hotseat_server.apis.common.generation_body import GenerationBody
+from hotseat_server.apis.common.openai_shapes import Unsupported
 from hotseat_server.apis.openai.messages import ChatFields
 from hotseat_server.generation.request import FIT_CONTEXT, MAX_SEQUENCES, GenerationRequest
 from hotseat_server.http.body import Fields, Items, aliased
 from hotseat_server.http.errors import ApiError
 
 _DEFAULT_COMPLETION_TOKENS = 16
-
-
-def _refuse(value: object) -> None:
-    if value:
-        raise ValueError("is not supported, and to ignore it would give a wrong answer")
-
-
-Unsupported = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported.")]
 
 
 def _with_one_error(value: Any, validate: Any) -> Any:
