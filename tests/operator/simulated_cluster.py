@@ -34,10 +34,12 @@ class Cluster:
     def replicas(self):
         return [pod for pod in self.pods if not pod.terminating]
 
-    def decide(self):
+    def observe(self):
         pods = tuple(map(self._seen, self.pods))
-        observed = Observed(OWNER, self.generation, self.now, self.config, tuple(self.children.values()), pods)
-        return make_plan(self.parsed, self.status, observed)
+        return Observed(OWNER, self.generation, self.now, self.config, tuple(self.children.values()), pods)
+
+    def decide(self):
+        return make_plan(self.parsed, self.status, self.observe())
 
     def carry_out(self, plan, writes=None):
         """If `writes` is given, the operator dies after that many writes."""

@@ -28,7 +28,7 @@ def entry(name, source):
 
 
 class Run:
-    def __init__(self, loop, seed):
+    def __init__(self, loop, seed, cluster=Cluster):
         self.random = random = Random(seed)
         self.budget, self.numbers, self.operator_down_for = random.choice([1, 1, 2]), itertools.count(), 0
         rollout = {
@@ -40,7 +40,7 @@ class Run:
         models = [entry(name, f"good/{name}") for name in (*STEADY, *EDITED[:2])]
         spec = {"models": models, "replicas": random.randint(1, 3), "rollout": rollout}
         self.all_fit = random.random() < 0.5
-        self.cluster = Cluster(loop, random, spec, gpus=4, gpu_memory=None if self.all_fit else 24 * GIB)
+        self.cluster = cluster(loop, random, spec, gpus=4, gpu_memory=None if self.all_fit else 24 * GIB)
         self.history, self.requests, self.commits = [spec], [], {}
 
     def edit(self, pace=None, **changes):
@@ -120,7 +120,7 @@ class Run:
                 assert self.commits.setdefault(model.name, model.last_good) == model.last_good
             assert not model.last_good or kind_of(model.last_good) not in NEVER_PASS
             self.check_turns(model, reports[model.name], plan)
-            if status.phase == "Ready" and pods:
+            if status.phase == "Ready" and pods and not (status.routing and status.routing.at_zero):
                 assert model.last_good.id == model.wanted.id
                 assert any(each.serving and each.serving.id == model.wanted.id for each in reports[model.name].values())
         return plan

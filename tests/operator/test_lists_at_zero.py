@@ -2,6 +2,7 @@
 
 import pytest
 
+from hotseat_operator.planning.reasons import Explanation
 from tests.operator.list_world import entry
 from tests.operator.routed_world import AFTER, ZERO, RoutedListWorld
 
@@ -87,3 +88,119 @@ def test_the_router_knows_both_kinds_of_name_on_the_way_to_a_list_and_leaves_aft
     world.edit("org/a", models=None)
     assert world.to_routers
     assert (world.settle().status.phase, world.to_routers, world.status.routing) == ("Ready", False, None)
+
+
+def preloads(world, pod):
+    return [name for name, model in world.pods[pod].assigned_models.items() if model.preload]
+
+
+def start_pod(world):
+    world.run_servers()
+    world.step()
+    (pod,) = world.pods
+    return pod
+
+
+def test_the_pod_that_proves_an_entry_is_to_load_no_other():
+    world = RoutedListWorld.at_zero(models=[entry(name) for name in "abcd"], replicas=2)
+    world.edit_entry("e")
+    assert preloads(world, start_pod(world)) == ["e"]
+    assert [model.phase for model in world.status.models] == ["Ready"] * 4 + ["Starting"]
+    world.request()
+    assert world.settle().status.phase == "Ready"
+    assert sorted(name for pod in world.pods for name in preloads(world, pod)) == list("abcde")
+
+
+def test_the_pod_that_proves_a_template_loads_every_entry():
+    world = RoutedListWorld.at_zero(models=MODELS, replicas=2)
+    world.edit(image="server:2")
+    assert preloads(world, start_pod(world)) == ["a", "b"]
+    assert (world.settle().status.phase, world.count, world.status.next_template) == ("Ready", 0, None)
+
+
+def test_a_pod_that_starts_late_takes_over_the_models_that_still_wait():
+    world = RoutedListWorld.at_zero(models=[entry(name) for name in "abcd"], replicas=2)
+    world.request()
+    world.step()
+    world.start("first")
+    world.add("late", unschedulable=Explanation("Unschedulable", "No GPU."))
+    world.step()
+    world.work_on("first", "d")
+    world.start("late")
+    world.read("late")
+    world.step()
+    assert (preloads(world, "first"), preloads(world, "late")) == (["a", "d"], ["b", "c"])
+
+
+@pytest.mark.parametrize(("waited", "worked", "fails"), [(150, 90, False), (150, 110, True), (210, 0, True)])
+def test_an_edit_after_a_wake_has_more_time_while_it_waits_for_other_models(waited, worked, fails):
+    world = RoutedListWorld.at_zero(models=MODELS, rollout={"switchTimeout": 100})
+    world.request()
+    world.step()
+    pod = start_pod(world)
+    world.work_on(pod, "a")
+    world.edit_entry("b", "org/new")
+    world.work_on(pod, "a")
+    world.step()
+    world.wait(waited)
+    world.step()
+    world.load(pod, "a")
+    world.work_on(pod, "b")
+    world.step()
+    world.wait(worked)
+    world.step()
+    assert (world.model("b").reason == "Timeout") == fails
+
+
+def test_a_partition_brings_back_all_pods_only_for_an_entry_that_it_holds_back():
+    world = RoutedListWorld.at_zero(models=MODELS, replicas=3, rollout={"partition": 1})
+    world.edit_entry("c")
+    assert world.count == 1
+    assert (world.settle().status.phase, world.count) == ("Ready", 0)
+    world.edit_entry("c", "org/new")
+    assert (world.settle().status.phase, world.count) == ("Paused", 3)
+
+
+def test_one_failed_entry_does_not_make_the_slow_rollout_of_another_look_stuck():
+    world = RoutedListWorld.settled(**ZERO, models=MODELS, replicas=2)
+    world.edit_entry("a", "bad/a")
+    world.settle()
+    for pod in world.pods:
+        world.load(pod, "b")
+    world.edit_entry("b", "org/new")
+    world.work_on(world.homes()["b"], "b")
+    world.step()
+    world.wait(AFTER + 1)
+    world.load(world.homes()["b"], "b")
+    world.settle()
+    assert (good(world)["b"], world.status.routing.failure, world.count) == ("org/new", None, 0)
+
+
+def test_a_proof_is_given_up_with_its_own_cause_though_its_pod_never_gets_ready():
+    world = RoutedListWorld.at_zero(models=[*MODELS, entry("c")])
+    world.edit_entry("a", "bad/a")
+    world.settle()
+    world.edit_entry("b", "org/new")
+    world.refuse(start_pod(world), "b", reason="HubUnreachable", transient=True)
+    world.step()
+    world.wait(AFTER + 1)
+    world.step()
+    assert (world.count, world.headline()[0], world.headline()[1][:8]) == (0, "HubUnreachable", "Model b:")
+
+
+def test_a_failed_entry_is_no_reason_to_poll_at_zero_but_a_missing_claim_is():
+    world = RoutedListWorld.at_zero(models=MODELS)
+    world.edit_entry("a", "bad/a")
+    assert world.settle().requeue_after == 600
+    world.facts["missing_pvcs"] = ("weights",)
+    world.edit_entry("c", "pvc://weights/c")
+    world.settle()
+    assert world.step().requeue_after == 3
+
+
+def test_a_list_at_zero_is_not_available_once_no_entry_could_load():
+    world = RoutedListWorld.at_zero(models=[entry("a", "pvc://weights/a")])
+    world.facts["missing_pvcs"] = ("weights",)
+    for _ in range(3):
+        world.step()
+    assert (world.count, world.holding()) == (0, {"Stalled"})

@@ -88,17 +88,6 @@ def test_a_request_brings_back_the_replicas_that_an_autoscaler_last_chose(edit):
     assert (world.count, len(world.routes.pods)) == (4, 4)
 
 
-def test_a_request_whose_client_gave_up_wakes_unless_that_was_long_ago():
-    for ago, count in (5, 1), (AFTER + 5, 0):
-        world = RoutedWorld.at_zero()
-        world.wait(10)
-        world.request()
-        world.answer()
-        world.wait(ago)
-        world.step()
-        assert world.count == count
-
-
 def test_neither_new_routers_nor_a_longer_after_wake():
     world = RoutedWorld.settled(**ZERO)
     world.request()
@@ -181,6 +170,40 @@ def test_a_proof_that_meets_a_lasting_transient_fault_is_given_up():
     world.step()
     world.settle()
     assert (world.count, world.holding()) == (0, {"Stalled", "Available"})
+
+
+def test_a_proof_whose_pod_never_starts_is_given_up():
+    world = RoutedWorld.at_zero()
+    world.edit("org/new")
+    world.add("cannot-attach-its-volume")
+    world.wait(3599)
+    assert (world.step().status.routing.failure, world.count) == (None, 1)
+    world.wait(2)
+    world.step()
+    assert (world.count, world.headline()[0]) == (0, "Timeout")
+
+
+def test_a_fault_that_clears_at_the_last_moment_gives_up_nothing():
+    world = RoutedWorld.settled(**ZERO, replicas=2)
+    (canary,) = world.edit("org/new").assign
+    world.fail(canary, transient=True)
+    world.step()
+    world.wait(AFTER + 1)
+    world.succeed(canary)
+    assert (world.step().status.routing.failure, world.count) == (None, 2)
+
+
+@pytest.mark.parametrize("edit", [{}, {"rollout": INVALID}], ids=["", "invalid spec"])
+def test_a_request_whose_client_gave_up_wakes_unless_that_was_long_ago(edit):
+    for ago, count in (5, 1), (AFTER + 5, 0):
+        world = RoutedWorld.at_zero()
+        world.edit(**edit)
+        world.wait(10)
+        world.request()
+        world.answer()
+        world.wait(ago)
+        world.step()
+        assert world.count == count
 
 
 def test_no_replicas_means_off():

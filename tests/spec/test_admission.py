@@ -94,7 +94,7 @@ def test_the_api_server_keeps_a_tools_schema_and_the_expected_arguments():
     [
         ({"expectCall": {"name": "g"}}, "checks[0]: expectCall names g, which is not among the check's tools"),
         ({"expectCall": {"name": "f", "argument": {}}}, "is not a known field (did you mean arguments?)"),
-        ({"expect": ".", "messages": []}, "checks[0].messages: "),
+        ({"expect": ".", "messages": []}, "checks[0].messages must not be empty"),
         ({"expect": ".", "messages": [{"role": "user", "contnet": "a"}]}, "(did you mean content?)"),
         ({"expect": ".", "messages": None}, "needs either messages or a prompt"),
     ],

@@ -38,9 +38,11 @@ class HeldBack(Rule):
     PAUSED_AT_START = "the rollout was paused before the Deployment got the new pod template"
 
 
-def advance(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed) -> Rollout:
+def advance(
+    spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, *, only_proves: bool = False
+) -> Rollout:
     rollout = _resume(spec, status, observed)
-    rollout = _mount(replace(rollout, held_back=_held_back(rollout, observed)))
+    rollout = _mount(replace(rollout, held_back=_held_back(rollout, observed), only_proves=only_proves))
     rollout, model_failure = outcomes.roll_back(rollout, status, observed)
     rollout = _mount(_conclude(rollout, status, observed, model_failure))
     return homes.place(outcomes.promote(rollout, observed), observed)

@@ -37,8 +37,8 @@ def read_spec(fields: object) -> ModelServerSpec | SpecError:
 
 def make_plan(spec: ModelServerSpec | SpecError, status: ModelServerStatus, observed: Observed) -> ReconcilePlan:
     plan = _plan(spec, status, observed)
-    new_status = plan.status.model_copy(update={"last_events": server_events.last_seen(status, observed)})
-    new_status = scale_to_zero.with_availability(new_status, status, observed.now)
+    new_status = scale_to_zero.with_availability(plan, status, observed.now)
+    new_status = new_status.model_copy(update={"last_events": server_events.last_seen(status, observed)})
     return replace(plan, status=new_status, server_events=server_events.to_post(status, observed))
 
 
@@ -69,7 +69,7 @@ def _plan_with_router(
     spec: ModelServerSpec, status: ModelServerStatus, observed: Observed, seen: Routing
 ) -> ReconcilePlan:
     scale = scale_to_zero.decide(spec, status, observed, seen)
-    rollout = advance.advance(scale.spec, status, observed)
+    rollout = advance.advance(scale.spec, status, observed, only_proves=scale.at_zero)
     pace, why = report.describe(rollout, observed)
     phase, why = routing.describe(*scale_to_zero.describe(pace, why, scale), spec, rollout, observed, seen)
     plan = _plan_rollout(rollout, status, observed, phase=phase, why=why, pace=pace)

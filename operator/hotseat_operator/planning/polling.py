@@ -45,6 +45,9 @@ def _pod_interval(phase: Phase, rollout: Rollout, observed: Observed) -> float:
         if config.roll_out_server_image and not templates.is_current(rollout.wanted.template, rollout.spec, config):
             return QUEUED_SECONDS
         return SETTLED_SECONDS if observed.pods else IDLE_SECONDS
+    # With no pod and none to come, only a claim can appear unannounced.
+    if not (observed.pods or rollout.spec.replicas or observed.missing_pvcs):
+        return IDLE_SECONDS
     busy = [pod for pod in observed.replicas if pod.is_in_transition or not pod.has_read_attempt]
     # Whether such a pod belongs in the Service depends on the others, whose engines may die or return unannounced.
     if any(pod.is_restarting for pod in busy):

@@ -38,6 +38,8 @@ class Rollout:
     """Why no pod may be given up for the wanted release yet."""
     models: tuple[EntryRollout, ...] = ()
     """The entries of spec.models. On the way from a list to spec.model, those of the last good list."""
+    only_proves: bool = False
+    """The ModelServer is scaled to zero, so a pod is there only to try what has not passed yet."""
 
     @property
     def target(self) -> Release:
@@ -115,6 +117,14 @@ class Rollout:
         has_worked = entry.last_good is not None and not entry.is_broken
         is_needed = entry.target is not None and (has_worked or entry.replaces_single_model)
         return is_needed and self.is_trying and self.wanted.is_list
+
+    def tests(self, entry: EntryRollout) -> bool:
+        """Whether a rollout waits for the entry to pass, be it the entry's own or that of a new template."""
+        return entry.is_trying or self.tests_template(entry)
+
+    def needs_home(self, entry: EntryRollout) -> bool:
+        """Whether some pod is to load the entry with no request."""
+        return entry.target is not None and (self.tests(entry) or not self.only_proves)
 
     def models_passed(self, pods: Iterable[Pod]) -> bool:
         """Whether no entry has yet to pass on the new template."""

@@ -1,6 +1,6 @@
 """Decides how many server pods there are: spec.replicas, none while no request comes, or one to prove an edit.
 
-The rollout's planning is given a spec with that number as its `replicas`, and knows nothing else of this.
+The rollout's planning is given a spec with that number as its `replicas`, and is told if a pod runs only for a proof.
 """
 
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ from hotseat_spec.status import ModelServerStatus, Phase
 # However short scaleToZero.after is, a fault gets this long to clear before its pods are given up.
 _MIN_STALL_SECONDS = 60
 _MIN_POLL_SECONDS = 1
+# A request this recent wakes a ModelServer whose scaleToZero.after cannot be read.
+_RECENT_SECONDS = 60
 
 
 class ToZero(Rule):
@@ -75,7 +77,8 @@ def decide(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed,
     pending, after = advance.advance(spec, status, replace(observed, pods=())), spec.scale_to_zero.after
     is_edited = pending.spec_hash != status.spec_hash
     failure = before.failure if pending.needs_proof and not is_edited else None
-    needs_proof, nothing_loads = _needs_pod(pending) and not failure, _nothing_loads(pending)
+    nothing_loads = _nothing_loads(pending)
+    needs_proof = _needs_pod(pending) and not (failure or nothing_loads)
 
     def awake(move: Wake | None = None, due_in: float | None = None) -> Scale:
         # Had the Deployment a new template as it grows from zero, all pods would get that, whatever the partition.
@@ -92,7 +95,7 @@ def decide(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed,
             move=move,
             failure=failure,
             no_pods=final or nothing_loads,
-            is_paused=_has_paused_edit(pending),
+            is_paused=pending.max_updated == 0 and _has_edit(pending),
         )
 
     given_up = _given_up(pending, status, observed, after) if needs_proof and not is_edited else None
@@ -100,7 +103,7 @@ def decide(spec: ModelServerSpec, status: ModelServerStatus, observed: Observed,
         staying = at_zero(None, failure, replicas=1 if needs_proof else 0)
         if staying.no_pods is None and _has_demand(before, observed, routing, after):
             return awake(Wake.REQUEST)
-        if needs_proof and pending.last_good and pending.max_updated:
+        if needs_proof and pending.max_updated and _has_edit(pending):
             return awake(Wake.PARTITIONED)
         return at_zero(ToZero.GIVEN_UP, given_up) if given_up else staying
 
@@ -125,9 +128,10 @@ def _needs_pod(rollout: Rollout) -> bool:
     return rollout.needs_proof and not is_held
 
 
-def _has_paused_edit(rollout: Rollout) -> bool:
+def _has_edit(rollout: Rollout) -> bool:
+    """Whether something is wanted that a pause or a partition would hold back. A new entry is not."""
     edited_entries = (entry.is_trying and entry.last_good for entry in rollout.models)
-    return rollout.max_updated == 0 and bool(rollout.held_back or rollout.is_trying or any(edited_entries))
+    return bool(rollout.held_back or rollout.is_trying or any(edited_entries))
 
 
 def _nothing_loads(rollout: Rollout) -> str | None:
@@ -176,22 +180,34 @@ def _is_starting(pod: Pod, spec: ModelServerSpec, observed: Observed) -> bool:
 
 
 def _given_up(rollout: Rollout, status: ModelServerStatus, observed: Observed, after: float) -> Failure | None:
-    """Ends what a rollout never would: a first model that fails or hangs, and a transient fault that stays."""
+    """Ends what a rollout never would: a first model that fails or hangs, a pod that does not start, and a transient
+    fault that stays."""
     pods = [pod for pod in observed.replicas if not pod.unschedulable]
     if not pods:
         return None
     undisturbed = min(observed.seconds_since(pod.assigned_at or pod.created) for pod in pods)
-    stalled = status.condition("Stalled")
-    if stalled and stalled.status == "True" and all(map(_is_stuck, pods)):
+    # The condition Stalled says only for how long. Its cause may have gone, or be an entry that is no longer tried.
+    fault = next(filter(None, (_fault(pod, rollout) for pod in pods)), None)
+    if fault and all(map(_is_stuck, pods)):
         if min(undisturbed, _stalled_seconds(status, observed)) < max(after, _MIN_STALL_SECONDS):
             return None
         is_final = rollout.last_good is None and all(map(_has_verdict, pods))
-        return Failure(reason=stalled.reason, message=stalled.message, transient=not is_final)
+        return Failure(reason=fault.reason, message=fault.message, transient=not is_final)
     limit = rollout.spec.rollout.switch_timeout
-    if rollout.last_good is None and undisturbed > limit and not any(pod.ready for pod in pods):
+    # With a last good release, the rollout itself times a pod that has started.
+    if undisturbed > limit and not any(pod.started if rollout.last_good else pod.ready for pod in pods):
         message = f"No pod loaded the model within rollout.switchTimeout ({limit:g} s)."
         return Failure(reason="Timeout", message=message, transient=True)
     return None
+
+
+def _fault(pod: Pod, rollout: Rollout) -> Explanation | Failure | None:
+    """What keeps the pod from proving what is wanted. An entry's lasting fault is left to its rollback."""
+    for entry in rollout.models:
+        model = pod.models.get(entry.name)
+        if model and model.error and model.error.transient and rollout.tests(entry):
+            return Explanation(model.error.reason, f"Model {entry.name}: {model.error.message}")
+    return pod.fault or pod.error
 
 
 def _stalled_seconds(status: ModelServerStatus, observed: Observed) -> float:
@@ -204,7 +220,8 @@ def _stalled_seconds(status: ModelServerStatus, observed: Observed) -> float:
 def _is_stuck(pod: Pod) -> bool:
     if pod.server is None:
         return pod.fault is not None
-    return pod.rejects_assignment or (pod.is_idle and not any(model.is_busy for model in pod.server.models))
+    is_idle = not any(model.is_busy for model in pod.models.values()) if pod.models else pod.is_idle
+    return pod.rejects_assignment or is_idle
 
 
 def _has_verdict(pod: Pod) -> bool:
@@ -226,11 +243,12 @@ def describe(phase: Phase, why: Explanation, scale: Scale) -> tuple[Phase, Expla
     return "Ready", Explanation("ScaledToZero", "No request came, so no pod runs. The next request starts the pods.")
 
 
-def with_availability(status: ModelServerStatus, before: ModelServerStatus, now: datetime) -> ModelServerStatus:
-    """At zero a request is answered too, so the condition Available stays true."""
+def with_availability(plan: ReconcilePlan, before: ModelServerStatus, now: datetime) -> ModelServerStatus:
+    """The plan's status. While a request would start the pods and be answered, the condition Available stays true."""
+    status = plan.status
     routing, new, old = status.routing, status.condition("Available"), before.condition("Available")
     has_model = status.last_good and (not status.last_good.is_list or any(each.last_good for each in status.models))
-    if not (routing and routing.at_zero and routing.ready_replicas and has_model and new):
+    if not (plan.await_demand and routing and routing.ready_replicas and has_model and new):
         return status
     fields = {"status": "True", "reason": "ScaledToZero", "message": "The router holds a request until a pod answers."}
     fields["last_transition_time"] = old.last_transition_time if old and old.status == "True" else timestamp(now)
@@ -246,7 +264,11 @@ def stand_still(
     if before is None:
         return plan
     can_wake = status.last_good is not None and no_pods is None and routing.spec_replicas > 0
-    move = Wake.REQUEST if before.at_zero and can_wake and _has_demand(before, observed, routing, after=0) else None
+    move = (
+        Wake.REQUEST
+        if before.at_zero and can_wake and _has_demand(before, observed, routing, _RECENT_SECONDS)
+        else None
+    )
     now = before.model_copy(update={"ready_replicas": routing.ready_routers})
     if move:
         now = RoutingStatus(ready_replicas=routing.ready_routers, at_zero=False, since=timestamp(observed.now))

@@ -28,7 +28,7 @@ def find(
 ) -> tuple[tuple[EntryRollout, ...], dict[str, Explanation]]:
     """The entries with their switches brought up to date, and the faults by the name of the entry."""
     pods = rollout.list_pods(observed.replicas)
-    tested = {entry.name: entry for entry in rollout.models if entry.is_trying or rollout.tests_template(entry)}
+    tested = {entry.name: entry for entry in rollout.models if rollout.tests(entry)}
     faults = {name: fault for name, entry in tested.items() if (fault := _reported(entry, pods, rollout, observed))}
     faults |= _too_long(rollout.models)
 

@@ -22,7 +22,7 @@ def place(rollout: Rollout, observed: Observed) -> Rollout:
     pods = rollout.list_pods(usable) or [pod for pod in usable if pod.template == good_template]
     running = [pod for pod in pods if pod.server] or pods
     by_name = {pod.name: pod for pod in pods}
-    entries = [entry for entry in rollout.models if entry.target and pods]
+    entries = [entry for entry in rollout.models if pods and rollout.needs_home(entry)]
     unproven = {entry.name for entry in entries if not any(map(entry.passed, pods))}
 
     homes: dict[str, list[EntryRollout]] = {pod.name: [] for pod in pods}
@@ -38,9 +38,12 @@ def place(rollout: Rollout, observed: Observed) -> Rollout:
         near = [pod for pod in running if _has_started_on(entry, pod) and len(homes[pod.name]) < share]
         homes[min(near or running, key=lambda pod: len(homes[pod.name])).name].append(entry)
 
-    # A move would throw away a canary's work, or try a new revision on a second pod.
-    busy = {entry.name for entry in entries if entry.is_trying or entry.name in unproven}
-    fixed = {entry.name for pod in pods if pod.started for entry in homes[pod.name] if entry.name in busy}
+    def is_fixed(entry: EntryRollout, home: Pod) -> bool:
+        """A move would try a new revision on a second pod, or throw away the work on a model that no pod has yet."""
+        has_begun = entry.name in home.models and home.models[entry.name].progress is not None
+        return entry.is_trying or (entry.name in unproven and (has_begun or rollout.tests_template(entry)))
+
+    fixed = {entry.name for pod in pods if pod.started for entry in homes[pod.name] if is_fixed(entry, pod)}
     _balance(homes, running, fixed)
     home_of = {entry.name: pod for pod, at_home in homes.items() for entry in at_home}
     return replace(rollout, models=tuple(replace(entry, home=home_of.get(entry.name)) for entry in rollout.models))

@@ -118,7 +118,7 @@ def _phase(entry: EntryRollout, pods: list[Pod], rollout: Rollout) -> Phase:
         limit, admitted = rollout.max_updated, [pod for pod in pods if entry.is_assigned(pod)]
         is_held = limit is not None and len(admitted) >= limit and all(map(entry.has_arrived, admitted))
         return "Paused" if is_held or not entry.is_mounted else "Switching"
-    if rollout.spec.replicas and not any(map(entry.serves, pods)):
+    if rollout.spec.replicas and not rollout.only_proves and not any(map(entry.serves, pods)):
         return "Starting"
     running = [pod for pod in pods if pod.server]
     # A request may load the model in a pod at any time, which is no part of a rollout.
