@@ -100,7 +100,7 @@ class EntrySwitch(Record):
     pod: str
     """The pod's name."""
     since: _Time
-    """When the switch began, or the pod last finished another. rollout.switchTimeout counts from here."""
+    """When the switch was assigned or began, or the pod last ended another. rollout.switchTimeout counts from here."""
     deaths: int
     """How often the container had exited by then."""
     has_begun: bool = False

@@ -17,6 +17,8 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   name: chat
+  # With no pod there are no metrics, and Argo CD would count the autoscaler as Degraded.
+  annotations: {argocd.argoproj.io/ignore-healthcheck: "true"}
 spec:
   scaleTargetRef: {apiVersion: hotseat.dev/v1alpha1, kind: ModelServer, name: chat}
   minReplicas: 1

@@ -1,4 +1,4 @@
-"""Checks the shipped queries against what the server and the operator export."""
+"""Checks the shipped queries against what the server, the router and the operator export."""
 
 import asyncio
 import json
@@ -14,6 +14,9 @@ from starlette.datastructures import Headers
 from hotseat_operator.cluster.watch import Watches
 from hotseat_operator.cluster.work_queue import WorkQueue
 from hotseat_operator.monitoring.metrics import OperatorMetrics
+from hotseat_router import metrics as router_metrics
+from hotseat_router.fleet import Fleet
+from hotseat_router.holding import Holding
 from hotseat_server.hosting.host import Host
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.metrics import server as server_metrics
@@ -41,7 +44,11 @@ def exported():
     server.responses.add_revision("id", "chat", ())
     server.responses.count("/v1/completions", 200, RequestRecord("", "", Headers(), facts={"revision": "id"}))
     operator = OperatorMetrics({("default", phase.lower()): phase for phase in get_args(Phase)})
-    return samples(server.render()) + samples(operator.render(Watches([]), WorkQueue(None)))
+    fleet = Fleet(None, None)
+    router = router_metrics.Metrics(fleet, Holding(fleet))
+    router.requests.labels("chat", "refused").inc()
+    router.refusals.labels(503).inc()
+    return samples(server.render()) + samples(router.render()) + samples(operator.render(Watches([]), WorkQueue(None)))
 
 
 def shipped_queries():

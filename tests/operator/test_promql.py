@@ -36,6 +36,12 @@ def of_revision(revision, per_minute, **labels):
     return responses(per_minute, "hotseat_revision_responses_total", revision=revision, **labels)
 
 
+def routed(refusals):
+    """A router with 100 requests a minute. `refusals` is by status."""
+    series = {f'hotseat_router_refusals_total{{status="{status}"}}': rate for status, rate in refusals.items()}
+    return {name: f"0+{rate}x90" for name, rate in (series | {"hotseat_router_requests_total": 100}).items()}
+
+
 # Each alert has a minute at which it fires, series that make it fire, and series that must not.
 CASES = {
     "HotseatModelServerStalled": (6, {PHASE.format("Stalled"): ONE}, {PHASE.format("Ready"): ONE}),
@@ -49,6 +55,7 @@ CASES = {
         responses({200: 90, 503: 10, 401: 1000}) | responses({200: 1000}, route="/v1/models"),
         responses({200: 98, 500: 2, 400: 50, 429: 50}),
     ),
+    "HotseatRouterRefusing": (12, routed({503: 10}), routed({503: 2, 401: 500, 404: 50})),
     # A canary that fails only chats, among healthy replicas. Then typos, on a busy route and on an idle one.
     "HotseatRevisionFailing": (
         5,

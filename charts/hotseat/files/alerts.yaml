@@ -21,6 +21,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.model_name }} fails over 5% of requests to {{ $labels.route }}."
+      - alert: HotseatRouterRefusing
+        # No server counts these, as when the pods do not come back from zero within rollout.holdTimeout.
+        expr: >-
+          sum by (namespace, pod) (rate(hotseat_router_refusals_total{status=~"5.."}[5m]))
+          > 0.05 * sum by (namespace, pod) (rate(hotseat_router_requests_total[5m]))
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router {{ $labels.namespace }}/{{ $labels.pod }} finds no server pod for over 5% of its requests."
       - alert: HotseatRevisionFailing
         # A broken revision may blame its clients, so a 400 counts too, and a single success clears it.
         expr: >-
@@ -97,7 +106,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: No Hotseat operator reports. Models go on serving, but edits have no effect.
+          summary: No Hotseat operator reports. Models go on serving, but edits have no effect, and nothing wakes from zero.
       - alert: HotseatReconcilesFailing
         expr: sum(rate(hotseat_operator_reconciles_total{result="failed"}[5m])) > 0
         for: 15m

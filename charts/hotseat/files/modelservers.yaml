@@ -1394,7 +1394,7 @@ spec:
                             description: The pod's name.
                             type: string
                           since:
-                            description: When the switch began, or the pod last finished another. rollout.switchTimeout
+                            description: When the switch was assigned or began, or the pod last ended another. rollout.switchTimeout
                               counts from here.
                             format: date-time
                             type: string

@@ -88,14 +88,14 @@ def _too_long(entries: tuple[EntryRollout, ...]) -> dict[str, Explanation]:
 
 
 def _switches(entry: EntryRollout, pods: list[Pod], afresh: set[str], observed: Observed) -> tuple[EntrySwitch, ...]:
-    """A switch begins when the pod is first seen with its assignment."""
+    """A switch is timed from when the pod is first seen with its assignment, and again from when it is seen at work."""
     known = {switch.pod: switch for switch in entry.switches if switch.pod not in afresh}
     switching = [pod for pod in pods if pod.started and entry.is_switching(pod)]
     switches = []
     for pod in sorted(switching, key=lambda pod: pod.name not in known)[:_MAX_SWITCHES]:
         switch = known.get(pod.name) or EntrySwitch(pod=pod.name, since=timestamp(observed.now), deaths=pod.deaths)
         if not switch.has_begun and (model := pod.models.get(entry.name)) and model.progress:
-            switch = switch.model_copy(update={"has_begun": True})
+            switch = switch.model_copy(update={"has_begun": True, "since": timestamp(observed.now)})
         switches.append(switch)
     return tuple(sorted(switches, key=lambda switch: switch.pod))
 
@@ -132,8 +132,13 @@ def _timed_out(
     within = f"within rollout.switchTimeout ({limit:g} s)"
     # An entry that has been fetched may be waiting for its turn behind the one that hangs.
     working = [each for each in switches if (model := pod.models.get(each[0].name)) and model.progress]
+    # A new pod also loads the other models whose home it is, and each of those may take as long.
+    at_home = (entry for entry in rollout.models if entry.home == pod.name and not rollout.tests(entry))
+    others = [model for entry in at_home if (model := pod.models.get(entry.name))]
+    if not working and any(model.is_busy and not model.serving for model in others):
+        limit *= 1 + len(others)
     return {
         entry.name: Explanation("Timeout", f"Pod {pod.name} did not switch to {_source(entry)} {within}.")
         for entry, switch in working or switches
-        if observed.seconds_since(datetime.fromisoformat(switch.since)) > limit
+        if observed.seconds_since(datetime.fromisoformat(switch.since)) > limit and (switch.has_begun or not working)
     }
