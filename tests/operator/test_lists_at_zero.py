@@ -204,3 +204,18 @@ def test_a_list_at_zero_is_not_available_once_no_entry_could_load():
     for _ in range(3):
         world.step()
     assert (world.count, world.holding()) == (0, {"Stalled"})
+
+
+@pytest.mark.parametrize(("source", "phase"), [("org/new", "Ready"), ("bad/new", "Stalled")])
+@pytest.mark.parametrize("to_list", [True, False])
+def test_going_between_a_model_and_a_list_at_zero_is_proven_or_undone(to_list, source, phase):
+    def spec(source, is_list):
+        return {"model": None if is_list else {"source": source}, "models": [entry("a", source)] if is_list else None}
+
+    world = RoutedListWorld.at_zero(**spec("org/old", not to_list), replicas=2)
+    world.edit(**spec(source, to_list))
+    assert world.count == 1
+    assert (world.settle().status.phase, world.count, world.routes.no_pods) == (phase, 0, None)
+    assert (world.status.last_good.is_list, "Available" in world.holding()) == (to_list == (phase == "Ready"), True)
+    world.request()
+    assert (world.settle().status.phase, world.status.ready_replicas) == (phase, 2)
