@@ -59,9 +59,9 @@ def is_current(template: Template, spec: ModelServerSpec, config: OperatorConfig
     return template.chart_hash == _chart_hash(spec, config)
 
 
-def make(name: str, spec: ModelServerSpec, config: OperatorConfig, pvcs: tuple[str, ...]) -> Template:
-    """`pvcs` are mounted for pvc:// sources."""
-    pod = config.with_defaults(spec.pod)
+def make(name: str, spec: ModelServerSpec, config: OperatorConfig, pvcs: tuple[str, ...] | None = None) -> Template:
+    """`pvcs` are mounted for pvc:// sources. By default they are all that the spec names."""
+    pod, pvcs = config.with_defaults(spec.pod), source_pvcs(spec) if pvcs is None else pvcs
     spec_hash, chart_hash = _spec_hash(spec), _chart_hash(spec, config)
     id = digest([spec_hash, chart_hash, pvcs])
     manifest = {
