@@ -443,6 +443,23 @@ def test_the_weight_cache_may_evict_a_parked_model_which_still_wakes_and_takes_a
     assert (loop.run(server.ask("sql")), calls(server, "prepare")) == ("org/a", {"a": 2, "b": 1})
 
 
+@pytest.mark.parametrize(("room", "expected"), [(2, "PPPPL"), (0, "FFFFF")])
+def test_a_weight_cache_that_is_full_only_while_others_load_fails_no_preload(loop, server, room, expected):
+    perform, fetched = server.loader.perform, set()
+
+    async def perform_within_room(step, revision):
+        await perform(step, revision)
+        if step == "prepare":
+            if len(kept(server) & fetched) >= room:
+                raise ModelError("DiskFull", "The cache is full.")
+            fetched.add(revision.model.source.removeprefix("org/"))
+
+    server.loader.perform = perform_within_room
+    start(loop, server, dict.fromkeys("abcde", 60), seconds=600)
+    assert sorted(states(server)) == sorted(expected)
+    assert not any(model.error and model.error.transient for model in server.status().models)
+
+
 def test_fetching_the_old_revision_again_for_a_rollback_does_not_evict_the_new_one(loop, server):
     start(loop, server, {"a": 60, "new": 60}, "a")
     server.loader.files_version["org/a"] += 1

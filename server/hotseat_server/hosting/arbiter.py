@@ -40,6 +40,8 @@ class Arbiter:
         self.engines, self.settings = engines, SharingSettings()
         self.residents: dict[Residency, None] = {}
         """The slots whose model is loaded or parked."""
+        self.num_working = 0
+        """How many supervisors are fetching, loading or checking a revision."""
         self.refill: Callable[[], None] | None = None
         """Called when the host is calm and may have memory to spare."""
         self._ledger = engines.ledger

@@ -282,6 +282,7 @@ class Supervisor:
     async def _reconcile(self, requirements: Requirements) -> None:
         """`requirements.assignment` is read anew after each wait, since an edit may have amended it."""
         assignment, residency = requirements.assignment, self._residency
+        residency.arbiter.num_working += 1
         try:
             self._keep_files()
             residency.insists = not residency.is_on_demand or (
@@ -303,6 +304,7 @@ class Supervisor:
             self._residency.let_go()
             self._gate.rest()
         finally:
+            residency.arbiter.num_working -= 1
             self._finish_work()
 
     async def _switch_or_go_back(self, requirements: Requirements) -> None:
@@ -312,7 +314,10 @@ class Supervisor:
             raise
         except Exception as error:
             assignment, residency = requirements.assignment, self._residency
-            self._failures.record(assignment, error, self._steps.took_memory)
+            # Models on their way into memory hold room in the weight cache, which is free again once they are parked.
+            is_full = isinstance(error, ModelError) and error.reason == "DiskFull"
+            may_pass = is_full and residency.is_on_demand and self._steps.arbiter.num_working > 1
+            self._failures.record(assignment, error, self._steps.took_memory, transient=may_pass)
             self._uses_engine = self._yields_to_requests = False
             residency.insists = not residency.is_on_demand or (residency.preloads and self.last_good is None)
             may_rest = self.state is not State.REPLACING and self._needs.earlier_revisions(assignment)
