@@ -2,8 +2,10 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pydantic
 import pytest
 import transformers
@@ -11,7 +13,7 @@ import transformers
 from hotseat_server.chat.answers.formats import CALL_FORMATS, REASONING_FORMATS
 from tests.support.adapters import write_lora
 from tests.support.models import EOS, byte_tokenizer, write_tiny
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -45,13 +47,21 @@ FORMAT = {"type": "json_schema", "json_schema": {"schema": Leg.model_json_schema
 
 
 @pytest.fixture(scope="module")
-def marked(tmp_path_factory):
-    """Its vocabulary has every format's markers as special tokens, and a request brings the template."""
-    folder = tmp_path_factory.mktemp("marked")
-    model = write_tiny(folder / "model", vocab_size=TOKENIZER.get_vocab_size(), max_position_embeddings=16_384)
+def model(tmp_path_factory):
+    """Its vocabulary has every format's markers as special tokens."""
+    model = write_tiny(
+        tmp_path_factory.mktemp("model"), vocab_size=TOKENIZER.get_vocab_size(), max_position_embeddings=16_384
+    )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=TOKENIZER, eos_token="<eos>", bos_token="<eos>")
     tokenizer.chat_template = PLAIN
     tokenizer.save_pretrained(model)
+    return model
+
+
+@pytest.fixture(scope="module")
+def marked(model, tmp_path_factory):
+    """A request brings the template."""
+    folder = tmp_path_factory.mktemp("marked")
     adapter = write_lora(folder / "adapter", model)
     flags = ("--trust-request-chat-template", "--speculative-tokens", 3, "--lora-modules", f"tuned={adapter}")
     with Server(folder, model, *flags) as server:
@@ -147,3 +157,35 @@ def test_beam_search_passes_over_a_stop_in_the_thought_and_refuses_strict_tools(
     assert messages(marked, **asked, stop=[free[0]["reasoning_content"][1]]) == free
     refusal = post(marked, **asked, tools=TOOLS).json()["error"]
     assert (refusal["param"], "strict" in refusal["message"]) == ("use_beam_search", True)
+
+
+def test_a_forced_call_is_run_again_after_its_engine_dies(marked):
+    asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    (engine,) = marked.workers()
+    engine.suspend()
+    with ThreadPoolExecutor() as threads:
+        try:
+            answer = threads.submit(messages, marked, "<tool_call>", **asked)
+            wait_for(lambda: marked.http.get("/api/extra/perf").json()["queue"])
+        finally:
+            engine.kill()
+    assert called(answer.result()[0])
+
+
+def test_a_switch_does_not_wait_for_a_compile_and_the_call_fits_the_new_model(server, model):
+    def compiler():
+        children = psutil.Process(server.process.pid).children()
+        return next((each for each in children if "hotseat_server.generation.grammars" in each.cmdline()), None)
+
+    asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "token_ban_ranges": []}
+    # The new model may open a thought, which a random one is slow to close.
+    asked["max_tokens"] = 8000
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(messages, server, **asked)
+        (stalled := wait_for(compiler)).suspend()
+        try:
+            assert server.http.post("/v1/model/load", json={"model": str(model)}).is_success
+            assert not answer.done()
+        finally:
+            stalled.resume()
+    assert called(answer.result()[0])

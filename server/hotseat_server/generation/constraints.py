@@ -11,7 +11,7 @@ from msgspec import structs
 from hotseat_engine.api.errors import RequestError
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.chat.answers.formats import HARMONY, HARMONY_ANALYSIS
-from hotseat_server.chat.answers.layout import ReasoningFormat
+from hotseat_server.chat.answers.layout import PROMPT_END_TOKENS, ReasoningFormat
 from hotseat_server.chat.messages import Conversation, ToolDefinition
 from hotseat_server.chat.template import TemplatedChat
 from hotseat_server.generation import limits, sampling
@@ -22,9 +22,6 @@ from hotseat_server.generation.guides import Guide
 from hotseat_server.generation.prompts import Prompt
 from hotseat_server.generation.request import GenerationRequest
 from hotseat_server.hosting.loaded_model import LoadedModel
-
-# This many of the prompt's last tokens show whether the template has opened the thought.
-_PROMPT_END_TOKENS = 64
 
 _special_tokens: WeakKeyDictionary[Tokenizer, dict[str, int]] = WeakKeyDictionary()
 
@@ -75,7 +72,7 @@ def constrain(request: GenerationRequest, model: LoadedModel, prompt: Prompt, ca
     if not (calls or params.grammar or params.stop):
         return replace(prompt, params=params)
     thought, before_text = _reasoning_format(chat), _before_text(chat)
-    state = thought.state_after(model.tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:])) if thought else "closed"
+    state = thought.state_after(model.tokenizer.decode(prompt.tokens[-PROMPT_END_TOKENS:])) if thought else "closed"
     if state == "closed" or (state == "undecided" and chat.conversation.continue_final_message):
         thought = None
     if thought and params.stop:

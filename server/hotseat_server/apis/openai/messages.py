@@ -114,7 +114,8 @@ class ChatFields(Body):
     def conversation(self) -> Conversation:
         choice, allowed = self.tool_choice, None
         if isinstance(choice, AllowedTools):
-            choice, allowed = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+            allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+            choice = choice.allowed_tools.mode
         return Conversation(
             messages=[message.neutral() for message in self.messages],
             tools=[ToolDefinition(**dict(tool.function)) for tool in self.tools],
