@@ -62,8 +62,9 @@ def test_only_what_the_template_refuses_is_changed(source, expected):
     assert prompt(source, *map(says, roles, "abcdef")) == expected
 
 
-def test_a_word_in_the_source_does_not_count_as_showing_tools():
-    assert TOOL.description in prompt(template(head="{# tools #}"), says("user", "Hi"), tools=[TOOL])
+@pytest.mark.parametrize("guard", ["", "tools"])
+def test_a_template_that_only_mentions_tools_or_refuses_them_has_them_described(guard):
+    assert TOOL.description in prompt(template(guard, head="{# tools #}"), says("user", "Hi"), tools=[TOOL])
 
 
 def test_tools_go_where_the_template_reads_them():

@@ -173,13 +173,14 @@ def test_the_last_good_revision_and_a_model_for_completions_serve_with_a_broken_
 
 def test_a_templates_own_fault_is_not_blamed_on_the_client(pod, tiny):
     template = (
-        "{{ raise_exception('No system role') if messages[0].role == 'system' }}"
+        "{{ raise_exception('Not that') if messages[0].content == 'that' }}"
         "{{ messages[2].contnet.strip() if messages | length > 2 }}{{ mood.upper() if mood is defined }}"
     )
     assert pod.assign(revision(tiny, {"chatTemplate": template + TEMPLATE}))["error"] is None
+    three_turns = [*HI, {"role": "assistant", "content": "a"}, *HI]
     for fields, status, words in (
-        ({"messages": HI * 3}, 500, "line 1: 'dict object' has no attribute 'contnet'"),
-        ({"messages": [{"role": "system", "content": "a"}, *HI]}, 400, "refused the messages: No system role"),
+        ({"messages": three_turns}, 500, "line 1: 'dict object' has no attribute 'contnet'"),
+        ({"messages": [{"role": "user", "content": "that"}]}, 400, "refused the messages: Not that"),
         ({"chat_template_kwargs": {"mood": 1}}, 400, "has no attribute 'upper'"),
     ):
         answer = pod.chat(**fields)

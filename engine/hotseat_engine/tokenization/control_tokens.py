@@ -117,7 +117,7 @@ class ControlTokens:
         return [piece for token in tokens for piece in spellings.get(token, (token,))]
 
     @functools.cached_property
-    def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """The pipeline without the control tokens, and the true ids of its added tokens. It shares the vocabulary."""
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer

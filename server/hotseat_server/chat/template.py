@@ -9,7 +9,7 @@ from typing import Any
 from hotseat_engine.api.errors import ChatTemplateError, ModelError, RequestError
 from hotseat_engine.tokenization.control_tokens import ControlTokens, unescape
 from hotseat_engine.tokenization.tokenizer import Tokenizer
-from hotseat_engine.tokenization.traits import REASONING_EFFORTS, REASONING_FIELDS, TemplateTraits
+from hotseat_engine.tokenization.traits import REASONING_EFFORTS, REASONING_FIELDS, TemplateTraits, probe_template
 from hotseat_server.chat.answers.formats import HARMONY
 from hotseat_server.chat.answers.layout import CallFormat, ReasoningFormat
 from hotseat_server.chat.fit_calls import fit_calls, link_results, write_as_text
@@ -34,7 +34,7 @@ class TemplatedChat:
         self.conversation = conversation
         self._tokenizer, self._allows_special_tokens = tokenizer, settings.allow_special_tokens
         self._template = conversation.template or tokenizer.data.template_for(bool(conversation.tools)) or ""
-        self._traits = tokenizer.data.traits_of(self._template) if self._template else TemplateTraits()
+        self._traits = self._find_traits()
         self._formats = TemplateFormats.of(self._traits, settings)
         self.call_format: CallFormat = self._formats.calls
         self.reasoning_format: ReasoningFormat | None = self._formats.reasoning
@@ -72,6 +72,21 @@ class TemplatedChat:
                 raise ModelError("BadTokenizer", fault)
         return text
 
+    def _find_traits(self) -> TemplateTraits:
+        if not self._template:
+            return TemplateTraits()
+        traits = self._tokenizer.data.traits_of(self._template)
+        documents, given = self.conversation.documents, self.conversation.template_variables
+        if traits.tools_sample or not (documents or given):
+            return traits
+
+        # The template may render nothing without the request's documents or variables.
+        def render(messages: list[dict[str, Any]], variables: Mapping[str, Any] = {}, **options: Any) -> str:
+            options |= {"template": self._template, "documents": documents, "variables": {**given, **variables}}
+            return self._tokenizer.render(messages, **options)
+
+        return probe_template(render)
+
     def _renders_when_plain(self) -> bool:
         """Whether the template works without the values that a client may give in any shape."""
         messages = [
@@ -105,7 +120,9 @@ class TemplatedChat:
             continue_final_message=conversation.continue_final_message,
             variables={**self._reasoning_variables(conversation), **conversation.template_variables},
         )
-        tools = [simplified(tool) if loses_parameters(tool, self._traits) else tool for tool in conversation.tools]
+        # A template that refuses any tools has had them described in the messages.
+        offered = conversation.tools if self._traits.tools_sample else ()
+        tools = [simplified(tool) if loses_parameters(tool, self._traits) else tool for tool in offered]
         try:
             return render(tools=[tool_fields(tool) for tool in tools] or None)
         except RequestError:
