@@ -39,10 +39,11 @@ class ModelList(HostPolicy):
         shared = ("rollout", "server", "sharing", "cache_size")
         is_same = all(getattr(before, name) == getattr(assignment, name) for name in shared)
         unchanged = {entry.name: entry for entry in before.models} if is_same else {}
-        self._slots = {entry.name: old.pop(entry.name, None) or self._add(entry.name) for entry in assignment.models}
+        self._slots = {entry.name: old.get(entry.name) or self._add(entry.name) for entry in assignment.models}
         for name, slot in old.items():
-            self._host.remove_slot(slot, f"The model {name} has been removed.")
-            del self._ranks[slot]
+            if name not in self._slots:
+                self._host.remove_slot(slot, f"The model {name} has been removed.")
+                del self._ranks[slot]
         for entry in assignment.models:
             if unchanged.get(entry.name) != entry:
                 self._assign_entry(entry)

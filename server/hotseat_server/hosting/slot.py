@@ -60,7 +60,7 @@ class Slot:
         serving, plan = described.serving, residency.plan
         answers: Revision | RevisionStatus | None = described.wanted
         if residency.model or supervisor.error:
-            answers = serving or (supervisor.assignment and supervisor.assignment.fallback)
+            answers = serving or (supervisor.assignment.fallback if supervisor.assignment else None)
         fields = {
             "state": state.value,
             "revision": answers.id if answers and state is not ModelState.FAILED else None,
@@ -129,7 +129,9 @@ class Slot:
             names = [*names_of(wanted.model, assignment), *(adapter.name for adapter in wanted.adapters)]
             name = assignment.name or (good.names if good else names)[0]
             names += [*good.names, *good.soft_tokens, *good.former_names] if good else ()
-            for model in filter(None, (assignment.fallback and assignment.fallback.model, assignment.previous)):
+            for model in filter(
+                None, (assignment.fallback.model if assignment.fallback else None, assignment.previous)
+            ):
                 names += names_of(model, assignment)
             status = ModelStatus(
                 name=name,
