@@ -7,6 +7,7 @@ import pytest
 
 from hotseat_tracing import switch
 from hotseat_tracing.switch import choose_endpoint
+from tests.operator.routed_world import RoutedWorld
 from tests.router.stage import CHAT, refusal, staged, status_of, until
 from tests.support.collector import CALLER, PARENT_ID, TRACE_ID, Collector
 
@@ -126,3 +127,10 @@ async def test_variables_that_cannot_be_used_stop_only_tracing(stage, collector,
 )
 def test_the_endpoint(setting, variables, endpoint):
     assert choose_endpoint(setting, {f"OTEL_{name}": value for name, value in variables.items()}) == endpoint
+
+
+def test_an_edit_reaches_the_routers_in_their_routes():
+    world = RoutedWorld.settled(router={"replicas": 1})
+    before = world.router_pod
+    world.edit(server={"otlpTracesEndpoint": "http://collector:4318"})
+    assert (world.routes.server.otlp_traces_endpoint, world.router_pod) == ("http://collector:4318", before)
