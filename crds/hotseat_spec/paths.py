@@ -32,7 +32,7 @@ KEYLESS_PATHS = (
 
 
 def replica_tag(hostname: str) -> str:
-    """The id of a stored response or item has this right after its last underscore, so that any router can find its pod."""
+    """The id of a stored response or item has this right after its last underscore, so a router can find its pod."""
     return hashlib.sha256(hostname.encode()).hexdigest()[:8]
 
 

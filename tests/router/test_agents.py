@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import openai
 import pytest
 from aiohttp import web
 
@@ -169,6 +170,14 @@ async def test_after_a_ping_an_error_is_the_streams_last_event(stage):
     error, failed = await ask(RESPONSES, refusal(400, "Too long."))
     assert (error["type"], error["message"], failed["type"]) == ("error", "Too long.", "response.failed")
     assert failed["response"]["error"] == error["error"] == {"message": "Too long.", "code": "invalid_request"}
+    await stage.route(no_pods=None)
+    async with (
+        openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{stage.port}/v1", api_key="k", max_retries=0) as client,
+        client.responses.stream(model="a", input="Hi") as stream,
+    ):
+        await stage.route(no_pods="It is off.")
+        with pytest.raises(openai.APIError, match="It is off"):
+            await stream.get_final_response()
 
 
 @pytest.mark.usefixtures("quick_pings")

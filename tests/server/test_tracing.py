@@ -1,5 +1,6 @@
 """A server's spans, on fake engines and a simulated clock, as a real collector gets them."""
 
+import itertools
 import time
 from types import SimpleNamespace
 
@@ -53,8 +54,7 @@ def rig(models, monkeypatch):
         yield TracedRig(loop, models, collector)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_every_dialect_continues_the_trace_with_its_times(rig, stream):
+def test_every_dialect_continues_the_trace_with_its_times(rig):
     rig.serve(A)
     chat = {"messages": [{"role": "user", "content": PRIVATE}]}
     asked = [
@@ -64,9 +64,9 @@ def test_every_dialect_continues_the_trace_with_its_times(rig, stream):
         (COMPLETE, "text_completion", {"prompt": PRIVATE}),
         (KOBOLD, "text_completion", {"prompt": PRIVATE, "max_length": 20}),
     ]
-    for path, _, body in asked:
+    for stream, (path, _, body) in itertools.product((False, True), asked):
         assert rig.wait(rig.send(path, stream=stream, temperature=0.5, **body)).is_success
-    for (path, operation, _), (span, phases) in zip(asked, rig.spans(), strict=True):
+    for (path, operation, _), (span, phases) in zip(asked * 2, rig.spans(), strict=True):
         found = span.attributes
         assert (span.trace_id, span.state, span.is_error) == (TRACE_ID, CALLER["tracestate"], False)
         assert (span.name, found["http.route"]) == (f"{operation} {found['gen_ai.response.model']}", path)
