@@ -62,6 +62,7 @@ def test_a_fault_names_its_cause_and_where_the_template_came_from(tried, templat
     [
         (FOR_EVER, "0.2 s"),
         ("{% if tools %}" + FOR_EVER + "{% endif %}" + TEMPLATE, "0.2 s"),
+        ("{% if messages[-1].role == 'tool' %}" + FOR_EVER + "{% endif %}" + TEMPLATE, "0.2 s"),
         ("{{ 9 ** (9 ** 9) }}", "0.2 s"),
         ("{{ 'a' * 400000000 }}", "128 MiB"),
     ],

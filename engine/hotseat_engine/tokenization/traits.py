@@ -107,9 +107,13 @@ class _Probe:
         self._arguments: Any = SAMPLE_ARGUMENTS
 
     def traits(self) -> TemplateTraits:
-        self._needs_system = not self._shows([_USER]) and self._shows([_SYSTEM, _USER])
+        question = self._text([_USER])
+        if question and "marmalade" not in question.lower():
+            # Nothing can be learnt from a template that ignores what is said.
+            return TemplateTraits(tools_sample=question)
+        self._needs_system = not question and self._shows([_SYSTEM, _USER])
         tools_sample = self._with_tools(_USER)
-        found = self._role_traits() if self._shows([_USER]) else {}
+        found = self._role_traits() if question or self._needs_system else {}
         if "Quince" in tools_sample or SAMPLE_CALL_NAME in tools_sample:
             found |= self._tool_traits()
         elif "Quince" in (in_system := self._text([_SYSTEM | {"tools": json.dumps(_TOOLS)}, _USER])):
