@@ -163,6 +163,13 @@ def test_a_call_with_no_opener_has_its_schema_too(layout):
         assert list(map(accepts, texts)) == [True, False]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [64, 512])
+def test_a_bare_call_is_followed_among_many_tools(count):
+    accepts = answers(LLAMA3_JSON, tools={f"tool_{number}": (with_keys("a"), True) for number in range(count)})
+    assert [accepts(LLAMA3_JSON.write([("tool_3", {key: 1})])) for key in "ab"] == [True, False]
+
+
 def test_an_opener_that_is_spelled_out_begins_a_call_too():
     calls = Calls(
         layout=HERMES,

@@ -14,11 +14,16 @@ from hotseat_server.generation.grammars.schemas import Schema, fit_schema, probl
 
 # Without a bound, a weak model would go on calling until the context is full.
 _MAX_FORCED_CALLS = 8
+# The lexer follows every tool's bare call at once, and runs out of fuel near 150 if each has many spellings.
+_MAX_LOOSE_HEADS = 64
 _ANY_ARGUMENTS = with_layout({"type": "object"}, lenient=True)
+# Unicode's classes would cost the lexer many times as much.
+_SPACE = r"[ \n]*"
 _BEFORE_BARE_NAME = Terminal(
-    r'/[\s,;]*(```\w*\s*)?(\[\s*)?\{\s*("type":\s*"function",\s*)?("function":\s*\{\s*)?"(name|function)":\s*/'
+    rf'/[ \n,;]*(```[a-z_]*{_SPACE})?(\[{_SPACE})?\{{{_SPACE}("type": ?"function",{_SPACE})?'
+    rf'("function": ?\{{{_SPACE})?"(name|function)": ?/'
 )
-_AFTER_BARE_NAME = Terminal(r'/,\s*"(arguments|parameters|args)":/')
+_AFTER_BARE_NAME = Terminal(rf'/,{_SPACE}"(arguments|parameters|args)":/')
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 
 
@@ -113,11 +118,12 @@ class _Writer:
     def _bare_call(self) -> str:
         """Parsers also read a call that has no opener, if no text leads up to it and it names a tool."""
         rules, layout, choices = self._rules, self._layout, []
+        before_name = _BEFORE_BARE_NAME if len(self._arguments) <= _MAX_LOOSE_HEADS else literal('{"name": ')
         for name, arguments in self._arguments.items():
-            head = rules.lazy(_BEFORE_BARE_NAME, literal(json.dumps(name, ensure_ascii=False)), _AFTER_BARE_NAME)
+            head = rules.lazy(before_name, literal(json.dumps(name, ensure_ascii=False)), _AFTER_BARE_NAME)
             choices.append(f'{head} " "? {self._json(name)} "}}"')
             if layout.is_bare and layout.arguments != "json":
-                head = rules.lazy(Terminal(r"/\s*/"), literal(layout.start + layout.head(name)))
+                head = rules.lazy(Terminal(f"/{_SPACE}/"), literal(layout.start + layout.head(name)))
                 choices.append(f"{head} {arguments} {rules.text(layout.after_arguments)} {self._rest_of_block()}")
         return rules.rule(either(choices))
 
