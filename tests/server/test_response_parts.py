@@ -1,9 +1,11 @@
 """The parts of the Responses API that need no model: the store, the tools, pings, and reading a custom tool's input."""
 
+import contextlib
 import json
 import random
 import tracemalloc
 
+import msgspec
 import openai
 import pytest
 from openai.lib.streaming.responses import ResponseStreamState
@@ -20,14 +22,17 @@ from hotseat_server.apis.responses.writer import ResponseWriter, event_stream
 from hotseat_server.generation.events import ToolCallDelta
 from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.hosting.host import Host
+from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.errors import ApiError
 from hotseat_spec.settings import ServerSettings
 
 
-def put(store, *inputs, previous=None, owner=None, output="a", echo=None):
+def put(store, *inputs, previous=None, owner=None, output="a", echo=()):
     name = new_response_id("0123abcd")
     items, fields = [Item("user", text) for text in inputs], {"id": name, "previous_response_id": previous}
-    return name if store.put(owner, json.dumps(echo).encode(), fields, items, [Item("assistant", output)]) else None
+    return (
+        name if store.put(owner, json.dumps(dict(echo)).encode(), fields, items, [Item("assistant", output)]) else None
+    )
 
 
 def test_a_history_is_whole_or_an_error_and_the_store_keeps_its_bound():
@@ -60,6 +65,38 @@ def test_a_chain_in_use_outlives_newer_responses_and_one_that_is_too_large_pushe
     assert put(store, "a" * 20_000) is None
     assert store.history(None, last)[0].text == "start"
     assert store.history(None, others[-1])
+
+
+def test_room_is_taken_from_the_key_that_holds_the_most():
+    store = ResponseStore(lambda: 60_000)
+    quiet = [put(store, str(turn).ljust(1000), owner=b"quiet") for turn in range(3)]
+    busy = {
+        owner: [put(store, str(turn).ljust(1000), owner=owner) for turn in range(100)] for owner in (b"first", None)
+    }
+
+    def count(owner, names):
+        found = 0
+        for name in names:
+            with contextlib.suppress(ApiError):
+                found += bool(store.get(owner, name))
+        return found
+
+    assert count(b"quiet", quiet) == 3
+    first, second = (count(owner, names) for owner, names in busy.items())
+    assert first > 5
+    assert abs(first - second) <= 1
+    assert count(None, busy[None][-second:]) == second
+    assert 55_000 < store.size <= 60_000
+
+
+@pytest.mark.parametrize("letter", "aé你😀")
+def test_a_text_is_counted_with_the_utf8_that_python_may_attach_to_it(letter):
+    store = ResponseStore(lambda: 1 << 30)
+    tracemalloc.start()
+    msgspec.json.encode(store.history(None, put(store, letter * 100_000)))
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert used <= store.size < 1.1 * used
 
 
 @pytest.mark.parametrize("is_chained", [True, False])
@@ -98,9 +135,15 @@ def test_pings_before_the_first_token_open_the_stream_as_openais_sdk_needs():
     assert events[-1]["response"]["error"]["message"] == "No model came."
 
 
-def test_references_cannot_make_a_conversation_larger_than_a_body_may_be():
+@pytest.mark.parametrize("field", ["text", "call_id"])
+def test_references_cannot_make_a_conversation_larger_than_a_body_may_be(field):
     with pytest.raises(ApiError, match="with what is stored"):
-        parsed().set_items([Item("user", "a" * 2**20)] * 9)
+        parsed().set_items([Item("function_call", "")._replace(**{field: "a" * 2**20})] * 9)
+
+
+def test_a_long_stored_conversation_counts_as_a_large_body_however_short_its_texts():
+    (body := parsed()).set_items([Item("user", "")] * 2000)
+    assert body.size > SMALL_BODY_BYTES
 
 
 @pytest.mark.parametrize(
@@ -145,4 +188,4 @@ def test_no_two_dialects_give_different_schemas_one_name():
     for extra in filter(None, (getattr(route, "openapi_extra", None) for route in routes)):
         for name, schema in extra["requestBody"]["content"]["application/json"]["schema"].get("$defs", {}).items():
             assert seen.setdefault(name, schema) == schema, name
-    assert {"MessageItem", "Message"} <= seen.keys()
+    assert {"MessageItem", "Message", "ToolResultBlock"} <= seen.keys()

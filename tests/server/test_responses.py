@@ -130,6 +130,13 @@ def test_a_response_repeats_its_request_as_valid_json(server):
         assert (response["instructions"], response["metadata"]) == ("é\u2028", {"a": [None]})
 
 
+def test_no_tokens_and_several_candidates_give_one_answer_in_both_dialects(server):
+    assert summary(create(server, input="Hi", max_output_tokens=0)) == [("message", "incomplete", "")]
+    assert summary(stream(server, input="Hi", best_of=2)[-1]["response"]) == [("message", "completed", "Hello.")]
+    message = server.http.post("/v1/messages", json={"messages": [USER], "max_tokens": 0}).json()
+    assert (message["content"], message["stop_reason"]) == ([], "max_tokens")
+
+
 def test_a_call_that_a_stop_string_cuts_is_incomplete(server):
     called = create(server, input=QUESTION, tools=TOOLS, stop=["ris"])["output"][-1]
     assert (called["status"], called["arguments"]) == ("incomplete", '{"city": "Pa')
@@ -151,9 +158,11 @@ def test_logprobs_are_those_of_the_messages_tokens(server):
 def test_a_full_context_is_a_failed_response_in_a_stream(server):
     assert refusal(server, input="a" * CONTEXT)["code"] == "context_length_exceeded"
     filled = stream(server, input="Hi", ignore_eos=True, instructions="a" * (CONTEXT - 70))
-    for events in (stream(server, input="a" * CONTEXT), filled):
+    refused = stream(server, input="a" * CONTEXT)
+    for events in (refused, filled):
         assert events[-1]["type"] == "response.failed"
         assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
+    assert [events[-1]["response"]["store"] for events in (refused, filled)] == [False, True]
     assert said(filled[-1]["response"]["output"][0]).startswith("Hello.")
     with (
         pytest.raises(openai.APIError, match="maximum context length"),

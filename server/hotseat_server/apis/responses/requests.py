@@ -21,6 +21,7 @@ from hotseat_server.http.errors import ApiError
 
 MAX_ITEMS = 16_384
 CONTEXT_FULL = "context_length_exceeded"
+_ITEM_BYTES = len('{"role":"user","content":""},')
 _ECHOED = {"instructions", "tools", "parallel_tool_calls", "reasoning", "text", "metadata", "temperature", "top_p"}
 
 
@@ -85,11 +86,12 @@ class ResponseRequest(GenerationBody):
 
     def set_items(self, items: Sequence[Item]) -> None:
         """Gives it the whole conversation, with what was stored. That has the limits of one that is sent whole."""
-        size = sum(len(item.text) for item in items)
+        size = sum(len(item.text) + len(item.call_id) + len(item.name) for item in items)
         if size > MAX_BODY_BYTES or len(items) > MAX_ITEMS:
             limits = f"{MAX_ITEMS} items and {MAX_BODY_BYTES} characters"
             raise ApiError(400, f"A conversation may have {limits}, with what is stored.", "input", CONTEXT_FULL)
-        self._items, self._size = items, max(self._size, size)
+        # The size decides whether the request is prepared on a thread.
+        self._items, self._size = items, max(self._size, size + _ITEM_BYTES * len(items))
 
     @property
     def wants_logprobs(self) -> bool:

@@ -47,10 +47,11 @@ def response_routes(pipeline: Pipeline) -> APIRouter:
         finally:
             if writer.status == "in_progress":
                 writer.stop(None)
+            writer.is_stored = False
             # A client that has had part of a stream may refer to that part.
             if body.store and writer.items and (body.stream or writer.has_finished):
-                outputs = [item.plain() for item in writer.items]
-                writer.is_stored = store.put(record.key, body.echo, writer.own_fields(), inputs, outputs)
+                fields, outputs = writer.own_fields() | {"store": True}, [item.plain() for item in writer.items]
+                writer.is_stored = store.put(record.key, body.echo, fields, inputs, outputs)
         for last in writer.last_events() if body.stream else [writer.response()]:
             yield last
 
