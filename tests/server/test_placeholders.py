@@ -38,15 +38,15 @@ def data(tiny):
     ],
 )
 def test_a_story(data, template, memory, prompt, expected):
-    request = GenerateRequest(memory=memory, prompt=prompt).to_request()
+    request = GenerateRequest(memory=memory, prompt=prompt, replace_instruct_placeholders=True).to_request()
     (story,) = expand_placeholders(request, Tokenizer(replace(data, chat_template=template), 256)).inputs
     assert f"{story.memory}|{story.text}".removeprefix("|") == expected
 
 
-def test_the_route_replaces_them_in_stop_strings_too_unless_told_not_to(sayer):
+def test_the_route_replaces_them_in_stop_strings_too_and_only_if_asked(sayer):
     fields = {"prompt": f"{INPUT}Hi{OUTPUT}", "stop_sequence": [INPUT, "{{[OUTPUT_END]}}", "x"]}
-    assert sayer.post("/api/v1/generate", **fields).is_success
+    assert sayer.post("/api/v1/generate", **fields, replace_instruct_placeholders=True).is_success
     assert sayer.prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<|cue_0|>"
     assert list(sayer.params.stop) == ["<|im_end|>\n<|im_start|>user", "x"]
-    assert sayer.post("/api/v1/generate", **fields, replace_instruct_placeholders=False).is_success
+    assert sayer.post("/api/v1/generate", **fields).is_success
     assert (sayer.prompt, list(sayer.params.stop)) == (fields["prompt"], fields["stop_sequence"])

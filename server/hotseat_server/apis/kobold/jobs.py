@@ -6,10 +6,12 @@ by everything that tells callers apart. Two jobs that still cannot be told apart
 
 import asyncio
 import contextlib
+import hashlib
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import msgspec
 from starlette.requests import Request
 
 from hotseat_server.apis.kobold.results import KoboldResult
@@ -39,8 +41,8 @@ class KoboldJob:
 
 class KoboldJobs:
     def __init__(self) -> None:
-        self._jobs: dict[Hashable, list[KoboldJob]] = {}
-        self._logprobs: OrderedDict[Hashable, bytes] = OrderedDict()
+        self._jobs: dict[bytes, list[KoboldJob]] = {}
+        self._logprobs: OrderedDict[bytes, bytes] = OrderedDict()
         self._kept_bytes = 0
 
     @contextlib.contextmanager
@@ -77,10 +79,12 @@ class KoboldJobs:
     def last_logprobs(self, request: Request, genkey: str) -> bytes | None:
         return self._logprobs.get(_key(request, genkey))
 
-    def _forget_logprobs(self, key: Hashable) -> None:
+    def _forget_logprobs(self, key: bytes) -> None:
         self._kept_bytes -= len(self._logprobs.pop(key, b""))
 
 
-def _key(request: Request, genkey: str) -> Hashable:
+def _key(request: Request, genkey: str) -> bytes:
     headers = RequestRecord.of(request.scope).headers
-    return genkey, request.client and request.client.host, *map(headers.get, _CALLER_HEADERS)
+    caller = [genkey, request.client and request.client.host, *map(headers.get, _CALLER_HEADERS)]
+    # Kept logprobs outlive their request, and must not keep its API key or its long headers with them.
+    return hashlib.sha256(msgspec.json.encode(caller)).digest()

@@ -22,7 +22,7 @@ class GenerateRequest(GenerationBody):
     max_length: int | None = Field(None, ge=1)
     genkey: str = Field("", max_length=256)
     logprobs: bool = False
-    replace_instruct_placeholders: bool = True
+    replace_instruct_placeholders: bool = False
     """Put the markers of the model's chat template in place of {{[INPUT]}}, {{[OUTPUT]}} and {{[SYSTEM]}}."""
 
     sampler_order: Items[int | str] = Field([6, 0, 1, 3, 4, 2, 5], max_length=64)
