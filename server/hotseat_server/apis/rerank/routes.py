@@ -1,5 +1,6 @@
 """POST /rerank, which sorts documents, and POST /score, which scores pairs in their order."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 
@@ -8,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from hotseat_server.apis.rerank.requests import RerankRequest, ScoreRequest
 from hotseat_server.generation import reranking
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
 
@@ -31,7 +33,8 @@ def rerank_routes(pipeline: Pipeline) -> APIRouter:
 
 
 async def _rank(pipeline: Pipeline, record: RequestRecord, body: RerankRequest) -> AsyncGenerator[Json, None]:
-    request = body.to_request()
+    # Documents that are objects may have 131,072 fields in all to write as text.
+    request = await asyncio.to_thread(body.to_request) if body.size > SMALL_BODY_BYTES else body.to_request()
     answer = await reranking.score(pipeline, request, record)
     results = []
     for index, score in sorted(enumerate(answer.scores), key=lambda each: -each[1])[: body.top_n or None]:
