@@ -2,6 +2,16 @@
 
 from collections.abc import Iterable
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
 
 class ApiError(Exception):
     """The message is shown to the client."""
@@ -23,6 +33,10 @@ class ApiError(Exception):
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "5"} if self.status in (429, 503) else {}
+
+
+def anthropic_type(error: ApiError) -> str:
+    return _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
 
 
 def unknown_model(name: str, valid: Iterable[str], param: str = "model") -> ApiError:

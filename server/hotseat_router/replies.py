@@ -11,7 +11,7 @@ from aiohttp import web
 from hotseat_router.call import Call
 from hotseat_router.paths import ADMIN_PREFIXES, MESSAGES
 from hotseat_spec.access import EXPOSED_HEADERS, may_reach_private_network
-from hotseat_spec.errors import ApiError
+from hotseat_spec.errors import ApiError, anthropic_type
 from hotseat_spec.paths import RERANK_PATHS
 from hotseat_spec.settings import ServerSettings
 
@@ -21,21 +21,11 @@ _PREFLIGHT_VARY = (
     "Origin, Access-Control-Request-Method, Access-Control-Request-Headers, Access-Control-Request-Private-Network"
 )
 _KOBOLD_TYPES = {401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    408: "timeout_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 
 
 def error_body(path: str, error: ApiError) -> dict[str, Any]:
     if path.startswith(MESSAGES):
-        kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+        return {"type": "error", "error": {"type": anthropic_type(error), "message": str(error)}}
     if path.startswith(ADMIN_PREFIXES):
         return {"status": "error", "message": str(error)}
     if path.startswith(("/api/", "/props")):

@@ -129,7 +129,8 @@ def test_the_server_describes_itself(server):
     info = server.http.get("/.well-known/serviceinfo").json()
     assert (info["version"], info["software"]["version"]) == (0.2, server.http.get("/version").json()["version"])
     assert info["software"].keys() == {"name", "version", "repository", "homepage"}
-    assert {name: api["rel_url"] for name, api in info["api"].items()} == {"openai": "/v1", "koboldai": "/api"}
+    urls = {name: api["rel_url"] for name, api in info["api"].items()}
+    assert urls == {"openai": "/v1", "responses": "/v1", "anthropic": "", "koboldai": "/api", "rerank": ""}
     assert all(server.http.get(api["documentation"]).is_success for api in info["api"].values())
     assert "openapi.json" in server.http.get("/docs").text
     assert "lite.koboldai.net" in server.http.get("/").text

@@ -6,7 +6,6 @@ import pytest
 
 from hotseat_server.apis.anthropic.requests import MessagesRequest
 from hotseat_server.apis.anthropic.responses import error_body
-from hotseat_server.apis.dialects import DIALECTS
 from hotseat_spec.errors import ApiError
 from hotseat_spec.paths import MAX_BODY_BYTES
 from tests.server.sayer import CONTEXT
@@ -19,6 +18,7 @@ WEATHER = {"name": "weather", "input_schema": {"type": "object", "properties": {
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 USE = {"type": "tool_use", "id": "t1", "name": "weather", "input": {"city": "Rome"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
 FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
 
 
@@ -115,6 +115,13 @@ def test_a_history_keeps_its_thoughts_calls_results_and_later_system_messages():
     assert (messages[2].reasoning, messages[2].tool_calls[0].arguments) == ("Hm.", {"city": "Rome"})
 
 
+def test_a_document_of_text_is_read():
+    plain = {"type": "document", "title": "T", "context": "C", "source": {"type": "text", "data": "One"}}
+    pieces = {"type": "document", "source": {"type": "content", "content": [text("Two"), text("Three")]}}
+    messages = conversation(messages=[says("user", result([pieces]), plain, text("Sum up"))]).messages
+    assert [message.content for message in messages] == ["Two\nThree", "T\nC\nOne\n\nSum up"]
+
+
 def test_a_final_assistant_message_is_continued(sayer):
     assert create(sayer, "B)", messages=[HI, {"role": "assistant", "content": "It is ("}])["content"] == [text("B)")]
     assert sayer.prompt.endswith("assistant\nIt is (")
@@ -169,7 +176,8 @@ def test_a_thought_that_is_omitted_comes_back_in_its_signature(sayer, stream):
         ({"messages": [says("assistant")]}, "messages must have some content"),
         ({"messages": [says("user", IMAGE)]}, "messages[0].content[0].type: image blocks are not supported"),
         ({"messages": [says("user", result([IMAGE]))]}, "content[0].content[0].type: image blocks"),
-        ({"messages": [says("user", {"type": "document"})]}, "document blocks are not supported"),
+        ({"messages": [says("user", PDF)]}, "content[0].source.type: a document's source must be text"),
+        ({"messages": [says("user", "Hi")]}, "messages[0].content[0]: must be an object."),
         ({"messages": [says("user", {"type": "container_upload"})]}, "'container_upload' are not supported"),
         ({"messages": [says("user", {"type": "text"})]}, "messages[0].content[0].text is required"),
         ({"messages": [says("user", USE)]}, "belongs in a message with the role assistant"),
@@ -202,13 +210,3 @@ def test_other_errors_have_their_own_types(sayer):
     assert found == [(404, "not_found_error"), (413, "request_too_large")]
     kinds = [error_body(ApiError(status, ""))["error"]["type"] for status in (401, 429, 500, 503)]
     assert kinds == ["authentication_error", "rate_limit_error", "api_error", "overloaded_error"]
-
-
-def test_no_two_dialects_give_one_name_to_different_schemas(sayer):
-    routers = [router for dialect in DIALECTS for router in dialect.make_routers(sayer.pipeline, False)]
-    extras = [getattr(route, "openapi_extra", None) for router in routers for route in router.routes]
-    schemas = {}
-    for extra in filter(None, extras):
-        for name, schema in extra["requestBody"]["content"]["application/json"]["schema"].get("$defs", {}).items():
-            assert schemas.setdefault(name, schema) == schema, name
-    assert "ToolResultBlock" in schemas

@@ -142,7 +142,8 @@ def _invalid(error: ValidationError) -> ApiError:
     problem = max(
         (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda each: len(each["loc"])
     )
-    text = problem["msg"].removeprefix("Value error, ")
+    # For an object, pydantic's own message names a Python class.
+    text = "must be an object" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")
     # The location also names the members of unions, which are not fields.
     parts = [part for part in problem["loc"] if not re.fullmatch(r"str|int|bool|.*\[.*\]|[A-Z]\w+", str(part))]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in parts).removeprefix(".")

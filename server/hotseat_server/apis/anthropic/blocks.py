@@ -37,6 +37,31 @@ class SearchResultBlock(Fields):
         return "\n".join(filter(None, [self.title, self.source, *(block.text for block in self.content)]))
 
 
+class DocumentSource(Fields):
+    type: str = Field(examples=["text", "content"])
+    data: str = ""
+    content: Texts = []
+
+    @field_validator("type")
+    @classmethod
+    def _refuse_files(cls, kind: str) -> str:
+        if kind not in ("text", "content"):
+            raise ValueError("a document's source must be text or content, since the model reads only text")
+        return kind
+
+
+class DocumentBlock(Fields):
+    type: Literal["document"]
+    title: str = ""
+    context: str = ""
+    source: DocumentSource
+
+    @property
+    def text(self) -> str:
+        parts = [self.title, self.context, self.source.data, *(block.text for block in self.source.content)]
+        return "\n".join(filter(None, parts))
+
+
 class ToolReferenceBlock(Fields):
     type: Literal["tool_reference"]
     tool_name: str
@@ -54,8 +79,8 @@ class SkippedBlock(Fields):
     @field_validator("type")
     @classmethod
     def _refuse_unknown(cls, kind: str) -> str:
-        if kind in ("image", "document"):
-            raise ValueError(f"{kind} blocks are not supported, since the model reads only text")
+        if kind == "image":
+            raise ValueError("image blocks are not supported, since the model reads only text")
         if kind != "redacted_thinking" and not kind.endswith(("_tool_use", "_tool_result")):
             raise ValueError(f"blocks of type {kind[:40]!r} are not supported here")
         return kind
@@ -71,10 +96,16 @@ def _by_type(**tags: str) -> Discriminator:
     return Discriminator(tag)
 
 
-_TEXT_TAGS = {"text": "Text", "search_result": "SearchResult", "tool_reference": "ToolReference"}
+_TEXT_TAGS = {
+    "text": "Text",
+    "search_result": "SearchResult",
+    "document": "Document",
+    "tool_reference": "ToolReference",
+}
 _Part = (
     Annotated[TextBlock, Tag("Text")]
     | Annotated[SearchResultBlock, Tag("SearchResult")]
+    | Annotated[DocumentBlock, Tag("Document")]
     | Annotated[ToolReferenceBlock, Tag("ToolReference")]
     | Annotated[SkippedBlock, Tag("Skipped")]
 )
@@ -171,7 +202,8 @@ def _assistant(blocks: Sequence[Block]) -> Iterator[ChatMessage]:
 
 
 def _texts(blocks: Iterable[Block]) -> list[str]:
-    return [block.text for block in blocks if isinstance(block, TextBlock | SearchResultBlock | ToolReferenceBlock)]
+    kinds = (TextBlock, SearchResultBlock, DocumentBlock, ToolReferenceBlock)
+    return [block.text for block in blocks if isinstance(block, kinds)]
 
 
 def _text_of(blocks: Iterable[Block]) -> str:

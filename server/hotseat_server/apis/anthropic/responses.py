@@ -12,23 +12,13 @@ from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.body import parse_object
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
+from hotseat_spec.errors import anthropic_type
 from hotseat_spec.paths import PING_EVENT
-
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    408: "timeout_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 
 
 def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     details = {"details": {"error_code": NO_THREADS}} if error.code == NO_THREADS else {}
-    return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
+    return {"type": "error", "error": {"type": anthropic_type(error), "message": str(error), **details}}
 
 
 def _frame(event: Json) -> bytes:

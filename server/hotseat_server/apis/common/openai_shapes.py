@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from hotseat_server.http.body import parse_object
 from hotseat_server.http.errors import ApiError
@@ -24,6 +24,21 @@ def parse_arguments(text: str) -> Json | str:
         return parse_object(text.encode() or b"{}")
     except ApiError:
         return text
+
+
+def _join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
+    for part, text in zip(content, texts, strict=True):
+        if not isinstance(text, str):
+            kind = part.get("type") if isinstance(part, dict) else part
+            raise ValueError(f"only parts with text are supported, and one of type {kind!s:.40} has none")
+    return "\n".join(map(str, texts))
+
+
+Text = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])]
+"""A string, or a list of parts that all have text."""
 
 
 def _refuse(value: object) -> None:

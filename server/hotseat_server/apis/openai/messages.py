@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from hotseat_server.apis.common.openai_shapes import parse_arguments
+from hotseat_server.apis.common.openai_shapes import Text, parse_arguments
 from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall, ToolDefinition
 from hotseat_server.http.body import Body, Fields, Items
 
@@ -58,24 +58,12 @@ class ToolCall(Fields):
 
 class Message(Fields, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Text = ""
     tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""
     reasoning: Any = ""
     reasoning_content: Any = ""
     """What the assistant thought, under either name. Anything but text is ignored."""
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, Any]])
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
-        for part, text in zip(content, texts, strict=True):
-            if not isinstance(text, str):
-                kind = part.get("type") if isinstance(part, dict) else part
-                raise ValueError(f"only parts of type text are supported, since the model reads no {kind!s:.40}")
-        return "\n".join(map(str, texts))
 
     def neutral(self) -> ChatMessage:
         thoughts = (self.reasoning_content, self.reasoning)

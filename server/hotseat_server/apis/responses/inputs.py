@@ -4,23 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
+from hotseat_server.apis.common.openai_shapes import Text
 from hotseat_server.apis.responses.history import Item
 from hotseat_server.apis.responses.tools import MAX_TOOLS, NamespaceName, ToolName, ToolParam, flat_name
 from hotseat_server.http.body import Fields, Items
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f"only parts with text are supported, since the model reads no {kind!s:.40}")
-    return "\n".join(map(str, texts))
-
-
-Text = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])]
 
 
 class MessageItem(Fields):
