@@ -134,3 +134,10 @@ def test_an_edit_reaches_the_routers_in_their_routes():
     before = world.router_pod
     world.edit(server={"otlpTracesEndpoint": "http://collector:4318"})
     assert (world.routes.server.otlp_traces_endpoint, world.router_pod) == ("http://collector:4318", before)
+
+
+def test_routers_get_the_servers_variables_for_tracing_and_no_others():
+    values = {"NODE": "n", "HF_TOKEN": "t", "OTEL_EXPORTER_OTLP_ENDPOINT": "http://$(NODE)", "OTEL_SERVICE_NAME": "s"}
+    env = [{"name": name, "value": value} for name, value in values.items()]
+    world = RoutedWorld.settled(router={"replicas": 1}, pod={"env": env})
+    assert world.router_pod["containers"][0]["env"] == [env[0], env[2]]

@@ -80,8 +80,9 @@ def _template(
     spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
     volumes = _volumes(owner, secrets)
     grace = max(_MIN_GRACE_SECONDS, math.ceil(spec.rollout.drain_timeout) + _GRACE_MARGIN_SECONDS)
+    env = _tracing_env(server.env)
     pod = {name: value for name, value in placement.items() if value} | {
-        "containers": [_container(config, list(volumes), resources)],
+        "containers": [_container(config, list(volumes), resources) | ({"env": env} if env else {})],
         "volumes": [{"name": name} | source for name, source in volumes.items()],
         "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": owner.router_labels}}],
         "automountServiceAccountToken": False,
@@ -93,6 +94,18 @@ def _template(
     labels = server.labels | own.labels | owner.router_labels
     labels[names.TEMPLATE_LABEL] = names.digest([labels, own.annotations, pod])
     return {"metadata": {"labels": labels} | ({"annotations": own.annotations} if own.annotations else {}), "spec": pod}
+
+
+def _tracing_env(env: Sequence[Object]) -> list[Object]:
+    """A trace starts in the router, so that needs the servers' sampler and their headers for the collector."""
+
+    def is_shared(name: str) -> bool:
+        # A router has a service name of its own, and none of the servers' files.
+        return name.startswith("OTEL_") and not name.endswith(("_SERVICE_NAME", "_CERTIFICATE", "_CLIENT_KEY"))
+
+    # A value may refer to another variable, as in http://$(NODE_IP):4318.
+    values = " ".join(str(each.get("value", "")) for each in env if is_shared(str(each.get("name"))))
+    return [each for each in env if is_shared(str(each.get("name"))) or f"$({each.get('name')})" in values]
 
 
 def _volumes(owner: Owner, secrets: Sequence[str]) -> dict[str, Object]:
