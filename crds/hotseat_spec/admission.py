@@ -9,7 +9,8 @@ from hotseat_spec import assignment, crd
 from hotseat_spec.manifest import did_you_mean
 from hotseat_spec.quantity import parse_quantity
 from hotseat_spec.resources import GPU, count_gpus
-from hotseat_spec.settings import ModelServerSpec, PodSettings
+from hotseat_spec.settings import ModelServerSpec
+from hotseat_spec.workload import PodSettings
 
 PVC_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 # A pod's annotations may hold 256 KiB in all, and an assignment carries two revisions.
@@ -136,7 +137,7 @@ def _wrong_gpu_count(spec: ModelServerSpec) -> Iterator[str]:
 
 def pvcs_by_field(spec: ModelServerSpec) -> dict[str, str]:
     """The PersistentVolumeClaim of each pvc:// source, by the path of its field."""
-    sources = {}
+    sources: dict[str, str] = {}
     for path, single in spec.by_field().items():
         sources |= {f"{path}.source": single.only_model.source, f"{path}.tokenizer": single.only_model.tokenizer or ""}
         adapters = _beside(path, "adapters")

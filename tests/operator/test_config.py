@@ -7,7 +7,7 @@ import yaml
 from hotseat_operator.cli import StartError, read_config
 from hotseat_operator.config.policy import Policy
 from hotseat_operator.config.settings import OperatorConfig
-from hotseat_spec.settings import PodSettings
+from hotseat_spec.workload import PodSettings
 
 CHART = Path(__file__).parents[2] / "charts/hotseat"
 DEFAULTS = {

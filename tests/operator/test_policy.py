@@ -4,7 +4,7 @@ import pytest
 
 from hotseat_operator.config.policy import Policy, violation
 from hotseat_spec.manifest import parse_manifest, parse_spec
-from hotseat_spec.settings import PodSettings
+from hotseat_spec.workload import PodSettings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRATCH = {"name": "v", "emptyDir": {}}

@@ -28,7 +28,11 @@ class PooledHead:
         assert config.pooling is not None
         self._kernels = kernels
         self._layers = [
-            (source.linear(weights[0]), spec.activation, spec.norm and load_norm(source, spec.norm, weights[-1]))
+            (
+                source.linear(weights[0]),
+                spec.activation,
+                None if spec.norm is None else load_norm(source, spec.norm, weights[-1]),
+            )
             for spec, weights in zip(config.pooling.dense, config.pooling.dense_weights(), strict=True)
         ]
         self._answers = [source.linear(weight).weight for weight in config.answer_weights()]

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from hotseat_operator.config.policy import Policy
 from hotseat_spec.base import Settings
-from hotseat_spec.settings import PodSettings
+from hotseat_spec.workload import PodSettings
 
 # These lists are merged entry by entry. Each maps to the field that identifies its entries.
 _MERGE_KEYS = {"env": "name", "volumes": "name", "volumeMounts": "mountPath"}

@@ -10,8 +10,9 @@ from hotseat_operator.workloads.children import Owner
 from hotseat_operator.workloads.names import Object
 from hotseat_spec import admission
 from hotseat_spec.routing import Routes
-from hotseat_spec.settings import ModelServerSpec, RouterSettings
+from hotseat_spec.settings import ModelServerSpec
 from hotseat_spec.status import Template
+from hotseat_spec.workload import RouterSettings
 
 ROUTES_FILE = "routes.json"
 

@@ -8,8 +8,9 @@ from hotseat_operator.workloads import names
 from hotseat_operator.workloads.names import Object, digest
 from hotseat_spec import admission, assignment, resources
 from hotseat_spec.quantity import parse_quantity
-from hotseat_spec.settings import ModelServerSpec, PodSettings
+from hotseat_spec.settings import ModelServerSpec
 from hotseat_spec.status import Template
+from hotseat_spec.workload import PodSettings
 
 ASSIGNMENT_FILE = "assignment.json"
 

@@ -15,7 +15,7 @@ from hotseat_server.batch.answers import Answer, Send, Unreachable
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.requests import CHAT, COMPLETIONS, BatchRequest
-from hotseat_server.generation.rerun import DIED_TWICE
+from hotseat_spec.paths import DIED_TWICE
 
 logger = logging.getLogger(__name__)
 
