@@ -93,7 +93,7 @@ def test_dense_modules_and_truncate_dim(tmp_path, monkeypatch):
     for fields, words in (
         ({"activation_function": "torch.nn.Mish"}, "activation torch.nn.Mish"),
         ({"in_features": 9}, "takes 9 numbers"),
-        ({"out_features": "9"}, "out_features"),
+        ({"out_features": "many"}, "out_features"),
         ({"use_residual": True}, "use_residual of Dense"),
     ):
         change_json(folder / "2_Dense/config.json", **fields)

@@ -53,6 +53,8 @@ def test_what_would_give_other_vectors_is_refused(folder):
     ("name", "fields", "expected"),
     [
         ("config_sentence_transformers.json", {"truncate_dim": 1.5}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"truncate_dim": True}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"prompts": ["a"]}, "config_sentence_transformers.json is not valid"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "model_type SparseEncoder"),
         ("sentence_bert_config.json", {"max_seq_length": "40"}, "max_seq_length"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
@@ -68,6 +70,14 @@ def test_saved_options_that_change_the_vectors_are_refused_by_name(folder, name,
     (write_pooling(folder, {}, "Normalize") / "2_Normalize").mkdir()
     (folder / name).write_text(json.dumps(fields))
     assert expected in refusal(folder)
+
+
+@pytest.mark.parametrize("count", [8, 8.0, "8"])
+def test_a_count_in_any_spelling_is_read_and_a_default_prompt_that_is_missing_is_told(folder, count, caplog):
+    fields = {"truncate_dim": count, "prompts": {"query": "Q: "}, "default_prompt_name": "Query"}
+    (write_pooling(folder, {}) / "config_sentence_transformers.json").write_text(json.dumps(fields))
+    assert prepared(folder).config.pooling == Pooling(mode="mean", prompts={"query": "Q: "}, dimensions=8)
+    assert "has no prompt 'Query'" in caplog.text
 
 
 def test_the_model_must_be_in_the_folder_itself(folder):

@@ -43,6 +43,10 @@ def test_vectors_are_those_of_sentence_transformers(mini):
     assert numpy.allclose(numpy.linalg.norm(found, axis=1), 1, atol=1e-5)
 
 
+def test_the_vector_space_has_the_id_that_earlier_releases_stored(mini):
+    assert mini.status()["vectorSpace"] == "1c3109da9375c6e2"
+
+
 def test_every_form_of_input_and_output_gives_the_same_vector(mini):
     together = embed(mini, TEXTS)
     with ThreadPoolExecutor() as threads:

@@ -105,12 +105,20 @@ def read_modules(checkpoint: Checkpoint, config: ModelConfig) -> Pooling:
     )
 
 
+def convert_settings(fields: Mapping[str, Any], kind: type[T], file: Path) -> T:
+    """A count may be written as 8.0 or "8", as an editor or a converter may leave it."""
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ModelError("BadConfig", f"{file} is not valid: {one_line(error)}.") from None
+
+
 def _read_dense(checkpoint: Checkpoint, module: _Module, size: int) -> DenseSpec:
     if not _DENSE_FOLDER.fullmatch(module.path):
         raise unsupported(f"a Dense module in the folder {module.path!r} (and not in one such as 2_Dense)")
     fields = _fields(checkpoint, module)
     _refuse_options(fields, module, _Dense.__struct_fields__)
-    dense = _convert(fields, _Dense, checkpoint, module)
+    dense = convert_settings(fields, _Dense, checkpoint.path / module.path / "config.json")
     if dense.in_features != size:
         problem = f"{module.path} takes {dense.in_features} numbers, but the module before it gives {size}."
         raise ModelError("BadConfig", problem)
@@ -130,7 +138,7 @@ def _read_dense(checkpoint: Checkpoint, module: _Module, size: int) -> DenseSpec
 def _read_logit_score(checkpoint: Checkpoint, module: _Module, config: ModelConfig) -> Pooling:
     fields = _fields(checkpoint, module)
     _refuse_options(fields, module, _LogitScore.__struct_fields__, "causal_logits")
-    score = _convert(fields, _LogitScore, checkpoint, module)
+    score = convert_settings(fields, _LogitScore, checkpoint.path / module.path / "config.json")
     tokens = tuple(token for token in (score.true_token_id, score.false_token_id) if token is not None)
     if not all(0 <= token < config.vocab_size for token in tokens):
         raise ModelError("BadConfig", f"{module.path} names a token that is not among the model's {config.vocab_size}.")
@@ -150,14 +158,6 @@ def _refuse_options(
 def _fields(checkpoint: Checkpoint, module: _Module) -> dict[str, Any]:
     file = f"{module.path or '.'}/config.json"
     return checkpoint.settings(file) or read_json(checkpoint.path / file)
-
-
-def _convert(fields: Mapping[str, Any], kind: type[T], checkpoint: Checkpoint, module: _Module) -> T:
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        file = checkpoint.path / module.path / "config.json"
-        raise ModelError("BadConfig", f"{file} is not valid: {one_line(error)}.") from None
 
 
 def _modules(folder: Path) -> list[_Module]:

@@ -1,13 +1,19 @@
 """Reads what the files of sentence-transformers say of an embedding model or a reranker."""
 
+import logging
+from typing import Annotated, Any
+
+import msgspec
 from msgspec.structs import replace
 
 from hotseat_engine.api.errors import ModelError
 from hotseat_engine.loading.formats.base import Fields
 from hotseat_engine.loading.formats.checkpoint import Checkpoint
-from hotseat_engine.loading.modules import MODULES_FILE, read_modules
+from hotseat_engine.loading.modules import MODULES_FILE, convert_settings, read_modules
 from hotseat_engine.spec.config import ModelConfig, unsupported
 from hotseat_engine.spec.pooling import Pooling
+
+logger = logging.getLogger(__name__)
 
 _INPUT_FILES = ("sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json")
 _MODEL_FILE = "config_sentence_transformers.json"
@@ -23,6 +29,13 @@ _TAKEN = frozenset(
 )
 
 
+class _ModelOptions(msgspec.Struct):
+    model_type: str | None = None
+    prompts: dict[str, Any] | None = None
+    default_prompt_name: str | None = None
+    truncate_dim: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
 def with_pooling(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     """The config as it is, unless the model embeds or reranks."""
     if checkpoint.has_file(MODULES_FILE):
@@ -32,7 +45,8 @@ def with_pooling(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
         pooling = config.pooling or Pooling(mode="mean")
     else:
         return config
-    pooling = _with_model_options(pooling, checkpoint.settings(_MODEL_FILE), config.hidden_size)
+    options = convert_settings(checkpoint.settings(_MODEL_FILE), _ModelOptions, checkpoint.path / _MODEL_FILE)
+    pooling = _with_model_options(pooling, options, config.hidden_size)
     inputs = checkpoint.settings(*_INPUT_FILES)
     loader = {name: value for options in _LOADER_OPTIONS for name, value in (inputs.get(options) or {}).items()}
     _check_inputs(inputs, loader, pooling)
@@ -48,18 +62,18 @@ def with_pooling(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     )
 
 
-def _with_model_options(pooling: Pooling, fields: Fields, hidden_size: int) -> Pooling:
-    if (kind := fields.get("model_type")) not in (None, "CrossEncoder" if pooling.reranks else "SentenceTransformer"):
-        raise unsupported(f"the sentence-transformers model_type {kind} with these modules")
-    prompts = {name: text or "" for name, text in (fields.get("prompts") or {}).items() if isinstance(text, str | None)}
+def _with_model_options(pooling: Pooling, options: _ModelOptions, hidden_size: int) -> Pooling:
+    if options.model_type not in (None, "CrossEncoder" if pooling.reranks else "SentenceTransformer"):
+        raise unsupported(f"the sentence-transformers model_type {options.model_type} with these modules")
+    prompts = {name: text or "" for name, text in (options.prompts or {}).items() if isinstance(text, str | None)}
+    if (default := options.default_prompt_name or "") and default not in prompts:
+        logger.warning("%s has no prompt %r, its default_prompt_name. Texts get no prompt.", _MODEL_FILE, default)
     size = pooling.dense[-1].outputs if pooling.dense else hidden_size
-    dimensions = fields.get("truncate_dim") or size
-    if dimensions < size and (not isinstance(dimensions, int) or dimensions < 0):
-        raise ModelError("BadConfig", f"truncate_dim in {_MODEL_FILE} must be a count, not {dimensions!r}.")
+    dimensions = options.truncate_dim or size
     return replace(
         pooling,
         prompts=prompts,
-        default_prompt=prompts.get(fields.get("default_prompt_name", ""), ""),
+        default_prompt=prompts.get(default, ""),
         dimensions=dimensions if dimensions < size else None,
     )
 
