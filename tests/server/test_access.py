@@ -116,6 +116,13 @@ def test_routes_answer_with_the_root_path_and_without(guarded):
     assert guarded.keyless.get("/.well-known/serviceinfo").json()["api"]["openai"]["rel_url"] == "/llm/v1"
 
 
+def test_under_the_root_path_each_key_has_its_own_responses_and_messages_keep_their_errors(guarded):
+    name = guarded.http.post("/llm/v1/responses", json={"input": "Hi", "max_output_tokens": 1}).json()["id"]
+    found = [guarded.keyless.get(f"/llm/v1/responses/{name}", headers={"x-api-key": key}) for key in KEYS[:2]]
+    assert sorted(each.status_code for each in found) == [200, 404]
+    assert guarded.keyless.post("/llm/v1/messages").json()["error"]["type"] == "authentication_error"
+
+
 def test_the_owners_middleware_runs(guarded):
     assert guarded.keyless.get("/tea").status_code == 418
     streamed = guarded.complete(stream=True)

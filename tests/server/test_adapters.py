@@ -53,6 +53,11 @@ def test_model_or_lora_path_chooses(tuned):
         model="one", messages=[{"role": "user", "content": "a"}], max_tokens=1
     )
     assert answer.model == "one"
+    chat = {"model": "v:2", "input": "a", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    for path in ("/v1/responses", "/v1/messages"):
+        assert tuned.http.post(path, json=chat).json()["model"] == "v:2"
+        assert tuned.metric("hotseat_revision_responses_total", adapter="v:2", route=path, status="200") == 1
+    assert tuned.http.post("/v1/messages/count_tokens", json=chat).is_success
     for fields, status, words in (
         ({"model": "chat:three"}, 404, "Valid names: chat, chat:one, tiny, one, soft, v:2"),
         ({"lora_path": "three"}, 404, "Valid names: one, soft, v:2"),

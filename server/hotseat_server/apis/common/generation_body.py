@@ -13,6 +13,7 @@ from hotseat_server.apis.common.guide_fields import GuideFields
 from hotseat_server.apis.common.sampling_fields import SamplingFields
 from hotseat_server.generation.pipeline import Pipeline, Writer
 from hotseat_server.generation.request import MAX_CHOICES, GenerationRequest
+from hotseat_server.generation.rerun import note_entry
 from hotseat_server.http.body import SMALL_BODY_BYTES, Items, aliased
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.record import RequestRecord
@@ -46,6 +47,7 @@ class SampledBody(SamplingFields):
         self, pipeline: Pipeline, record: RequestRecord, write: Writer[T], **changes: Any
     ) -> AsyncGenerator[T, None]:
         """Calls `Pipeline.generate`, with `changes`. An error names its field as the client spelled it."""
+        note_entry(pipeline.host, self.model, record)
         if self.size <= SMALL_BODY_BYTES:
             request = self.to_request()
         else:

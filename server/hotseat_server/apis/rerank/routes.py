@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from hotseat_server.apis.rerank.requests import RerankRequest, ScoreRequest
 from hotseat_server.generation import reranking
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.generation.rerun import note_entry
 from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
@@ -33,8 +34,7 @@ def rerank_routes(pipeline: Pipeline) -> APIRouter:
 
 
 async def _rank(pipeline: Pipeline, record: RequestRecord, body: RerankRequest) -> AsyncGenerator[Json, None]:
-    # Documents that are objects may have 131,072 fields in all to write as text.
-    request = await asyncio.to_thread(body.to_request) if body.size > SMALL_BODY_BYTES else body.to_request()
+    request = await _pairs(pipeline, record, body)
     answer = await reranking.score(pipeline, request, record)
     results = []
     for index, score in sorted(enumerate(answer.scores), key=lambda each: -each[1])[: body.top_n or None]:
@@ -49,9 +49,15 @@ async def _rank(pipeline: Pipeline, record: RequestRecord, body: RerankRequest) 
 
 
 async def _score(pipeline: Pipeline, record: RequestRecord, body: ScoreRequest) -> AsyncGenerator[Json, None]:
-    answer = await reranking.score(pipeline, body.to_request(), record)
+    answer = await reranking.score(pipeline, await _pairs(pipeline, record, body), record)
     data = [{"object": "score", "index": index, "score": score} for index, score in enumerate(answer.scores)]
     yield {"id": f"score-{record.id}", "created": int(time.time()), **_facts(answer), "data": data}
+
+
+async def _pairs(pipeline: Pipeline, record: RequestRecord, body: RerankRequest | ScoreRequest) -> reranking.PairInputs:
+    note_entry(pipeline.host, body.model, record)
+    # Documents that are objects may have 131,072 fields in all to write as text.
+    return await asyncio.to_thread(body.to_request) if body.size > SMALL_BODY_BYTES else body.to_request()
 
 
 def _facts(answer: reranking.Scores) -> Json:

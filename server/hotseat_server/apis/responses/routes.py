@@ -12,6 +12,7 @@ from hotseat_server.apis.responses.requests import CONTEXT_FULL, ResponseRequest
 from hotseat_server.apis.responses.store import ResponseStore, new_response_id
 from hotseat_server.apis.responses.writer import ResponseWriter, event_stream
 from hotseat_server.generation.pipeline import Pipeline
+from hotseat_server.generation.rerun import note_entry
 from hotseat_server.http.errors import ApiError, as_api_error
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply, json_response
@@ -29,6 +30,7 @@ def response_routes(pipeline: Pipeline) -> APIRouter:
         record: RequestRecord, body: ResponseRequest, writer: ResponseWriter
     ) -> AsyncGenerator[Json, None]:
         inputs: list[Item] = []
+        note_entry(pipeline.host, body.model, record)
         try:
             # The store is read before the model is asked for, so that an id that is not found wakes nothing.
             history = store.history(record.key, body.previous_response_id) if body.previous_response_id else []
