@@ -33,7 +33,7 @@ def _join_parts(content: Any) -> Any:
     for part, text in zip(content, texts, strict=True):
         if not isinstance(text, str):
             kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f"only parts with text are supported, and one of type {kind!s:.40} has none")
+            raise ValueError(f"only parts of type text are supported, and one of type {kind!s:.40} has no text")
     return "\n".join(map(str, texts))
 
 
