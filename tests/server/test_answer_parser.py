@@ -144,6 +144,8 @@ def test_arguments_that_are_nested_too_deeply_still_decode():
         ({"anyOf": [{"$ref": "#/properties/x"}, {"type": "string"}]}, "1", "1"),
         ({"type": [{}], "anyOf": 1}, "text", "text"),
         (True, "[1]", [1]),
+        ({"allOf": [{"type": "string"}, {"maxLength": 3}]}, "1", "1"),
+        ({"nullable": True, "allOf": [{"type": "string"}]}, "null", None),
     ],
 )
 def test_bare_text_is_typed_by_the_schema(schema, text, value):
@@ -151,8 +153,11 @@ def test_bare_text_is_typed_by_the_schema(schema, text, value):
     assert read_every_way(GLM47.write([("a", {"x": text})]), GLM47, tools=tools)[2] == [("a", {"x": value})]
 
 
-def test_an_undeclared_parameter_is_typed_by_additional_properties():
-    tools = [ToolDefinition(name="a", parameters={"additionalProperties": {"type": "string"}})]
+@pytest.mark.parametrize(
+    "schema", [{"additionalProperties": {"type": "string"}}, {"allOf": [{}, {"properties": {"x": {"type": "string"}}}]}]
+)
+def test_a_parameter_is_typed_wherever_it_is_declared(schema):
+    tools = [ToolDefinition(name="a", parameters=schema)]
     assert read_every_way(GLM47.write([("a", {"x": "1"})]), GLM47, tools=tools)[2] == [("a", {"x": "1"})]
 
 
@@ -162,12 +167,25 @@ def test_a_parameter_without_its_closer_ends_at_the_next_tag():
 
 
 @every_format
+def test_a_value_may_quote_a_call_and_a_key_may_have_brackets(row):
+    calls = [("a", {"text": f"Write {row.write([CALL_B])} to call.", "filter[name]": "x", "size (m)": 2}), CALL_B]
+    assert read_every_way(row.write(calls), row) == ("", "", calls)
+
+
+@pytest.mark.parametrize("row", [QWEN3_CODER, GLM47, formats.MINIMAX_M2], ids=lambda row: row.name)
+def test_under_a_grammar_only_its_closer_ends_a_value(row):
+    calls = [("a", {"text": f"{row.arguments.before_key}count{row.arguments.before_value}{row.write([CALL_B] * 2)}"})]
+    assert read_every_way(row.write(calls), row, has_grammar=True) == ("", "", calls)
+
+
+@every_format
 def test_text_that_is_not_a_call_comes_out_whole(row):
     for text in (
         " Plain <tool text [TOOL \n",
         '{"name": "Ada", "arguments": {}} is JSON',
         '{"name": "a", "age": 36}',
         f"Not at the start: {A}",
+        f"The {row.markers[0]} marker {{comes first}}",
         "```python\n[a(1), 2]\n```",
         "<tool_call>no sense</tool_call> <|tool_call> <function= more",
         '[TOOL_CALLS][1, 2] <tool_call>{"name": 5}</tool_call> <|python_tag|>print(1) <tool_call>{"name": "a',
@@ -249,6 +267,8 @@ ARGUMENTS = "<|message|>" + json.dumps(CALL_A[1])
         ),
         ("<|channel|>analysis to=python code<|message|>1 + 1", "1 + 1", "", []),
         ("<|channel|>commentary to=functions.a<|message|>No JSON", "", "No JSON", []),
+        ("<|channel|>final<|message|>Use <|channel|> and <|end|>.<|end|>", "", "Use <|channel|> and <|end|>.", []),
+        ("<|channel|>analysis<|message|>Is <|end|> one?<|channel|>final<|message|>Hi", "Is <|end|> one?", "Hi", []),
         (f"{ANALYSIS}<|channel|>finalHi", "Hm.", "Hi", []),
     ],
 )

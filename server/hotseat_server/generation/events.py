@@ -79,7 +79,14 @@ class EventParser:
             names = None if allowed is None else set(allowed)
             tools = [tool for tool in chat.conversation.tools if names is None or tool.name in names]
             prompt_end = model.tokenizer.decode(prompt.tokens[-PROMPT_END_TOKENS:])
-            self._parser = AnswerParser(chat.call_format, chat.reasoning_format, tools, prompt_end, is_guided)
+            self._parser = AnswerParser(
+                chat.call_format,
+                chat.reasoning_format,
+                tools,
+                prompt_end,
+                is_guided=is_guided,
+                has_grammar=prompt.params.grammar is not None,
+            )
 
     def feed(self, deltas: Sequence[Delta]) -> ChoiceUpdate:
         """However the deltas are grouped, the updates add up to the same answer."""

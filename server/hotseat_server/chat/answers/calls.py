@@ -33,8 +33,14 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 class CallReader:
     def __init__(
-        self, stream: Stream, output: Output, call_format: CallFormat, tools: Mapping[str, ToolDefinition]
+        self,
+        stream: Stream,
+        output: Output,
+        call_format: CallFormat,
+        tools: Mapping[str, ToolDefinition],
+        is_exact: bool,
     ) -> None:
+        self._is_exact = is_exact
         self._stream, self._output, self._format, self._tools = stream, output, call_format, tools
         self._names_in_json = '"name"' in call_format.before_name
         self._lead = () if self._names_in_json else _pieces(call_format, call_format.before_name)
@@ -110,7 +116,9 @@ class CallReader:
             return False
         odd_names = sorted((name for name in self._tools if name and not _NAME.fullmatch(name)), key=len, reverse=True)
         name = (yield from stream.sees(odd_names)) or (yield from stream.look(_NAME))[0]
-        if not name or (name not in self._tools and (self._names_in_json or not is_marked)):
+        # A word that a space sets apart from the marker is prose about the marker.
+        follows_marker = is_marked and stream.since(stream.tell() - 1) != " "
+        if not name or (name not in self._tools and (self._names_in_json or not follows_marker)):
             return False
         stream.skip(name)
         if isinstance(syntax, ParameterTags):
@@ -136,7 +144,7 @@ class CallReader:
             return (yield from self.read_arguments(name))
         self._output.name(name)
         schema = self._tools[name].parameters if name in self._tools else {}
-        yield from TagReader(stream, self._format, tags, schema).copy(self._output.arguments)
+        yield from TagReader(stream, self._format, tags, schema, self._is_exact).copy(self._output.arguments)
         return True
 
     def _read_python(self, name: str) -> Reading[bool]:

@@ -1,7 +1,7 @@
 """Reads arguments that stand between tags, and types their bare text by the tool's schema."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -21,11 +21,18 @@ _MAX_SCALAR_LENGTH = 64
 class TagReader:
     """Reads the arguments of one call."""
 
-    def __init__(self, stream: Stream, call_format: CallFormat, tags: ParameterTags, schema: Mapping[str, Any]) -> None:
+    def __init__(
+        self, stream: Stream, call_format: CallFormat, tags: ParameterTags, schema: Mapping[str, Any], is_exact: bool
+    ) -> None:
+        """A call that `is_exact` was written under a grammar, so each of its values has its closer."""
         self._stream, self._format, self._tags, self._schema = stream, call_format, tags, schema
-        declared = _follow(schema, schema)
-        properties, self._undeclared = declared.get("properties"), declared.get("additionalProperties")
-        self._unread: dict[str, Any] = dict(properties) if isinstance(properties, Mapping) else {}
+        self._is_exact = is_exact
+        self._undeclared = _follow(schema, schema).get("additionalProperties")
+        self._unread: dict[str, list[object]] = {}
+        for part in _parts(schema, schema):
+            if isinstance(properties := part.get("properties"), Mapping):
+                for key, declared in properties.items():
+                    self._unread.setdefault(key, []).append(declared)
 
     def copy(self, write: Sink) -> Reading[None]:
         stream, tags, comma = self._stream, self._tags, ""
@@ -40,7 +47,8 @@ class TagReader:
                 yield from stream.accept("\n")
             key = key.strip()
             write(f"{comma}{quoted(key)}: ")
-            yield from self._copy_value(json_types(self._unread.pop(key, self._undeclared), self._schema), write)
+            schemas = self._unread.pop(key, [self._undeclared])
+            yield from self._copy_value(_json_types({"anyOf": schemas}, self._schema), write)
             yield from stream.span()
             comma = ", "
         write("}")
@@ -59,7 +67,7 @@ class TagReader:
         """A value may hold the text of any tag, so a tag ends it only if what follows fits."""
         stream, tags = self._stream, self._tags
         closer, endings = tags.after_value.strip(), self._format.after_arguments.split()
-        markers: tuple[str, ...] = (closer, tags.before_key, endings[0])
+        markers: tuple[str, ...] = (closer,) if self._is_exact else (closer, tags.before_key, endings[0])
         if tags.after_value.startswith("\n"):
             markers += tuple(f"\n{marker}" for marker in markers)
         while marker := (yield from stream.until(markers, sink)):
@@ -71,10 +79,19 @@ class TagReader:
             elif marker.endswith(tags.before_key):
                 if (yield from stream.look(_KEY, len(marker)))[0] in self._unread:
                     return
-            elif (yield from self._is_next((*endings[1:], *self._format.end.split()), len(marker))):
+            elif (yield from self._ends_calls((*endings[1:], *self._format.end.split()), len(marker))):
                 return
             stream.skip(marker)
             sink(marker)
+
+    def _ends_calls(self, tags: tuple[str, ...], ahead: int) -> Reading[bool]:
+        """Whether the tags come next, with no more than another call after them. Other text is the value's own."""
+        for tag in tags:
+            space, following = yield from self._stream.look(SHORT_SPACE, ahead)
+            if not (yield from self._stream.sees((tag,), ahead + len(space))):
+                return not following
+            ahead += len(space) + len(tag)
+        return (yield from self._is_next(self._format.openers if tags else (), ahead))
 
     def _is_next(self, literals: tuple[str, ...], ahead: int) -> Reading[bool]:
         """Whether one of the literals or the answer's end comes after any white space."""
@@ -112,28 +129,31 @@ class _BareValue:
         self._write(value if value and fits else quoted(text))
 
 
-def json_types(schema: object, root: Mapping[str, Any]) -> frozenset[str]:
-    """The types that a schema allows, with integer as number. The schema is a client's, and may have any shape."""
+def _json_types(schema: object, root: Mapping[str, Any]) -> frozenset[str]:
+    """The types that a schema names, with integer as number, or all if it names none."""
     found: set[str] = set()
-    pending, seen = [schema], set()
-    while pending:
-        if id(each := _follow(pending.pop(), root)) in seen:
-            continue
-        seen.add(id(each))
-        branches = [each[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(each.get(key), list)]
+    is_nullable = False
+    for each in _parts(schema, root):
         values = [each["const"]] if "const" in each else each.get("enum")
         if declared := each.get("type"):
             names = declared if isinstance(declared, list) else [declared]
             found.update("number" if name == "integer" else str(name) for name in names)
         elif isinstance(values, list):
             found.update(_TYPE_BY_CLASS.get(type(value), "number") for value in values)
-        elif branches:
-            pending += [branch for listed in branches for branch in listed]
-        else:
-            return _ANY_TYPE
-        if each.get("nullable") is True:
-            found.add("null")
-    return _ANY_TYPE & found or _ANY_TYPE
+        is_nullable |= each.get("nullable") is True
+    named = _ANY_TYPE & found or _ANY_TYPE
+    return named | {"null"} if is_nullable else named
+
+
+def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The schema, and those within it that describe the same value. It is a client's, and may have any shape."""
+    pending, seen = [schema], set()
+    while pending:
+        if (each := _follow(pending.pop(), root)) and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            for key in ("anyOf", "oneOf", "allOf"):
+                pending += each[key] if isinstance(each.get(key), list) else []
 
 
 def _follow(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -16,7 +16,8 @@ BETWEEN_MEMBERS = re.compile(r"[\s,]*")
 # Decoders recurse, and so refuse what is nested much deeper than this.
 _MAX_DEPTH = 128
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_BARE_KEY = re.compile(r"""[^:=,{}\[\]()<"'`\n]{0,256}""")
+# A key may have brackets, as filter[name] has, but does not begin with one.
+_BARE_KEY = re.compile(r"""(?:(?![\[\]()])[^:=,{}<"'`\n]{0,256})?""")
 _BARE_VALUE = re.compile(r"""[^,{}\[\])<"`\n]*""")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
