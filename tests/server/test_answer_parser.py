@@ -137,6 +137,8 @@ def test_arguments_that_are_nested_too_deeply_still_decode():
         ({"type": ["string", "null"]}, "true", "true"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"enum": [1, 2]}, "1", 1),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", "None"),
         ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
         ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "[a link](b)", "[a link](b)"),
         ({"type": "object"}, "{'x': 1,}", {"x": 1}),
@@ -202,6 +204,9 @@ def test_structured_output_is_left_whole_although_it_looks_like_a_call():
     assert read_every_way(call, QWEN3_CODER, is_guided=True) == ("", "", [CALL_B])
     for text in (A, '{"example": "<function=b></function>"}'):
         assert read_every_way(text, QWEN3_CODER, is_guided=True) == ("", text, [])
+    text = json.dumps({"example": ANALYSIS})
+    options = {"thought": HARMONY_ANALYSIS, "is_guided": True}
+    assert read_every_way(HARMONY_ANALYSIS.before_text + text, HARMONY, **options) == ("", text, [])
 
 
 def test_plain_text_is_not_held_back():
@@ -274,6 +279,12 @@ ARGUMENTS = "<|message|>" + json.dumps(CALL_A[1])
 )
 def test_harmony_is_read_by_channel(text, reasoning, content, calls):
     assert read_every_way(text, HARMONY, thought=HARMONY_ANALYSIS) == (reasoning, content, calls)
+
+
+def test_under_a_grammar_only_its_closer_ends_a_harmony_thought():
+    draft = HARMONY.write([CALL_B])
+    text = ANALYSIS.replace("Hm.", draft) + HARMONY.write([CALL_A])
+    assert read_every_way(text, HARMONY, thought=HARMONY_ANALYSIS, has_grammar=True) == (draft, "", [CALL_A])
 
 
 def test_harmony_shows_no_headers_without_tools_or_without_reasoning():

@@ -42,4 +42,4 @@ def test_a_harmony_call_ends_at_its_own_token_streamed_or_not(tmp_path):
         ((call,), message) = answer.choices[0].message.tool_calls, answer.choices[0].message
         assert (call.function.name, call.function.arguments) == ("add", '{"x": [1, 2]}')
         assert (message.reasoning, message.content or "", answer.choices[0].finish_reason) == ("Hm.", "", "tool_calls")
-        assert (answer.usage.completion_tokens, answer.usage.completion_tokens_details.reasoning_tokens) == (10, 2)
+        assert (answer.usage.completion_tokens, answer.usage.completion_tokens_details.reasoning_tokens) == (10, 3)

@@ -82,8 +82,9 @@ class AnswerParser:
 
     def _read_messages(self, stream: Stream) -> Reading[None]:
         read = functools.partial(read_body, stream)
+        read_analysis = functools.partial(stream.until, (HARMONY_ANALYSIS.closer,)) if self._has_grammar else read
         if self._is_thought_open:
-            yield from self._read_thought(stream, read)
+            yield from self._read_thought(stream, read_analysis)
         calls, has_thought, has_text = self._call_reader(stream, self._output), False, False
         while (yield from stream.peek()):
             header = yield from read_header(stream)
@@ -99,12 +100,13 @@ class AnswerParser:
                 self._output.text("" if self._output.is_cut else header.stray_text)
             elif header.is_analysis and self._thought:
                 self._output.reasoning("\n\n" * has_thought)
-                yield from self._read_thought(stream, read)
+                yield from self._read_thought(stream, read_analysis)
                 has_thought = True
             else:
                 self._output.text("\n\n" * has_text)
                 yield from self._read_leading_calls(stream)
-                yield from read(self._output.text)
+                is_structured = self._is_guided and not header.is_analysis
+                yield from stream.until((), self._output.text) if is_structured else read(self._output.text)
                 has_text = True
 
     def _read_leading_calls(self, stream: Stream) -> Reading[None]:

@@ -48,18 +48,19 @@ class TagReader:
             key = key.strip()
             write(f"{comma}{quoted(key)}: ")
             schemas = self._unread.pop(key, [self._undeclared])
-            yield from self._copy_value(_json_types({"anyOf": schemas}, self._schema), write)
+            yield from self._copy_value(list(_parts({"anyOf": schemas}, self._schema)), write)
             yield from stream.span()
             comma = ", "
         write("}")
 
-    def _copy_value(self, types: frozenset[str], write: Sink) -> Reading[None]:
+    def _copy_value(self, schemas: list[Mapping[str, Any]], write: Sink) -> Reading[None]:
+        types = _json_types(schemas)
         if "string" not in types and (yield from self._stream.look(SHORT_SPACE))[1] in ("{", "["):
             yield from self._stream.span()
             yield from copy_value(self._stream, write)
             yield from self._read_text(discard)
         else:
-            value = _BareValue(types, write)
+            value = _BareValue(types, [value for each in schemas for value in _listed(each)], write)
             yield from self._read_text(value.add)
             value.end()
 
@@ -102,8 +103,8 @@ class TagReader:
 class _BareValue:
     """Holds a value's text back only while it may be other than a string."""
 
-    def __init__(self, types: frozenset[str], write: Sink) -> None:
-        self._types, self._write = types, write
+    def __init__(self, types: frozenset[str], listed: list[object], write: Sink) -> None:
+        self._types, self._listed, self._write = types, listed, write
         self._held: list[str] | None = []
         self._length = 0
 
@@ -126,23 +127,25 @@ class _BareValue:
         text = "".join(self._held)
         value = text if text.startswith(("{", "[")) and _is_json(text) else scalar(text.strip())
         fits = value and ("string" not in self._types or _TYPE_BY_INITIAL.get(value[0], "number") in self._types)
-        self._write(value if value and fits else quoted(text))
+        self._write(value if value and fits and text not in self._listed else quoted(text))
 
 
-def _json_types(schema: object, root: Mapping[str, Any]) -> frozenset[str]:
-    """The types that a schema names, with integer as number, or all if it names none."""
+def _listed(schema: Mapping[str, Any]) -> list[object]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _json_types(schemas: list[Mapping[str, Any]]) -> frozenset[str]:
+    """The types that the schemas name, with integer as number, or all if they name none."""
     found: set[str] = set()
-    is_nullable = False
-    for each in _parts(schema, root):
-        values = [each["const"]] if "const" in each else each.get("enum")
+    for each in schemas:
         if declared := each.get("type"):
             names = declared if isinstance(declared, list) else [declared]
             found.update("number" if name == "integer" else str(name) for name in names)
-        elif isinstance(values, list):
-            found.update(_TYPE_BY_CLASS.get(type(value), "number") for value in values)
-        is_nullable |= each.get("nullable") is True
+        else:
+            found.update(_TYPE_BY_CLASS.get(type(value), "number") for value in _listed(each))
     named = _ANY_TYPE & found or _ANY_TYPE
-    return named | {"null"} if is_nullable else named
+    return named | {"null"} if any(each.get("nullable") is True for each in schemas) else named
 
 
 def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
