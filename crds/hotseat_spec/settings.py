@@ -295,8 +295,8 @@ class ServerSettings(Settings):
     trust_request_chat_template: bool = False
     """Let a request bring its own chat template. A template is a program, which can take any time and memory."""
     allow_special_tokens: bool = False
-    """Read a control token's text in a user's or a tool's message, such as <|im_end|>, as that token. Whoever writes
-    such a message can then forge others."""
+    """Read a control token's text in a user's or a tool's message as that token. Whoever writes such a message
+    can then forge others."""
     max_tokens_is_ceiling: bool = False
     """Lower a request's max_tokens to what its prompt leaves of the context, and do not refuse the request. The
     Messages API always does."""

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
 from hotseat_server.chat.template_formats import TemplateFormats
 from hotseat_spec.settings import ServerSettings
 from tests.support.chats import TOOL, UNREAD_CALLS, calls, chat_of, random_conversation, result, says, tokenizer_for
+from tests.support.models import byte_tokenizer
 
 _CALL = '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
 
@@ -147,3 +149,15 @@ def test_only_the_systems_control_tokens_count_when_messages_are_joined(is_allow
     messages = [says("system", "<eos>"), says("user", "<eos>"), calls({"spot": "<eos>"}), result("<eos>")]
     tokens = tokenizer.encode(chat_of(tokenizer, *messages, settings=settings).render())
     assert (tokens.count(tokenizer.backend.token_to_id("<eos>")), tokenizer.decode(tokens).count("<eos>")) == (count, 4)
+
+
+def test_a_control_token_that_the_assistant_quoted_stays_text_unless_the_answer_is_continued():
+    backend = byte_tokenizer()
+    backend.add_tokens(["<think>"])
+    source = template(text="{{ m.reasoning_content }}{{ m.content }}")
+    tokenizer = Tokenizer(TokenizerData(backend.to_str(), source, {}), 1000)
+    messages = [says("user"), says("assistant", "<think><eos>.", reasoning="<eos>")]
+    for is_continued, expected in ((False, [1, 0]), (True, [1, 2])):
+        chat = chat_of(tokenizer, *messages, continue_final_message=is_continued, add_generation_prompt=False)
+        tokens = tokenizer.encode(chat.render())
+        assert [tokens.count(backend.token_to_id(each)) for each in ("<think>", "<eos>")] == expected

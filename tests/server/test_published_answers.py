@@ -1,5 +1,6 @@
 """A call that a published chat template has written is read back. This is skipped where the templates are absent."""
 
+import json
 import os
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from hotseat_engine.tokenization.tokenizer import Tokenizer, TokenizerData
 from hotseat_server.chat.answers import formats
 from hotseat_server.chat.messages import ChatMessage, Conversation, PastToolCall
 from hotseat_server.chat.template import TemplatedChat
+from hotseat_server.generation.grammars.__main__ import compile_guide
 from hotseat_spec.settings import ServerSettings
+from tests.server.test_rerun import CHAT, A
 from tests.support.answers import HARD, TOOLS, read_every_way
 from tests.support.models import byte_tokenizer
 
@@ -48,7 +51,9 @@ END_TOKENS = (
 )
 
 
-@pytest.mark.skipif(not TEMPLATES.is_dir(), reason="The published templates are absent.")
+pytestmark = pytest.mark.skipif(not TEMPLATES.is_dir(), reason="The published templates are absent.")
+
+
 @pytest.mark.parametrize(("name", "row"), CALLS.items(), ids=CALLS)
 def test_a_templates_own_calls_are_read_back(name, row):
     template, tokens = (TEMPLATES / f"{name}.jinja").read_text(), {"bos_token": "<s>", "eos_token": "</s>"}
@@ -68,3 +73,33 @@ def test_a_templates_own_calls_are_read_back(name, row):
     text = text[min(text.index(start) for start in starts if start in text) :]
     text = text[: min(text.index(end) for end in END_TOKENS if end in text)]
     assert read_every_way(text, row, thought=chat.reasoning_format) == ("", "", calls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "row"), CALLS.items(), ids=CALLS)
+def test_the_route_reads_a_thought_and_calls_and_shows_them_in_the_next_turn(sayer, monkeypatch, name, row):
+    async def compile_here(guide, client):
+        return compile_guide(guide.kind, guide.text)
+
+    # The simulated clock would not wait for the compiler's process.
+    monkeypatch.setattr(sayer.pipeline._grammars, "compile", compile_here)
+    sayer.serve(A, server={"trustRequestChatTemplate": True})
+    thought, template = THOUGHTS.get(name, formats.THINK), (TEMPLATES / f"{name}.jinja").read_text()
+    function = {"name": "a", "strict": True, "parameters": {"properties": {"x": {"type": "string"}, "y": {}}}}
+    messages = [{"role": role, "content": role.upper()} for role in ("system", "developer", "user")]
+
+    def ask(*more):
+        fields = {"chat_template": template, "tools": [{"function": function}], "reasoning_effort": "high"}
+        response = sayer.post(CHAT, messages=[*messages, *more], chat_template_kwargs={"bos_token": ""}, **fields)
+        assert response.is_success, response.text
+        return response.json()["choices"][0]["message"]
+
+    ask()
+    opener = "" if thought.state_after(sayer.prompt) == "open" else thought.opener
+    arguments = [{"x": "12.5"}, {"x": "<parameter=y>QUOTED<arg_key>y<"}]
+    sayer.pieces = list(f"{opener}Hm.{thought.closer}{row.write(('a', each) for each in arguments)}")
+    answer = ask()
+    assert [json.loads(call["function"]["arguments"]) for call in answer["tool_calls"]] == arguments
+    assert (answer["reasoning"], answer["content"]) == ("Hm.", None)
+    ask(answer, *({"role": "tool", "tool_call_id": call["id"], "content": "DONE"} for call in answer["tool_calls"]))
+    assert [sayer.prompt.count(word) for word in ("DEVELOPER", "12.5", "QUOTED", "DONE")] == [1, 1, 1, 2]

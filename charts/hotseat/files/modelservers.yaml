@@ -871,8 +871,8 @@ spec:
                       time and memory. Default: false.'
                     type: boolean
                   allowSpecialTokens:
-                    description: 'Read a control token''s text in a user''s or a tool''s message, such as <|im_end|>,
-                      as that token. Whoever writes such a message can then forge others. Default: false.'
+                    description: 'Read a control token''s text in a user''s or a tool''s message as that token. Whoever
+                      writes such a message can then forge others. Default: false.'
                     type: boolean
                   maxTokensIsCeiling:
                     description: 'Lower a request''s max_tokens to what its prompt leaves of the context, and do not refuse

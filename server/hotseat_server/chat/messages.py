@@ -72,3 +72,18 @@ class Conversation:
         if not (named := [tool for tool in self.tools if tool.name == self.required_tool]):
             raise RequestError(f"tool_choice names {self.required_tool}, which is not among the tools.", "tool_choice")
         return named[:1]
+
+    def callable_tools(self) -> Sequence[ToolDefinition]:
+        """The tools that the answer may call. Raises RequestError for a choice that cannot be met."""
+        if self.tool_choice == "none":
+            return ()
+        tools = self.forced_tools() or self.tools
+        if self.allowed_tools is None:
+            return tools
+        allowed = set(self.allowed_tools)
+        if unknown := allowed.difference(tool.name for tool in self.tools):
+            raise RequestError(f"tool_choice allows {min(unknown)}, which is not among the tools.", "tool_choice")
+        tools = [tool for tool in tools if tool.name in allowed]
+        if not tools and self.tool_choice == "required":
+            raise RequestError("tool_choice requires a call, but allows no tool.", "tool_choice")
+        return tools

@@ -2,15 +2,16 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hotseat_engine.api.errors import ChatTemplateError, ModelError, RequestError
-from hotseat_engine.tokenization.control_tokens import ControlTokens, unescape
+from hotseat_engine.tokenization.control_tokens import ESCAPE, ControlTokens, unescape
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_engine.tokenization.traits import REASONING_EFFORTS, REASONING_FIELDS, TemplateTraits, probe_template
-from hotseat_server.chat.answers.formats import HARMONY
+from hotseat_server.chat.answers.formats import CALL_FORMATS, HARMONY, REASONING_FORMATS
 from hotseat_server.chat.answers.layout import CallFormat, ReasoningFormat
 from hotseat_server.chat.fit_calls import fit_calls, link_results, write_as_text
 from hotseat_server.chat.fit_roles import fit_roles
@@ -22,6 +23,9 @@ from hotseat_spec.settings import ServerSettings
 # gpt-oss's template prints any word, but the model knows only these.
 _HARMONY_EFFORTS = ("low", "medium", "high")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+# Those of calls and thoughts cannot end a message, except for Harmony's.
+_ANSWER_MARKERS = {each for row in (*CALL_FORMATS, *REASONING_FORMATS) for each in row.markers} - set(HARMONY.markers)
+_ESCAPE_OF_MARKER = re.compile(f"{ESCAPE}(?={'|'.join(map(re.escape, _ANSWER_MARKERS))})")
 
 
 class TemplatedChat:
@@ -33,21 +37,18 @@ class TemplatedChat:
             raise RequestError(problem, "chat_template")
         self.conversation = conversation
         self._tokenizer, self._allows_special_tokens = tokenizer, settings.allow_special_tokens
-        self._template = conversation.template or tokenizer.data.template_for(bool(conversation.tools)) or ""
+        self.template = conversation.template or tokenizer.data.template_for(bool(conversation.tools)) or ""
         self._traits = self._find_traits()
         self._formats = TemplateFormats.of(self._traits, settings)
         self.call_format: CallFormat = self._formats.calls
+        self._may_call = bool(conversation.tools) and conversation.tool_choice != "none"
         self.reasoning_format: ReasoningFormat | None = self._formats.reasoning
-
-    def answer_format(self) -> CallFormat | None:
-        """How the answer writes its tool calls, or None if it may make none."""
-        return self.call_format if self.conversation.tools and self.conversation.tool_choice != "none" else None
 
     def marker_tokens(self) -> list[int]:
         """The tokens that the parsers must see in the text, although the tokenizer may count them as special."""
         markers = list(self.reasoning_format.markers if self.reasoning_format else ())
         # In Harmony, even a plain answer has a header.
-        if self.answer_format() or self.call_format is HARMONY:
+        if self._may_call or self.call_format is HARMONY:
             markers += self.call_format.markers
         tokens = map(self._tokenizer.backend.token_to_id, dict.fromkeys(markers))
         return [token for token in tokens if token is not None]
@@ -73,16 +74,16 @@ class TemplatedChat:
         return text
 
     def _find_traits(self) -> TemplateTraits:
-        if not self._template:
+        if not self.template:
             return TemplateTraits()
-        traits = self._tokenizer.data.traits_of(self._template)
+        traits = self._tokenizer.data.traits_of(self.template)
         documents, given = self.conversation.documents, self.conversation.template_variables
         if traits.tools_sample or not (documents or given):
             return traits
 
         # The template may render nothing without the request's documents or variables.
         def render(messages: list[dict[str, Any]], variables: Mapping[str, Any] = {}, **options: Any) -> str:
-            options |= {"template": self._template, "documents": documents, "variables": {**given, **variables}}
+            options |= {"template": self.template, "documents": documents, "variables": {**given, **variables}}
             return self._tokenizer.render(messages, **options)
 
         return probe_template(render)
@@ -114,7 +115,7 @@ class TemplatedChat:
         render = functools.partial(
             self._tokenizer.render,
             [_message_fields(message, self._traits) for message in self._fitted_messages(conversation)],
-            template=self._template,
+            template=self.template,
             documents=conversation.documents,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
@@ -134,7 +135,7 @@ class TemplatedChat:
 
     def _fitted_messages(self, conversation: Conversation) -> Sequence[ChatMessage]:
         traits, messages = self._traits, list(write_as_text(conversation.messages, self._formats))
-        if self.answer_format() and (traits.tools_in_system or not traits.tools):
+        if self._may_call and (traits.tools_in_system or not traits.tools):
             messages = with_tools_described(messages, conversation.tools, traits, self.call_format)
         return list(fit_calls(fit_roles(messages, traits, has_tools=bool(conversation.tools)), traits))
 
@@ -143,7 +144,7 @@ class TemplatedChat:
             {"role": role, "content": "a"} for role in ("system", "user") if role == "user" or self._traits.system
         ]
         try:
-            self._tokenizer.render(messages, template=self._template, tools=[tool_fields(tool)])
+            self._tokenizer.render(messages, template=self.template, tools=[tool_fields(tool)])
         except RequestError:
             return False
         return True
@@ -166,16 +167,21 @@ def _nearest_effort(effort: str, known: Sequence[str]) -> str:
 
 
 def _escaped(conversation: Conversation, controls: ControlTokens) -> Conversation:
-    """Escapes all but what the system and the assistant say, which is the application's own text."""
+    """Escapes all but the application's own text, which is the system's and that of an answer to be continued."""
     data = controls.escape_data
+    last = len(conversation.messages) - 1 if conversation.continue_final_message else None
 
-    def escaped(message: ChatMessage) -> ChatMessage:
+    def escaped(message: ChatMessage, is_continued: bool) -> ChatMessage:
         calls = [
             PastToolCall(id=data(call.id), name=data(call.name), arguments=data(call.arguments))
             for call in message.tool_calls
         ]
-        if message.role in ("system", "assistant"):
+        if message.role == "system" or (message.role == "assistant" and is_continued):
             return replace(message, tool_calls=calls) if calls else message
+        if message.role == "assistant":
+            # A model may have quoted a user or a tool.
+            content = _ESCAPE_OF_MARKER.sub("", data(message.content))
+            return replace(message, content=content, reasoning=data(message.reasoning), tool_calls=calls)
         return ChatMessage(
             role=message.role,
             content=controls.escape(message.content),
@@ -189,7 +195,7 @@ def _escaped(conversation: Conversation, controls: ControlTokens) -> Conversatio
         replace(tool, name=data(tool.name), description=data(tool.description), parameters=data(tool.parameters))
         for tool in conversation.tools
     ]
-    messages = [escaped(message) for message in conversation.messages]
+    messages = [escaped(message, at == last) for at, message in enumerate(conversation.messages)]
     return replace(conversation, messages=messages, tools=tools, documents=data(conversation.documents))
 
 

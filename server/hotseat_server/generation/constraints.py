@@ -2,17 +2,16 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from weakref import WeakKeyDictionary
 
 from msgspec import structs
 
-from hotseat_engine.api.errors import RequestError
 from hotseat_engine.tokenization.tokenizer import Tokenizer
 from hotseat_server.chat.answers.formats import HARMONY, HARMONY_ANALYSIS
 from hotseat_server.chat.answers.layout import PROMPT_END_TOKENS, ReasoningFormat
-from hotseat_server.chat.messages import Conversation, ToolDefinition
+from hotseat_server.chat.messages import Conversation
 from hotseat_server.chat.template import TemplatedChat
 from hotseat_server.generation import limits, sampling
 from hotseat_server.generation.grammars.calls import Calls
@@ -37,7 +36,7 @@ def constrains_calls(request: GenerationRequest) -> bool:
     chat = request.inputs[0]
     if not isinstance(chat, Conversation) or chat.tool_choice == "none":
         return False
-    tools = _callable_tools(chat)
+    tools = chat.callable_tools()
     if request.guide or chat.tool_choice == "required":
         return bool(tools)
     return len(tools) < len(chat.tools) or any(tool.strict for tool in tools)
@@ -48,7 +47,7 @@ def calls_guide(request: GenerationRequest, model: LoadedModel) -> Guide:
     conversation = request.inputs[0]
     assert isinstance(conversation, Conversation)
     chat = TemplatedChat(conversation, model.tokenizer, model.settings)
-    tools = {tool.name: (dict(tool.parameters), tool.strict) for tool in _callable_tools(conversation)}
+    tools = {tool.name: (dict(tool.parameters), tool.strict) for tool in conversation.callable_tools()}
     has_text = conversation.tool_choice == "auto" and request.guide is None
     calls = Calls(
         layout=chat.call_format,
@@ -98,19 +97,6 @@ def constrain(request: GenerationRequest, model: LoadedModel, prompt: Prompt, ca
     return replace(prompt, params=params)
 
 
-def _callable_tools(chat: Conversation) -> Sequence[ToolDefinition]:
-    tools = chat.forced_tools() or chat.tools
-    if chat.allowed_tools is None:
-        return tools
-    allowed = set(chat.allowed_tools)
-    if unknown := allowed.difference(tool.name for tool in chat.tools):
-        raise RequestError(f"tool_choice allows {min(unknown)}, which is not among the tools.", "tool_choice")
-    tools = [tool for tool in tools if tool.name in allowed]
-    if not tools and chat.tool_choice == "required":
-        raise RequestError("tool_choice requires a call, but allows no tool.", "tool_choice")
-    return tools
-
-
 def _reasoning_format(chat: TemplatedChat) -> ReasoningFormat | None:
     """Harmony's messages have their channels, whether or not the reasoning is parsed."""
     return HARMONY_ANALYSIS if chat.call_format is HARMONY else chat.reasoning_format
@@ -123,11 +109,9 @@ def _before_text(chat: TemplatedChat) -> str:
 
 def _is_known_to_think(chat: TemplatedChat, model: LoadedModel, thought: ReasoningFormat) -> bool:
     """Any other model could stumble into the opener when it dislikes what the grammar allows, and never come out."""
-    conversation = chat.conversation
-    template = conversation.template or model.tokenizer.data.template_for(bool(conversation.tools)) or ""
     has_token = model.tokenizer.backend.token_to_id(thought.markers[0]) is not None
     is_named = model.settings.reasoning_parser not in ("auto", "none")
-    return has_token or is_named or thought.opener in template or thought.closer in template
+    return has_token or is_named or thought.opener in chat.template or thought.closer in chat.template
 
 
 def _vocabulary(chat: TemplatedChat, model: LoadedModel) -> Vocabulary:

@@ -75,14 +75,11 @@ class EventParser:
         self._call: ToolCallDelta | None = None
         self._num_calls = 0
         if chat:
-            allowed = () if chat.conversation.tool_choice == "none" else chat.conversation.allowed_tools
-            names = None if allowed is None else set(allowed)
-            tools = [tool for tool in chat.conversation.tools if names is None or tool.name in names]
             prompt_end = model.tokenizer.decode(prompt.tokens[-PROMPT_END_TOKENS:])
             self._parser = AnswerParser(
                 chat.call_format,
                 chat.reasoning_format,
-                tools,
+                chat.conversation.callable_tools(),
                 prompt_end,
                 is_guided=is_guided,
                 has_grammar=prompt.params.grammar is not None,
