@@ -3,7 +3,6 @@
 import base64
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -12,6 +11,7 @@ import transformers
 from hotseat_engine import ModelError
 from hotseat_engine.loading.formats import open_checkpoint
 from hotseat_engine.loading.tokenizer import read_tokenizer
+from hotseat_engine.spec.pooling import Pooling
 from hotseat_engine.tokenization.tokenizer import BYTE_OF, Tokenizer
 from hotseat_spec.settings import ModelSettings
 from tests.support.embedders import MINI
@@ -21,7 +21,7 @@ TEXTS = ["Steps:\n\n1.", " It's 2024,  naïve\tCafé!\r\n", "漢字 and 😀", "
 BOS, EOS, CLOSE = 257, 256, 258
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 KIMI = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}, "eos_token": "[EOS]"}
-POOLING = SimpleNamespace(lower_case=False)
+POOLING = Pooling(mode="mean")
 BYTES = [bytes([byte]) for byte in range(256)]
 
 

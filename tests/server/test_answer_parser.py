@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001
 
+import gc
 import json
 import random
 import sys
@@ -327,12 +328,15 @@ def test_the_cost_of_a_token_does_not_grow_with_the_answer(row, start, unit):
 
     def calls_for(count):
         calls = []
+        # A collection would run other tests' finalizers, and those calls would be counted too.
+        gc.disable()
         sys.setprofile(lambda *_: calls.append(None))
         try:
             for _ in range(count):
                 parser.feed(unit)
         finally:
             sys.setprofile(None)
+            gc.enable()
         return len(calls)
 
     parser.feed(start + unit * 100)

@@ -120,7 +120,8 @@ def test_lite_connects(server):
     assert get("/api/v1/config/max_context_length") == {"value": 32_768}
     features = get("/api/extra/version")
     assert (features["result"], features["protected"]) == ("KoboldCpp", False)
-    assert [1, 74] <= [int(part) for part in features["version"].split(".")] < [1, 88]
+    # From this version on, Lite leaves the chat template to the server.
+    assert [int(part) for part in features["version"].split(".")] >= [1, 88]
     assert get("/api/extra/true_max_context_length") == {"value": 32_768}
     assert (get("/api/extra/preloadstory"), get("/sdapi/v1/sd-models")) == ({}, 404)
 

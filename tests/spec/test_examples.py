@@ -43,9 +43,8 @@ def shown_manifests():
                 named = {check.get("adapter") for check in part.get("rollout", {}).get("checks", ())} - {None}
                 rest = {"model": {"source": "a/b"}, "adapters": [{"name": each, "source": "a/c"} for each in named]}
                 top = {"apiVersion": "hotseat.dev/v1alpha1", "kind": "ModelServer", "metadata": {"name": "a"}}
-                yield pytest.param(
-                    top | {"spec": rest | part | {"model": rest["model"] | part.get("model", {})}}, id=name
-                )
+                whole = rest | part | {"model": rest["model"] | part.get("model", {})}
+                yield pytest.param(top | {"spec": part if "models" in part else whole}, id=name)
 
 
 @pytest.mark.parametrize("manifest", list(shown_manifests()))
