@@ -28,6 +28,7 @@ from hotseat_server.generation.pipeline import Pipeline
 from hotseat_server.generation.prompts import build_prompts
 from hotseat_server.hosting.host import Host
 from hotseat_spec.settings import ServerSettings
+from tests.support.fake_engine import FakeLoader
 from tests.support.models import prepared
 
 CALL = '{"name": "a", "arguments": {"x": "</tool_call> }", "y": [1, -2.5e3, null]}}'
@@ -43,7 +44,7 @@ class ScriptedPipeline(Pipeline):
 
     def __init__(self, tiny, rng, **settings):
         settings, ready = ServerSettings(**settings), prepared(tiny, chat_template="{{ tools | length }}")
-        super().__init__(None, None, lambda: settings)
+        super().__init__(Host(FakeLoader()), None, lambda: settings)
         self.text, self.ending, self._rng = "", "stop", rng
         self.stop_reason = None
         self._model = SimpleNamespace(
