@@ -124,7 +124,12 @@ class Rig:
             return self.http
         if role == "grammar":
             self.grammar = threads.submit(self.server.complete, guided_regex=f"a{{1,{next(self._numbers) + 1}}}")
-            return new_child_of(self.http)
+            child = new_child_of(self.http)
+            # Between fork and exec the child is still a part of the HTTP process, whose event loop waits for it.
+            with suppress(psutil.NoSuchProcess):
+                while child.cmdline() == self.http.cmdline():
+                    pass
+            return child
         standby = self.server.standby()
         if role == "prepare":
             self.write_new_revision()
