@@ -1,6 +1,7 @@
 """The error that ends a request, in a server or in a router, whichever API it came through."""
 
 from collections.abc import Iterable
+from typing import Any
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -11,6 +12,7 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_KOBOLD_TYPES = {401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
 
 
 class ApiError(Exception):
@@ -33,6 +35,21 @@ class ApiError(Exception):
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "5"} if self.status in (429, 503) else {}
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def rerank_error(error: ApiError) -> dict[str, Any]:
+    """Cohere's clients read the message at the top, and vLLM's read OpenAI's error object."""
+    return {"message": str(error)} | openai_error(error)
+
+
+def kobold_error(error: ApiError) -> dict[str, Any]:
+    kind = _KOBOLD_TYPES.get(error.status, "bad_input" if error.status < 500 else "server_error")
+    return {"detail": {"msg": str(error), "type": kind}}
 
 
 def anthropic_type(error: ApiError) -> str:

@@ -47,11 +47,12 @@ KOBOLD_KEYLESS_PATHS = (
 """KoboldAI Lite calls these before it knows that it needs a key."""
 
 KOBOLD_GENERATE_PATHS = (*kobold_paths("generate"), "/api/extra/generate/stream")
-RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score")
+RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
+SCORE_PATHS = ("/v1/score", "/score")
 OPERATIONS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
     **dict.fromkeys(("/v1/completions", *KOBOLD_GENERATE_PATHS), "text_completion"),
     "/v1/embeddings": "embeddings",
-    **dict.fromkeys(RERANK_PATHS, "rerank"),
+    **dict.fromkeys(RERANK_PATHS + SCORE_PATHS, "rerank"),
 }
 """The routes that run a model, each with its gen_ai.operation.name in a trace."""

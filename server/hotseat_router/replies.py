@@ -11,8 +11,8 @@ from aiohttp import web
 from hotseat_router.call import Call
 from hotseat_router.paths import ADMIN_PREFIXES, MESSAGES
 from hotseat_spec.access import EXPOSED_HEADERS, may_reach_private_network
-from hotseat_spec.errors import ApiError, anthropic_type
-from hotseat_spec.paths import RERANK_PATHS
+from hotseat_spec.errors import ApiError, anthropic_type, kobold_error, openai_error, rerank_error
+from hotseat_spec.paths import RERANK_PATHS, SCORE_PATHS
 from hotseat_spec.settings import ServerSettings
 
 _ALL_METHODS = ("DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY")
@@ -20,7 +20,6 @@ _SAFELISTED_HEADERS = ("Accept", "Accept-Language", "Content-Language", "Content
 _PREFLIGHT_VARY = (
     "Origin, Access-Control-Request-Method, Access-Control-Request-Headers, Access-Control-Request-Private-Network"
 )
-_KOBOLD_TYPES = {401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
 
 
 def error_body(path: str, error: ApiError) -> dict[str, Any]:
@@ -29,11 +28,8 @@ def error_body(path: str, error: ApiError) -> dict[str, Any]:
     if path.startswith(ADMIN_PREFIXES):
         return {"status": "error", "message": str(error)}
     if path.startswith(("/api/", "/props")):
-        kind = _KOBOLD_TYPES.get(error.status, "bad_input" if error.status < 500 else "server_error")
-        return {"detail": {"msg": str(error), "type": kind}}
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    body: dict[str, object] = {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-    return {"message": str(error)} | body if path.startswith(RERANK_PATHS) else body
+        return kobold_error(error)
+    return rerank_error(error) if path.startswith(RERANK_PATHS + SCORE_PATHS) else openai_error(error)
 
 
 def last_events(path: str, answer: web.Response) -> bytes:

@@ -9,11 +9,11 @@ import uuid
 
 import httpx
 
-from hotseat_server.apis.common.openai_shapes import error_body
 from hotseat_server.batch.answers import Answer
 from hotseat_server.batch.requests import BatchRequest, encode_body
 from hotseat_server.http.errors import unknown_model
 from hotseat_spec.assignment import Assignment
+from hotseat_spec.errors import openai_error
 
 
 class ModelGroups:
@@ -49,4 +49,6 @@ class ModelGroups:
     async def refuse(self, request: BatchRequest) -> Answer:
         """What a server with all the models answers to a name that none of them has."""
         error = unknown_model(request.model, self._indexes)
-        return Answer(httpx.Response(error.status, json=error_body(error), headers={"x-request-id": uuid.uuid4().hex}))
+        return Answer(
+            httpx.Response(error.status, json=openai_error(error), headers={"x-request-id": uuid.uuid4().hex})
+        )

@@ -5,10 +5,10 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from hotseat_server.apis.rerank.routes import RERANK_PATHS, SCORE_PATHS
 from hotseat_server.apis.responses.routes import RESPONSES_PATH
 from hotseat_server.batch.pieces import MAX_CHARACTERS, Piece
 from hotseat_server.http.body import MAX_BODY_BYTES
+from hotseat_spec.paths import RERANK_PATHS, SCORE_PATHS
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 URLS = (CHAT, RESPONSES_PATH, COMPLETIONS, EMBEDDINGS, *RERANK_PATHS, *SCORE_PATHS)

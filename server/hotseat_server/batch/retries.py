@@ -9,13 +9,12 @@ import math
 import random
 import time
 
-from hotseat_server.apis.rerank.routes import RERANK_PATHS, SCORE_PATHS
 from hotseat_server.apis.responses.routes import RESPONSES_PATH
 from hotseat_server.batch.answers import Answer, Send, Unreachable
 from hotseat_server.batch.errors import BatchError
 from hotseat_server.batch.progress import Tally
 from hotseat_server.batch.requests import CHAT, COMPLETIONS, BatchRequest
-from hotseat_spec.paths import DIED_TWICE
+from hotseat_spec.paths import DIED_TWICE, RERANK_PATHS, SCORE_PATHS
 
 logger = logging.getLogger(__name__)
 

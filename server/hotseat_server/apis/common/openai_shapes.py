@@ -9,11 +9,6 @@ from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import Json
 
 
-def error_body(error: ApiError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-
-
 def read_error(body: Json) -> str:
     return str(body["error"]["message"])
 

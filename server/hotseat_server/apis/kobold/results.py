@@ -6,18 +6,12 @@ from hotseat_server.generation.events import ChoiceUpdate, Finish
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
-
-_ERROR_TYPES = {401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
-
-
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "bad_input" if error.status < 500 else "server_error")
-    return {"detail": {"msg": str(error), "type": kind}}
+from hotseat_spec.errors import kobold_error
 
 
 def _error_frame(error: ApiError) -> bytes:
     # KoboldAI Lite prints the token of any event, and SillyTavern shows what is under `error`.
-    return sse_frame(error_body(error) | {"token": "", "error": {"message": str(error)}}, b"error")
+    return sse_frame(kobold_error(error) | {"token": "", "error": {"message": str(error)}}, b"error")
 
 
 # The stream has no terminator, since SillyTavern parses every event of it as JSON.

@@ -6,14 +6,14 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from hotseat_server.apis.common.logprobs import LogprobWriter
-from hotseat_server.apis.common.openai_shapes import error_body
 from hotseat_server.apis.openai.requests import ChatRequest, CompletionRequest, OpenAIRequest
 from hotseat_server.generation.events import ChoiceUpdate, ReasoningDelta, TextDelta, ToolCallDelta
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.reply import EventStream, Json, sse_frame
+from hotseat_spec.errors import openai_error
 
 EVENT_STREAM = EventStream(
-    frame=sse_frame, frame_error=lambda error: sse_frame(error_body(error)), terminator=b"data: [DONE]\n\n"
+    frame=sse_frame, frame_error=lambda error: sse_frame(openai_error(error)), terminator=b"data: [DONE]\n\n"
 )
 
 

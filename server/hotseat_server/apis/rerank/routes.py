@@ -13,9 +13,7 @@ from hotseat_server.generation.rerun import note_entry
 from hotseat_server.http.body import SMALL_BODY_BYTES
 from hotseat_server.http.record import RequestRecord
 from hotseat_server.http.reply import Json, Reply
-
-RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
-SCORE_PATHS = ("/v1/score", "/score")
+from hotseat_spec.paths import RERANK_PATHS, SCORE_PATHS
 
 
 def rerank_routes(pipeline: Pipeline) -> APIRouter:

@@ -7,7 +7,6 @@ from contextlib import aclosing
 
 from hotseat_engine.api.request import Sample
 from hotseat_server.apis.common.logprobs import LogprobWriter
-from hotseat_server.apis.common.openai_shapes import error_body
 from hotseat_server.apis.responses.outputs import Call, CustomCall, FunctionCall, Message, OutputItem, Reasoning
 from hotseat_server.apis.responses.requests import CONTEXT_FULL, ResponseRequest
 from hotseat_server.apis.responses.store import raw_fields
@@ -15,6 +14,7 @@ from hotseat_server.generation.events import Event, Finish, ReasoningDelta, Text
 from hotseat_server.generation.generation import RunningGeneration
 from hotseat_server.http.errors import ApiError
 from hotseat_server.http.reply import EventStream, Json, sse_frame
+from hotseat_spec.errors import openai_error
 
 
 class ResponseWriter:
@@ -51,7 +51,7 @@ class ResponseWriter:
         self.status = "failed" if error else "cancelled"
         if error:
             code = error.code or ("invalid_request" if error.status < 500 else "server_error")
-            self._error = error_body(error)["error"] | {"code": code}
+            self._error = openai_error(error)["error"] | {"code": code}
         if self.items and self.items[-1].status == "in_progress":
             self.items[-1].close("incomplete")
 
